@@ -1,0 +1,11 @@
+"""Batched speculative decoding that never changes a token.
+
+The names in `__all__` are the public API. Every submodule is private.
+"""
+
+from .errors import SametokenError
+from .llm import LLM
+from .request import Prompt, SamplingParams
+from .results import Completion, Delta, Score, Stats
+
+__all__ = ["LLM", "Completion", "Delta", "Prompt", "SametokenError", "SamplingParams", "Score", "Stats"]

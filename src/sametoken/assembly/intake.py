@@ -1,0 +1,90 @@
+"""Turns prompts into requests. Whatever passes here is within every limit of the model and the cache."""
+
+import secrets
+from collections.abc import Iterable
+
+from .. import checks
+from ..backends.interface import PAGE_SIZE, Capacity
+from ..engine.request import Order, Request
+from ..errors import ArgumentError
+from ..request import SamplingParams
+from ..text.output import OutputText
+from .prompts import Unpadded
+from .setup import Setup
+
+_SEED_BITS = 53  # a drawn seed survives JSON
+
+
+class Intake:
+    def __init__(self, setup: Setup, capacity: Capacity) -> None:
+        self._tokenizer = setup.target.tokenizer
+        self._end_ids = setup.target.end_ids
+        self._vocab_size = setup.target.architecture.vocab_size
+        self._num_positions = setup.num_positions
+        self._context_length = setup.context_length
+        self._cache_tokens = capacity.num_pages * PAGE_SIZE
+
+    def generation(self, prompt: Unpadded, params: SamplingParams) -> list[Request]:
+        """One request for each of the `n` completions."""
+        self._check_prompt(prompt)
+        self.check_ids(params.stop_token_ids, "in stop_token_ids, the id")
+        self.check_ids(params.logit_bias or (), "in logit_bias, the id")
+        max_new_tokens = self._max_new_tokens(prompt, params)
+        self._check_cache(len(prompt.token_ids), max_new_tokens)
+        # Special tokens are left out of the text, so a stop string that is one has to stop by id.
+        special = (self._tokenizer.special_ids.get(stop, self._vocab_size) for stop in params.stop)
+        stop_ids = {*params.stop_token_ids, *(token for token in special if token < self._vocab_size)}
+        seed = secrets.randbits(_SEED_BITS) if params.seed is None else params.seed
+        orders = (
+            Order(
+                token_ids=prompt.token_ids,
+                positions=prompt.positions,
+                params=params,
+                max_new_tokens=max_new_tokens,
+                seed=seed,
+                choice_number=number,
+                stop_ids=frozenset(stop_ids if params.ignore_eos else stop_ids | self._end_ids),
+            )
+            for number in range(params.n)
+        )
+        return [Request(order, OutputText(self._tokenizer, prompt.token_ids, params.stop)) for order in orders]
+
+    def scoring(self, prompt: Unpadded, continuation: list[int] | None, params: SamplingParams) -> Request:
+        num_scored = len(prompt.token_ids) - 1 if continuation is None else len(continuation)
+        if continuation:
+            later = prompt.positions and [prompt.positions[-1] + 1 + i for i in range(len(continuation))]
+            prompt = Unpadded(prompt.token_ids + continuation, prompt.positions and prompt.positions + (later or []))
+        self._check_prompt(prompt)
+        self._check_cache(len(prompt.token_ids), 0)
+        order = Order(
+            token_ids=prompt.token_ids, positions=prompt.positions, params=params, max_new_tokens=0, num_scored=num_scored
+        )
+        return Request(order, None)
+
+    def check_ids(self, token_ids: Iterable[int], what: str = "the token id") -> None:
+        checks.within(what, token_ids, self._vocab_size, "the model has ids")
+
+    def _check_prompt(self, prompt: Unpadded) -> None:
+        if len(prompt.token_ids) > self._context_length:
+            raise ArgumentError(f"it has {len(prompt.token_ids)} tokens, and the context holds {self._context_length}")
+        self.check_ids(prompt.token_ids)
+        checks.within("the position", prompt.positions or (), self._num_positions, "the model has positions")
+
+    def _max_new_tokens(self, prompt: Unpadded, params: SamplingParams) -> int:
+        room = self._context_length - len(prompt.token_ids)
+        if not room:
+            raise ArgumentError(f"its {len(prompt.token_ids)} tokens fill the context and leave no room for output")
+        if prompt.positions:
+            room = min(room, self._num_positions - 1 - prompt.positions[-1])
+            if not room:
+                raise ArgumentError(f"it ends at the model's last position, {prompt.positions[-1]}, so nothing can follow")
+        if params.min_tokens > room:
+            raise ArgumentError(f"min_tokens is {params.min_tokens}, but the context has room for {room} more")
+        return min(room, params.max_tokens or room)
+
+    def _check_cache(self, num_prompt_tokens: int, max_new_tokens: int) -> None:
+        if num_prompt_tokens + max_new_tokens - 1 > self._cache_tokens:  # the last token is never computed
+            raise ArgumentError(
+                f"its {num_prompt_tokens} tokens and up to {max_new_tokens} more could outgrow the whole cache of"
+                f" {self._cache_tokens}. Raise cache_tokens or lower max_tokens"
+            )

@@ -1,0 +1,41 @@
+"""The options that shape an engine."""
+
+from dataclasses import dataclass
+
+from .. import checks
+
+MAX_NUM_SEQS = 64
+MAX_NUM_BATCHED_TOKENS = 512
+_MAX_THREADS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """See `LLM` for their meaning."""
+
+    draft_tokens: int | None = None
+    max_num_seqs: int = MAX_NUM_SEQS
+    max_num_batched_tokens: int = MAX_NUM_BATCHED_TOKENS
+    max_model_len: int | None = None
+    cache_tokens: int | None = None
+    prefix_cache: bool = True
+    threads: int | None = None
+    quantize: str | None = None
+    kv_dtype: str = "float32"
+    device: str = "cpu"
+
+    def __post_init__(self) -> None:
+        checked = {
+            "draft_tokens": checks.optional_integer("draft_tokens", self.draft_tokens, 0),
+            "max_num_seqs": checks.integer("max_num_seqs", self.max_num_seqs, 1),
+            "max_num_batched_tokens": checks.integer("max_num_batched_tokens", self.max_num_batched_tokens, 1),
+            "max_model_len": checks.optional_integer("max_model_len", self.max_model_len, 2),
+            "cache_tokens": checks.optional_integer("cache_tokens", self.cache_tokens, 1),
+            "prefix_cache": checks.flag("prefix_cache", self.prefix_cache),
+            "threads": None if self.threads is None else checks.integer("threads", self.threads, 1, _MAX_THREADS),
+            "quantize": checks.one_of("quantize", self.quantize, (None,)),
+            "kv_dtype": checks.one_of("kv_dtype", self.kv_dtype, ("float32",)),
+            "device": checks.one_of("device", self.device, ("cpu",)),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)

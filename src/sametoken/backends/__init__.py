@@ -1,0 +1,1 @@
+"""The operations that models are written in, and the hardware that runs them."""

@@ -1,0 +1,43 @@
+"""How a backend is asked for a token, and its answer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What stays the same from token to token. Its steps apply in the order of the fields, after the bias."""
+
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    noise_key: int = 0  # 64 bits, signed
+    num_top_logprobs: int = 0
+    processed_logprobs: bool = False
+
+    @property
+    def has_penalties(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+
+class Choice(NamedTuple):
+    """A token to choose from one row of logits."""
+
+    row: int
+    policy: Policy
+    output_index: int = 0  # with the key and the token id, it decides the noise
+    history: Sequence[int] = ()  # for penalties: the prompt, then `output_index` tokens of output
+    bias: Mapping[int, float] | None = None  # -inf forbids a token
+    scored_token: int | None = None  # report this token's log-probability in place of the chosen one's
+
+
+class Pick(NamedTuple):
+    token_id: int
+    logprob: float
+    top_logprobs: dict[int, float]
+    error: str | None = None  # when there is one, the other fields mean nothing

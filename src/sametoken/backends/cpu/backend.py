@@ -1,0 +1,63 @@
+"""`Backend` for the CPU."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ..choice import Choice, Pick
+from ..interface import Capacity, Heads, Ops, Span
+from . import chooser
+from .batch import Batch, page_floats
+from .buffers import Rows, place
+from .kernels import sampling
+from .memory import Arena
+from .program import Program
+from .recorder import Recorder
+from .team import Team
+from .weights import PackedMatrix, PaddedVector, pack_matrix, pad_vector
+
+
+class CpuBackend:
+    name = "cpu"
+
+    def __init__(self, num_threads: int) -> None:
+        self._team = Team(num_threads)
+        self._arena = Arena()
+        sampling.choose.address()  # compiled now, so that no request waits for it
+
+    def load_matrix(self, parts: Sequence[NDArray[Any]]) -> PackedMatrix:
+        return pack_matrix(parts, self._arena)
+
+    def load_vector(self, values: NDArray[Any]) -> PaddedVector:
+        return pad_vector(values, self._arena)
+
+    def digest(self, weight: PackedMatrix | PaddedVector) -> bytes:
+        digest = hashlib.sha256(f"{weight.data.dtype} {weight.data.shape}".encode())
+        digest.update(weight.data.view("u1").data)
+        return digest.digest()
+
+    def page_bytes(self, num_layers: int, heads: Heads) -> int:
+        return 4 * page_floats(num_layers, heads)
+
+    def prepare(
+        self, forward: Callable[[Ops], Rows], num_layers: int, heads: Heads, capacity: Capacity
+    ) -> Callable[[Sequence[Span]], Rows]:
+        batch = Batch(num_layers, heads, capacity)
+        recorder = Recorder(batch, self._team.num_threads)
+        logits = forward(recorder)
+        program = Program(place(recorder.steps, logits))
+
+        def run(spans: Sequence[Span]) -> Rows:
+            batch.fill(spans)
+            self._team.run(program)
+            return logits
+
+        return run
+
+    def choose(self, logits: Rows, choices: Sequence[Choice]) -> list[Pick]:
+        return chooser.choose(self._team, logits, choices) if choices else []
+
+    def close(self) -> None:
+        self._team.close()

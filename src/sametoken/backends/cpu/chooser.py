@@ -1,0 +1,55 @@
+"""Hands choices to the sampling kernel and reads its answers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..choice import Choice, Pick
+from .buffers import Rows
+from .kernels import sampling
+from .program import Count, Program, Step
+from .team import Team
+
+_ERRORS = {
+    sampling.BAD_LOGITS: "the model's logits are NaN or infinite",
+    sampling.NO_TOKEN_LEFT: "no token can be chosen: logit_bias, min_tokens and the penalties leave no finite score",
+}
+
+
+def choose(team: Team, logits: Rows, choices: Sequence[Choice]) -> list[Pick]:
+    tokens: list[int] = []
+    biases: list[tuple[int, list[float]]] = []
+    records = []
+    for row, policy, output_index, history, bias, scored_token in choices:
+        if not 0 <= row < logits.count.cell[0] or not 0 <= (scored_token or 0) < logits.width:
+            raise IndexError("a row of logits or a scored token is out of range")
+        history_start = len(tokens)
+        tokens += history if policy.has_penalties else ()
+        bias_start = len(tokens)
+        if bias:
+            tokens += bias
+            biases.append((bias_start, list(bias.values())))
+        top_start = len(tokens)
+        tokens += [0] * min(policy.num_top_logprobs, logits.width)
+        records.append(
+            (
+                *(row * logits.stride, output_index, -1 if scored_token is None else scored_token),
+                *(policy.noise_key, min(policy.top_k, logits.width), policy.processed_logprobs),
+                *(history_start, bias_start, bias_start, top_start, top_start, len(tokens)),
+                *(policy.repetition_penalty, policy.presence_penalty, policy.frequency_penalty),
+                *(policy.temperature, policy.top_p, policy.min_p, 0, 0.0),
+            )
+        )
+    if min(tokens, default=0) < 0:
+        raise IndexError("a token id is out of range")
+    tasks, ids, values = np.array(records, sampling.TASK), np.array(tokens, np.int32), np.empty(len(tokens))
+    for start, amounts in biases:
+        values[start : start + len(amounts)] = amounts
+    arguments, scratch = (tasks, logits.data, logits.width, ids, values), sampling.scratch_floats(logits.width)
+    team.run(Program([Step(sampling.choose.address(), arguments, Count(len(tasks)), scratch_floats=scratch)]))
+
+    picks = []
+    for start, stop, token, logprob in tasks[["top_start", "top_stop", "token", "logprob"]].tolist():
+        top = zip(ids[start:stop].tolist(), values[start:stop].tolist(), strict=True)
+        picks.append(Pick(token, logprob, dict(sorted(top, key=lambda pair: -pair[1])), _ERRORS.get(token)))
+    return picks

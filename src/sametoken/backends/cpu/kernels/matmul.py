@@ -1,0 +1,91 @@
+"""Matrix products.
+
+Order: an output is a chain of fused multiply-adds over each block of SUM_BLOCK inputs, ascending from zero, and
+the blocks' sums are added in ascending order. Vectors run across outputs, so no tiling can change a bit.
+
+Weights lie in panels of 16 outputs, each contiguous over the inputs (see `weights.py`). Activations are first
+staged as [block][row][SUM_BLOCK], which makes a tile's operands one short stream at constant offsets.
+"""
+
+from ..simd.compiler import Kernel
+from ..simd.pointers import Floats, Ints, Weights
+from ..simd.primitive import inline
+from ..simd.target import TILE_ROWS
+from ..simd.tiles import (
+    TILE_COLUMNS,
+    Tile,
+    add_outer,
+    add_to_memory,
+    load_weight_rows,
+    prefetch_weight_rows,
+    read_weight,
+    store_tile,
+    with_tile,
+)
+from ..simd.vectors import LANES, store
+from .reductions import load_or
+
+SUM_BLOCK = 128
+_PREFETCH_INPUTS = 24
+
+
+@Kernel
+def stage(
+    start: int, stop: int, part: int, scratch: Floats, x: Floats, stride: int, width: int, staged: Floats, block_size: int
+) -> None:
+    for row in range(start, stop):
+        for k in range(0, width, LANES):
+            at = k // SUM_BLOCK * block_size + row * SUM_BLOCK + k % SUM_BLOCK
+            store(staged + at, load_or(x + row * stride, k, width, 0.0))
+
+
+@inline
+def _multiply(zeros: Tile, x: Floats, block_size: int, panels: Weights, depth: int, y: Floats, stride: int) -> None:
+    for first in range(0, depth, SUM_BLOCK):
+        sums = zeros
+        for k in range(0, min(SUM_BLOCK, depth - first), 2):
+            prefetch_weight_rows(panels + (first + k + _PREFETCH_INPUTS) * LANES, depth * LANES)
+            even, odd = load_weight_rows(panels + (first + k) * LANES, depth * LANES)
+            sums = add_outer(sums, x + k, SUM_BLOCK, even)
+            sums = add_outer(sums, x + k + 1, SUM_BLOCK, odd)
+        if first == 0:
+            store_tile(y, stride, sums)
+        else:
+            add_to_memory(y, stride, sums)
+        x = x + block_size
+
+
+@Kernel
+def matmul(
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    staged: Floats,
+    block_size: int,
+    weights: Weights,
+    depth: int,
+    width: int,
+    part_width: int,
+    y: Floats,
+    stride: int,
+) -> None:
+    """A part is `part_width` of the outputs. `depth` is even: both operands are padded with a zero if need be."""
+    num_tiles = (stop - start + TILE_ROWS - 1) // TILE_ROWS
+    for tile in range(num_tiles):
+        row = start + tile * (stop - start) // num_tiles
+        num_rows = start + (tile + 1) * (stop - start) // num_tiles - row
+        for column in range(part * part_width, min((part + 1) * part_width, width), TILE_COLUMNS):
+            x, panels, out = staged + row * SUM_BLOCK, weights + column * depth, y + (row * stride + column)
+            with_tile(num_rows, _multiply, (x, block_size, panels, depth, out, stride))
+
+
+@Kernel
+def embed(
+    start: int, stop: int, part: int, scratch: Floats, ids: Ints, table: Weights, depth: int, y: Floats, stride: int
+) -> None:
+    """Read rows of a packed matrix, so that a tied embedding and output head are stored once."""
+    for row in range(start, stop):
+        panel = table + ids[row] // LANES * LANES * depth
+        for k in range(0, depth, 2):
+            y[row * stride + k], y[row * stride + k + 1] = read_weight(panel + k * LANES, ids[row] % LANES)

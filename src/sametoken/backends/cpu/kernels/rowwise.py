@@ -1,0 +1,166 @@
+"""Operations on one row at a time. Each tensor is a pointer and the stride between its rows."""
+
+import numpy as np
+
+from ..simd.compiler import Kernel
+from ..simd.pointers import Floats, Ints
+from ..simd.primitive import inline
+from ..simd.vectors import LANES, Vec, fma, lane_numbers, lane_sum, load, select, splat, square_root, store
+from .functions import cos_sin, gelu, gelu_tanh, maximum, silu
+from .reductions import row_sum
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
+_SILU, _GELU, _GELU_TANH, _RELU = range(4)
+
+
+@Kernel
+def add(
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    a: Floats,
+    a_stride: int,
+    b: Floats,
+    b_stride: int,
+    y: Floats,
+    y_stride: int,
+    width: int,
+) -> None:
+    for row in range(start, stop):
+        for k in range(0, width, LANES):
+            store(y + (row * y_stride + k), load(a + (row * a_stride + k)) + load(b + (row * b_stride + k)))
+
+
+@Kernel
+def gather(
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    rows: Ints,
+    x: Floats,
+    x_stride: int,
+    y: Floats,
+    y_stride: int,
+    width: int,
+) -> None:
+    for row in range(start, stop):
+        for k in range(0, width, LANES):
+            store(y + (row * y_stride + k), load(x + (rows[row] * x_stride + k)))
+
+
+@inline
+def _activation(kind: int, x: Vec) -> Vec:
+    if kind == _SILU:
+        return silu(x)
+    if kind == _GELU:
+        return gelu(x)
+    return gelu_tanh(x) if kind == _GELU_TANH else maximum(splat(0.0), x)
+
+
+@Kernel
+def activate(
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    x: Floats,
+    x_stride: int,
+    factor: Floats,
+    factor_stride: int,
+    y: Floats,
+    y_stride: int,
+    width: int,
+    kind: int,
+    has_factor: int,
+) -> None:
+    for row in range(start, stop):
+        for k in range(0, width, LANES):
+            result = _activation(kind, load(x + (row * x_stride + k)))
+            if has_factor:
+                result = result * load(factor + (row * factor_stride + k))
+            store(y + (row * y_stride + k), result)
+
+
+@Kernel
+def normalize(
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    x: Floats,
+    x_stride: int,
+    y: Floats,
+    y_stride: int,
+    num_groups: int,
+    width: int,
+    weight: Floats,
+    bias: Floats,
+    has_bias: int,
+    centered: int,
+    epsilon: float,
+) -> None:
+    """Normalise each group of `width` floats. Order: as in `reductions`, the squares by fused multiply-add."""
+    for row in range(start, stop):
+        for group in range(num_groups):
+            source, target = x + (row * x_stride + group * width), y + (row * y_stride + group * width)
+            mean = splat(row_sum(source, width)) / width if centered else splat(0.0)
+            squares = splat(0.0)
+            for k in range(0, width, LANES):
+                deviation = select(lane_numbers() < width - k, load(source + k) - mean, 0.0)
+                squares = fma(deviation, deviation, squares)
+            scale = 1.0 / square_root(splat(lane_sum(squares)) / width + epsilon)
+            for k in range(0, width, LANES):
+                result = (load(source + k) - mean) * scale * load(weight + k)
+                store(target + k, result + load(bias + k) if has_bias else result)
+
+
+@Kernel
+def rotary_angles(
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    positions: Ints,
+    frequencies: Floats,
+    num_pairs: int,
+    y: Floats,
+    stride: int,
+) -> None:
+    """Each row's cosines, then its sines. The angle is rounded to float32 first, as it was in training."""
+    for row in range(start, stop):
+        for pair in range(num_pairs):
+            angle = np.float32(positions[row]) * frequencies[pair]
+            y[row * stride + pair], y[row * stride + num_pairs + pair] = cos_sin(np.float64(angle))
+
+
+@Kernel
+def rotate(
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    x: Floats,
+    x_stride: int,
+    angles: Floats,
+    angles_stride: int,
+    y: Floats,
+    y_stride: int,
+    num_heads: int,
+    head_width: int,
+    num_pairs: int,
+) -> None:
+    """Each run of stores may spill over its end, so the runs go in ascending order and mend the spill."""
+    for row in range(start, stop):
+        cos = angles + row * angles_stride
+        sin = cos + num_pairs
+        for head in range(num_heads):
+            first, target = x + (row * x_stride + head * head_width), y + (row * y_stride + head * head_width)
+            second = first + num_pairs
+            for k in range(0, num_pairs, LANES):
+                store(target + k, load(first + k) * load(cos + k) - load(second + k) * load(sin + k))
+            for k in range(0, num_pairs, LANES):
+                store(target + (num_pairs + k), load(second + k) * load(cos + k) + load(first + k) * load(sin + k))
+            for k in range(2 * num_pairs, head_width, LANES):
+                store(target + k, load(first + k))

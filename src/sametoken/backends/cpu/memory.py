@@ -1,0 +1,53 @@
+"""Memory for kernels: aligned, zeroed, and not resident until it is touched."""
+
+import contextlib
+import math
+import mmap
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ...errors import ResourceError
+
+_ARENA_BYTES = 256 << 20
+_LINE_BYTES = 64
+
+
+def allocate(count: int, dtype: DTypeLike) -> NDArray[Any]:
+    """A flat array in a mapping of its own, on huge pages where the system offers them."""
+    num_bytes = max(count, 1) * np.dtype(dtype).itemsize
+    try:
+        if sys.platform == "win32":
+            mapping = mmap.mmap(-1, num_bytes)
+        else:
+            mapping = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise ResourceError(f"out of memory: the system refused {num_bytes / 1e9:.2f} GB more ({error})") from error
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, dtype, count)
+
+
+class Arena:
+    """Lays arrays end to end, so that small ones share huge pages too."""
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.uint8)
+
+    def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        num_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+        if num_bytes > len(self._free):
+            self._free = allocate(max(num_bytes, _ARENA_BYTES), np.uint8)
+        taken, self._free = self._free[:num_bytes], self._free[round_up(num_bytes, _LINE_BYTES) :]
+        return taken.view(dtype).reshape(shape)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def address_of(array: NDArray[Any]) -> int:
+    return array.ctypes.data

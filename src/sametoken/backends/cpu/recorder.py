@@ -1,0 +1,125 @@
+"""`Ops` for the CPU. Each call adds steps to a program and computes nothing."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from ..interface import Activation, Linear, Norm, Rotary
+from .batch import Batch
+from .buffers import Buffer, Rows
+from .kernels import attention, matmul, rowwise
+from .memory import round_up
+from .program import Count, Step
+from .simd.compiler import Kernel
+from .simd.vectors import LANES
+from .weights import OUTPUT_MULTIPLE, PackedMatrix
+
+_FLOATS_PER_TASK = 8192  # less work than this is not worth handing to another thread
+_MATMUL_ROWS_PER_TASK = 256
+_MATMUL_TASKS_PER_THREAD = 8
+_MAX_PART_WIDTH = 128
+
+
+class Recorder:
+    def __init__(self, batch: Batch, num_threads: int) -> None:
+        self.steps: list[Step] = []
+        self._batch = batch
+        self._num_threads = num_threads
+        self._angles: dict[Rotary, Rows] = {}
+
+    def embed_tokens(self, table: PackedMatrix) -> Rows:
+        self._batch.num_token_ids = min(self._batch.num_token_ids, table.num_outputs)
+        return self._embed(self._batch.token_ids, table)
+
+    def embed_positions(self, table: PackedMatrix) -> Rows:
+        self._batch.num_positions = min(self._batch.num_positions, table.num_outputs)
+        return self._embed(self._batch.positions, table)
+
+    def linear(self, x: Rows, layer: Linear) -> Rows:
+        matrix: PackedMatrix = layer.matrix
+        assert x.width == matrix.num_inputs
+        # An odd number of rows keeps the blocks out of each other's cache sets.
+        block_size = (self._batch.capacity.num_rows | 1) * matmul.SUM_BLOCK
+        num_blocks = round_up(x.width, matmul.SUM_BLOCK) // matmul.SUM_BLOCK
+        staged = Rows(Buffer(num_blocks * block_size), x.count, x.width, block_size)
+        self._by_row(matmul.stage, x, x, x.width, staged)
+
+        y = self._new(x.count, matrix.num_outputs)
+        share = y.width // (_MATMUL_TASKS_PER_THREAD * self._num_threads)
+        part_width = min(max(share - share % OUTPUT_MULTIPLE, OUTPUT_MULTIPLE), _MAX_PART_WIDTH)
+        arguments = (staged, matrix.data, matrix.depth, y.width, part_width, y)
+        entry, num_parts = matmul.matmul.address(matrix.data.dtype), round_up(y.width, part_width) // part_width
+        self.steps.append(Step(entry, arguments, x.count, _MATMUL_ROWS_PER_TASK, num_parts))
+        if layer.bias is not None:
+            self._by_row(rowwise.add, y, y, layer.bias.data, 0, y, y.width)
+        return y
+
+    def normalize(self, x: Rows, norm: Norm) -> Rows:
+        y, weight, bias = self._like(x), norm.weight, norm.bias or norm.weight
+        shape = (x.width // weight.width, weight.width)
+        options = (norm.bias is not None, norm.centered, float(norm.epsilon))
+        self._by_row(rowwise.normalize, x, x, y, *shape, weight.data, bias.data, *options)
+        return y
+
+    def activate(self, x: Rows, activation: Activation, factor: Rows | None = None) -> Rows:
+        y, kind = self._like(x), rowwise.ACTIVATIONS.index(activation)
+        self._by_row(rowwise.activate, x, x, factor or x, y, x.width, kind, factor is not None)
+        return y
+
+    def add(self, a: Rows, b: Rows) -> Rows:
+        assert (a.count, a.width) == (b.count, b.width)
+        y = self._like(a)
+        self._by_row(rowwise.add, a, a, b, y, a.width)
+        return y
+
+    def split(self, x: Rows, widths: Sequence[int]) -> list[Rows]:
+        assert sum(widths) == x.width
+        offsets = accumulate(widths, initial=x.offset)
+        return [replace(x, width=width, offset=offset) for width, offset in zip(widths, offsets, strict=False)]
+
+    def rotate(self, x: Rows, head_width: int, rotary: Rotary) -> Rows:
+        num_pairs = len(rotary.frequencies)
+        if rotary not in self._angles:
+            angles = self._angles[rotary] = self._new(x.count, 2 * num_pairs)
+            frequencies = np.array(rotary.frequencies, np.float32)
+            self._by_row(rowwise.rotary_angles, x, self._batch.positions, frequencies, num_pairs, angles)
+        y = self._like(x)
+        self._by_row(rowwise.rotate, x, x, self._angles[rotary], y, x.width // head_width, head_width, num_pairs)
+        return y
+
+    def attend(self, queries: Rows, keys: Rows, values: Rows, layer: int, scale: float, window: int | None) -> Rows:
+        batch, heads, y = self._batch, self._batch.heads, self._like(queries)
+        length = batch.capacity.sequence_length
+        tables = (batch.indices, batch.table_starts, batch.page_tables)
+        cache = (*tables, batch.layer_cache(layer), batch.page_stride, heads.width)
+        # One task has all of a head's rows, because the rows of a page share their cache lines.
+        rows = (batch.num_rows, batch.capacity.num_rows)
+        self.steps.append(Step(attention.write_cache.address(), (keys, values, *cache), *rows, heads.num_kv))
+        options = (heads.num_queries // heads.num_kv, min(window or length, length), float(scale))
+        arguments = (queries, y, batch.tile_starts, *cache, *options)
+        scratch = attention.scratch_floats(heads.width, length)
+        self.steps.append(Step(attention.attend.address(), arguments, batch.num_tiles, 1, heads.num_kv, scratch))
+        return y
+
+    def keep_logit_rows(self, x: Rows) -> Rows:
+        y = self._new(self._batch.num_logit_rows, x.width)
+        self._by_row(rowwise.gather, y, self._batch.logit_rows, x, y, x.width)
+        return y
+
+    def _embed(self, ids: Any, table: PackedMatrix) -> Rows:
+        y = self._new(self._batch.num_rows, table.num_inputs)
+        self.steps.append(Step(matmul.embed.address(table.data.dtype), (ids, table.data, table.depth, y), y.count))
+        return y
+
+    def _new(self, count: Count, width: int) -> Rows:
+        stride = round_up(width, OUTPUT_MULTIPLE) + LANES
+        return Rows(Buffer(self._batch.capacity.num_rows * stride), count, width, stride)
+
+    def _like(self, x: Rows) -> Rows:
+        return self._new(x.count, x.width)
+
+    def _by_row(self, kernel: Kernel, like: Rows, *arguments: Any) -> None:
+        self.steps.append(Step(kernel.address(), arguments, like.count, max(1, _FLOATS_PER_TASK // like.width)))

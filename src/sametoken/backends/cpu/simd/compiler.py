@@ -1,0 +1,114 @@
+"""Turns a kernel into machine code, once for each machine, and gives its address."""
+
+import ctypes
+import functools
+import sys
+import threading
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from ..code_cache import cached_code
+from .pointers import PointerType
+from .primitive import I64, JIT_OPTIONS
+from .target import CPU_FEATURES, CPU_NAME, IS_X86, TRIPLE
+from .threads import ENTRY_TYPE, YIELD_SYMBOL
+
+_TOOLCHAIN = f"{TRIPLE} {CPU_NAME} {CPU_FEATURES} numba {numba.__version__} llvmlite {llvmlite.__version__}"
+_lock = threading.Lock()
+
+
+class Kernel:
+    """A function `(start, stop, part, scratch, *arguments)` that does one task of an operation.
+
+    The task covers items `start` to `stop` (rows, usually) and one `part` of the work on them. `scratch` belongs
+    to the thread. Each argument is annotated as `int`, `float` or a pointer.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+        self._addresses: dict[str, int] = {}
+
+    def address(self, weights: np.dtype[Any] | None = None) -> int:
+        """The native entry. `weights` is the type behind an argument annotated as `Weights`."""
+        name = self._function.__name__ + ("" if weights is None else f"_{weights}")
+        with _lock:
+            if name not in self._addresses:
+                symbol, linker = f"sametoken_{name}", _linker()
+                code = cached_code(name, _TOOLCHAIN, lambda: _compile(self._function, symbol, weights))
+                linker.add_object_file(llvm.ObjectFileRef.from_data(code))
+                linker.finalize_object()
+                self._addresses[name] = linker.get_function_address(symbol)
+            return self._addresses[name]
+
+
+def _native_type(annotation: Any, weights: np.dtype[Any] | None) -> Any:
+    if annotation in (int, float):
+        return types.int64 if annotation is int else types.float64
+    (pointer,) = annotation.__metadata__
+    return pointer if isinstance(pointer, PointerType) else PointerType(weights)
+
+
+def _compile(function: Callable[..., None], symbol: str, weights: np.dtype[Any] | None) -> bytes:
+    hints = typing.get_type_hints(function, include_extras=True)
+    parameters = [_native_type(hint, weights) for name, hint in hints.items() if name != "return"]
+    compiled = numba.cfunc(types.void(*parameters), **JIT_OPTIONS)(function)
+    module = llvm.parse_assembly(compiled.inspect_llvm())
+    module.link_in(llvm.parse_assembly(str(_entry(symbol, compiled.native_name, parameters))))
+    for value in (*module.functions, *module.global_variables):
+        if not value.is_declaration and value.name != symbol:
+            value.linkage = "internal"
+    machine = _machine()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_ipsccp_pass()  # finds that no call fails, which makes Numba's error reporting dead code
+    passes.add_simplify_cfg_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    # The code is stored and loaded by itself, so it must not raise, allocate or call a maths library.
+    outside = {f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")}
+    if outside - {YIELD_SYMBOL}:
+        raise RuntimeError(f"kernel {symbol} calls outside code: {sorted(outside)}")
+    return bytes(machine.emit_object(module))
+
+
+def _entry(symbol: str, inner_name: str, parameters: list[Any]) -> Any:
+    """A module with a function of ENTRY_TYPE that reads the arguments, 8 bytes each, and calls the kernel."""
+    module = ir.Module()
+    module.triple = TRIPLE
+    scalars = {types.int64: I64, types.float64: ir.DoubleType()}
+    kinds = [scalars.get(parameter, I64.as_pointer()) for parameter in parameters]
+    inner = ir.Function(module, ir.FunctionType(ir.VoidType(), kinds), inner_name)
+    entry = ir.Function(module, ENTRY_TYPE, symbol)
+    builder = ir.IRBuilder(entry.append_basic_block())
+    start, stop, part, scratch, arguments = entry.args
+    values = [start, stop, part, builder.inttoptr(scratch, kinds[3])]
+    for index, kind in enumerate(kinds[4:]):
+        values.append(builder.load(builder.inttoptr(builder.add(arguments, I64(8 * index)), kind.as_pointer())))
+    builder.call(inner, values)
+    builder.ret_void()
+    return module
+
+
+def _machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_triple(TRIPLE).create_target_machine(
+        cpu=CPU_NAME, features=CPU_FEATURES, opt=3, reloc="static" if IS_X86 else "default", jit=True
+    )
+
+
+@functools.cache
+def _linker() -> Any:
+    if sys.platform == "win32":
+        yield_function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        yield_function = ctypes.CDLL(None).sched_yield
+    llvm.add_symbol(YIELD_SYMBOL, ctypes.cast(yield_function, ctypes.c_void_p).value)
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())

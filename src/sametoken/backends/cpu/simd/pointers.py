@@ -1,0 +1,86 @@
+"""Typed addresses. `pointer + n` moves by elements and `pointer[n]` reads or writes one, unchecked."""
+
+import operator
+from typing import Annotated, Any
+
+import ml_dtypes
+import numpy as np
+from llvmlite import ir
+from numba import from_dtype, types
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from .primitive import I8, I32, call_llvm, primitive
+
+BFLOAT16, FLOAT16, FLOAT32 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16), np.dtype(np.float32)
+
+
+class PointerType(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        self.stored = np.dtype(dtype)
+        # Numba has no 16-bit floats: they are read as bits and widened by `load`.
+        self.element = types.uint16 if self.stored in (BFLOAT16, FLOAT16) else from_dtype(self.stored)
+        super().__init__(f"Pointer[{self.stored}]")
+
+
+@register_model(PointerType)
+class _PointerModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, pointer: PointerType) -> None:
+        super().__init__(manager, pointer, manager.lookup(pointer.element).get_data_type().as_pointer())
+
+
+# A kernel's annotations are its native signature.
+Floats = Annotated[Any, PointerType(np.float32)]
+Doubles = Annotated[Any, PointerType(np.float64)]
+Ints = Annotated[Any, PointerType(np.int32)]
+Longs = Annotated[Any, PointerType(np.int64)]
+Weights = Annotated[Any, "bfloat16, float16 or float32: the kernel is compiled once for each that it meets"]
+
+
+def _is_access(pointer: Any, index: Any) -> bool:
+    return isinstance(pointer, PointerType) and isinstance(index, types.Integer)
+
+
+type_callable(operator.add)(lambda _: lambda pointer, index: pointer if _is_access(pointer, index) else None)
+type_callable(operator.getitem)(
+    lambda _: lambda pointer, index: pointer.element if _is_access(pointer, index) else None
+)
+type_callable(operator.setitem)(
+    lambda _: lambda pointer, index, value: types.none if _is_access(pointer, index) else None
+)
+
+
+@lower_builtin(operator.add, PointerType, types.Integer)
+def _advance(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return builder.gep(values[0], [context.cast(builder, values[1], signature.args[1], types.int64)])
+
+
+@lower_builtin(operator.getitem, PointerType, types.Integer)
+def _read(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    # A record comes back as a reference, so its fields can be assigned.
+    return context.unpack_value(builder, signature.return_type, _advance(context, builder, signature, values))
+
+
+@lower_builtin(operator.setitem, PointerType, types.Integer, types.Any)
+def _write(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    value = context.cast(builder, values[2], signature.args[2], signature.args[0].element)
+    builder.store(value, _advance(context, builder, signature, values))
+    return context.get_dummy_value()
+
+
+@primitive
+def as_longs(_: Any, address: Any) -> Any:
+    """The pointer to 64-bit integers at an address."""
+    longs = PointerType(np.int64)
+    return longs(types.int64), lambda builder, address: builder.inttoptr(address, ir.IntType(64).as_pointer())
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    read, keep_close, data = I32(0), I32(3), I32(1)
+    address = builder.bitcast(address, I8.as_pointer())
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, keep_close, data)
+
+
+@primitive
+def prefetch(_: Any, pointer: Any) -> Any:
+    """Ask for a cache line. Any address is safe."""
+    return types.none(pointer), emit_prefetch

@@ -1,0 +1,192 @@
+"""Tiles: blocks of vectors that live in registers, with every loop over them unrolled.
+
+A tile's shape is part of its type. A function that takes a tile is compiled once for each shape, and
+`with_tile` picks among those versions at run time.
+"""
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+from .pointers import BFLOAT16, FLOAT16, emit_prefetch
+from .primitive import I16, I64, primitive
+from .target import HAS_FLOAT16, TILE_ROWS, TILE_VECTORS
+from .vectors import FLOATS, LANES, WORDS, emit_fma, emit_load, emit_splat, emit_store, words
+
+TILE_COLUMNS = TILE_VECTORS * LANES
+
+Tile: TypeAlias = Any
+"""In annotations: up to TILE_ROWS rows of TILE_COLUMNS floats."""
+
+
+class TileType(types.Type):
+    def __init__(self, num_rows: int) -> None:
+        self.num_rows = num_rows
+        self.ir = ir.ArrayType(FLOATS.ir, num_rows * TILE_VECTORS)
+        super().__init__(f"Tile[{num_rows}]")
+
+
+@register_model(TileType)
+class _TileModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, tile: TileType) -> None:
+        super().__init__(manager, tile, tile.ir)
+
+
+def _pack(builder: Any, vectors: list[Any]) -> Any:
+    tile = ir.Constant(ir.ArrayType(FLOATS.ir, len(vectors)), None)
+    for index, vector in enumerate(vectors):
+        tile = builder.insert_value(tile, vector, index)
+    return tile
+
+
+def _unpack(builder: Any, tile: Any) -> list[Any]:
+    return [builder.extract_value(tile, index) for index in range(tile.type.count)]
+
+
+def _strided(builder: Any, address: Any, stride: Any, count: int) -> list[Any]:
+    return [builder.gep(address, [builder.mul(stride, I64(index))]) for index in range(count)]
+
+
+def _addresses(builder: Any, tile: TileType, address: Any, stride: Any) -> Iterator[Any]:
+    for row in _strided(builder, address, stride, tile.num_rows):
+        yield from _strided(builder, row, I64(LANES), TILE_VECTORS)
+
+
+@intrinsic
+def with_tile(typing: Any, num_rows: Any, function: Any, arguments: Any) -> Any:
+    """Call `function(zeros, *arguments)`, where `zeros` is a tile of `num_rows` rows, from 1 to TILE_ROWS."""
+    tiles = [TileType(count) for count in range(1, TILE_ROWS + 1)]
+    signatures = [typing.resolve_function_type(function, (tile, *arguments), {}) for tile in tiles]
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        rest = [builder.extract_value(values[2], index) for index in range(len(arguments))]
+        done = builder.append_basic_block()
+        switch = builder.switch(values[0], done)
+        for tile, signature in zip(tiles, signatures, strict=True):
+            case = builder.append_basic_block()
+            switch.add_case(I64(tile.num_rows), case)
+            builder.position_at_end(case)
+            context.get_function(function, signature)(builder, [ir.Constant(tile.ir, None), *rest])
+            builder.branch(done)
+        builder.position_at_end(done)
+        return context.get_dummy_value()
+
+    return types.none(types.int64, function, arguments), generate
+
+
+@primitive
+def load_tile(_: Any, like: Any, pointer: Any, stride: Any) -> Any:
+    """A tile shaped as `like`, from rows `stride` floats apart."""
+
+    def emit(builder: Any, _: Any, address: Any, stride: Any) -> Any:
+        return _pack(builder, [emit_load(builder, at) for at in _addresses(builder, like, address, stride)])
+
+    return like(like, pointer, types.int64), emit
+
+
+@primitive
+def store_tile(_: Any, pointer: Any, stride: Any, tile: Any) -> Any:
+    def emit(builder: Any, address: Any, stride: Any, values: Any) -> None:
+        for at, vector in zip(_addresses(builder, tile, address, stride), _unpack(builder, values), strict=True):
+            emit_store(builder, at, vector)
+
+    return types.none(pointer, types.int64, tile), emit
+
+
+@primitive
+def add_to_memory(_: Any, pointer: Any, stride: Any, tile: Any) -> Any:
+    """Add a tile to the floats at `pointer`."""
+
+    def emit(builder: Any, address: Any, stride: Any, values: Any) -> None:
+        for at, vector in zip(_addresses(builder, tile, address, stride), _unpack(builder, values), strict=True):
+            emit_store(builder, at, builder.fadd(emit_load(builder, at), vector))
+
+    return types.none(pointer, types.int64, tile), emit
+
+
+@primitive
+def add_outer(_: Any, tile: Any, column: Any, stride: Any, row: Any) -> Any:
+    """`fma(column[i * stride], row[j], tile[i, j])` for all i and j: one more link in every element's chain."""
+
+    def emit(builder: Any, sums: Any, address: Any, stride: Any, row: Any) -> Any:
+        old, new = iter(_unpack(builder, sums)), []
+        for at in _strided(builder, address, stride, tile.num_rows):
+            factor = emit_splat(builder, builder.load(at))
+            new += [emit_fma(builder, factor, vector, next(old)) for vector in _unpack(builder, row)]
+        return _pack(builder, new)
+
+    return tile(tile, column, types.int64, TileType(1)), emit
+
+
+def _widen_float16(builder: Any, address: Any) -> Any:
+    if HAS_FLOAT16:
+        return builder.fpext(emit_load(builder, address, ir.VectorType(ir.HalfType(), LANES)), FLOATS.ir)
+    bits = builder.zext(emit_load(builder, address, ir.VectorType(I16, LANES)), WORDS.ir)
+    magnitude = builder.shl(builder.and_(bits, words(0x7FFF)), words(13))
+    # The product moves the exponent's bias from 15 to 127, and is exact for subnormals too.
+    scaled = builder.fmul(builder.bitcast(magnitude, FLOATS.ir), ir.Constant(FLOATS.ir, [2.0**112] * LANES))
+    is_finite = builder.icmp_signed("<", magnitude, words(0x7C00 << 13))
+    widened = builder.select(is_finite, builder.bitcast(scaled, WORDS.ir), builder.or_(magnitude, words(0x7F800000)))
+    sign = builder.shl(builder.and_(bits, words(0x8000)), words(16))
+    return builder.bitcast(builder.or_(widened, sign), FLOATS.ir)
+
+
+def _load_pair(builder: Any, stored: Any, address: Any) -> list[Any]:
+    if stored == BFLOAT16:
+        both = emit_load(builder, address, WORDS.ir)
+        halves = builder.shl(both, words(16)), builder.and_(both, words(-0x10000))
+        return [builder.bitcast(half, FLOATS.ir) for half in halves]
+    widen = _widen_float16 if stored == FLOAT16 else emit_load
+    return [widen(builder, at) for at in _strided(builder, address, I64(LANES), 2)]
+
+
+@primitive
+def load_row(_: Any, pointer: Any, stride: Any) -> Any:
+    """A tile of one row, from vectors `stride` floats apart."""
+
+    def emit(builder: Any, address: Any, stride: Any) -> Any:
+        return _pack(builder, [emit_load(builder, at) for at in _strided(builder, address, stride, TILE_VECTORS)])
+
+    return TileType(1)(pointer, types.int64), emit
+
+
+@primitive
+def load_weight_rows(_: Any, pointer: Any, stride: Any) -> Any:
+    """Two tiles of one row, for an even k and the next, from panels `stride` weights apart.
+
+    A panel holds 32 weights for the two: 16 and 16, but interleaved in bfloat16, where a shift widens the even
+    ones and a mask the odd.
+    """
+
+    def emit(builder: Any, address: Any, stride: Any) -> Any:
+        pairs = [_load_pair(builder, pointer.stored, at) for at in _strided(builder, address, stride, TILE_VECTORS)]
+        return cgutils.pack_array(builder, [_pack(builder, list(row)) for row in zip(*pairs, strict=True)])
+
+    return types.UniTuple(TileType(1), 2)(pointer, types.int64), emit
+
+
+@primitive
+def prefetch_weight_rows(_: Any, pointer: Any, stride: Any) -> Any:
+    """Ask for what `load_weight_rows` would read."""
+
+    def emit(builder: Any, address: Any, stride: Any) -> None:
+        for panel in _strided(builder, address, stride, TILE_VECTORS):
+            for line in _strided(builder, panel, I64(LANES), pointer.stored.itemsize // 2):
+                emit_prefetch(builder, line)
+
+    return types.none(pointer, types.int64), emit
+
+
+@primitive
+def read_weight(_: Any, pointer: Any, output: Any) -> Any:
+    """One output's weights for an even k and the next, from a panel as `load_weight_rows` reads it."""
+
+    def emit(builder: Any, address: Any, output: Any) -> Any:
+        pair = _load_pair(builder, pointer.stored, address)
+        return cgutils.pack_array(builder, [builder.extract_element(vector, output) for vector in pair])
+
+    return types.UniTuple(types.float32, 2)(pointer, types.int64), emit

@@ -1,0 +1,211 @@
+"""Vectors of 16 lanes, whatever the CPU's register width.
+
+Every operation is one correctly rounded IEEE operation in each lane, so results are the same on all CPUs. A
+scalar beside a vector stands for that value in every lane. Integer lanes are 32 bits wide and wrap; they
+compare as signed, and `>>` shifts zeros in.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core.typeconv import Conversion
+from numba.extending import lower_builtin, lower_cast, models, register_model, type_callable
+
+from .pointers import FLOAT32
+from .primitive import I32, I64, call_llvm, primitive
+
+LANES = 16
+
+Vec: TypeAlias = Any
+"""In annotations: 16 floats, 16 integers or 16 truth values."""
+
+
+class VecType(types.Type):
+    def __init__(self, lane: Any, lane_ir: Any) -> None:
+        self.lane = lane
+        self.ir = ir.VectorType(lane_ir, LANES)
+        super().__init__(f"Vec[{lane}]")
+
+    def can_convert_from(self, context: Any, other: Any) -> Any:
+        fits = isinstance(other, types.Number if self is FLOATS else types.Integer)
+        return Conversion.safe if fits else None
+
+
+FLOATS = VecType(types.float32, ir.FloatType())
+WORDS = VecType(types.int32, I32)
+MASK = VecType(types.boolean, ir.IntType(1))
+
+
+@register_model(VecType)
+class _VecModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vec: VecType) -> None:
+        super().__init__(manager, vec, vec.ir)
+
+
+def words(values: int | list[int]) -> Any:
+    values = [values] * LANES if isinstance(values, int) else values
+    return ir.Constant(ir.VectorType(I32, len(values)), values)
+
+
+def emit_splat(builder: Any, scalar: Any) -> Any:
+    first = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, LANES), None), scalar, I32(0))
+    return builder.shuffle_vector(first, first, words(0))
+
+
+def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return call_llvm(builder, f"llvm.fma.v{LANES}f32", FLOATS.ir, a, b, c)
+
+
+def emit_load(builder: Any, address: Any, vector_ir: Any = FLOATS.ir) -> Any:
+    return builder.load(builder.bitcast(address, vector_ir.as_pointer()), align=2)
+
+
+def emit_store(builder: Any, address: Any, vector: Any) -> None:
+    builder.store(vector, builder.bitcast(address, vector.type.as_pointer()), align=4)
+
+
+@lower_cast(types.Number, VecType)
+def _widen_scalar(context: Any, builder: Any, scalar: Any, vec: VecType, value: Any) -> Any:
+    return emit_splat(builder, context.cast(builder, value, scalar, vec.lane))
+
+
+def _define_operator(operation: Any, emitters: dict[VecType, Callable[..., Any]], result: Any = None) -> None:
+    def vec_of(*operands: Any) -> Any:
+        return next((operand for operand in operands if isinstance(operand, VecType)), None)
+
+    def typer(left: Any, right: Any) -> Any:
+        vec = vec_of(left, right)
+        return (result or vec)(vec, vec) if vec in emitters else None
+
+    type_callable(operation)(lambda _: typer)
+    lower_builtin(operation, VecType, VecType)(
+        lambda context, builder, signature, values: emitters[signature.args[0]](builder, *values)
+    )
+
+
+def _define_comparison(operation: Any, symbol: str) -> None:
+    emitters: dict[VecType, Callable[..., Any]] = {
+        FLOATS: lambda builder, a, b: builder.fcmp_ordered(symbol, a, b),
+        WORDS: lambda builder, a, b: builder.icmp_signed(symbol, a, b),
+    }
+    _define_operator(operation, emitters, MASK)
+
+
+_B = ir.IRBuilder
+for _operations, _emitters in (
+    ((operator.add, operator.iadd), {FLOATS: _B.fadd, WORDS: _B.add}),
+    ((operator.sub,), {FLOATS: _B.fsub, WORDS: _B.sub}),
+    ((operator.mul,), {FLOATS: _B.fmul}),
+    ((operator.truediv,), {FLOATS: _B.fdiv}),
+    ((operator.and_,), {WORDS: _B.and_, MASK: _B.and_}),
+    ((operator.or_,), {WORDS: _B.or_}),
+    ((operator.xor,), {WORDS: _B.xor}),
+    ((operator.lshift,), {WORDS: _B.shl}),
+    ((operator.rshift,), {WORDS: _B.lshr}),
+):
+    for _operation in _operations:
+        _define_operator(_operation, _emitters)
+for _operation, _symbol in ((operator.lt, "<"), (operator.gt, ">"), (operator.ge, ">="), (operator.eq, "==")):
+    _define_comparison(_operation, _symbol)
+
+
+@primitive
+def splat(_: Any, value: Any) -> Any:
+    """A scalar in every lane: floats from a float, integers from an integer."""
+    vec = WORDS if isinstance(value, types.Integer) else FLOATS
+    return vec(vec.lane), emit_splat
+
+
+@primitive
+def lane_numbers(_: Any) -> Any:
+    """0, 1, ..., 15."""
+    return WORDS(), lambda builder: words(list(range(LANES)))
+
+
+@primitive
+def load(_: Any, pointer: Any) -> Any:
+    """The 16 float32 values at a pointer, which need not be aligned."""
+    assert pointer.stored == FLOAT32
+    return FLOATS(pointer), emit_load
+
+
+@primitive
+def store(_: Any, pointer: Any, vector: Any) -> Any:
+    assert pointer.stored == FLOAT32
+    return types.none(pointer, FLOATS), emit_store
+
+
+@primitive
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c, rounded once."""
+    return FLOATS(FLOATS, FLOATS, FLOATS), emit_fma
+
+
+@primitive
+def select(_: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
+    """`chosen` in the mask's true lanes and `otherwise` in the rest. A NaN in a lane not taken is dropped."""
+    vec = chosen if isinstance(chosen, VecType) else otherwise
+    return vec(MASK, vec, vec), _B.select
+
+
+@primitive
+def any_lane(_: Any, mask: Any) -> Any:
+    def emit(builder: Any, mask: Any) -> Any:
+        return call_llvm(builder, f"llvm.vector.reduce.or.v{LANES}i1", ir.IntType(1), mask)
+
+    return types.boolean(MASK), emit
+
+
+@primitive
+def lane(_: Any, vector: Any, index: Any) -> Any:
+    return vector.lane(vector, types.int64), _B.extract_element
+
+
+@primitive
+def bits_of(_: Any, vector: Any) -> Any:
+    return WORDS(FLOATS), lambda builder, vector: builder.bitcast(vector, WORDS.ir)
+
+
+@primitive
+def from_bits(_: Any, vector: Any) -> Any:
+    return FLOATS(WORDS), lambda builder, vector: builder.bitcast(vector, FLOATS.ir)
+
+
+@primitive
+def to_floats(_: Any, vector: Any) -> Any:
+    """Signed integers, rounded to the nearest float32."""
+    return FLOATS(WORDS), lambda builder, vector: builder.sitofp(vector, FLOATS.ir)
+
+
+@primitive
+def square_root(_: Any, vector: Any) -> Any:
+    return FLOATS(FLOATS), lambda builder, vector: call_llvm(builder, f"llvm.sqrt.v{LANES}f32", FLOATS.ir, vector)
+
+
+def _emit_fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    width = LANES
+    while width > 1:
+        width //= 2
+        low = builder.shuffle_vector(vector, vector, words(list(range(width))))
+        high = builder.shuffle_vector(vector, vector, words(list(range(width, 2 * width))))
+        vector = combine(low, high)
+    return builder.extract_element(vector, I64(0))
+
+
+@primitive
+def lane_sum(_: Any, vector: Any) -> Any:
+    """The sum of the lanes in a fixed tree: the upper half is added to the lower half until one lane is left."""
+    return types.float32(FLOATS), lambda builder, vector: _emit_fold(builder, vector, builder.fadd)
+
+
+@primitive
+def lane_max(_: Any, vector: Any) -> Any:
+    """The largest lane of a vector that holds no NaN."""
+
+    def emit(builder: Any, vector: Any) -> Any:
+        return _emit_fold(builder, vector, lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+
+    return types.float32(FLOATS), emit

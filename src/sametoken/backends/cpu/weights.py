@@ -1,0 +1,82 @@
+"""Weights in the layout that the kernels read. It is the same on every CPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .memory import Arena, round_up
+from .simd.pointers import BFLOAT16, FLOAT16, FLOAT32
+from .simd.vectors import LANES
+
+OUTPUT_MULTIPLE = 2 * LANES  # the widest tile of any CPU
+_CHUNK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class PackedMatrix:
+    """Panels of 16 outputs, padded with zeros: [panel][k][16], or [panel][k // 2][16][2] for bfloat16."""
+
+    data: NDArray[Any]
+    num_outputs: int
+    num_inputs: int
+
+    @property
+    def depth(self) -> int:
+        return round_up(self.num_inputs, 2)
+
+
+@dataclass(frozen=True, eq=False)
+class PaddedVector:
+    data: NDArray[np.float32]
+    width: int
+
+
+def pack_matrix(parts: Sequence[NDArray[Any]], arena: Arena) -> PackedMatrix:
+    dtype = _narrowest(parts)
+    num_outputs, num_inputs = sum(len(part) for part in parts), parts[0].shape[1]
+    depth = round_up(num_inputs, 2)
+    data = arena.take((round_up(num_outputs, OUTPUT_MULTIPLE) // LANES, depth * LANES), dtype)
+    if any(len(part) % LANES for part in parts[:-1]):
+        parts = [np.concatenate([part.astype(dtype) for part in parts])]
+    # Two bfloat16 values move as one word, which interleaves them.
+    unit = np.uint16 if dtype == FLOAT16 else np.uint32
+    panels = data.view(unit).reshape(len(data), -1, LANES)
+    panel = 0
+    for chunk in _chunks(parts):
+        if len(chunk) % LANES or num_inputs < depth:
+            chunk = np.pad(chunk, ((0, -len(chunk) % LANES), (0, depth - num_inputs)))
+        rows = np.ascontiguousarray(chunk, dtype).view(unit).reshape(len(chunk) // LANES, LANES, -1)
+        panels[panel : panel + len(rows)] = rows.transpose(0, 2, 1)
+        panel += len(rows)
+    return PackedMatrix(data, num_outputs, num_inputs)
+
+
+def pad_vector(values: NDArray[Any], arena: Arena) -> PaddedVector:
+    data = arena.take((round_up(len(values), LANES),), FLOAT32)
+    data[: len(values)] = values
+    return PaddedVector(data, len(values))
+
+
+def _chunks(parts: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+    """Whole panels at a time, few enough to stay in the cache and to need no large temporary."""
+    step = round_up(_CHUNK_BYTES // parts[0][0].nbytes + 1, LANES)
+    return [part[first : first + step] for part in parts for first in range(0, len(part), step)]
+
+
+def _narrowest(parts: Sequence[NDArray[Any]]) -> np.dtype[Any]:
+    """A 16-bit type if it holds every value exactly: half the memory traffic, and the same bits out."""
+    for dtype in (BFLOAT16, FLOAT16):
+        if all(part.dtype == dtype for part in parts):
+            return dtype
+    for dtype in (BFLOAT16, FLOAT16):
+        if all(_survives(chunk.astype(FLOAT32), dtype) for chunk in _chunks(parts)):
+            return dtype
+    return FLOAT32
+
+
+def _survives(values: NDArray[np.float32], dtype: np.dtype[Any]) -> bool:
+    with np.errstate(all="ignore"):
+        return np.array_equal(values.astype(dtype).astype(FLOAT32).view(np.uint32), values.view(np.uint32))

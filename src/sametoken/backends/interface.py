@@ -1,0 +1,125 @@
+"""What a backend provides. Its duty is that a row's result never depends on the other rows of a batch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+from numpy.typing import NDArray
+
+from .choice import Choice, Pick
+
+NUMERICS_VERSION = 1
+"""Raised by every change that alters a bit of any output."""
+
+PAGE_SIZE = 16
+"""The number of tokens whose keys and values one page of the cache holds."""
+
+# Handles that only the backend that made them can read.
+Tensor: TypeAlias = Any  # [rows, width], float32
+Matrix: TypeAlias = Any  # [outputs, inputs]
+Vector: TypeAlias = Any
+Logits: TypeAlias = Any  # [rows that asked for them, vocabulary]
+
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+
+@dataclass(frozen=True)
+class Linear:
+    matrix: Matrix
+    bias: Vector | None = None
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS norm, or layer norm when `centered`. A weight narrower than the row is applied to each head."""
+
+    weight: Vector
+    bias: Vector | None
+    epsilon: float
+    centered: bool
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Turns each head's first `len(frequencies)` pairs (i, i + len(frequencies)) by position times frequency."""
+
+    frequencies: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Heads:
+    num_queries: int
+    num_kv: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The largest batch and cache that a forward pass must take."""
+
+    num_rows: int
+    num_sequences: int
+    num_pages: int
+    sequence_length: int
+
+
+class Span(NamedTuple):
+    """One sequence's share of a ragged batch: its next tokens."""
+
+    token_ids: Sequence[int]
+    positions: Sequence[int]
+    start: int  # the index of the first of them in the sequence; everything before it is in `pages`
+    pages: Sequence[int]
+    num_logits: int  # how many of the last tokens need logits
+
+
+class Ops(Protocol):
+    """The operations of one forward pass. A tensor has one row for each token of the batch."""
+
+    def embed_tokens(self, table: Matrix) -> Tensor: ...
+
+    def embed_positions(self, table: Matrix) -> Tensor: ...
+
+    def linear(self, x: Tensor, layer: Linear) -> Tensor: ...
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    def activate(self, x: Tensor, activation: Activation, factor: Tensor | None = None) -> Tensor:
+        """`activation(x)`, times `factor` if there is one."""
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor: ...
+
+    def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]: ...
+
+    def rotate(self, x: Tensor, head_width: int, rotary: Rotary) -> Tensor: ...
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float, window: int | None
+    ) -> Tensor:
+        """Write the keys and values to the layer's cache, then attend to the last `window` tokens of it, or to all."""
+
+    def keep_logit_rows(self, x: Tensor) -> Tensor:
+        """Drop the rows that need no logits."""
+
+
+class Backend(Protocol):
+    name: str
+
+    def load_matrix(self, parts: Sequence[NDArray[Any]]) -> Matrix:
+        """Copy [outputs, inputs] arrays into one matrix, stacked along the outputs."""
+
+    def load_vector(self, values: NDArray[Any]) -> Vector: ...
+
+    def digest(self, weight: Matrix | Vector) -> bytes:
+        """A hash of a weight's contents that is the same on every machine."""
+
+    def page_bytes(self, num_layers: int, heads: Heads) -> int: ...
+
+    def prepare(
+        self, forward: Callable[[Ops], Tensor], num_layers: int, heads: Heads, capacity: Capacity
+    ) -> Callable[[Sequence[Span]], Logits]:
+        """Give a forward pass a cache of its own. The logits that it returns are valid until its next call."""
+
+    def choose(self, logits: Logits, choices: Sequence[Choice]) -> list[Pick]: ...
+
+    def close(self) -> None: ...

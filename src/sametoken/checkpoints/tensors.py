@@ -1,0 +1,59 @@
+"""Named tensors, read one at a time."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from ..errors import ModelError
+
+_DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
+FLOAT_TYPES = {dtype.name: dtype for dtype in _DTYPES.values()}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    shape: tuple[int, ...]
+    type_name: str
+    read: Callable[[], NDArray[Any]]
+
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(self.shape) * FLOAT_TYPES[self.type_name].itemsize
+
+
+Tensors: TypeAlias = Mapping[str, StoredTensor]
+
+
+def open_safetensors(paths: Iterable[Path]) -> Tensors:
+    """Reads the headers alone, which also finds a file that is cut short."""
+    tensors = {}
+    for path in paths:
+        try:
+            # The pages of a mapped file would count against the process on top of the packed weights.
+            file = safe_open(path, "numpy", backend="pread")
+        except (OSError, SafetensorError) as error:
+            raise _damaged(path, error) from None
+        for name in file.keys():  # noqa: SIM118 (not a dict)
+            header = file.get_slice(name)
+            type_name = str(_DTYPES.get(header.get_dtype(), header.get_dtype()))
+            tensors[name] = StoredTensor(tuple(header.get_shape()), type_name, partial(_read, file, path, name))
+    return tensors
+
+
+def _read(file: Any, path: Path, name: str) -> NDArray[Any]:
+    try:
+        return np.asarray(file.get_tensor(name))
+    except (OSError, SafetensorError) as error:
+        raise _damaged(path, error) from None
+
+
+def _damaged(path: Path, error: Exception) -> ModelError:
+    return ModelError(f"{path} is missing, truncated or damaged ({error}). Delete it and fetch it again")

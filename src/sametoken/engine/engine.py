@@ -1,0 +1,131 @@
+"""A step: schedule, draft, run, commit."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from ..backends.interface import Logits, Span
+from ..runtime.runner import Runner, span_of
+from ..speculation.drafter import Drafters
+from .request import Request
+from .scheduler import Scheduler
+
+
+@dataclass(eq=False)
+class _Work:
+    """One request's rows in a step: `count` of its own tokens, then its draft."""
+
+    request: Request
+    count: int
+    draft: list[int] = field(default_factory=list)
+    logit_rows: range = range(0)
+
+    def span(self) -> Span:
+        table = self.request.table
+        start, stop = table.num_computed, table.num_computed + self.count
+        num_logits = max(0, stop - self.request.first_logit_index) + len(self.draft)
+        return span_of(table, start, table.sequence.token_ids[start:stop] + self.draft, num_logits)
+
+
+class Engine:
+    """For one thread at a time. `EngineThread` shares it among many."""
+
+    def __init__(self, runner: Runner, drafters: Drafters, draft_length: int) -> None:
+        self.runner = runner
+        self.drafters = drafters
+        self._draft_length = draft_length
+        capacity = runner.capacity
+        self.scheduler = Scheduler(runner.pool, capacity.num_sequences, capacity.num_rows, drafters.release)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            if request.num_tokens_left or request.num_unscored:
+                self.scheduler.waiting.append(request)
+            else:
+                request.finish("length")
+                request.listener(request)
+
+    def abort(self, requests: Iterable[Request], reason: str) -> None:
+        """End those of the requests that are still under way, and free their pages."""
+        live = dict.fromkeys(request for request in requests if not request.finish_reason)
+        self.scheduler.remove(live)
+        for request in live:
+            request.finish("error", reason)
+            request.listener(request)
+
+    def clear_caches(self) -> None:
+        self.runner.pool.forget_prefixes()
+        self.drafters.clear()
+
+    def step(self) -> None:
+        batch = [_Work(request, count) for request, count in self.scheduler.schedule().items()]
+        self._draft(batch)
+        spans = [work.span() for work in batch]
+        logits = self.runner.run(spans)
+        num_logits = 0
+        for work, span in zip(batch, spans, strict=True):
+            work.request.table.num_computed += work.count
+            work.logit_rows = range(num_logits, num_logits + span.num_logits)
+            num_logits += span.num_logits
+        answered = [work for work in batch if work.logit_rows]
+        try:
+            self._commit_scores(answered, logits)
+            self._commit_tokens(answered, logits)
+        finally:
+            self.scheduler.remove({work.request for work in answered if work.request.finish_reason})
+            for work in answered:
+                work.request.listener(work.request)
+
+    def _draft(self, batch: list[_Work]) -> None:
+        """Drafts get the rows and pages that are left over, so they never delay a prompt or preempt anyone."""
+        spare_rows = self.runner.capacity.num_rows - sum(work.count for work in batch)
+        limits = {}
+        for work in batch:
+            request = work.request
+            # Not before the first token, which should not wait for a draft model to read the prompt.
+            if request.picks and request.table.num_computed + work.count == len(request.sequence):
+                limit = min(self._draft_length, request.num_tokens_left - 1, spare_rows)
+                if limit > 0 and self.runner.pool.reserve(request.table, len(request.sequence) + limit):
+                    limits[request.sequence] = limit
+                    spare_rows -= limit
+        proposals = self.drafters.propose(limits)
+        for work in batch:
+            work.draft = proposals.get(work.request.sequence, [])
+            work.request.drafted += len(work.draft)
+
+    def _commit_scores(self, batch: list[_Work], logits: Logits) -> None:
+        requests, choices = [], []
+        for work in batch:
+            sequence, num_unscored = work.request.sequence, work.request.num_unscored
+            if num_unscored:
+                for row, token_id in zip(work.logit_rows, sequence.token_ids[-num_unscored:], strict=False):
+                    requests.append(work.request)
+                    choices.append(sequence.sampler.scoring(row, token_id))
+                work.logit_rows = work.logit_rows[num_unscored:]
+        for request, pick in zip(requests, self.runner.backend.choose(logits, choices), strict=True):
+            request.add_score(pick)
+
+    def _commit_tokens(self, batch: list[_Work], logits: Logits) -> None:
+        """In each round, every request chooses one token exactly as it would with no draft.
+
+        If that is the drafted token, the next row was computed from the right input, and the request goes on to it.
+        """
+        active = [work for work in batch if work.logit_rows and not work.request.finish_reason]
+        depth = 0
+        while active:
+            choices = [
+                work.request.sequence.sampler.choice(work.logit_rows[depth], work.request.sequence.token_ids)
+                for work in active
+            ]
+            agreed = []
+            for work, pick in zip(active, self.runner.backend.choose(logits, choices), strict=True):
+                work.request.add_token(pick)
+                if work.draft[depth : depth + 1] == [pick.token_id]:
+                    work.request.accepted += 1
+                    if not work.request.finish_reason:
+                        work.request.table.num_computed += 1
+                        agreed.append(work)
+            active, depth = agreed, depth + 1

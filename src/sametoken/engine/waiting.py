@@ -1,0 +1,59 @@
+"""Waiting for requests on the caller's thread. Leaving early, for whatever reason, cancels them."""
+
+from collections.abc import Callable, Generator, Sequence
+from queue import SimpleQueue
+
+from ..results import Delta
+from .request import Request
+from .thread import EngineThread
+
+
+def run_to_end(engine: EngineThread, requests: Sequence[Request], on_finish: Callable[[], None]) -> None:
+    finished: SimpleQueue[Request] = SimpleQueue()
+
+    def listen(request: Request) -> None:
+        if request.finish_reason:
+            finished.put(request)
+
+    for request in requests:
+        request.listener = listen
+    try:
+        engine.submit(requests)
+        for _ in requests:
+            finished.get()
+            on_finish()
+    except BaseException:
+        engine.cancel(requests)
+        raise
+
+
+def stream(engine: EngineThread, requests: Sequence[Request]) -> Generator[Delta, None, None]:
+    """The engine does not wait for the reader: deltas queue up until they are read."""
+    deltas: SimpleQueue[Delta] = SimpleQueue()
+    num_sent = [0] * len(requests)
+
+    def listen(request: Request) -> None:
+        index = request.order.choice_number
+        picks, num_sent[index] = request.picks[num_sent[index] :], len(request.picks)
+        delta = Delta(
+            index=index,
+            text=request.text.take() if request.text else "",
+            token_ids=[pick.token_id for pick in picks],
+            logprobs=[pick.logprob for pick in picks],
+            top_logprobs=request.top_logprobs(picks),
+            completion=request.completion() if request.finish_reason else None,
+        )
+        deltas.put(delta)
+
+    for request in requests:
+        request.listener = listen
+    try:
+        engine.submit(requests)
+        num_open = len(requests)
+        while num_open:
+            delta = deltas.get()
+            num_open -= delta.completion is not None
+            yield delta
+    except BaseException:
+        engine.cancel(requests)
+        raise

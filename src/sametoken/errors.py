@@ -1,0 +1,17 @@
+"""Every error that a user can cause is a `SametokenError`."""
+
+
+class SametokenError(Exception):
+    """The base of all sametoken's errors. The message names the cause."""
+
+
+class ArgumentError(SametokenError, ValueError):
+    """An option, a parameter or a prompt is invalid."""
+
+
+class ModelError(SametokenError, ValueError):
+    """A model cannot be found, is damaged, or needs something that sametoken does not have."""
+
+
+class ResourceError(SametokenError):
+    """The machine has too little memory."""

@@ -1,0 +1,246 @@
+"""The public entry point."""
+
+import hashlib
+import weakref
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, Self, TypeAlias
+
+from . import checks
+from .assembly import prompts as shapes
+from .assembly.intake import Intake
+from .assembly.options import MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS, Options
+from .assembly.setup import Setup, Source
+from .backends.interface import NUMERICS_VERSION
+from .engine import waiting
+from .engine.request import Request
+from .engine.thread import EngineThread
+from .errors import ArgumentError, SametokenError
+from .progress import progress_bar
+from .request import Prompt, SamplingParams
+from .results import Completion, Delta, Score
+from .text.chat import Message
+
+_Prompt: TypeAlias = str | Sequence[int] | Prompt
+_Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A language model whose answer to a request depends on that request alone, bit for bit.
+
+    Any number of threads may call one `LLM` at once, and their requests share its batches. Every method checks all
+    its prompts before it starts on any.
+
+    Args:
+        model: A Hugging Face hub id or a folder.
+        draft: What guesses tokens ahead: None, "lookup" (copies from the sequence), a hub id or folder of a smaller
+            model with the same tokenizer, or a list of these to try in order. "auto" uses what needs no download.
+        draft_tokens: The most tokens to guess for a sequence in one step. None leaves it to the engine.
+        max_num_seqs: The most sequences in a batch.
+        max_num_batched_tokens: The most tokens that a step computes. Longer prompts are read in chunks.
+        max_model_len: A limit on prompt and output together, if lower than the model's.
+        cache_tokens: The KV cache's capacity. None allows up to half of the free memory, taken as it is needed.
+        prefix_cache: Whether requests reuse what was computed for others that start alike.
+        threads: None uses one for each physical core.
+        quantize: Only None: weights keep their stored values.
+        kv_dtype: Only "float32".
+        device: Only "cpu".
+        revision: A branch, tag or commit of `model` on the hub.
+
+    Raises:
+        SametokenError: For an invalid option, a model that cannot be loaded, or too little memory.
+    """
+
+    def __init__(
+        self,
+        model: Source,
+        *,
+        draft: Source | Sequence[Source] | None = "auto",
+        draft_tokens: int | None = None,
+        max_num_seqs: int = MAX_NUM_SEQS,
+        max_num_batched_tokens: int = MAX_NUM_BATCHED_TOKENS,
+        max_model_len: int | None = None,
+        cache_tokens: int | None = None,
+        prefix_cache: bool = True,
+        threads: int | None = None,
+        quantize: str | None = None,
+        kv_dtype: str = "float32",
+        device: str = "cpu",
+        revision: str | None = None,
+    ) -> None:
+        options = Options(
+            draft_tokens=draft_tokens,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            max_model_len=max_model_len,
+            cache_tokens=cache_tokens,
+            prefix_cache=prefix_cache,
+            threads=threads,
+            quantize=quantize,
+            kv_dtype=kv_dtype,
+            device=device,
+        )
+        self._start(Setup.load(model, draft, revision, options))
+
+    def generate(self, prompts: _Prompt | Sequence[_Prompt], params: _Params = None) -> list[Completion]:
+        """Continue each prompt: a string, a list of token ids or a `Prompt`.
+
+        `params` is one for all prompts or one for each. The result is a list, also for a lone prompt, in the order
+        of the prompts; with `n` above 1, a prompt's completions are adjacent.
+        """
+        return self._complete("prompt", shapes.as_batch("prompts", prompts), params, self._unpad)
+
+    def chat(
+        self,
+        conversations: Sequence[Message] | Sequence[Sequence[Message]],
+        params: _Params = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> list[Completion]:
+        """Answer each conversation, a list of messages like `{"role": "user", "content": "Hello"}`.
+
+        Args:
+            conversations: One conversation or a list of them.
+            params: As in `generate`.
+            tools: JSON schemas of tools, for the template to show the model.
+            chat_template: Jinja source, or the name of another of the model's templates.
+            chat_template_kwargs: More variables for the template. A template that asks for the date gets a fixed one
+                unless `today` here gives another, such as "2026-01-31".
+            continue_final_message: Continue the last message instead of answering it.
+        """
+
+        def encode(messages: Any) -> shapes.Unpadded:
+            return self._encode_chat(
+                messages,
+                tools=tools,
+                template=chat_template,
+                variables=chat_template_kwargs,
+                continue_final_message=continue_final_message,
+            )
+
+        return self._complete("conversation", shapes.as_batch("conversations", conversations), params, encode)
+
+    def stream(
+        self, prompt: _Prompt | Sequence[Message], params: SamplingParams | None = None
+    ) -> Generator[Delta, None, None]:
+        """Yield the answer to one prompt or conversation as it grows. Closing or dropping the stream cancels it."""
+        encode = self._encode_chat if shapes.is_conversation(prompt) else self._unpad
+        requests = self._requests("prompt", [prompt], params, encode)
+
+        def deltas() -> Generator[Delta, None, None]:  # it holds `self`, which must outlive the stream
+            yield from waiting.stream(self._engine, requests)
+
+        return deltas()
+
+    def score(
+        self,
+        prompts: _Prompt | Sequence[_Prompt],
+        continuations: str | Sequence[int] | Sequence[str | Sequence[int]] | None = None,
+        *,
+        top_logprobs: int = 0,
+    ) -> list[Score]:
+        """The log-probability of each token of a continuation, as generation would report it.
+
+        There is one continuation, text or token ids, for each prompt. With none, the prompt is scored from its
+        second token on.
+        """
+        batch, params = shapes.as_batch("prompts", prompts), SamplingParams(top_logprobs=top_logprobs)
+        endings = [None] * len(batch) if continuations is None else shapes.as_batch("continuations", continuations)
+        if len(endings) != len(batch):
+            raise ArgumentError(f"there are {len(batch)} prompts but {len(endings)} continuations")
+        tokenizer, requests = self._setup.target.tokenizer, []
+        for index, (prompt, ending) in enumerate(zip(batch, endings, strict=True)):
+            with checks.naming(f"prompt {index}"):
+                context = self._unpad(prompt)
+                ids = None if ending is None else shapes.continuation_ids(prompt, context, ending, tokenizer)
+                requests.append(self._intake.scoring(context, ids, params))
+        self._run(requests, "Scoring")
+        return [request.score() for request in requests]
+
+    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids that `generate` would use for this text."""
+        if not isinstance(text, str):
+            raise ArgumentError(f"text must be a string, not {checks.describe(text)}")
+        add_special_tokens = checks.flag("add_special_tokens", add_special_tokens)
+        return self._setup.target.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        """The text of these ids."""
+        ids = checks.integers("token_ids", token_ids)
+        self._intake.check_ids(ids)
+        skip_special_tokens = checks.flag("skip_special_tokens", skip_special_tokens)
+        return self._setup.target.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of all that outputs depend on besides the request: equal fingerprints promise equal outputs.
+
+        The first use reads every weight.
+        """
+        if self._fingerprint is None:
+            setup, backend = self._setup, self._engine.call(lambda engine: engine.runner.backend)
+            settings = (NUMERICS_VERSION, backend.name, setup.options.quantize, setup.options.kv_dtype)
+            described = repr((settings, setup.context_length)).encode()
+            self._fingerprint = hashlib.sha256(described + setup.target.digest(backend)).hexdigest()[:32]
+        return self._fingerprint
+
+    def close(self) -> None:
+        """Stop the threads and free the memory. Requests still under way end with an error."""
+        self._stop()
+        self._open_setup = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(self, setup: Setup) -> None:
+        engine = setup.build_engine()
+        self._open_setup: Setup | None = setup
+        self._intake = Intake(setup, engine.runner.capacity)
+        self._fingerprint: str | None = None
+        self._engine = EngineThread(engine)
+        self._stop = weakref.finalize(self, self._engine.close)
+
+    def _variant(self, **changes: Any) -> "LLM":
+        """Another `LLM` on the same weights, with empty caches and other options or drafts."""
+        variant = object.__new__(LLM)
+        variant._start(self._setup.varied(**changes))
+        return variant
+
+    @property
+    def _setup(self) -> Setup:
+        if self._open_setup is None:
+            raise SametokenError("the LLM is closed")
+        return self._open_setup
+
+    def _unpad(self, prompt: Any) -> shapes.Unpadded:
+        return shapes.unpad(prompt, self._setup.target.tokenizer)
+
+    def _encode_chat(self, messages: Any, **options: Any) -> shapes.Unpadded:
+        model = self._setup.target
+        text = model.chat_templates.render(messages, **options)
+        return self._unpad(model.tokenizer.encode(text, add_special_tokens=False))  # the template has written them
+
+    def _requests(
+        self, noun: str, batch: list[Any], params: _Params, encode: Callable[[Any], shapes.Unpadded]
+    ) -> list[Request]:
+        requests = []
+        for index, each in enumerate(shapes.params_for_each(params, len(batch))):
+            with checks.naming(f"{noun} {index}"):
+                requests += self._intake.generation(encode(batch[index]), each)
+        return requests
+
+    def _complete(
+        self, noun: str, batch: list[Any], params: _Params, encode: Callable[[Any], shapes.Unpadded]
+    ) -> list[Completion]:
+        requests = self._requests(noun, batch, params, encode)
+        self._run(requests, "Generating")
+        return [request.completion() for request in requests]
+
+    def _run(self, requests: list[Request], description: str) -> None:
+        with progress_bar(len(requests), description) as advance:
+            waiting.run_to_end(self._engine, requests, advance)

@@ -1,0 +1,29 @@
+"""A progress bar on standard error, shown on a terminal once a batch has taken a while."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+_DELAY_SECONDS = 1.0
+_one_bar = threading.Lock()  # a terminal has room for one
+
+
+@contextlib.contextmanager
+def progress_bar(total: int, description: str) -> Iterator[Callable[[], None]]:
+    """Yields a function to call for each finished item."""
+    if total < 2 or not (sys.stderr and sys.stderr.isatty()) or not _one_bar.acquire(blocking=False):
+        yield lambda: None
+        return
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(_one_bar.release)
+        from rich import console, progress  # slow to import
+
+        columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
+        bar = progress.Progress(*columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False)
+        task = bar.add_task(description, total=total)
+        timer = threading.Timer(_DELAY_SECONDS, bar.start)
+        timer.start()
+        for step in (lambda: bar.live.is_started and bar.stop(), timer.join, timer.cancel):  # they run last to first
+            cleanup.callback(step)
+        yield lambda: bar.advance(task)

@@ -1,0 +1,93 @@
+"""What a caller gets back. Two results are `==` when everything that the guarantee covers is."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+FinishReason: TypeAlias = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """How a request was computed. Unlike its tokens, these depend on everything else that the engine was doing.
+
+    Attributes:
+        cached_tokens: Prompt tokens that came from the prefix cache.
+        drafted: Proposed tokens that the model checked.
+        accepted: Those of them that are in the output.
+        preemptions: How often the request gave up its cache and had to recompute it.
+        first_token_seconds: From submission to the first token.
+        total_seconds: From submission to the end.
+    """
+
+    cached_tokens: int
+    drafted: int
+    accepted: int
+    preemptions: int
+    first_token_seconds: float
+    total_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """One generated continuation.
+
+    Attributes:
+        text: The output without special tokens, a final stop token, or anything from a stop string on.
+        token_ids: Every generated token, a final stop token included.
+        logprobs: One for each token.
+        top_logprobs: For each token, the likeliest ids and their log-probabilities, best first. Empty unless asked for.
+        prompt_token_ids: The prompt without padding.
+        finish_reason: "stop", "length" (`max_tokens` or the end of the context) or "error".
+        error: What went wrong, when the reason is "error".
+        seed: The seed that replays this sample.
+    """
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[dict[int, float]]
+    prompt_token_ids: list[int]
+    finish_reason: FinishReason
+    error: str | None
+    seed: int = field(compare=False)
+    stats: Stats = field(compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delta:
+    """What a stream adds to one completion. How the output is cut into deltas varies; their concatenation does not.
+
+    Attributes:
+        index: Which of the `n` completions this belongs to.
+        text: May lag behind the tokens, by half a character or the start of a stop string.
+        completion: Set in the last delta of each completion.
+    """
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[dict[int, float]]
+    completion: Completion | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """The model's log-probabilities for given tokens.
+
+    Attributes:
+        prompt_token_ids: The context: the prompt, or its first token when no continuation was given.
+        token_ids: The tokens that were scored.
+        logprobs: One for each of them.
+        top_logprobs: As in `Completion`.
+        is_greedy: Whether greedy decoding would have produced every one of them.
+        error: What went wrong, if anything did. The log-probabilities from there on are NaN.
+    """
+
+    prompt_token_ids: list[int]
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[dict[int, float]]
+    is_greedy: bool
+    error: str | None
+    stats: Stats = field(compare=False)

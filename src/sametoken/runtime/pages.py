@@ -1,0 +1,121 @@
+"""Who owns which page of the KV cache. No tensors here."""
+
+from collections import Counter, OrderedDict
+from dataclasses import dataclass, field
+
+from ..backends.interface import PAGE_SIZE
+from .sequence import TokenSequence
+
+
+def pages_for(num_tokens: int) -> int:
+    return -(-num_tokens // PAGE_SIZE)
+
+
+@dataclass(eq=False)
+class PageTable:
+    """One sequence's place in one model's cache."""
+
+    sequence: TokenSequence
+    pages: list[int] = field(default_factory=list)
+    num_computed: int = 0  # committed tokens that have their keys and values; later slots may hold anything
+    num_published: int = 0  # pages
+
+
+class PagePool:
+    """A page is free, in use by one or more tables, or idle: unused, but kept for the prefix that it holds.
+
+    Full pages are shared and never written again. A sequence's last, partly filled page is kept when the sequence
+    ends, and goes to the first that continues it, alone.
+    """
+
+    def __init__(self, num_pages: int, *, prefix_cache: bool) -> None:
+        self.num_pages = num_pages
+        self._prefix_cache = prefix_cache
+        self._num_touched = 0  # pages from here up have never been used, so they cost no memory yet
+        self._free: list[int] = []
+        self._users: Counter[int] = Counter()
+        self._idle: OrderedDict[int, None] = OrderedDict()  # the longest idle first
+        self._page_by_key: dict[bytes, int] = {}
+        self._key_by_page: dict[int, bytes] = {}
+
+    @property
+    def num_available(self) -> int:
+        return self.num_pages - self._num_touched + len(self._free) + len(self._idle)
+
+    def reuse(self, table: PageTable, max_tokens: int) -> None:
+        """Start an empty table with the longest cached prefix of at most `max_tokens` tokens."""
+        if not self._prefix_cache:
+            return
+        while table.num_computed + PAGE_SIZE <= max_tokens and self._attach(table, PAGE_SIZE):
+            table.num_published += 1
+        for count in range(min(PAGE_SIZE - 1, max_tokens - table.num_computed), 0, -1):
+            if self._attach(table, count):
+                self._unpublish(table.pages[-1])
+                break
+
+    def reserve(self, table: PageTable, num_tokens: int) -> bool:
+        """Give the table room for `num_tokens` in all, or change nothing and return False."""
+        num_missing = pages_for(num_tokens) - len(table.pages)
+        if num_missing > self.num_available:
+            return False
+        for _ in range(num_missing):
+            table.pages.append(self._take())
+            self._users[table.pages[-1]] = 1
+        return True
+
+    def publish(self, table: PageTable, num_tokens: int) -> None:
+        """Offer the full pages among the first `num_tokens` tokens to other sequences.
+
+        They may be pages that the coming pass computes: in each layer, all rows write before any row attends.
+        """
+        while (table.num_published + 1) * PAGE_SIZE <= num_tokens:
+            table.num_published += 1
+            self._publish(table, table.num_published * PAGE_SIZE)
+
+    def release(self, table: PageTable) -> None:
+        self.publish(table, table.num_computed)
+        if table.num_computed % PAGE_SIZE:
+            self._publish(table, table.num_computed)
+        for page in reversed(table.pages):  # a prefix outlives its continuations, which are useless without it
+            self._users[page] -= 1
+            if not self._users[page]:
+                del self._users[page]
+                if page in self._key_by_page:
+                    self._idle[page] = None
+                else:
+                    self._free.append(page)
+        table.pages, table.num_computed, table.num_published = [], 0, 0
+
+    def forget_prefixes(self) -> None:
+        self._free += self._idle
+        self._idle.clear()
+        self._page_by_key.clear()
+        self._key_by_page.clear()
+
+    def _attach(self, table: PageTable, count: int) -> bool:
+        page = self._page_by_key.get(table.sequence.key(table.num_computed + count))
+        if page is None:
+            return False
+        self._idle.pop(page, None)
+        self._users[page] += 1
+        table.pages.append(page)
+        table.num_computed += count
+        return True
+
+    def _publish(self, table: PageTable, num_tokens: int) -> None:
+        if self._prefix_cache and (key := table.sequence.key(num_tokens)) not in self._page_by_key:
+            page = table.pages[pages_for(num_tokens) - 1]
+            self._page_by_key[key], self._key_by_page[page] = page, key
+
+    def _unpublish(self, page: int) -> None:
+        del self._page_by_key[self._key_by_page.pop(page)]
+
+    def _take(self) -> int:
+        if self._free:
+            return self._free.pop()
+        if self._num_touched < self.num_pages:
+            self._num_touched += 1
+            return self._num_touched - 1
+        page, _ = self._idle.popitem(last=False)
+        self._unpublish(page)
+        return page

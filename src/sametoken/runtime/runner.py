@@ -1,0 +1,29 @@
+"""A model together with its cache."""
+
+from collections.abc import Sequence
+
+from ..backends.interface import Backend, Capacity, Logits, Span
+from ..models.decoder import Decoder
+from .pages import PagePool, PageTable
+
+
+class Runner:
+    def __init__(self, decoder: Decoder, backend: Backend, capacity: Capacity, *, prefix_cache: bool) -> None:
+        self.architecture = decoder.architecture
+        self.backend = backend
+        self.capacity = capacity
+        self.pool = PagePool(capacity.num_pages, prefix_cache=prefix_cache)
+        self._forward = backend.prepare(
+            decoder.forward, len(self.architecture.layers), self.architecture.heads, capacity
+        )
+
+    def run(self, spans: Sequence[Span]) -> Logits:
+        try:
+            return self._forward(spans)
+        except BaseException:
+            self.pool.forget_prefixes()  # pages were published on the promise of this pass
+            raise
+
+
+def span_of(table: PageTable, start: int, token_ids: Sequence[int], num_logits: int) -> Span:
+    return Span(token_ids, table.sequence.positions(start, start + len(token_ids)), start, table.pages, num_logits)

@@ -1,0 +1,1 @@
+"""The rules by which one sequence chooses its tokens."""

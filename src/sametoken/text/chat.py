@@ -1,0 +1,148 @@
+"""Chat templates, rendered in a sandbox with the names and settings that transformers gives them."""
+
+import datetime
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeAlias
+
+from jinja2 import Template, ext, nodes, parser, sandbox
+
+from .. import checks
+from ..checkpoints.checkpoint import Checkpoint
+from ..errors import ArgumentError, ModelError
+
+Message: TypeAlias = Mapping[str, Any]
+
+FIXED_DATE = "2024-07-26"  # what Llama 3's templates fall back on
+_END_MARK = "\ue000end of the final message\ue000 "
+
+
+class ChatTemplates:
+    """A checkpoint's templates by name. Most have only "default"."""
+
+    def __init__(self, checkpoint: Checkpoint, named_tokens: Mapping[str, str]) -> None:
+        self._named_tokens = named_tokens
+        files = {path.stem: path for path in sorted(checkpoint.folder.glob("additional_chat_templates/*.jinja"))}
+        if (default := checkpoint.folder / "chat_template.jinja").exists():
+            files["default"] = default
+        self.sources = {name: _read_template(path) for name, path in files.items()} or _from_settings(checkpoint)
+
+    def render(
+        self,
+        messages: Any,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template: str | None = None,
+        variables: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> str:
+        messages = _checked(messages)
+        if variables is not None and not isinstance(variables, Mapping):
+            raise ArgumentError(f"chat_template_kwargs must be a dict, not {checks.describe(variables)}")
+        source = self._choose(template, bool(tools))
+        if tools and "tools" not in source:
+            raise ArgumentError("tools were given, but the chat template has no place for them")
+        if continue_final_message:
+            if not isinstance(messages[-1].get("content"), str):
+                raise ArgumentError("continue_final_message needs a final message with text")
+            messages[-1] = {**messages[-1], "content": messages[-1]["content"] + _END_MARK}
+        today = _as_date((variables or {}).get("today", FIXED_DATE))
+        names = {"add_generation_prompt": not continue_final_message, "documents": None, "strftime_now": today.strftime}
+        try:
+            text = _compile(source).render(
+                {**self._named_tokens, **names, **(variables or {}), "messages": messages, "tools": tools}
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise ArgumentError(f"the chat template failed: {error}") from None
+        return _cut_at_mark(text) if continue_final_message else text
+
+    def _choose(self, template: str | None, has_tools: bool) -> str:
+        if template is not None:
+            if not isinstance(template, str):
+                raise ArgumentError(f"chat_template must be a string, not {checks.describe(template)}")
+            return self.sources.get(template, template)
+        name = "tool_use" if has_tools and "tool_use" in self.sources else "default"
+        if name not in self.sources:
+            raise ArgumentError("the model has no chat template. Give one as chat_template, or use a plain prompt")
+        return self.sources[name]
+
+
+def _read_template(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except (OSError, UnicodeError) as error:
+        raise ModelError(f"{path} cannot be read: {error}") from None
+
+
+def _from_settings(checkpoint: Checkpoint) -> dict[str, str]:
+    settings = checkpoint.read_json("tokenizer_config.json")
+    stored = settings.get("chat_template", [])
+    try:
+        return {"default": stored} if isinstance(stored, str) else {t["name"]: str(t["template"]) for t in stored}
+    except (KeyError, TypeError):
+        settings.refuse("chat_template must be a string or a list of names and templates")
+
+
+def _checked(messages: Any) -> list[Message]:
+    """The messages, with content that came as text parts joined into a string."""
+    checked: list[Message] = []
+    for index, message in enumerate(checks.items("a conversation", messages)):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise ArgumentError(f"message {index} must be a dict with a role, not {checks.describe(message)}")
+        content = message.get("content")
+        if isinstance(content, list):
+            if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
+                raise ArgumentError(f"message {index} has a content part that is not text")
+            message = {**message, "content": "".join(part["text"] for part in content)}
+        elif not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+            raise ArgumentError(f"message {index} must have text as its content, not {checks.describe(content)}")
+        checked.append(message)
+    if not checked:
+        raise ArgumentError("the conversation is empty")
+    return checked
+
+
+def _as_date(today: Any) -> datetime.date:
+    try:
+        return today if isinstance(today, datetime.date) else datetime.datetime.fromisoformat(today)
+    except (TypeError, ValueError):
+        raise ArgumentError(f"today must be a date such as {FIXED_DATE!r}, not {checks.describe(today)}") from None
+
+
+def _cut_at_mark(text: str) -> str:
+    before, mark, after = text.rpartition(_END_MARK.rstrip())
+    if not mark:
+        raise ArgumentError("the final message cannot be continued, because the chat template leaves it out")
+    # If the mark has lost its space, the template trims messages, and would have trimmed this one.
+    return before if after.startswith(" ") else before.rstrip()
+
+
+class _GenerationTag(ext.Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja's own declaration)
+
+    def parse(self, parser: parser.Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+@functools.lru_cache(maxsize=32)
+def _compile(source: str) -> Template:
+    environment = sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    del environment.filters["random"], environment.globals["lipsum"]  # they would make a prompt vary
+    return environment.from_string(source, globals={"raise_exception": _raise})

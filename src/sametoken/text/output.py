@@ -1,0 +1,87 @@
+"""An output's text, built one token at a time so that it cannot depend on how many tokens a step commits."""
+
+from collections.abc import Sequence
+
+from .tokenizer import Tokenizer
+
+_INCOMPLETE = "\ufffd"  # what the bytes of half a character decode to
+_MAX_CONTEXT_TOKENS = 8
+
+
+class Detokenizer:
+    """A token's text depends on its neighbours, so each is decoded in a window that starts a little before it."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._decode = tokenizer.decode
+        for count in range(1, _MAX_CONTEXT_TOKENS + 1):
+            self._window = list(prompt[-count:])
+            text = self._decode(self._window)
+            if text and not text.startswith(_INCOMPLETE):
+                break
+        self._num_context = len(self._window)
+        self._num_given = len(text.rstrip(_INCOMPLETE))  # characters of the window's text that are not new
+
+    def add(self, token_id: int) -> str:
+        """The characters that this token completes."""
+        self._window.append(token_id)
+        text = self._decode(self._window)
+        new = text.rstrip(_INCOMPLETE)[self._num_given :]
+        self._num_given += len(new)
+        if new and not text.endswith(_INCOMPLETE):
+            self._slide()
+        return new
+
+    def flush(self) -> str:
+        """What was waiting for the rest of a character."""
+        return self._decode(self._window)[self._num_given :] if len(self._window) > self._num_context else ""
+
+    def _slide(self) -> None:
+        recent = self._window[self._num_context :]
+        text = self._decode(recent)
+        if not text.startswith(_INCOMPLETE):
+            self._window, self._num_given = recent, len(text)
+        self._num_context = len(self._window)
+
+
+class OutputText:
+    """The text so far, cut at the first stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop_strings: Sequence[str]) -> None:
+        self._detokenizer = Detokenizer(tokenizer, prompt)
+        self._stop_strings = stop_strings
+        self._settled: list[str] = []
+        self._held = ""  # it may be the start of a stop string
+        self._is_cut = False
+        self._num_taken = 0
+
+    def add(self, token_id: int, *, may_stop: bool) -> bool:
+        """Returns whether the token completed a stop string."""
+        num_old = len(self._held)
+        text = self._held + self._detokenizer.add(token_id)
+        if may_stop:
+            starts = [text.find(stop, max(0, num_old - len(stop) + 1)) for stop in self._stop_strings]
+            if found := [start for start in starts if start >= 0]:
+                self._settled.append(text[: min(found)])
+                self._is_cut = True
+                return True
+        num_settled = self._start_of_possible_stop(text)
+        self._settled.append(text[:num_settled])
+        self._held = text[num_settled:]
+        return False
+
+    def finish(self) -> None:
+        """Release what was held back."""
+        if not self._is_cut:
+            self._settled.append(self._held + self._detokenizer.flush())
+
+    def take(self) -> str:
+        """The text that has become final since the last call."""
+        first, self._num_taken = self._num_taken, len(self._settled)
+        return "".join(self._settled[first:])
+
+    def whole(self) -> str:
+        return "".join(self._settled)
+
+    def _start_of_possible_stop(self, text: str) -> int:
+        starts = range(len(text)) if self._stop_strings else ()
+        return next((i for i in starts if any(stop.startswith(text[i:]) for stop in self._stop_strings)), len(text))

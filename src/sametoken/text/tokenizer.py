@@ -1,0 +1,95 @@
+"""A checkpoint's tokenizer, set up as transformers sets it up."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import tokenizers
+
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.config import Config
+from ..errors import ArgumentError, ModelError
+
+_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        path = checkpoint.folder / "tokenizer.json"
+        if not path.exists():
+            raise ModelError(f"{checkpoint.name} has no tokenizer.json")
+        settings = checkpoint.read_json("tokenizer_config.json")
+        named = dict(settings.values)
+        if "added_tokens_decoder" not in named:  # the older layout
+            named |= checkpoint.read_json("special_tokens_map.json").values
+        self.named_tokens = {
+            name: text for name, token in named.items() if name.endswith("_token") and (text := _text_of(token))
+        }
+        """`bos_token`, `eos_token` and their like."""
+        try:
+            source = path.read_bytes()
+            self._core = tokenizers.Tokenizer.from_str(source.decode(json.detect_encoding(source)))
+            self._configure(settings, [*named.get("additional_special_tokens", ()), *self.named_tokens.values()])
+        except ModelError:
+            raise
+        except Exception as error:  # the library raises nothing more specific
+            raise ModelError(f"the tokenizer in {checkpoint.folder} cannot be read: {error}") from None
+        self._source_digest = hashlib.sha256(source + repr(sorted(named.items())).encode()).digest()
+        added = self._core.get_added_tokens_decoder()
+        self.special_ids = {token.content: token_id for token_id, token in added.items() if token.special}
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ArgumentError(f"the text is not valid Unicode: character {error.start} is a lone surrogate") from None
+        return list(self._core.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        return str(self._core.decode(token_ids, skip_special_tokens=skip_special_tokens))
+
+    def id_of(self, token: str) -> int | None:
+        token_id: int | None = self._core.token_to_id(token)
+        return token_id
+
+    def first_conflict(self, other: "Tokenizer") -> tuple[int, str, str] | None:
+        """An id that the two give to different tokens. Added tokens, which fine-tunes rename, do not count."""
+        if self._source_digest == other._source_digest:
+            return None
+        added = self._core.get_added_tokens_decoder().keys() | other._core.get_added_tokens_decoder().keys()
+        for token_id in range(min(self._core.get_vocab_size(), other._core.get_vocab_size())):
+            ours, theirs = self._core.id_to_token(token_id), other._core.id_to_token(token_id)
+            if ours != theirs and token_id not in added:
+                return token_id, str(ours), str(theirs)
+        return None
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(f"{self._core.to_str()} {sorted(self.named_tokens.items())}".encode()).digest()
+
+    def _configure(self, settings: Config, special_tokens: list[Any]) -> None:
+        core = self._core
+        core.no_truncation()
+        core.no_padding()
+        if getattr(core.model, "dropout", None):
+            core.model.dropout = None
+        is_llama = settings.text("tokenizer_class", "").startswith("LlamaTokenizer")
+        if is_llama and getattr(core.model, "byte_fallback", False):
+            # Old files put a space after every special token; the settings say whether the model expects that.
+            scheme = "always" if settings.flag("legacy", False) else "first"
+            scheme = scheme if settings.flag("add_prefix_space", True) else "never"
+            core.normalizer = None
+            core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        described = settings.section("added_tokens_decoder").values
+        for _, token in sorted(described.items(), key=lambda item: int(item[0])):
+            options = {name: token[name] for name in _TOKEN_OPTIONS if name in token}
+            core.add_tokens([tokenizers.AddedToken(token["content"], **options)])
+        known = {token.content for token in core.get_added_tokens_decoder().values()}
+        core.add_special_tokens([text for text in map(_text_of, special_tokens) if text and text not in known])
+
+
+def _text_of(token: Any) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
