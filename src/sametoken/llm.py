@@ -50,6 +50,11 @@ class LLM:
         SametokenError: For an invalid option, a model that cannot be loaded, or too little memory.
     """
 
+    _open_setup: Setup | None
+    _fingerprint: str | None
+    _engine: EngineThread
+    _stop: Callable[[], object]
+
     def __init__(
         self,
         model: Source,
@@ -199,9 +204,9 @@ class LLM:
 
     def _start(self, setup: Setup) -> None:
         engine = setup.build_engine()
-        self._open_setup: Setup | None = setup
+        self._open_setup = setup
         self._intake = Intake(setup, engine.runner.capacity)
-        self._fingerprint: str | None = None
+        self._fingerprint = None
         self._engine = EngineThread(engine)
         self._stop = weakref.finalize(self, self._engine.close)
 

@@ -24,6 +24,9 @@ def progress_bar(total: int, description: str) -> Iterator[Callable[[], None]]:
         task = bar.add_task(description, total=total)
         timer = threading.Timer(_DELAY_SECONDS, bar.start)
         timer.start()
-        for step in (lambda: bar.live.is_started and bar.stop(), timer.join, timer.cancel):  # they run last to first
-            cleanup.callback(step)
-        yield lambda: bar.advance(task)
+        try:
+            yield lambda: bar.advance(task)
+        finally:
+            timer.cancel()
+            timer.join()
+            bar.live.stop()

@@ -57,7 +57,11 @@ class Intake:
         self._check_prompt(prompt)
         self._check_cache(len(prompt.token_ids), 0)
         order = Order(
-            token_ids=prompt.token_ids, positions=prompt.positions, params=params, max_new_tokens=0, num_scored=num_scored
+            token_ids=prompt.token_ids,
+            positions=prompt.positions,
+            params=params,
+            max_new_tokens=0,
+            num_scored=num_scored,
         )
         return Request(order, None)
 
@@ -77,7 +81,9 @@ class Intake:
         if prompt.positions:
             room = min(room, self._num_positions - 1 - prompt.positions[-1])
             if not room:
-                raise ArgumentError(f"it ends at the model's last position, {prompt.positions[-1]}, so nothing can follow")
+                raise ArgumentError(
+                    f"it ends at the model's last position, {prompt.positions[-1]}, so nothing can follow"
+                )
         if params.min_tokens > room:
             raise ArgumentError(f"min_tokens is {params.min_tokens}, but the context has room for {room} more")
         return min(room, params.max_tokens or room)

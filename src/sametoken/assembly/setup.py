@@ -70,7 +70,9 @@ class Setup:
         num_pages = self._num_pages(backend)
         num_sequences = min(options.max_num_seqs, options.max_num_batched_tokens)
         length = min(self.context_length, num_pages * PAGE_SIZE)
-        capacity = Capacity(min(options.max_num_batched_tokens, num_sequences * length), num_sequences, num_pages, length)
+        capacity = Capacity(
+            min(options.max_num_batched_tokens, num_sequences * length), num_sequences, num_pages, length
+        )
         vocab_size = self.target.architecture.vocab_size
 
         def runner(model: Model) -> Runner:

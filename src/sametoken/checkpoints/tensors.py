@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from ..errors import ModelError
 
 _DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
-FLOAT_TYPES = {dtype.name: dtype for dtype in _DTYPES.values()}
+FLOAT_TYPES: dict[str, np.dtype[Any]] = {dtype.name: dtype for dtype in _DTYPES.values()}
 
 
 @dataclass(frozen=True)

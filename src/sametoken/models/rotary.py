@@ -26,9 +26,11 @@ def read_rotary(config: Config, head_width: int, default_base: float = 10000.0) 
         settings.refuse(f"the rope type {kind!r} is not supported. These are: {', '.join(_SCALINGS)}")
     base = settings.number("rope_theta", config.number("rope_theta", default_base))
     if base < 1 or head_width % 2:
-        config.refuse(f"rotary encoding needs an even head width and a rope_theta of 1 or more, not {head_width}, {base}")
+        config.refuse(
+            f"rotary encoding needs an even head width and a rope_theta of 1 or more, not {head_width}, {base}"
+        )
     exponents = np.arange(0, head_width, 2, dtype=np.float32) / head_width
-    frequencies = 1 / np.array([_power(base, exponent) for exponent in exponents.tolist()], np.float32)
+    frequencies = np.float32(1) / np.array([_power(base, exponent) for exponent in exponents.tolist()], np.float32)
     with np.errstate(all="ignore"):
         frequencies = _SCALINGS[kind](frequencies, settings)
     if not all(0 <= frequency <= 1 for frequency in frequencies):

@@ -54,7 +54,9 @@ class ModelDrafter:
         draft.keep_right_guesses()
         positions = sequence.positions(draft.table.num_computed, len(sequence))
         num_positions = self.runner.architecture.num_positions
-        draft.limit = min(limit, self.runner.capacity.sequence_length + 1 - len(sequence), num_positions - positions[-1])
+        draft.limit = min(
+            limit, self.runner.capacity.sequence_length + 1 - len(sequence), num_positions - positions[-1]
+        )
         draft.tokens = []
         if draft.limit <= 0 or max(positions) >= num_positions:
             return None

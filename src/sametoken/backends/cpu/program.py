@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .kernels.dispatch import STEP_WORDS
 from .memory import address_of
@@ -40,11 +39,13 @@ class Program:
         self.address = address_of(self.table)
         self.scratch_floats = max(step.scratch_floats for step in steps)
         for row, step in zip(self.table, steps, strict=True):
-            words = [_word(value) for value in (step.entry, step.count.cell, step.grain, step.num_parts, *step.arguments)]
+            words = [
+                _word(value) for value in (step.entry, step.count.cell, step.grain, step.num_parts, *step.arguments)
+            ]
             row[: len(words)] = words
 
 
-def _word(value: int | float | NDArray[Any]) -> int:
+def _word(value: Any) -> int:
     if isinstance(value, np.ndarray):
         return address_of(value)
-    return int(np.float64(value).view(np.int64)) if isinstance(value, float) else value
+    return int(np.float64(value).view(np.int64)) if isinstance(value, float) else int(value)

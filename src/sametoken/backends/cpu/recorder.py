@@ -15,12 +15,12 @@ from .memory import round_up
 from .program import Count, Step
 from .simd.compiler import Kernel
 from .simd.vectors import LANES
-from .weights import OUTPUT_MULTIPLE, PackedMatrix
+from .weights import PackedMatrix
 
 _FLOATS_PER_TASK = 8192  # less work than this is not worth handing to another thread
 _MATMUL_ROWS_PER_TASK = 256
 _MATMUL_TASKS_PER_THREAD = 8
-_MAX_PART_WIDTH = 128
+_MAX_PART_WIDTH = 256
 
 
 class Recorder:
@@ -49,7 +49,7 @@ class Recorder:
 
         y = self._new(x.count, matrix.num_outputs)
         share = y.width // (_MATMUL_TASKS_PER_THREAD * self._num_threads)
-        part_width = min(max(share - share % OUTPUT_MULTIPLE, OUTPUT_MULTIPLE), _MAX_PART_WIDTH)
+        part_width = min(max(share - share % matmul.PANEL, matmul.PANEL), _MAX_PART_WIDTH)
         arguments = (staged, matrix.data, matrix.depth, y.width, part_width, y)
         entry, num_parts = matmul.matmul.address(matrix.data.dtype), round_up(y.width, part_width) // part_width
         self.steps.append(Step(entry, arguments, x.count, _MATMUL_ROWS_PER_TASK, num_parts))
@@ -115,7 +115,7 @@ class Recorder:
         return y
 
     def _new(self, count: Count, width: int) -> Rows:
-        stride = round_up(width, OUTPUT_MULTIPLE) + LANES
+        stride = round_up(width, matmul.PANEL) + LANES
         return Rows(Buffer(self._batch.capacity.num_rows * stride), count, width, stride)
 
     def _like(self, x: Rows) -> Rows:

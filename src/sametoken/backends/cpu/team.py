@@ -20,7 +20,8 @@ class Team:
         self.num_threads = num_threads
         self._lead = _Entry(dispatch.lead.address())
         self._assist = _Entry(dispatch.assist.address())
-        self._board = allocate(dispatch.BOARD_WORDS, np.int64)
+        self._board = allocate(dispatch.QUEUES + num_threads * dispatch.LINE_WORDS, np.int64)
+        self._board[dispatch.NUM_THREADS] = num_threads
         self._board_address = address_of(self._board)
         self._scratch = np.empty(0, np.float32)
         self._helpers: list[tuple[threading.Thread, threading.Event]] = []
@@ -54,7 +55,6 @@ class Team:
                 thread.join()
 
     def _start_helpers(self) -> None:
-        self._board[dispatch.UNCLAIMED] = 0
         self._helpers, self._helpers_process = [], os.getpid()
         for number in range(1, self.num_threads):
             awake = threading.Event()

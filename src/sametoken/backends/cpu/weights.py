@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .kernels.matmul import PANEL
 from .memory import Arena, round_up
 from .simd.pointers import BFLOAT16, FLOAT16, FLOAT32
 from .simd.vectors import LANES
 
-OUTPUT_MULTIPLE = 2 * LANES  # the widest tile of any CPU
 _CHUNK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
 class PackedMatrix:
-    """Panels of 16 outputs, padded with zeros: [panel][k][16], or [panel][k // 2][16][2] for bfloat16."""
+    """Padded with zeros to whole panels and an even depth, and laid out as `kernels.matmul` describes."""
 
     data: NDArray[Any]
     num_outputs: int
@@ -38,18 +38,18 @@ def pack_matrix(parts: Sequence[NDArray[Any]], arena: Arena) -> PackedMatrix:
     dtype = _narrowest(parts)
     num_outputs, num_inputs = sum(len(part) for part in parts), parts[0].shape[1]
     depth = round_up(num_inputs, 2)
-    data = arena.take((round_up(num_outputs, OUTPUT_MULTIPLE) // LANES, depth * LANES), dtype)
-    if any(len(part) % LANES for part in parts[:-1]):
+    data = arena.take((round_up(num_outputs, PANEL) // PANEL, depth * PANEL), dtype)
+    if any(len(part) % PANEL for part in parts[:-1]):
         parts = [np.concatenate([part.astype(dtype) for part in parts])]
-    # Two bfloat16 values move as one word, which interleaves them.
+    # A pair of bfloat16 values moves as one word, which interleaves them.
     unit = np.uint16 if dtype == FLOAT16 else np.uint32
-    panels = data.view(unit).reshape(len(data), -1, LANES)
+    panels = data.view(unit).reshape(len(data), depth // 2, 2, -1, LANES)
     panel = 0
     for chunk in _chunks(parts):
-        if len(chunk) % LANES or num_inputs < depth:
-            chunk = np.pad(chunk, ((0, -len(chunk) % LANES), (0, depth - num_inputs)))
-        rows = np.ascontiguousarray(chunk, dtype).view(unit).reshape(len(chunk) // LANES, LANES, -1)
-        panels[panel : panel + len(rows)] = rows.transpose(0, 2, 1)
+        if len(chunk) % PANEL or num_inputs < depth:
+            chunk = np.pad(chunk, ((0, -len(chunk) % PANEL), (0, depth - num_inputs)))
+        rows = np.ascontiguousarray(chunk, dtype).view(unit).reshape(len(chunk) // PANEL, 2, LANES, depth // 2, -1)
+        panels[panel : panel + len(rows)] = rows.transpose(0, 3, 1, 4, 2)
         panel += len(rows)
     return PackedMatrix(data, num_outputs, num_inputs)
 
@@ -62,7 +62,7 @@ def pad_vector(values: NDArray[Any], arena: Arena) -> PaddedVector:
 
 def _chunks(parts: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
     """Whole panels at a time, few enough to stay in the cache and to need no large temporary."""
-    step = round_up(_CHUNK_BYTES // parts[0][0].nbytes + 1, LANES)
+    step = round_up(_CHUNK_BYTES // parts[0][0].nbytes + 1, PANEL)
     return [part[first : first + step] for part in parts for first in range(0, len(part), step)]
 
 

@@ -23,7 +23,9 @@ NAMES = Names(
 
 def read(config: Config) -> Architecture:
     width, num_queries = config.size("hidden_size"), config.size("num_attention_heads")
-    heads = Heads(num_queries, config.size("num_key_value_heads", num_queries), config.size("head_dim", width // num_queries))
+    heads = Heads(
+        num_queries, config.size("num_key_value_heads", num_queries), config.size("head_dim", width // num_queries)
+    )
     if heads.num_queries % heads.num_kv:
         config.refuse(f"num_key_value_heads ({heads.num_kv}) does not divide num_attention_heads ({num_queries})")
     attention = Attention(scale=1 / math.sqrt(heads.width), rotary=read_rotary(config, heads.width))

@@ -67,7 +67,15 @@ def _visible(index: int, window: int) -> tuple[int, int]:
 
 @inline
 def _score(
-    zeros: Tile, queries: Floats, scores: Floats, cache: Floats, pages: Ints, stride: int, width: int, low: int, high: int
+    zeros: Tile,
+    queries: Floats,
+    scores: Floats,
+    cache: Floats,
+    pages: Ints,
+    stride: int,
+    width: int,
+    low: int,
+    high: int,
 ) -> None:
     last = (high - 1) // PAGE_SIZE
     for key in range(low - low % TILE_COLUMNS, high, TILE_COLUMNS):

@@ -1,7 +1,8 @@
 """The loops that threads run: a leader walks through a program, and helpers take tasks from its current step.
 
 A step ends when its tasks are done, not when every thread has arrived. So a helper that is asleep, late or
-descheduled between tasks holds up nobody.
+descheduled between tasks holds up nobody. Each thread starts on a run of consecutive tasks of its own, which keeps
+its stream of weights unbroken, and then takes what the others have left.
 """
 
 from ..simd.compiler import Kernel
@@ -23,10 +24,11 @@ ENTRY, COUNT_ADDRESS, GRAIN, NUM_PARTS, ARGUMENTS = range(5)
 STEP_WORDS = 28
 
 # The board that a team shares. Words written by different threads are on different cache lines.
-RUNNING, PROGRAM, NUM_STEPS, SCRATCH, SCRATCH_BYTES = range(5)
-STEP, NUM_TASKS, UNCLAIMED = 16, 17, 18
-UNFINISHED = 32
-BOARD_WORDS = 48
+NUM_THREADS, RUNNING, PROGRAM, NUM_STEPS, SCRATCH, SCRATCH_BYTES = range(6)
+LINE_WORDS = 16
+_UNFINISHED = LINE_WORDS
+QUEUES = 2 * LINE_WORDS  # then a line for each thread
+_UNCLAIMED, _END, _STEP, _NUM_BLOCKS = range(4)
 
 _SPINS_BEFORE_YIELD = 256
 _SPINS_BEFORE_SLEEP = 4096  # a few milliseconds: enough to bridge the Python between two programs
@@ -42,24 +44,25 @@ def _wait(num_spins: int) -> int:
 
 
 @inline
-def _run_task(board: Longs, thread: int, step: Longs, task: int, num_tasks: int) -> None:
-    count, num_blocks = as_longs(step[COUNT_ADDRESS])[0], num_tasks // step[NUM_PARTS]
+def _run_task(board: Longs, thread: int, step: Longs, task: int, num_blocks: int) -> None:
+    count = as_longs(step[COUNT_ADDRESS])[0]
     part, block = task // num_blocks, task % num_blocks
     start, stop = block * count // num_blocks, (block + 1) * count // num_blocks
     call_entry(step[ENTRY], start, stop, part, board[SCRATCH] + thread * board[SCRATCH_BYTES], step + ARGUMENTS)
 
 
 @inline
-def _claim_and_run(board: Longs, thread: int) -> bool:
-    if atomic_read(board + UNCLAIMED) <= 0:
-        return False
-    unclaimed = atomic_add(board + UNCLAIMED, -1)
-    if unclaimed <= 0:
-        return False
-    # Only a claim keeps the step from ending, so the step is read after it.
-    _run_task(board, thread, as_longs(board[STEP]), board[NUM_TASKS] - unclaimed, board[NUM_TASKS])
-    atomic_add(board + UNFINISHED, -1)
-    return True
+def _work(board: Longs, thread: int) -> None:
+    """Empty the thread's own queue, then the others."""
+    num_done = 0
+    for turn in range(board[NUM_THREADS]):
+        queue = board + (QUEUES + (thread + turn) % board[NUM_THREADS] * LINE_WORDS)
+        while atomic_read(queue + _UNCLAIMED) > 0:
+            unclaimed = atomic_add(queue + _UNCLAIMED, -1)
+            if unclaimed > 0:  # only a claim keeps the step from ending, so the step is read after it
+                _run_task(board, thread, as_longs(queue[_STEP]), queue[_END] - unclaimed, queue[_NUM_BLOCKS])
+                num_done += 1
+    atomic_add(board + _UNFINISHED, -num_done)
 
 
 @Kernel
@@ -69,16 +72,20 @@ def lead(start: int, stop: int, thread: int, board: Longs) -> None:
     for index in range(board[NUM_STEPS]):
         address = board[PROGRAM] + 8 * STEP_WORDS * index
         step = as_longs(address)
-        num_tasks = (as_longs(step[COUNT_ADDRESS])[0] + step[GRAIN] - 1) // step[GRAIN] * step[NUM_PARTS]
+        num_blocks = (as_longs(step[COUNT_ADDRESS])[0] + step[GRAIN] - 1) // step[GRAIN]
+        num_tasks = num_blocks * step[NUM_PARTS]
         if num_tasks == 1:
             _run_task(board, thread, step, 0, 1)
             continue
-        board[STEP], board[NUM_TASKS], board[UNFINISHED] = address, num_tasks, num_tasks
-        atomic_write(board + UNCLAIMED, num_tasks)
-        while _claim_and_run(board, thread):
-            pass
+        atomic_add(board + _UNFINISHED, num_tasks)
+        num_queues = min(board[NUM_THREADS], num_tasks)
+        for owner in range(num_queues):
+            queue, end = board + (QUEUES + owner * LINE_WORDS), (owner + 1) * num_tasks // num_queues
+            queue[_END], queue[_STEP], queue[_NUM_BLOCKS] = end, address, num_blocks
+            atomic_write(queue + _UNCLAIMED, end - owner * num_tasks // num_queues)
+        _work(board, thread)
         num_spins = 0
-        while atomic_read(board + UNFINISHED) > 0:
+        while atomic_read(board + _UNFINISHED) > 0:
             num_spins = _wait(num_spins)
     restore_mode(mode)
 
@@ -89,5 +96,8 @@ def assist(start: int, stop: int, thread: int, board: Longs) -> None:
     mode = enter_ieee_mode()
     num_spins = 0
     while num_spins < _SPINS_BEFORE_SLEEP or atomic_read(board + RUNNING):
-        num_spins = 0 if _claim_and_run(board, thread) else _wait(num_spins)
+        if atomic_read(board + (QUEUES + thread * LINE_WORDS + _UNCLAIMED)) > 0:
+            _work(board, thread)
+            num_spins = 0
+        num_spins = _wait(num_spins)
     restore_mode(mode)

@@ -17,7 +17,16 @@ _LOG = (2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0)
 _SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7, -1, -1))
 _COS = tuple((-1) ** n / math.factorial(2 * n) for n in range(8, -1, -1))
 # A least-squares fit of P(X > z) / (t * exp(-z * z / 2)) for a standard normal X, in t = 1 / (1 + 0.3 * z).
-_NORMAL_TAIL = (0.0364374297, -0.160266583, 0.21142898, -0.0581639855, 0.130829966, 0.0992567069, 0.120854452, 0.119623035)
+_NORMAL_TAIL = (
+    0.0364374297,
+    -0.160266583,
+    0.21142898,
+    -0.0581639855,
+    0.130829966,
+    0.0992567069,
+    0.120854452,
+    0.119623035,
+)
 
 _HALF_PI_HIGH = 1.570796325802803  # 29 bits, so its product with a count of quarter turns is exact
 _HALF_PI_LOW = 9.920935796805404e-10

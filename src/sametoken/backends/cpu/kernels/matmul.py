@@ -3,8 +3,8 @@
 Order: an output is a chain of fused multiply-adds over each block of SUM_BLOCK inputs, ascending from zero, and
 the blocks' sums are added in ascending order. Vectors run across outputs, so no tiling can change a bit.
 
-Weights lie in panels of 16 outputs, each contiguous over the inputs (see `weights.py`). Activations are first
-staged as [block][row][SUM_BLOCK], which makes a tile's operands one short stream at constant offsets.
+Weights lie as [panel of 32 outputs][pair of inputs][half of the panel][32], so a thread reads one unbroken stream.
+Activations are first staged as [block][row][SUM_BLOCK], which puts a tile's operands at constant offsets.
 """
 
 from ..simd.compiler import Kernel
@@ -26,12 +26,21 @@ from ..simd.vectors import LANES, store
 from .reductions import load_or
 
 SUM_BLOCK = 128
-_PREFETCH_INPUTS = 24
+PANEL = 2 * LANES
+_PREFETCH_WEIGHTS = 2048
 
 
 @Kernel
 def stage(
-    start: int, stop: int, part: int, scratch: Floats, x: Floats, stride: int, width: int, staged: Floats, block_size: int
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    x: Floats,
+    stride: int,
+    width: int,
+    staged: Floats,
+    block_size: int,
 ) -> None:
     for row in range(start, stop):
         for k in range(0, width, LANES):
@@ -40,18 +49,21 @@ def stage(
 
 
 @inline
-def _multiply(zeros: Tile, x: Floats, block_size: int, panels: Weights, depth: int, y: Floats, stride: int) -> None:
+def _multiply(zeros: Tile, x: Floats, block_size: int, panel: Weights, depth: int, y: Floats, stride: int) -> None:
+    ahead = panel + _PREFETCH_WEIGHTS
     for first in range(0, depth, SUM_BLOCK):
-        sums = zeros
-        for k in range(0, min(SUM_BLOCK, depth - first), 2):
-            prefetch_weight_rows(panels + (first + k + _PREFETCH_INPUTS) * LANES, depth * LANES)
-            even, odd = load_weight_rows(panels + (first + k) * LANES, depth * LANES)
-            sums = add_outer(sums, x + k, SUM_BLOCK, even)
-            sums = add_outer(sums, x + k + 1, SUM_BLOCK, odd)
-        if first == 0:
-            store_tile(y, stride, sums)
-        else:
-            add_to_memory(y, stride, sums)
+        for column in range(0, PANEL, TILE_COLUMNS):
+            sums = zeros
+            for k in range(0, min(SUM_BLOCK, depth - first), 2):
+                prefetch_weight_rows(ahead)
+                ahead = ahead + 2 * TILE_COLUMNS
+                even, odd = load_weight_rows(panel + ((first + k) * PANEL + 2 * column))
+                sums = add_outer(sums, x + k, SUM_BLOCK, even)
+                sums = add_outer(sums, x + k + 1, SUM_BLOCK, odd)
+            if first == 0:
+                store_tile(y + column, stride, sums)
+            else:
+                add_to_memory(y + column, stride, sums)
         x = x + block_size
 
 
@@ -75,9 +87,9 @@ def matmul(
     for tile in range(num_tiles):
         row = start + tile * (stop - start) // num_tiles
         num_rows = start + (tile + 1) * (stop - start) // num_tiles - row
-        for column in range(part * part_width, min((part + 1) * part_width, width), TILE_COLUMNS):
-            x, panels, out = staged + row * SUM_BLOCK, weights + column * depth, y + (row * stride + column)
-            with_tile(num_rows, _multiply, (x, block_size, panels, depth, out, stride))
+        for column in range(part * part_width, min((part + 1) * part_width, width), PANEL):
+            x, panel, out = staged + row * SUM_BLOCK, weights + column * depth, y + (row * stride + column)
+            with_tile(num_rows, _multiply, (x, block_size, panel, depth, out, stride))
 
 
 @Kernel
@@ -86,6 +98,6 @@ def embed(
 ) -> None:
     """Read rows of a packed matrix, so that a tied embedding and output head are stored once."""
     for row in range(start, stop):
-        panel = table + ids[row] // LANES * LANES * depth
+        half = table + (ids[row] // PANEL * PANEL * depth + ids[row] % PANEL // LANES * 2 * LANES)
         for k in range(0, depth, 2):
-            y[row * stride + k], y[row * stride + k + 1] = read_weight(panel + k * LANES, ids[row] % LANES)
+            y[row * stride + k], y[row * stride + k + 1] = read_weight(half + k * PANEL, ids[row] % LANES)

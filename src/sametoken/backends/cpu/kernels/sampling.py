@@ -205,7 +205,15 @@ def _choose(task: Task, logits: Floats, width: int, tokens: Ints, values: Double
 
 @Kernel
 def choose(
-    start: int, stop: int, part: int, scratch: Floats, tasks: Tasks, logits: Floats, width: int, tokens: Ints, values: Doubles
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    tasks: Tasks,
+    logits: Floats,
+    width: int,
+    tokens: Ints,
+    values: Doubles,
 ) -> None:
     """`tokens` and `values` are parallel lists that hold histories, biases and room for the likeliest tokens."""
     for index in range(start, stop):

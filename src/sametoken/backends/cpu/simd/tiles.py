@@ -18,6 +18,7 @@ from .target import HAS_FLOAT16, TILE_ROWS, TILE_VECTORS
 from .vectors import FLOATS, LANES, WORDS, emit_fma, emit_load, emit_splat, emit_store, words
 
 TILE_COLUMNS = TILE_VECTORS * LANES
+_LINE_BYTES = 64
 
 Tile: TypeAlias = Any
 """In annotations: up to TILE_ROWS rows of TILE_COLUMNS floats."""
@@ -135,15 +136,6 @@ def _widen_float16(builder: Any, address: Any) -> Any:
     return builder.bitcast(builder.or_(widened, sign), FLOATS.ir)
 
 
-def _load_pair(builder: Any, stored: Any, address: Any) -> list[Any]:
-    if stored == BFLOAT16:
-        both = emit_load(builder, address, WORDS.ir)
-        halves = builder.shl(both, words(16)), builder.and_(both, words(-0x10000))
-        return [builder.bitcast(half, FLOATS.ir) for half in halves]
-    widen = _widen_float16 if stored == FLOAT16 else emit_load
-    return [widen(builder, at) for at in _strided(builder, address, I64(LANES), 2)]
-
-
 @primitive
 def load_row(_: Any, pointer: Any, stride: Any) -> Any:
     """A tile of one row, from vectors `stride` floats apart."""
@@ -154,39 +146,59 @@ def load_row(_: Any, pointer: Any, stride: Any) -> Any:
     return TileType(1)(pointer, types.int64), emit
 
 
-@primitive
-def load_weight_rows(_: Any, pointer: Any, stride: Any) -> Any:
-    """Two tiles of one row, for an even k and the next, from panels `stride` weights apart.
+def _load_pair(builder: Any, stored: Any, address: Any) -> list[Any]:
+    """16 outputs' weights for an even input and the next.
 
-    A panel holds 32 weights for the two: 16 and 16, but interleaved in bfloat16, where a shift widens the even
-    ones and a mask the odd.
+    They lie as 16 and 16, but interleaved in bfloat16, where a shift widens the even ones and a mask the odd.
     """
+    if stored == BFLOAT16:
+        both = emit_load(builder, address, WORDS.ir)
+        halves = builder.shl(both, words(16)), builder.and_(both, words(-0x10000))
+        return [builder.bitcast(half, FLOATS.ir) for half in halves]
+    widen = _widen_float16 if stored == FLOAT16 else emit_load
+    return [widen(builder, at) for at in _strided(builder, address, I64(LANES), 2)]
 
-    def emit(builder: Any, address: Any, stride: Any) -> Any:
-        pairs = [_load_pair(builder, pointer.stored, at) for at in _strided(builder, address, stride, TILE_VECTORS)]
+
+@primitive
+def load_weight_rows(_: Any, pointer: Any) -> Any:
+    """Two tiles of one row, for an even input and the next, from 2 * TILE_COLUMNS packed weights."""
+
+    def emit(builder: Any, address: Any) -> Any:
+        addresses = _strided(builder, address, I64(2 * LANES), TILE_VECTORS)
+        pairs = [_load_pair(builder, pointer.stored, at) for at in addresses]
         return cgutils.pack_array(builder, [_pack(builder, list(row)) for row in zip(*pairs, strict=True)])
 
-    return types.UniTuple(TileType(1), 2)(pointer, types.int64), emit
+    return types.UniTuple(TileType(1), 2)(pointer), emit
 
 
 @primitive
-def prefetch_weight_rows(_: Any, pointer: Any, stride: Any) -> Any:
-    """Ask for what `load_weight_rows` would read."""
+def prefetch_weight_rows(_: Any, pointer: Any) -> Any:
+    """Ask for as many weights as `load_weight_rows` reads."""
 
-    def emit(builder: Any, address: Any, stride: Any) -> None:
-        for panel in _strided(builder, address, stride, TILE_VECTORS):
-            for line in _strided(builder, panel, I64(LANES), pointer.stored.itemsize // 2):
-                emit_prefetch(builder, line)
+    def emit(builder: Any, address: Any) -> None:
+        per_line = _LINE_BYTES // pointer.stored.itemsize
+        for line in _strided(builder, address, I64(per_line), 2 * TILE_COLUMNS // per_line):
+            emit_prefetch(builder, line)
 
-    return types.none(pointer, types.int64), emit
+    return types.none(pointer), emit
 
 
 @primitive
 def read_weight(_: Any, pointer: Any, output: Any) -> Any:
-    """One output's weights for an even k and the next, from a panel as `load_weight_rows` reads it."""
+    """The weights for an even input and the next, of one of the 16 outputs at `pointer`."""
 
     def emit(builder: Any, address: Any, output: Any) -> Any:
         pair = _load_pair(builder, pointer.stored, address)
         return cgutils.pack_array(builder, [builder.extract_element(vector, output) for vector in pair])
 
     return types.UniTuple(types.float32, 2)(pointer, types.int64), emit
+
+
+@primitive
+def square_and_add(_: Any, tile: Any) -> Any:
+    """`fma(x, x, x)` for each element: arithmetic that needs no operand from memory."""
+
+    def emit(builder: Any, values: Any) -> Any:
+        return _pack(builder, [emit_fma(builder, vector, vector, vector) for vector in _unpack(builder, values)])
+
+    return tile(tile), emit

@@ -1,0 +1,150 @@
+"""Sets the engine beside the machine's limits, and checks the guarantee at full size.
+
+    python benchmarks/engine.py --prompts chat.jsonl
+
+Run it on an idle machine. Each line ends with its bar and whether it was met.
+"""
+
+import argparse
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from sametoken import LLM, Completion, SamplingParams, machine
+from sametoken.backends.cpu import limits
+
+SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
+NUM_REPEATS = 7
+NUM_NEW_TOKENS = 128
+PREFILL_TOKENS = 256
+
+
+def report(text: str, bar: str, met: bool) -> None:
+    print(f"{text}  [bar: {bar}, {'met' if met else 'MISSED'}]", flush=True)
+
+
+def decode_seconds(completion: Completion) -> float:
+    return completion.stats.total_seconds - completion.stats.first_token_seconds
+
+
+def matrix_sizes(llm: LLM) -> tuple[int, int, int]:
+    """Numbers of weights: in all matrices, in those that every row goes through, and in the rest."""
+    decoder = llm._setup.target.decoder
+    linears = [
+        part for layer in decoder.layers for part in (layer.qkv, layer.attention_out, layer.mlp_in, layer.mlp_out)
+    ]
+    sizes = [linear.matrix.num_outputs * linear.matrix.num_inputs for linear in (*linears, decoder.head)]
+    return sum(sizes), sum(sizes[:-4]), sum(sizes[-4:])
+
+
+def against_limits(llm: LLM) -> None:
+    """Each repeat is divided by the probe that ran just before it, since a shared machine's limits drift."""
+    num_threads, (num_weights, for_all_rows, for_last_row) = machine.default_num_threads(), matrix_sizes(llm)
+    decodes, prefills = [], []
+    with llm._variant(drafts=(), prefix_cache=False) as plain:
+        plain.generate(list(range(PREFILL_TOKENS)), SamplingParams(max_tokens=2))
+        for _ in range(NUM_REPEATS):
+            bandwidth = limits.read_bandwidth(num_threads)
+            (completion,) = plain.generate([1, 2, 3], SamplingParams(max_tokens=17, ignore_eos=True))
+            rate = 16 / decode_seconds(completion)
+            decodes.append((2 * num_weights * rate / bandwidth, rate, bandwidth))
+            peak = limits.peak_flops(num_threads)
+            (completion,) = plain.generate(list(range(PREFILL_TOKENS)), SamplingParams(max_tokens=1))
+            seconds = completion.stats.first_token_seconds
+            prefills.append((2 * (for_all_rows * PREFILL_TOKENS + for_last_row) / seconds / peak, seconds, peak))
+    share, rate, bandwidth = statistics.median_low(decodes)
+    report(f"decode: {rate:.1f} tokens/s, {share:.0%} of {bandwidth / 1e9:.1f} GB/s", "80%", share >= 0.8)
+    share, seconds, peak = statistics.median_low(prefills)
+    report(
+        f"prefill: {PREFILL_TOKENS / seconds:.1f} tokens/s, {share:.0%} of {peak / 1e9:.0f} GFLOP/s",
+        "70%",
+        share >= 0.7,
+    )
+
+
+def drafting(llm: LLM, conversations: list[Any]) -> None:
+    """One prompt at a time, with and without the draft by turns."""
+    params, runs = SamplingParams(max_tokens=NUM_NEW_TOKENS), []
+    with llm._variant(drafts=(), prefix_cache=False) as plain, llm._variant(prefix_cache=False) as drafted:
+        for conversation in conversations:
+            runs.append([each.chat(conversation, params)[0] for each in (plain, drafted)])
+            drafted._engine.call(lambda engine: engine.clear_caches())
+    num_tokens = sum(len(alone.token_ids) - 1 for alone, _ in runs)
+    slow, fast = (num_tokens / sum(map(decode_seconds, side)) for side in zip(*runs, strict=True))
+    acceptance = sum(each.stats.accepted for _, each in runs) / sum(each.stats.drafted for _, each in runs)
+    num_same = sum(alone == each for alone, each in runs)
+    text = f"drafted: {fast:.1f} against {slow:.1f} tokens/s, {fast / slow:.2f}x, {acceptance:.0%} accepted"
+    report(f"{text}, {num_same} of {len(runs)} identical", "1.6x", fast / slow >= 1.6 and num_same == len(runs))
+
+
+def memory(conversations: list[Any]) -> None:
+    """In this process, so it comes first. The batch of 8 ends with all its pages still cached."""
+    with LLM(LARGE, draft=SMALL, max_num_seqs=8) as llm:
+        completions = llm.chat(conversations[:8], SamplingParams(max_tokens=16))
+        models = [llm._setup.target, *llm._setup.drafts]
+        weights = sum(model.weights.num_bytes for model in models)
+        shapes = [(len(model.architecture.layers), model.architecture.heads) for model in models]
+    num_tokens = sum(len(each.prompt_token_ids) + len(each.token_ids) for each in completions)
+    cache = num_tokens * sum(8 * num_layers * heads.num_kv * heads.width for num_layers, heads in shapes)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    allowed = 1.15 * weights + cache + 400e6
+    text = f"memory: {peak / 1e9:.2f} GB at the peak, with {weights / 1e9:.2f} of weights and {cache / 1e9:.2f} of KV"
+    report(text, f"{allowed / 1e9:.2f} GB", peak <= allowed)
+
+
+def first_token() -> None:
+    seconds = []
+    for _ in range(NUM_REPEATS + 1):
+        start = time.perf_counter()
+        command = [sys.executable, "-m", "sametoken", "generate", SMALL, "Hello", "--max-tokens", "4"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+            if not process.stdout or not process.stdout.read(1):
+                raise RuntimeError("the command printed nothing")
+            seconds.append(time.perf_counter() - start)
+            process.stdout.read()
+    median = statistics.median(seconds[1:])
+    report(f"first token from the command line: {median:.2f} s", "3 s", median <= 3)
+
+
+def identity(conversations: list[Any]) -> None:
+    with LLM(MEDIUM, draft=SMALL, max_num_seqs=8, draft_tokens=4) as llm:
+        for temperature in (0.0, 0.8):
+            params = SamplingParams(max_tokens=NUM_NEW_TOKENS, temperature=temperature, seed=0)
+            with llm._variant() as batched, llm._variant(drafts=(), prefix_cache=False) as alone:
+                together = batched.chat(conversations, params)
+                num_same = sum([each] == alone.chat(c, params) for c, each in zip(conversations, together, strict=True))
+            accepted = sum(each.stats.accepted for each in together)
+            text = f"batch 8, drafted, temperature {temperature}: {num_same} of {len(together)} identical to alone"
+            report(f"{text}, {accepted} drafts accepted", "all", num_same == len(together))
+
+
+def main() -> None:
+    parts = ("memory", "limits", "drafting", "first-token", "identity")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--prompts", type=Path, required=True, help="JSON Lines, each with `messages`")
+    parser.add_argument("--count", type=int, default=32, help="how many of the prompts to use")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    arguments = parser.parse_args()
+    lines = arguments.prompts.read_text(encoding="utf-8").splitlines()
+    conversations = [json.loads(line)["messages"] for line in lines[: arguments.count]]
+    if "memory" in arguments.only:
+        memory(conversations)
+    if {"limits", "drafting"} & set(arguments.only):
+        with LLM(LARGE, draft=SMALL) as llm:
+            if "limits" in arguments.only:
+                against_limits(llm)
+            if "drafting" in arguments.only:
+                drafting(llm, conversations)
+    if "first-token" in arguments.only:
+        first_token()
+    if "identity" in arguments.only:
+        identity(conversations)
+
+
+if __name__ == "__main__":
+    main()

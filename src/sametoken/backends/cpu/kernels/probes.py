@@ -1,0 +1,34 @@
+"""Loops that do nothing but read memory, or nothing but multiply and add in registers."""
+
+from ..simd.compiler import Kernel
+from ..simd.pointers import Floats, prefetch
+from ..simd.primitive import inline
+from ..simd.target import TILE_ROWS
+from ..simd.tiles import TILE_COLUMNS, Tile, load_tile, square_and_add, store_tile, with_tile
+from ..simd.vectors import LANES, bits_of, from_bits, load, splat, store
+
+
+@Kernel
+def read_memory(
+    start: int, stop: int, part: int, scratch: Floats, data: Floats, part_floats: int, num_streams: int, ahead: int
+) -> None:
+    stream_floats, seen = part_floats // num_streams, splat(0)
+    for first in range(part * part_floats, part * part_floats + stream_floats, LANES):
+        for stream in range(num_streams):
+            prefetch(data + (first + stream * stream_floats + ahead))
+            seen = seen | bits_of(load(data + (first + stream * stream_floats)))
+    store(scratch, from_bits(seen))
+
+
+@inline
+def _spin(like: Tile, scratch: Floats, num_rounds: int) -> None:
+    tile = load_tile(like, scratch, TILE_COLUMNS)
+    for _ in range(num_rounds):
+        tile = square_and_add(tile)
+    store_tile(scratch, TILE_COLUMNS, tile)
+
+
+@Kernel
+def multiply_add(start: int, stop: int, part: int, scratch: Floats, num_rounds: int) -> None:
+    """TILE_ROWS * TILE_COLUMNS fused multiply-adds a round, on the zeros of a fresh scratch."""
+    with_tile(TILE_ROWS, _spin, (scratch, num_rounds))

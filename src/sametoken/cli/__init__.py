@@ -1,0 +1,30 @@
+"""The `sametoken` command."""
+
+import io
+import sys
+
+import typer
+
+from ..errors import SametokenError
+from .generate import generate
+from .verify import verify
+
+app = typer.Typer(
+    help="Batched speculative decoding that never changes a token.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # the boxed layout cuts long flag names short
+)
+for command in (generate, verify):
+    app.command(no_args_is_help=True)(command)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
+    try:
+        app(prog_name="sametoken")
+    except SametokenError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
