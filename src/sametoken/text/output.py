@@ -6,6 +6,7 @@ from .tokenizer import Tokenizer
 
 _INCOMPLETE = "\ufffd"  # what the bytes of half a character decode to
 _MAX_CONTEXT_TOKENS = 8
+_MAX_CHARACTER_BYTES = 4
 
 
 class Detokenizer:
@@ -13,13 +14,14 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._decode = tokenizer.decode
-        for count in range(1, _MAX_CONTEXT_TOKENS + 1):
-            self._window = list(prompt[-count:])
-            text = self._decode(self._window)
-            if text and not text.startswith(_INCOMPLETE):
-                break
+        # The context is the prompt's last whole characters. The start of a character may follow it.
+        ends = range(len(prompt), max(len(prompt) - _MAX_CHARACTER_BYTES, -1), -1)
+        contexts = ((max(end - count, 0), end) for end in ends for count in range(1, _MAX_CONTEXT_TOKENS + 1))
+        start, end = next((c for c in contexts if self._is_whole(prompt[c[0] : c[1]])), (len(prompt), len(prompt)))
+        self._window = list(prompt[start:])
         self._num_context = len(self._window)
-        self._num_given = len(text.rstrip(_INCOMPLETE))  # characters of the window's text that are not new
+        texts = (self._decode(prompt[start:end]), self._decode(self._window).rstrip(_INCOMPLETE))
+        self._num_given = max(map(len, texts))  # characters of the window's text that are not new
 
     def add(self, token_id: int) -> str:
         """The characters that this token completes."""
@@ -34,6 +36,10 @@ class Detokenizer:
     def flush(self) -> str:
         """What was waiting for the rest of a character."""
         return self._decode(self._window)[self._num_given :] if len(self._window) > self._num_context else ""
+
+    def _is_whole(self, token_ids: Sequence[int]) -> bool:
+        text = self._decode(token_ids)
+        return bool(text) and _INCOMPLETE not in (text[0], text[-1])
 
     def _slide(self) -> None:
         recent = self._window[self._num_context :]

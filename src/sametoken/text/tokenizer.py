@@ -13,6 +13,7 @@ from ..checkpoints.config import Config
 from ..errors import ArgumentError, ModelError
 
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_TRUST_THEIR_FILES = ("mistral", "phi3", "qwen2")  # transformers ignores the tokenizer class that these name
 
 
 class Tokenizer:
@@ -31,6 +32,8 @@ class Tokenizer:
         try:
             source = path.read_bytes()
             self._core = tokenizers.Tokenizer.from_str(source.decode(json.detect_encoding(source)))
+            if checkpoint.config.get("model_type") not in _TRUST_THEIR_FILES:
+                _split_as_class_does(self._core, settings)
             self._configure(settings, [*named.get("additional_special_tokens", ()), *self.named_tokens.values()])
         except ModelError:
             raise
@@ -75,19 +78,26 @@ class Tokenizer:
         core.no_padding()
         if getattr(core.model, "dropout", None):
             core.model.dropout = None
-        is_llama = settings.text("tokenizer_class", "").startswith("LlamaTokenizer")
-        if is_llama and getattr(core.model, "byte_fallback", False):
-            # Old files put a space after every special token; the settings say whether the model expects that.
-            scheme = "always" if settings.flag("legacy", False) else "first"
-            scheme = scheme if settings.flag("add_prefix_space", True) else "never"
-            core.normalizer = None
-            core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
         described = settings.section("added_tokens_decoder").values
         for _, token in sorted(described.items(), key=lambda item: int(item[0])):
             options = {name: token[name] for name in _TOKEN_OPTIONS if name in token}
             core.add_tokens([tokenizers.AddedToken(token["content"], **options)])
         known = {token.content for token in core.get_added_tokens_decoder().values()}
         core.add_special_tokens([text for text in map(_text_of, special_tokens) if text and text not in known])
+
+
+def _split_as_class_does(core: tokenizers.Tokenizer, settings: Config) -> None:
+    """For two tokenizer classes, transformers replaces the file's way of splitting text with its own."""
+    name = settings.text("tokenizer_class", "").removesuffix("Fast")
+    if name == "LlamaTokenizer" and getattr(core.model, "byte_fallback", False):
+        # Old files put a space after every special token; the settings say whether the model expects that.
+        scheme = "always" if settings.flag("legacy", False) else "first"
+        scheme = scheme if settings.flag("add_prefix_space", True) else "never"
+        core.normalizer = None
+        core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    elif name == "GPT2Tokenizer":
+        core.normalizer = None
+        core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(settings.flag("add_prefix_space", False))
 
 
 def _text_of(token: Any) -> str | None:

@@ -1,0 +1,132 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from sametoken import LLM, SametokenError, SamplingParams, machine
+from tests.support.checkpoints import edit_json, edit_tensors
+from tests.support.engines import SMOL, exactly, random_prompt
+from tests.support.oracle import assert_agrees, load_oracle
+
+EMBEDDING = "model.embed_tokens.weight"
+
+
+def identity(folder):
+    with LLM(folder) as llm:
+        return llm.fingerprint, llm.generate(random_prompt(9), exactly(8))
+
+
+def test_a_sharded_checkpoint_equals_a_whole_one(checkpoint):
+    sharded = checkpoint("llama", shard_size="40KB")
+    assert len(list(sharded.glob("*.safetensors"))) > 2
+    assert identity(sharded) == identity(checkpoint("llama"))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda tensors: {**tensors, "lm_head.weight": tensors[EMBEDDING].clone()},
+        lambda tensors: {name.replace(EMBEDDING, "lm_head.weight"): tensor for name, tensor in tensors.items()},
+        lambda tensors: {name.removeprefix("model."): tensor for name, tensor in tensors.items()},
+    ],
+    ids=["head stored too", "head stored alone", "no prefix"],
+)
+def test_a_tied_checkpoint_loads_however_it_is_stored(checkpoint, tmp_path, edit):
+    original = checkpoint("llama-tied-biased")
+    edit_tensors(shutil.copytree(original, tmp_path / "model"), edit)
+    assert identity(tmp_path / "model") == identity(original)
+
+
+def test_a_stored_head_that_differs_is_used_although_the_config_ties_it(folder):
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert_agrees(load_oracle(folder), identity(folder)[1][0], 1e-4)
+
+
+def test_float32_weights_that_fit_in_16_bits_are_narrowed(checkpoint, folder):
+    edit_tensors(folder, lambda tensors: {name: tensor.float() for name, tensor in tensors.items()})
+    assert identity(folder) == identity(checkpoint("llama"))
+
+
+def test_every_end_token_of_the_generation_config_stops_a_row(folder):
+    edit_json(folder / "generation_config.json", eos_token_id=[1, 50, 60])
+    with LLM(folder) as llm:
+        completions = llm.generate(
+            [[5]] * 4, [SamplingParams(max_tokens=3, logit_bias={i: 99}) for i in (1, 50, 60, 70)]
+        )
+    assert [(c.token_ids, c.finish_reason) for c in completions] == [
+        ([1], "stop"),
+        ([50], "stop"),
+        ([60], "stop"),
+        ([70] * 3, "length"),
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_files_saved_by_a_windows_editor_load(checkpoint, folder, encoding):
+    for path in folder.glob("*.json"):
+        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    assert identity(folder) == identity(checkpoint("llama"))
+
+
+@pytest.mark.parametrize("share", [0, 0.001, 0.5, 0.9999])
+def test_a_truncated_weight_file_is_named(folder, share):
+    path = folder / "model.safetensors"
+    os.truncate(path, int(path.stat().st_size * share))
+    with pytest.raises(SametokenError, match=r"model\.safetensors is missing, truncated or damaged"):
+        LLM(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_missing_file_is_named(folder, name):
+    (folder / name).unlink()
+    with pytest.raises(SametokenError, match=name):
+        LLM(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"])
+def test_broken_json_is_reported(folder, name):
+    (folder / name).write_text('{"cut": ')
+    with pytest.raises(SametokenError, match="cannot be read"):
+        LLM(folder)
+
+
+def test_a_shard_that_is_missing_or_outside_the_folder_is_named(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("llama", shard_size="40KB"), tmp_path / "model")
+    shard = next(folder.glob("model-00002*"))
+    shard.unlink()
+    with pytest.raises(SametokenError, match=shard.name):
+        LLM(folder)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "../other.safetensors"}}))
+    with pytest.raises(SametokenError, match="not a file in the model's folder"):
+        LLM(folder)
+
+
+def test_integer_weights_are_refused(folder):
+    edit_tensors(folder, lambda tensors: {**tensors, EMBEDDING: tensors[EMBEDDING].char()})
+    with pytest.raises(SametokenError, match=r"embed_tokens\.weight has the type I8"):
+        LLM(folder)
+
+
+def test_too_little_memory_is_reported_before_loading(folder, monkeypatch):
+    with pytest.raises(SametokenError, match="Lower cache_tokens"):
+        LLM(folder, cache_tokens=10**12)
+    monkeypatch.setattr(machine, "available_bytes", lambda: 100_000)
+    with pytest.raises(SametokenError, match=r"weights of .* need 0\.3 MB of memory, and 0\.1 MB is available"):
+        LLM(folder)
+
+
+def test_an_unknown_model_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(SametokenError, match="no such folder"):
+        LLM(tmp_path / "absent")
+    with pytest.raises(SametokenError, match="cannot load 'nobody/nothing'"):
+        LLM("nobody/nothing")
+
+
+def test_a_cached_model_works_offline(smol):
+    command = [sys.executable, "-m", "sametoken", "generate", SMOL, "Hello", "--raw", "--max-tokens", "5"]
+    result = subprocess.run(command, env={**os.environ, "HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
+    assert result.stdout == smol.generate("Hello", SamplingParams(max_tokens=5))[0].text + "\n"

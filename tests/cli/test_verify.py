@@ -1,0 +1,32 @@
+import json
+import math
+
+from sametoken.backends.cpu.backend import CpuBackend
+
+PROMPTS = ["one two one two one two one two", "and another"]
+
+
+def test_every_variant_matches_and_shows_that_it_did_its_work(run, checkpoint):
+    result = run("verify", checkpoint("llama"), *PROMPTS, "--draft", checkpoint("llama", noise=0.08), "--json")
+    rows = {row["name"]: row for row in map(json.loads, result.out.splitlines())}
+    assert result.code == 0
+    assert {"batched", "padded", "chunked"} < set(rows)
+    assert all(row["num_equal"] == row["num_compared"] >= 4 for row in rows.values())
+    for name, sign in (("cached", "reused"), ("preempted", "preemptions"), ("drafted", "accepted")):
+        assert sign in rows[name]["evidence"]
+
+
+def test_one_wrong_bit_is_found_and_located(run, checkpoint, monkeypatch):
+    choose = CpuBackend.choose
+
+    def faulty_in_a_batch(self, logits, choices):
+        return [
+            pick._replace(logprob=math.nextafter(pick.logprob, 0)) if choice.row and choice.output_index == 3 else pick
+            for choice, pick in zip(choices, choose(self, logits, choices), strict=True)
+        ]
+
+    monkeypatch.setattr(CpuBackend, "choose", faulty_in_a_batch)
+    result = run("verify", checkpoint("llama"), *PROMPTS)
+    assert result.code == 1
+    assert "batched      1 of 4         prompt 1 at temperature 0, token 3:" in result.out
+    assert result.out.endswith("Outputs DIFFER.\n")

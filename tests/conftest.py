@@ -1,0 +1,47 @@
+import functools
+import logging
+import shutil
+
+import pytest
+import transformers
+
+from sametoken import LLM
+from tests.support.checkpoints import write_checkpoint
+from tests.support.engines import SMOL
+
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of a tiny checkpoint. It is shared: to change one, use `folder`."""
+
+    @functools.cache
+    def get(variant="llama", **options):
+        return write_checkpoint(tmp_path_factory.mktemp(variant), variant, **options)
+
+    return get
+
+
+@pytest.fixture
+def folder(checkpoint, tmp_path):
+    return shutil.copytree(checkpoint("llama"), tmp_path / "model")
+
+
+@pytest.fixture
+def llm(checkpoint):
+    with LLM(checkpoint("llama"), draft=None) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def smol():
+    with LLM(SMOL, draft=None, prefix_cache=False) as llm:
+        yield llm
+
+
+@pytest.fixture(autouse=True)
+def no_hidden_failures(caplog):
+    """The engine survives a failed step or drafter and logs it. A test that expects one clears the log."""
+    yield
+    assert [record.exc_info for record in caplog.get_records("call") if record.levelno >= logging.ERROR] == []

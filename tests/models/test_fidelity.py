@@ -1,0 +1,41 @@
+"""Agreement with transformers in float32: the only tests with a tolerance."""
+
+import pytest
+import torch
+
+from sametoken import LLM, Prompt
+from tests.support.checkpoints import VARIANTS, VOCAB_SIZE
+from tests.support.engines import SMOL, exactly, random_prompt
+from tests.support.oracle import assert_agrees, load_oracle, oracle_logprobs
+
+TEXTS = [
+    "The lighthouse keeper opened the logbook and wrote:",
+    "def fibonacci(n):\n",
+    "A list of things to pack for a week in the mountains, in order of weight. " * 12,
+]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_log_probability_of_a_tiny_model_agrees(checkpoint, variant):
+    prompt = random_prompt(150)
+    with LLM(checkpoint(variant)) as llm:
+        (score,) = llm.score(prompt, top_logprobs=VOCAB_SIZE)
+    ours = torch.tensor([[row[token] for token in range(VOCAB_SIZE)] for row in score.top_logprobs])
+    assert (ours - oracle_logprobs(load_oracle(checkpoint(variant)), prompt)[:-1]).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("variant", ["llama", "gpt2"])
+@pytest.mark.parametrize("positions", [[5, 6, 7], [0, 0, 1, 2, 2, 2]])
+def test_generation_continues_from_the_last_given_position(checkpoint, variant, positions):
+    with LLM(checkpoint(variant)) as llm:
+        (completion,) = llm.generate(Prompt(random_prompt(len(positions)), position_ids=positions), exactly(12))
+    assert_agrees(load_oracle(checkpoint(variant)), completion, 1e-4, positions)
+
+
+@pytest.mark.parametrize(("model", "tolerance"), [(SMOL, 1e-3), ("openai-community/gpt2", 1e-3)])
+def test_a_real_model_agrees(model, tolerance):
+    with LLM(model) as llm:
+        completions = llm.generate(TEXTS, exactly(48))
+    oracle = load_oracle(model)
+    for completion in completions:
+        assert_agrees(oracle, completion, tolerance)

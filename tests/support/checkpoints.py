@@ -1,0 +1,115 @@
+"""Tiny random checkpoints, written by transformers. Their weights are large enough that a wrong mask or angle shows."""
+
+import json
+import zlib
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+BOS, EOS, VOCAB_SIZE = 0, 1, 301
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant] {% endif %}"
+)
+
+_COMMON = {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS, "max_position_embeddings": 256}
+_LLAMA = {
+    "hidden_size": 72,
+    "intermediate_size": 151,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+}
+_GPT2 = {"n_embd": 80, "n_layer": 2, "n_head": 2}
+LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+
+# name -> the model type, the stored type and the config
+VARIANTS = {
+    "llama": ("llama", "bfloat16", _LLAMA),
+    "llama-tied-biased": (
+        "llama",
+        "float32",
+        {**_LLAMA, "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6},
+    ),
+    "llama3": (
+        "llama",
+        "float16",
+        {**_LLAMA, "head_dim": 48, "rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3_ROPE}},
+    ),
+    "mistral": ("mistral", "bfloat16", {**_LLAMA, "sliding_window": 8, "num_key_value_heads": 1}),
+    "gpt2": ("gpt2", "float32", _GPT2),
+    "gpt2-options": (
+        "gpt2",
+        "float16",
+        {**_GPT2, "activation_function": "gelu", "n_inner": 99, "scale_attn_by_inverse_layer_idx": True},
+    ),
+}
+
+
+def build_model(variant, *, seed=0, noise=0.0, **overrides):
+    """`noise` moves every weight a little, which makes a draft that is right only some of the time."""
+    model_type, dtype, settings = VARIANTS[variant]
+    config = transformers.AutoConfig.for_model(model_type, **{**_COMMON, **settings, **overrides})
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    for name, parameter in model.named_parameters():
+        # RandomState's integers are the same in every NumPy, which the recorded digest relies on.
+        random = np.random.RandomState([seed, zlib.crc32(name.encode())])
+        values = random.randint(-(2**20), 2**20, parameter.shape) / 2**22
+        values += noise * random.randint(-(2**20), 2**20, parameter.shape) / 2**22
+        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data.copy_(torch.from_numpy(values + is_gain))
+    return model.to(getattr(torch, dtype)).eval()
+
+
+def write_checkpoint(folder, variant, *, shard_size="1GB", **options):
+    build_model(variant, **options).save_pretrained(folder, max_shard_size=shard_size)
+    write_tokenizer(folder)
+    return folder
+
+
+def write_tokenizer(folder, *, reverse=False):
+    """Byte-level, with a few merges. It adds a BOS, and so does its chat template."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
+    merges = [(a, b) for a in "Ġteao" for b in "thnrs"] + [("Ġt", "h"), ("Ġth", "e")]
+    vocab = {token: i for i, token in enumerate(["<s>", "</s>", *alphabet, *(a + b for a, b in merges)])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "TokenizersBackend", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps({**settings, "chat_template": TEMPLATE}))
+
+
+def write_sentencepiece_tokenizer(folder, *, legacy):
+    """As TinyLlama's is stored: a normalizer that prepends a space, and bytes as the fallback."""
+    merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "a"), ("▁", "w"), ("o", "r"), ("▁", "▁")]
+    pieces = [*"▁abcdefghijklmnopqrstuvwxyz[]", *(a + b for a, b in merges)]
+    vocab = {
+        token: i for i, token in enumerate(["<s>", "</s>", "<unk>", *(f"<0x{b:02X}>" for b in range(256)), *pieces])
+    }
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges, byte_fallback=True, fuse_unk=True))
+    normalizers, decoders = tokenizers.normalizers, tokenizers.decoders
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    )
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.add_special_tokens(["<s>", "</s>", "<unk>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", legacy=legacy, unk_token="<unk>")
+
+
+def edit_json(path, *, without=(), **changes):
+    values = {**json.loads(path.read_text()), **changes}
+    path.write_text(json.dumps({key: value for key, value in values.items() if key not in without}))
+
+
+def edit_tensors(folder, edit):
+    """`edit` changes the dict of tensors in place, or returns a new one."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(edit(tensors) or tensors, folder / "model.safetensors", metadata={"format": "pt"})

@@ -1,0 +1,132 @@
+"""The guarantee as a property: whatever is drawn around a request, it equals its run alone."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from sametoken import LLM, Prompt, SamplingParams
+from tests.support.checkpoints import VARIANTS
+from tests.support.engines import ScriptedDrafter, alone, assert_idle, with_drafter
+
+NUM_ROUNDS = 42
+DRAFTERS = ("none", "lookup", "model", "right", "wrong", "partly right")
+
+
+def draw_prompt(draw, stems):
+    tokens = draw.choice(stems)[: draw.choice([0, 5, 16, 32, 40])]
+    tokens += [draw.randrange(2, 285) for _ in range(draw.choice([0, 1, 3, 16, 29]) or (not tokens))]
+    positions = None
+    if draw.random() < 0.25:
+        start = draw.randrange(20)
+        positions = [start + i * draw.choice([0, 1, 2]) for i in range(len(tokens))]
+    return Prompt(tokens, position_ids=positions)
+
+
+def draw_params(draw):
+    def sometimes(value, default):
+        return value if draw.random() < 0.3 else default
+
+    max_tokens = draw.randint(1, 40)
+    return SamplingParams(
+        max_tokens=max_tokens,
+        temperature=draw.choice([0, 0, 0.7, 1.3]),
+        top_k=sometimes(draw.randint(1, 50), 0),
+        top_p=sometimes(draw.uniform(0.2, 1), 1),
+        min_p=sometimes(draw.uniform(0, 0.3), 0),
+        seed=draw.randrange(100),
+        n=sometimes(2, 1),
+        repetition_penalty=sometimes(draw.uniform(0.7, 1.5), 1),
+        presence_penalty=sometimes(draw.uniform(-1, 1), 0),
+        frequency_penalty=sometimes(draw.uniform(-1, 1), 0),
+        logit_bias=sometimes({draw.randrange(285): draw.uniform(-5, 5) for _ in range(3)}, None),
+        min_tokens=sometimes(draw.randint(0, max_tokens), 0),
+        stop=sometimes(draw.sample(["e", "th", "a", "\t", "on"], 2), ()),
+        stop_token_ids=sometimes(draw.sample(range(285), 8), ()),
+        ignore_eos=sometimes(True, False),
+        top_logprobs=sometimes(3, 0),
+        logprobs_mode=sometimes("processed", "raw"),
+    )
+
+
+def pad(draw, prompt):
+    rows = [(token, 1, prompt.position_ids and prompt.position_ids[i]) for i, token in enumerate(prompt.token_ids)]
+    for _ in range(draw.choice([0, 1, 6])):
+        rows.insert(draw.choice([0, len(rows), draw.randint(0, len(rows))]), (draw.choice([-100, 1]), 0, -1))
+    tokens, mask, positions = zip(*rows, strict=True)
+    return Prompt(tokens, mask, prompt.position_ids and positions)
+
+
+def draw_engine(draw, llm, drafter, expected):
+    options = {
+        "max_num_seqs": draw.choice([1, 3, 8, 8]),
+        "max_num_batched_tokens": draw.choice([1, 5, 17, 64, 512]),
+        "cache_tokens": draw.choice([112, 112, 160, 4096]),
+        "prefix_cache": draw.random() < 0.7,
+        "threads": draw.choice([1, 2, 3]),
+        "draft_tokens": draw.choice([None, 1, 3, 7]),
+    }
+    if drafter in ("none", "lookup", "model"):
+        return llm._variant(drafts={"none": (), "lookup": ["lookup"], "model": None}[drafter], **options)
+    wrong = {"right": 0, "wrong": 1, "partly right": 0.3}[drafter]
+    return with_drafter(llm, ScriptedDrafter(expected, wrong), **options)
+
+
+def run_with_arrivals(draw, llm, prompts, params):
+    """Steps the engine by hand, so that the step at which each request arrives is drawn too."""
+    requests = llm._requests("prompt", prompts, params, llm._unpad)
+
+    def drive(engine):
+        for request in draw.sample(requests, len(requests)):
+            engine.submit([request])
+            for _ in range(draw.choice([0, 0, 1, 6])):
+                if engine.has_work:
+                    engine.step()
+        while engine.has_work:
+            engine.step()
+
+    llm._engine.call(drive)
+    return [request.completion() for request in requests]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_request_equals_its_run_alone(checkpoint, variant):
+    draw, seen = random.Random(variant), Counter()
+    with LLM(checkpoint(variant), draft=checkpoint(variant, noise=0.08)) as llm:
+        for round_number in range(NUM_ROUNDS):
+            stems = [[draw.randrange(2, 285) for _ in range(40)], [draw.randrange(2, 6) for _ in range(40)]]
+            prompts = [draw_prompt(draw, stems) for _ in range(draw.randint(3, 8))]
+            params = [draw_params(draw) for _ in prompts]
+            expected = alone(llm, prompts, params)
+            drafter = DRAFTERS[round_number % len(DRAFTERS)]
+            with draw_engine(draw, llm, drafter, expected) as engine:
+                actual = run_with_arrivals(draw, engine, [pad(draw, prompt) for prompt in prompts], params)
+                assert actual == expected, f"round {round_number}"
+                assert_idle(engine)
+            assert not any(completion.error for completion in actual)
+            for stats in (completion.stats for completion in actual):
+                seen.update(preemptions=stats.preemptions, cache_hits=stats.cached_tokens)
+                seen.update(
+                    {f"{drafter} accepted": stats.accepted, f"{drafter} rejected": stats.drafted - stats.accepted}
+                )
+    wanted = ["preemptions", "cache_hits", "right accepted", "wrong rejected", "lookup rejected"]
+    wanted += [f"{drafter} {fate}" for drafter in ("model", "partly right") for fate in ("accepted", "rejected")]
+    assert [event for event in wanted if not seen[event]] == []
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_score_returns_the_log_probabilities_that_generation_reported(checkpoint, variant):
+    draw = random.Random(variant)
+    stems = [[draw.randrange(2, 285) for _ in range(40)]]
+    prompts = [*stems, *stems, *(draw_prompt(draw, stems) for _ in range(6))]
+    params = [SamplingParams(max_tokens=30, temperature=i % 2, seed=i, top_logprobs=2) for i in range(8)]
+    with LLM(checkpoint(variant), draft=checkpoint(variant, noise=0.08)) as llm:
+        completions = llm.generate(prompts, params)
+        with llm._variant(max_num_batched_tokens=11, cache_tokens=128) as chunked:
+            for scorer in (llm, chunked):
+                scores = scorer.score(prompts, [c.token_ids for c in completions], top_logprobs=2)
+                assert [(s.token_ids, s.logprobs, s.top_logprobs) for s in scores] == [
+                    (c.token_ids, c.logprobs, c.top_logprobs) for c in completions
+                ]
+                assert [score.is_greedy for score in scores] == [True, False] * 4
+                assert any(score.stats.cached_tokens for score in scores)
