@@ -43,7 +43,7 @@ def matrix_sizes(llm: LLM) -> tuple[int, int, int]:
 
 
 def against_limits(llm: LLM) -> None:
-    """Each repeat is divided by the probe that ran just before it, since a shared machine's limits drift."""
+    """Each repeat is divided by the better of the probes around it, since a shared machine's limits drift."""
     num_threads, (num_weights, for_all_rows, for_last_row) = machine.default_num_threads(), matrix_sizes(llm)
     decodes, prefills = [], []
     with llm._variant(drafts=(), prefix_cache=False) as plain:
@@ -51,11 +51,11 @@ def against_limits(llm: LLM) -> None:
         for _ in range(NUM_REPEATS):
             bandwidth = limits.read_bandwidth(num_threads)
             (completion,) = plain.generate([1, 2, 3], SamplingParams(max_tokens=17, ignore_eos=True))
-            rate = 16 / decode_seconds(completion)
+            rate, bandwidth = 16 / decode_seconds(completion), max(bandwidth, limits.read_bandwidth(num_threads))
             decodes.append((2 * num_weights * rate / bandwidth, rate, bandwidth))
             peak = limits.peak_flops(num_threads)
             (completion,) = plain.generate(list(range(PREFILL_TOKENS)), SamplingParams(max_tokens=1))
-            seconds = completion.stats.first_token_seconds
+            seconds, peak = completion.stats.first_token_seconds, max(peak, limits.peak_flops(num_threads))
             prefills.append((2 * (for_all_rows * PREFILL_TOKENS + for_last_row) / seconds / peak, seconds, peak))
     share, rate, bandwidth = statistics.median_low(decodes)
     report(f"decode: {rate:.1f} tokens/s, {share:.0%} of {bandwidth / 1e9:.1f} GB/s", "80%", share >= 0.8)
@@ -86,8 +86,8 @@ def memory(conversations: list[Any]) -> None:
     """In this process, so it comes first. The batch of 8 ends with all its pages still cached."""
     with LLM(LARGE, draft=SMALL, max_num_seqs=8) as llm:
         completions = llm.chat(conversations[:8], SamplingParams(max_tokens=16))
-        models = [llm._setup.target, *llm._setup.drafts]
-        weights = sum(model.weights.num_bytes for model in models)
+        models = llm._setup.networks
+        weights = sum(model.num_bytes for model in models)
         shapes = [(len(model.architecture.layers), model.architecture.heads) for model in models]
     num_tokens = sum(len(each.prompt_token_ids) + len(each.token_ids) for each in completions)
     cache = num_tokens * sum(8 * num_layers * heads.num_kv * heads.width for num_layers, heads in shapes)

@@ -97,6 +97,8 @@ def test_a_request_equals_its_run_alone(checkpoint, variant):
             stems = [[draw.randrange(2, 285) for _ in range(40)], [draw.randrange(2, 6) for _ in range(40)]]
             prompts = [draw_prompt(draw, stems) for _ in range(draw.randint(3, 8))]
             params = [draw_params(draw) for _ in prompts]
+            prompts.append(Prompt(stems[1]))  # an output that repeats itself gives lookup something to find
+            params.append(SamplingParams(max_tokens=12, temperature=9, seed=0, logit_bias={2: 99, 3: 99}))
             expected = alone(llm, prompts, params)
             drafter = DRAFTERS[round_number % len(DRAFTERS)]
             with draw_engine(draw, llm, drafter, expected) as engine:

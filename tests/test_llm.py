@@ -92,7 +92,7 @@ def test_a_bad_prompt_is_named_before_any_work_starts(llm, prompt, params, messa
         (lambda llm: llm.generate(["a", "b"], [SamplingParams()]), "2 prompts but 1 params"),
         (lambda llm: llm.generate("a", {"max_tokens": 1}), "params must be a SamplingParams"),
         (lambda llm: llm.generate(5), "prompts must be a list"),
-        (lambda llm: llm.stream(""), "it is empty"),
+        (lambda llm: llm.stream(""), "the prompt: it is empty"),
         (lambda llm: llm.score(["a", "b"], "c"), "2 prompts but 1 continuations"),
         (lambda llm: llm.score([5], [999]), "prompt 0: the token id 999"),
         (lambda llm: llm.score([5] * 200, [5] * 57), "257 tokens"),

@@ -3,9 +3,10 @@
 The names in `__all__` are the public API. Every submodule is private.
 """
 
+from .conversation import Conversation
 from .errors import SametokenError
 from .llm import LLM
 from .request import Prompt, SamplingParams
 from .results import Completion, Delta, Score, Stats
 
-__all__ = ["LLM", "Completion", "Delta", "Prompt", "SametokenError", "SamplingParams", "Score", "Stats"]
+__all__ = ["LLM", "Completion", "Conversation", "Delta", "Prompt", "SametokenError", "SamplingParams", "Score", "Stats"]

@@ -15,3 +15,7 @@ class ModelError(SametokenError, ValueError):
 
 class ResourceError(SametokenError):
     """The machine has too little memory."""
+
+
+class MissingExtraError(SametokenError, ImportError):
+    """An optional dependency is not installed."""

@@ -1,17 +1,23 @@
 """The public entry point."""
 
+import functools
 import hashlib
 import weakref
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 from . import checks
 from .assembly import prompts as shapes
 from .assembly.intake import Intake
+from .assembly.language import Language
+from .assembly.loading import Source, load
 from .assembly.options import MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS, Options
-from .assembly.setup import Setup, Source
+from .assembly.setup import Setup
 from .backends.interface import NUMERICS_VERSION
+from .checkpoints.tensors import in_memory
+from .conversation import Conversation
 from .engine import waiting
+from .engine.engine import Engine
 from .engine.request import Request
 from .engine.thread import EngineThread
 from .errors import ArgumentError, SametokenError
@@ -51,6 +57,7 @@ class LLM:
     """
 
     _open_setup: Setup | None
+    _language: Language
     _fingerprint: str | None
     _engine: EngineThread
     _stop: Callable[[], object]
@@ -84,7 +91,7 @@ class LLM:
             kv_dtype=kv_dtype,
             device=device,
         )
-        self._start(Setup.load(model, draft, revision, options))
+        self._start(*load(model, draft, revision, options))
 
     def generate(self, prompts: _Prompt | Sequence[_Prompt], params: _Params = None) -> list[Completion]:
         """Continue each prompt: a string, a list of token ids or a `Prompt`.
@@ -131,13 +138,15 @@ class LLM:
         self, prompt: _Prompt | Sequence[Message], params: SamplingParams | None = None
     ) -> Generator[Delta, None, None]:
         """Yield the answer to one prompt or conversation as it grows. Closing or dropping the stream cancels it."""
-        encode = self._encode_chat if shapes.is_conversation(prompt) else self._unpad
-        requests = self._requests("prompt", [prompt], params, encode)
+        return self._stream("the prompt", prompt, params)
 
-        def deltas() -> Generator[Delta, None, None]:  # it holds `self`, which must outlive the stream
-            yield from waiting.stream(self._engine, requests)
-
-        return deltas()
+    def conversation(
+        self, *, system: str | None = None, chat_template_kwargs: Mapping[str, Any] | None = None
+    ) -> Conversation:
+        """Start a conversation that keeps its exact tokens. The arguments apply to its `chat` turns."""
+        return Conversation(
+            self._language, functools.partial(self._stream, "the conversation"), system, chat_template_kwargs
+        )
 
     def score(
         self,
@@ -155,7 +164,7 @@ class LLM:
         endings = [None] * len(batch) if continuations is None else shapes.as_batch("continuations", continuations)
         if len(endings) != len(batch):
             raise ArgumentError(f"there are {len(batch)} prompts but {len(endings)} continuations")
-        tokenizer, requests = self._setup.target.tokenizer, []
+        tokenizer, requests = self._language.tokenizer, []
         for index, (prompt, ending) in enumerate(zip(batch, endings, strict=True)):
             with checks.naming(f"prompt {index}"):
                 context = self._unpad(prompt)
@@ -169,14 +178,14 @@ class LLM:
         if not isinstance(text, str):
             raise ArgumentError(f"text must be a string, not {checks.describe(text)}")
         add_special_tokens = checks.flag("add_special_tokens", add_special_tokens)
-        return self._setup.target.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return self._language.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         """The text of these ids."""
         ids = checks.integers("token_ids", token_ids)
         self._intake.check_ids(ids)
         skip_special_tokens = checks.flag("skip_special_tokens", skip_special_tokens)
-        return self._setup.target.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+        return self._language.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
 
     @property
     def fingerprint(self) -> str:
@@ -184,12 +193,41 @@ class LLM:
 
         The first use reads every weight.
         """
-        if self._fingerprint is None:
-            setup, backend = self._setup, self._engine.call(lambda engine: engine.runner.backend)
-            settings = (NUMERICS_VERSION, backend.name, setup.options.quantize, setup.options.kv_dtype)
-            described = repr((settings, setup.context_length)).encode()
-            self._fingerprint = hashlib.sha256(described + setup.target.digest(backend)).hexdigest()[:32]
-        return self._fingerprint
+        setup = self._setup
+
+        def compute(engine: Engine) -> str:  # on the engine's thread, where the weights cannot change meanwhile
+            if self._fingerprint is None:
+                backend = engine.runner.backend
+                settings = (NUMERICS_VERSION, backend.name, setup.options.quantize, setup.options.kv_dtype)
+                parts = (
+                    repr((settings, setup.context_length)).encode(),
+                    self._language.digest(),
+                    setup.target.digest(backend),
+                )
+                self._fingerprint = hashlib.sha256(b"".join(parts)).hexdigest()[:32]
+            return self._fingerprint
+
+        return self._fingerprint or self._engine.call(compute)
+
+    def load_weights(self, named_tensors: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        """Replace some or all of the model's weights in place, for instance with `model.state_dict()` after training.
+
+        The names are transformers', and the values are torch tensors or NumPy arrays. Requests under way finish on the
+        old weights first. The caches are cleared, and the fingerprint follows the new values. If a name, shape or type
+        is wrong, nothing is replaced.
+        """
+        try:
+            pairs = dict(named_tensors)
+        except (TypeError, ValueError):
+            raise ArgumentError("named_tensors must be a dict, or pairs of a name and a tensor") from None
+        network, tensors = self._setup.target, {str(name): in_memory(name, value) for name, value in pairs.items()}
+
+        def replace(engine: Engine) -> None:
+            network.update(tensors, engine.runner.backend)
+            engine.weights_changed()
+            self._fingerprint = None
+
+        self._engine.call(replace, when_idle=True)
 
     def close(self) -> None:
         """Stop the threads and free the memory. Requests still under way end with an error."""
@@ -202,7 +240,8 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self, setup: Setup) -> None:
+    def _start(self, setup: Setup, language: Language) -> None:
+        self._language = language
         engine = setup.build_engine()
         self._open_setup = setup
         self._intake = Intake(setup, engine.runner.capacity)
@@ -213,7 +252,7 @@ class LLM:
     def _variant(self, **changes: Any) -> "LLM":
         """Another `LLM` on the same weights, with empty caches and other options or drafts."""
         variant = object.__new__(LLM)
-        variant._start(self._setup.varied(**changes))
+        variant._start(self._setup.varied(**changes), self._language)
         return variant
 
     @property
@@ -223,12 +262,10 @@ class LLM:
         return self._open_setup
 
     def _unpad(self, prompt: Any) -> shapes.Unpadded:
-        return shapes.unpad(prompt, self._setup.target.tokenizer)
+        return shapes.encode(prompt, self._language.tokenizer)
 
     def _encode_chat(self, messages: Any, **options: Any) -> shapes.Unpadded:
-        model = self._setup.target
-        text = model.chat_templates.render(messages, **options)
-        return self._unpad(model.tokenizer.encode(text, add_special_tokens=False))  # the template has written them
+        return self._unpad(self._language.encode_chat(messages, **options))
 
     def _requests(
         self, noun: str, batch: list[Any], params: _Params, encode: Callable[[Any], shapes.Unpadded]
@@ -236,8 +273,19 @@ class LLM:
         requests = []
         for index, each in enumerate(shapes.params_for_each(params, len(batch))):
             with checks.naming(f"{noun} {index}"):
-                requests += self._intake.generation(encode(batch[index]), each)
+                requests += self._intake.generation(encode(batch[index]), each, self._language)
         return requests
+
+    def _stream(self, subject: str, prompt: Any, params: SamplingParams | None) -> Generator[Delta, None, None]:
+        (params,) = shapes.params_for_each(params, 1)
+        with checks.naming(subject):
+            encoded = self._encode_chat(prompt) if shapes.is_conversation(prompt) else self._unpad(prompt)
+            requests = self._intake.generation(encoded, params, self._language)
+
+        def deltas() -> Generator[Delta, None, None]:  # it holds `self`, which must outlive the stream
+            yield from waiting.stream(self._engine, requests)
+
+        return deltas()
 
     def _complete(
         self, noun: str, batch: list[Any], params: _Params, encode: Callable[[Any], shapes.Unpadded]

@@ -35,6 +35,10 @@ def default_num_threads() -> int:
     return min(limits)
 
 
+def format_bytes(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
 def _words(name: str) -> list[str]:
     try:
         return (_CGROUP / name).read_text().split()

@@ -5,6 +5,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from safetensors.torch import load_file
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from sametoken import LLM, SametokenError, SamplingParams, machine
 from tests.support.checkpoints import edit_json, edit_tensors
@@ -130,3 +134,62 @@ def test_a_cached_model_works_offline(smol):
     command = [sys.executable, "-m", "sametoken", "generate", SMOL, "Hello", "--raw", "--max-tokens", "5"]
     result = subprocess.run(command, env={**os.environ, "HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
     assert result.stdout == smol.generate("Hello", SamplingParams(max_tokens=5))[0].text + "\n"
+
+
+def to_bin(folder, **options):
+    tensors = load_file(folder / "model.safetensors")
+    torch.save(tensors, folder / "pytorch_model.bin", **options)
+    (folder / "model.safetensors").unlink()
+    return tensors
+
+
+@pytest.mark.parametrize("stray", ["adapter_model.safetensors", "model.safetensors.index.json", "model.safetensors"])
+@pytest.mark.parametrize("zipped", [True, False])
+def test_bin_weights_load_beside_a_stray_file_named_like_safetensors(checkpoint, folder, stray, zipped):
+    to_bin(folder, _use_new_zipfile_serialization=zipped)
+    (folder / stray).write_text("left over")
+    assert identity(folder) == identity(checkpoint("llama"))
+
+
+def test_sharded_bin_weights_load(checkpoint, folder):
+    tensors = to_bin(folder)
+    (folder / "pytorch_model.bin").unlink()
+    shards = {name: f"part-{index % 2}.bin" for index, name in enumerate(tensors)}
+    for shard in set(shards.values()):
+        torch.save({name: tensors[name] for name in tensors if shards[name] == shard}, folder / shard)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shards}))
+    assert identity(folder) == identity(checkpoint("llama"))
+
+
+def test_code_in_a_bin_file_is_never_run(folder, tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({**to_bin(folder), "extra": MakesAFolder()}, folder / "pytorch_model.bin")
+    with pytest.raises(SametokenError, match="holds code"):
+        LLM(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_bin_file_that_is_cut_or_has_no_torch_to_read_it_is_named(folder, monkeypatch):
+    to_bin(folder)
+    os.truncate(folder / "pytorch_model.bin", 5000)
+    with pytest.raises(SametokenError, match=r"pytorch_model\.bin is"):
+        LLM(folder)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(SametokenError, match="`hf` extra"):
+        LLM(folder)
+
+
+def test_a_tokenizer_of_vocab_and_merges_alone_tokenises_as_in_transformers(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("opt"), tmp_path / "model")
+    Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
+    (folder / "tokenizer.json").unlink()
+    end = {"__type": "AddedToken", "content": "</s>", "normalized": True}
+    settings = {"add_bos_token": True, "bos_token": end, "eos_token": end, "unk_token": end}  # as OPT's are
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    text = "the other 안녕</s> one"
+    with LLM(folder) as llm:
+        assert llm.tokenize(text) == AutoTokenizer.from_pretrained(folder)(text)["input_ids"]
+        assert llm.detokenize(llm.tokenize(text)) == "</s>" + text

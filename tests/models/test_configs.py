@@ -1,8 +1,10 @@
+import shutil
+
 import pytest
 
 from sametoken import LLM, SametokenError
 from tests.support.checkpoints import LLAMA3_ROPE, edit_json
-from tests.support.engines import random_prompt
+from tests.support.engines import exactly, random_prompt
 
 
 def logprobs(folder, **changes):
@@ -25,7 +27,9 @@ def test_all_three_spellings_of_rope_scaling_give_equal_logits(folder):
     [
         ({"rope_scaling": {"type": "spiral"}}, "rope type 'spiral' is not supported"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'.*depend on the sequence's length"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope'.*depend on the sequence's length"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "short_factor must be a list of 6 numbers"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30}, "final_logit_softcapping is not supported"),
+        ({"model_type": "qwen2", "layer_types": ["linear_attention"] * 2}, "layer_types must give"),
         ({"rope_scaling": {"type": "llama3", **LLAMA3_ROPE, "factor": 0}}, "rotary frequencies outside"),
         ({"model_type": "t5"}, "model type 't5' is not supported. These are: .*llama"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification is not supported"),
@@ -43,3 +47,32 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(folder, changes, me
     edit_json(folder / "config.json", **changes)
     with pytest.raises(SametokenError, match=message):
         LLM(folder)
+
+
+@pytest.mark.parametrize(
+    ("variant", "older"),
+    [
+        ("gpt-neox", {"rotary_pct": 0.25, "rotary_emb_base": 10000}),
+        (
+            "gemma3",
+            {
+                "rope_theta": 1e5,
+                "rope_local_base_freq": 1000,
+                "rope_scaling": {"rope_type": "linear", "factor": 8},
+                "sliding_window_pattern": 2,
+                "layer_types": None,
+            },
+        ),
+        ("qwen2", {"rope_theta": 10000, "layer_types": None}),
+    ],
+)
+def test_the_keys_of_older_configs_mean_the_same(checkpoint, tmp_path, variant, older):
+    with LLM(checkpoint(variant)) as llm:
+        expected = llm.score(random_prompt(90))[0].logprobs
+    assert logprobs(shutil.copytree(checkpoint(variant), tmp_path / "model"), **older) == expected
+
+
+def test_longrope_ends_the_context_where_its_angles_would_change(checkpoint):
+    with LLM(checkpoint("phi3-longrope")) as llm:
+        (completion,) = llm.generate(random_prompt(250), exactly(20))
+    assert (len(completion.token_ids), completion.finish_reason) == (6, "length")

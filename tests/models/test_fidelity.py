@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from sametoken import LLM, Prompt
 from tests.support.checkpoints import VARIANTS, VOCAB_SIZE
@@ -11,7 +12,7 @@ from tests.support.oracle import assert_agrees, load_oracle, oracle_logprobs
 TEXTS = [
     "The lighthouse keeper opened the logbook and wrote:",
     "def fibonacci(n):\n",
-    "A list of things to pack for a week in the mountains, in order of weight. " * 12,
+    "A list of things to pack for a week in the mountains, in order of weight. " * 16,
 ]
 
 
@@ -32,10 +33,20 @@ def test_generation_continues_from_the_last_given_position(checkpoint, variant, 
     assert_agrees(load_oracle(checkpoint(variant)), completion, 1e-4, positions)
 
 
-@pytest.mark.parametrize(("model", "tolerance"), [(SMOL, 1e-3), ("openai-community/gpt2", 1e-3)])
+@pytest.mark.parametrize(
+    ("model", "tolerance"),
+    [
+        (SMOL, 1e-3),
+        ("openai-community/gpt2", 1e-3),
+        ("distilbert/distilgpt2", 1e-3),
+        ("EleutherAI/gpt-neo-125m", 1e-3),
+        ("EleutherAI/pythia-160m", 5e-3),  # transformers itself is 1e-3 from float64 there
+    ],
+)
 def test_a_real_model_agrees(model, tolerance):
     with LLM(model) as llm:
         completions = llm.generate(TEXTS, exactly(48))
+    assert [c.prompt_token_ids for c in completions] == AutoTokenizer.from_pretrained(model)(TEXTS)["input_ids"]
     oracle = load_oracle(model)
     for completion in completions:
         assert_agrees(oracle, completion, tolerance)

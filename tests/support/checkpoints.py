@@ -25,6 +25,15 @@ _LLAMA = {
 }
 _GPT2 = {"n_embd": 80, "n_layer": 2, "n_head": 2}
 LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+_OPT = {"hidden_size": 48, "ffn_dim": 100, "num_hidden_layers": 2, "num_attention_heads": 3}
+_NEOX = {"hidden_size": 72, "intermediate_size": 100, "num_hidden_layers": 2, "num_attention_heads": 3}
+
+
+def _rope(kind, base=1000.0, **settings):
+    return {"rope_type": kind, "rope_theta": base, **settings}
+
+
+_YARN = _rope("yarn", factor=4.0, original_max_position_embeddings=64)
 
 # name -> the model type, the stored type and the config
 VARIANTS = {
@@ -46,6 +55,65 @@ VARIANTS = {
         "float16",
         {**_GPT2, "activation_function": "gelu", "n_inner": 99, "scale_attn_by_inverse_layer_idx": True},
     ),
+    "llama-linear": ("llama", "bfloat16", {**_LLAMA, "rope_parameters": _rope("linear", factor=3.0)}),
+    "llama-yarn": ("llama", "bfloat16", {**_LLAMA, "head_dim": 32, "rope_parameters": _YARN}),
+    "qwen2": ("qwen2", "bfloat16", {**_LLAMA, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+    "qwen3": ("qwen3", "bfloat16", {**_LLAMA, "head_dim": 20, "tie_word_embeddings": True}),
+    "qwen3-yarn": (
+        "qwen3",
+        "float32",
+        {
+            **_LLAMA,
+            "head_dim": 32,
+            "rope_parameters": {**_YARN, "truncate": False, "beta_fast": 4, "attention_factor": 1.3},
+        },
+    ),
+    "phi3": ("phi3", "bfloat16", {**_LLAMA, "sliding_window": 20, "pad_token_id": None}),
+    "phi3-longrope": (
+        "phi3",
+        "bfloat16",
+        {
+            **_LLAMA,
+            "pad_token_id": None,
+            "max_position_embeddings": 4096,
+            "original_max_position_embeddings": 256,
+            "rope_parameters": _rope(
+                "longrope", partial_rotary_factor=0.5, short_factor=[1.0, 1.2, 2.0], long_factor=[3.0, 5.0, 9.0]
+            ),
+        },
+    ),
+    "gemma3": (
+        "gemma3_text",
+        "bfloat16",
+        {
+            **_LLAMA,
+            "head_dim": 16,
+            "query_pre_attn_scalar": 9,
+            "sliding_window": 7,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_parameters": {
+                "sliding_attention": _rope("default"),
+                "full_attention": _rope("linear", 1e5, factor=8.0),
+            },
+        },
+    ),
+    "opt": ("opt", "float16", _OPT),
+    "opt-350m": ("opt", "float16", {**_OPT, "word_embed_proj_dim": 24, "do_layer_norm_before": False}),
+    "opt-unbiased": ("opt", "float32", {**_OPT, "enable_bias": False, "_remove_final_layer_norm": True}),
+    "gpt-neo": (
+        "gpt_neo",
+        "float32",
+        {
+            "hidden_size": 48,
+            "num_heads": 4,
+            "num_layers": 2,
+            "attention_types": [[["global", "local"], 1]],
+            "window_size": 9,
+        },
+    ),
+    "gptj": ("gptj", "float16", {**_GPT2, "rotary_dim": 12}),
+    "gpt-neox": ("gpt_neox", "float16", _NEOX),
+    "gpt-neox-sequential": ("gpt_neox", "float32", {**_NEOX, "use_parallel_residual": False, "attention_bias": False}),
 }
 
 
@@ -60,8 +128,9 @@ def build_model(variant, *, seed=0, noise=0.0, **overrides):
         values = random.randint(-(2**20), 2**20, parameter.shape) / 2**22
         values += noise * random.randint(-(2**20), 2**20, parameter.shape) / 2**22
         is_gain = parameter.ndim == 1 and name.endswith("weight")
-        parameter.data.copy_(torch.from_numpy(values + is_gain))
-    return model.to(getattr(torch, dtype)).eval()
+        # Not `model.to(dtype)`, which would round the rotary frequencies too.
+        parameter.data = torch.from_numpy(values + is_gain).float().to(getattr(torch, dtype))
+    return model.eval()
 
 
 def write_checkpoint(folder, variant, *, shard_size="1GB", **options):

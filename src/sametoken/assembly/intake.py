@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterable
+from dataclasses import replace
 
 from .. import checks
 from ..backends.interface import PAGE_SIZE, Capacity
@@ -9,6 +10,7 @@ from ..engine.request import Order, Request
 from ..errors import ArgumentError
 from ..request import SamplingParams
 from ..text.output import OutputText
+from .language import Language
 from .prompts import Unpadded
 from .setup import Setup
 
@@ -17,37 +19,36 @@ _SEED_BITS = 53  # a drawn seed survives JSON
 
 class Intake:
     def __init__(self, setup: Setup, capacity: Capacity) -> None:
-        self._tokenizer = setup.target.tokenizer
-        self._end_ids = setup.target.end_ids
         self._vocab_size = setup.target.architecture.vocab_size
         self._num_positions = setup.num_positions
         self._context_length = setup.context_length
         self._cache_tokens = capacity.num_pages * PAGE_SIZE
 
-    def generation(self, prompt: Unpadded, params: SamplingParams) -> list[Request]:
+    def generation(self, prompt: Unpadded, params: SamplingParams, language: Language) -> list[Request]:
         """One request for each of the `n` completions."""
+        # Special tokens are left out of the text, so a stop string that is one has to stop by id.
+        special = (language.tokenizer.special_ids.get(stop, self._vocab_size) for stop in params.stop)
+        stop_ids = {token for token in special if token < self._vocab_size}
+        order = self.order(prompt, params, stop_ids if params.ignore_eos else stop_ids | language.end_ids)
+        return [
+            Request(replace(order, choice_number=number), OutputText(language.tokenizer, prompt.token_ids, params.stop))
+            for number in range(params.n)
+        ]
+
+    def order(self, prompt: Unpadded, params: SamplingParams, more_stop_ids: Iterable[int] = ()) -> Order:
         self._check_prompt(prompt)
         self.check_ids(params.stop_token_ids, "in stop_token_ids, the id")
         self.check_ids(params.logit_bias or (), "in logit_bias, the id")
         max_new_tokens = self._max_new_tokens(prompt, params)
         self._check_cache(len(prompt.token_ids), max_new_tokens)
-        # Special tokens are left out of the text, so a stop string that is one has to stop by id.
-        special = (self._tokenizer.special_ids.get(stop, self._vocab_size) for stop in params.stop)
-        stop_ids = {*params.stop_token_ids, *(token for token in special if token < self._vocab_size)}
-        seed = secrets.randbits(_SEED_BITS) if params.seed is None else params.seed
-        orders = (
-            Order(
-                token_ids=prompt.token_ids,
-                positions=prompt.positions,
-                params=params,
-                max_new_tokens=max_new_tokens,
-                seed=seed,
-                choice_number=number,
-                stop_ids=frozenset(stop_ids if params.ignore_eos else stop_ids | self._end_ids),
-            )
-            for number in range(params.n)
+        return Order(
+            token_ids=prompt.token_ids,
+            positions=prompt.positions,
+            params=params,
+            max_new_tokens=max_new_tokens,
+            seed=secrets.randbits(_SEED_BITS) if params.seed is None else params.seed,
+            stop_ids=frozenset((*params.stop_token_ids, *more_stop_ids)),
         )
-        return [Request(order, OutputText(self._tokenizer, prompt.token_ids, params.stop)) for order in orders]
 
     def scoring(self, prompt: Unpadded, continuation: list[int] | None, params: SamplingParams) -> Request:
         num_scored = len(prompt.token_ids) - 1 if continuation is None else len(continuation)
@@ -63,7 +64,7 @@ class Intake:
             max_new_tokens=0,
             num_scored=num_scored,
         )
-        return Request(order, None)
+        return Request(order)
 
     def check_ids(self, token_ids: Iterable[int], what: str = "the token id") -> None:
         checks.within(what, token_ids, self._vocab_size, "the model has ids")

@@ -38,13 +38,17 @@ def params_for_each(params: Any, count: int) -> Sequence[SamplingParams]:
     return params
 
 
-def unpad(prompt: Any, tokenizer: Tokenizer) -> Unpadded:
+def encode(prompt: Any, tokenizer: Tokenizer) -> Unpadded:
     if is_conversation(prompt):
         raise ArgumentError("it is a list of messages, which only `chat` and `stream` take")
     if isinstance(prompt, str):
         prompt = tokenizer.encode(prompt) if prompt else []
     if not isinstance(prompt, Prompt):
         prompt = Prompt(checks.items("a prompt that is not a string", prompt))
+    return unpad(prompt)
+
+
+def unpad(prompt: Prompt) -> Unpadded:
     token_ids = checks.integers("token_ids", prompt.token_ids)
     if not token_ids:
         raise ArgumentError("it is empty")
@@ -70,4 +74,4 @@ def continuation_ids(prompt: Any, context: Unpadded, continuation: Any, tokenize
         joined = tokenizer.encode(prompt + continuation)
         if joined[: len(context.token_ids)] == context.token_ids:
             return joined[len(context.token_ids) :]
-    return tokenizer.encode(continuation, add_special_tokens=False)
+    return tokenizer.encode_continuation(continuation)

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Choice(NamedTuple):
     history: Sequence[int] = ()  # for penalties: the prompt, then `output_index` tokens of output
     bias: Mapping[int, float] | None = None  # -inf forbids a token
     scored_token: int | None = None  # report this token's log-probability in place of the chosen one's
+    adjusted: NDArray[Any] | None = None  # choose from these scores; raw log-probabilities still come from the row
 
 
 class Pick(NamedTuple):

@@ -44,6 +44,7 @@ class Rotary:
     """Turns each head's first `len(frequencies)` pairs (i, i + len(frequencies)) by position times frequency."""
 
     frequencies: tuple[float, ...]
+    scale: float = 1.0  # of the turned pairs
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class Heads:
     num_queries: int
     num_kv: int
     width: int
+
+    @property
+    def qkv_widths(self) -> tuple[int, int, int]:
+        return self.num_queries * self.width, self.num_kv * self.width, self.num_kv * self.width
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,8 @@ class Ops(Protocol):
 
     def add(self, a: Tensor, b: Tensor) -> Tensor: ...
 
+    def scale(self, x: Tensor, factor: float) -> Tensor: ...
+
     def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]: ...
 
     def rotate(self, x: Tensor, head_width: int, rotary: Rotary) -> Tensor: ...
@@ -105,10 +112,16 @@ class Ops(Protocol):
 class Backend(Protocol):
     name: str
 
-    def load_matrix(self, parts: Sequence[NDArray[Any]]) -> Matrix:
-        """Copy [outputs, inputs] arrays into one matrix, stacked along the outputs."""
+    def load_matrix(self, parts: Sequence[NDArray[Any]], replacing: Matrix | None = None) -> Matrix:
+        """Copy [outputs, inputs] arrays into one matrix, stacked along the outputs.
 
-    def load_vector(self, values: NDArray[Any]) -> Vector: ...
+        It may take the memory of the matrix that it replaces, which has the same shape.
+        """
+
+    def load_vector(self, values: NDArray[Any], replacing: Vector | None = None) -> Vector: ...
+
+    def read_weight(self, weight: Matrix | Vector) -> NDArray[Any]:
+        """A copy of the values that were loaded."""
 
     def digest(self, weight: Matrix | Vector) -> bytes:
         """A hash of a weight's contents that is the same on every machine."""
@@ -119,6 +132,9 @@ class Backend(Protocol):
         self, forward: Callable[[Ops], Tensor], num_layers: int, heads: Heads, capacity: Capacity
     ) -> Callable[[Sequence[Span]], Logits]:
         """Give a forward pass a cache of its own. The logits that it returns are valid until its next call."""
+
+    def read_logits(self, logits: Logits, row: int) -> NDArray[Any]:
+        """A float32 copy of one row."""
 
     def choose(self, logits: Logits, choices: Sequence[Choice]) -> list[Pick]: ...
 

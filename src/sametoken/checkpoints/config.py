@@ -51,6 +51,12 @@ class Config:
     def section(self, key: str) -> "Config":
         return Config(self._typed(key, {}, (dict,), "an object"), f"{self.source}: {key}")
 
+    def with_defaults(self, **defaults: Any) -> "Config":
+        return Config({**defaults, **self.values}, self.source)
+
+    def overridden(self, **values: Any) -> "Config":
+        return Config({**self.values, **values}, self.source)
+
     def refuse(self, reason: str) -> NoReturn:
         raise ModelError(f"{self.source}: {reason}")
 

@@ -1,30 +1,27 @@
-"""Downloads from the Hugging Face hub."""
+"""The Hugging Face hub and its local cache. Its library is slow to import, and a folder needs none of it."""
 
-import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import ModelError
 
 
-def fetch(repo_id: str, revision: str | None, names: Sequence[str], suffices: Callable[[Path], bool]) -> Path:
-    """The cache folder that holds those of the named files that the repository has.
+def find_cached(repo_id: str, revision: str | None, names: Sequence[str]) -> Path | None:
+    """The cache's folder for the model, if the named files that it has are there. The hub is not asked."""
+    from huggingface_hub import snapshot_download
 
-    A cached copy is used without asking the hub, so a model neither changes between runs nor needs the network.
-    """
-    from huggingface_hub import errors, snapshot_download  # slow to import, and not needed for a folder
-
-    def download(*, local_files_only: bool) -> Path:
-        patterns = list(names)
-        return Path(
-            snapshot_download(repo_id, revision=revision, allow_patterns=patterns, local_files_only=local_files_only)
-        )
-
-    with contextlib.suppress(OSError, ValueError):
-        if suffices(folder := download(local_files_only=True)):
-            return folder
     try:
-        return download(local_files_only=False)
+        return Path(snapshot_download(repo_id, revision=revision, allow_patterns=list(names), local_files_only=True))
+    except (OSError, ValueError):
+        return None
+
+
+def download(repo_id: str, revision: str | None, names: Sequence[str]) -> Path:
+    """Fetch those of the named files that the repository has, with a progress bar, and return their folder."""
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(repo_id, revision=revision, allow_patterns=list(names)))
     except errors.HFValidationError:
         reason = "there is no such folder, and it is not a hub id like 'owner/name'"
     except errors.GatedRepoError:

@@ -1,6 +1,7 @@
 """Named tensors, read one at a time."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -32,6 +33,24 @@ class StoredTensor:
 Tensors: TypeAlias = Mapping[str, StoredTensor]
 
 
+def in_memory(name: str, tensor: Any) -> StoredTensor:
+    """A NumPy array or a torch tensor, on any device. It is read, and copied to the host, only when it is needed."""
+    if isinstance(tensor, np.ndarray):
+        return StoredTensor(tensor.shape, tensor.dtype.name, lambda: tensor)
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(tensor, torch.Tensor):
+        raise ModelError(f"{name} must be a NumPy array or a torch tensor, not {type(tensor).__name__}")
+    if tensor.is_meta or tensor.layout != torch.strided or hasattr(tensor, "device_mesh"):
+        raise ModelError(f"{name} is not whole in memory: it is offloaded, sparse or sharded")
+    type_name = str(tensor.dtype).removeprefix("torch.")
+
+    def read() -> NDArray[Any]:
+        data = tensor.detach().cpu().contiguous().view(torch.uint8).numpy()
+        return np.asarray(data).view(FLOAT_TYPES[type_name])
+
+    return StoredTensor(tuple(tensor.shape), type_name, read)
+
+
 def open_safetensors(paths: Iterable[Path]) -> Tensors:
     """Reads the headers alone, which also finds a file that is cut short."""
     tensors = {}
@@ -40,7 +59,7 @@ def open_safetensors(paths: Iterable[Path]) -> Tensors:
             # The pages of a mapped file would count against the process on top of the packed weights.
             file = safe_open(path, "numpy", backend="pread")
         except (OSError, SafetensorError) as error:
-            raise _damaged(path, error) from None
+            raise damaged(path, error) from None
         for name in file.keys():  # noqa: SIM118 (not a dict)
             header = file.get_slice(name)
             type_name = str(_DTYPES.get(header.get_dtype(), header.get_dtype()))
@@ -52,8 +71,8 @@ def _read(file: Any, path: Path, name: str) -> NDArray[Any]:
     try:
         return np.asarray(file.get_tensor(name))
     except (OSError, SafetensorError) as error:
-        raise _damaged(path, error) from None
+        raise damaged(path, error) from None
 
 
-def _damaged(path: Path, error: Exception) -> ModelError:
+def damaged(path: Path, error: Exception) -> ModelError:
     return ModelError(f"{path} is missing, truncated or damaged ({error}). Delete it and fetch it again")

@@ -6,8 +6,7 @@ import sys
 import typer
 
 from ..errors import SametokenError
-from .generate import generate
-from .verify import verify
+from . import chat, generate, verify
 
 app = typer.Typer(
     help="Batched speculative decoding that never changes a token.",
@@ -16,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # the boxed layout cuts long flag names short
 )
-for command in (generate, verify):
+for command in (generate.generate, chat.chat, verify.verify):
     app.command(no_args_is_help=True)(command)
 
 

@@ -23,7 +23,7 @@ def read_prompts(arguments: list[str]) -> list[str]:
 
 def encode_prompts(llm: LLM, prompts: list[str], *, raw: bool) -> list[list[int]]:
     """Each as a user's message, if the model has a chat template."""
-    as_chat = not raw and "default" in llm._setup.target.chat_templates.sources
+    as_chat = not raw and "default" in llm._language.templates.sources
     encoded = []
     for index, prompt in enumerate(prompts):
         with checks.naming(f"prompt {index}"):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from ..backends.choice import Choice
 from ..backends.interface import Logits, Span
 from ..runtime.runner import Runner, span_of
 from ..speculation.drafter import Drafters
@@ -60,6 +61,11 @@ class Engine:
         self.runner.pool.forget_prefixes()
         self.drafters.clear()
 
+    def weights_changed(self) -> None:
+        """Call it while there is no work."""
+        self.runner.prepare()
+        self.clear_caches()
+
     def step(self) -> None:
         batch = [_Work(request, count) for request, count in self.scheduler.schedule().items()]
         self._draft(batch)
@@ -116,10 +122,7 @@ class Engine:
         active = [work for work in batch if work.logit_rows and not work.request.finish_reason]
         depth = 0
         while active:
-            choices = [
-                work.request.sequence.sampler.choice(work.logit_rows[depth], work.request.sequence.token_ids)
-                for work in active
-            ]
+            choices = [self._choice(work.request, logits, work.logit_rows[depth]) for work in active]
             agreed = []
             for work, pick in zip(active, self.runner.backend.choose(logits, choices), strict=True):
                 work.request.add_token(pick)
@@ -129,3 +132,9 @@ class Engine:
                         work.request.table.num_computed += 1
                         agreed.append(work)
             active, depth = agreed, depth + 1
+
+    def _choice(self, request: Request, logits: Logits, row: int) -> Choice:
+        choice = request.sequence.sampler.choice(row, request.sequence.token_ids)
+        if request.rules:
+            return choice._replace(adjusted=request.rules.adjust(self.runner.backend.read_logits(logits, row)))
+        return choice

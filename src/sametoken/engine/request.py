@@ -10,6 +10,7 @@ from ..request import SamplingParams
 from ..results import Completion, FinishReason, Score, Stats
 from ..runtime.pages import PageTable
 from ..runtime.sequence import TokenSequence
+from ..sampling.rules import Rules
 from ..sampling.sampler import Sampler
 from ..text.output import OutputText
 
@@ -31,8 +32,9 @@ class Order:
 class Request:
     """Only the engine's thread touches one between submission and its end."""
 
-    def __init__(self, order: Order, text: OutputText | None) -> None:
+    def __init__(self, order: Order, text: OutputText | None = None, rules: Rules | None = None) -> None:
         self.order = order
+        self.rules = rules
         self.text = text
         sampler = Sampler(order.params, order.token_ids, order.seed, order.choice_number, order.stop_ids)
         self.sequence = TokenSequence(order.token_ids, order.positions, sampler)
@@ -80,8 +82,12 @@ class Request:
             self._first_token_time = time.perf_counter()
         self.picks.append(pick)
         self.sequence.token_ids.append(pick.token_id)
-        may_stop = len(self.picks) >= self.order.params.min_tokens
-        if pick.token_id in self.order.stop_ids or (self.text and self.text.add(pick.token_id, may_stop=may_stop)):
+        is_last = bool(self.rules and self.rules.commit(pick.token_id))
+        if pick.token_id in self.order.stop_ids:
+            is_last = True
+        elif self.text:
+            is_last |= self.text.add(pick.token_id, may_stop=len(self.picks) >= self.order.params.min_tokens)
+        if is_last:
             self.finish("stop")
         elif not self.num_tokens_left:
             self.finish("length")

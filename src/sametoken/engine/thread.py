@@ -35,11 +35,13 @@ class EngineThread:
         """It takes no lock, so the garbage collector may call it, on any thread."""
         self._inbox.put(lambda: self._engine.abort(requests, "the request was cancelled"))
 
-    def call(self, function: Callable[[Engine], T]) -> T:
-        """Run a function between two steps and wait for its result."""
+    def call(self, function: Callable[[Engine], T], *, when_idle: bool = False) -> T:
+        """Run a function between two steps, or once all earlier requests have ended, and wait for its result."""
         result: Future[T] = Future()
 
         def run() -> None:
+            while when_idle and self._engine.has_work:
+                self._step()
             try:
                 result.set_result(function(self._engine))
             except Exception as error:

@@ -1,6 +1,7 @@
 """What sets one decoder apart from another: its shape, and what its weights are called."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from ..backends.interface import Activation, Heads, Rotary
 from ..checkpoints.config import Config
@@ -38,17 +39,32 @@ class Names:
     attention_norm: str
     qkv: tuple[str, ...]
     attention_out: str
-    mlp_norm: str
+    mlp_norm: str | None  # None: the MLP reads the attention's norm
     mlp_in: tuple[str, ...]  # in a gated MLP, the gate first
     mlp_out: str
-    final_norm: str
+    final_norm: str | None
     head: str = "lm_head"
-    transposed: bool = False  # the layers' matrices are stored as [inputs, outputs]
+    # Modules that few families have
+    head_norms: tuple[str, str] | None = None  # on each head of the queries, and of the keys
+    output_norms: tuple[str, str] | None = None  # on the attention's output, and on the MLP's
+    projections: tuple[str, str] | None = None  # from the embedding's width to the model's, and back
+
+
+@dataclass(frozen=True, kw_only=True)
+class Storage:
+    """Quirks of how weights are stored. Loading undoes them, so the decoder never sees one."""
+
+    transposed: bool = False  # the layers' matrices are [inputs, outputs]
+    qkv_by_head: bool = False  # each head's query, key and value are adjacent
+    adjacent_rotary_pairs: bool = False  # a rotary pair is (2i, 2i + 1)
+    num_unused_positions: int = 0  # at the start of the position table
+    norm_weights_less_one: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     names: Names
+    storage: Storage = Storage()
     vocab_size: int
     num_positions: int
     width: int
@@ -62,7 +78,12 @@ class Architecture:
     qkv_bias: bool
     attention_out_bias: bool
     mlp_bias: bool
+    head_bias: bool = False
     tied: bool
+    embedding_width: int | None = None  # when it is not `width`
+    embedding_scale: float = 1.0
+    # The attention and the MLP run one after the other, each after its norm or each before it, or side by side.
+    block: Literal["norm first", "norm last", "parallel"] = "norm first"
 
 
 def read_activation(config: Config, key: str, default: str) -> Activation:
@@ -72,9 +93,14 @@ def read_activation(config: Config, key: str, default: str) -> Activation:
     return _ACTIVATIONS[name]
 
 
-def read_heads(config: Config, width: int, key: str) -> Heads:
-    """Heads that divide the model's width among them and share no keys."""
-    count = config.size(key)
-    if width % count:
-        config.refuse(f"{key} ({count}) does not divide the width ({width})")
-    return Heads(count, count, width // count)
+def read_window(config: Config, default: int | None) -> int | None:
+    """A missing `sliding_window` is the default one; a null is none."""
+    return None if config.values.get("sliding_window", default) is None else config.size("sliding_window", default)
+
+
+def read_sliding_layers(config: Config, default: list[bool]) -> list[bool]:
+    """Which layers have a window, from `layer_types` if it is there."""
+    kinds = config.items("layer_types")
+    if kinds and (len(kinds) != len(default) or any(k not in ("full_attention", "sliding_attention") for k in kinds)):
+        config.refuse("layer_types must give 'full_attention' or 'sliding_attention' for each layer")
+    return [kind == "sliding_attention" for kind in kinds] or default

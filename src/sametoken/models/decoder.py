@@ -10,38 +10,55 @@ from .architecture import Architecture
 class Layer:
     attention_norm: Norm
     qkv: Linear
+    query_norm: Norm | None
+    key_norm: Norm | None
     attention_out: Linear
+    attention_out_norm: Norm | None
     mlp_norm: Norm
     mlp_in: Linear
     mlp_out: Linear
+    mlp_out_norm: Norm | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Decoder:
     architecture: Architecture
     tokens: Matrix
+    project_in: Linear | None
     positions: Matrix | None
     layers: tuple[Layer, ...]
-    final_norm: Norm
+    final_norm: Norm | None
+    project_out: Linear | None
     head: Linear
 
     def forward(self, ops: Ops) -> Tensor:
         """The logits of the rows that asked for them."""
         x = ops.embed_tokens(self.tokens)
+        if self.architecture.embedding_scale != 1:
+            x = ops.scale(x, self.architecture.embedding_scale)
+        x = ops.linear(x, self.project_in) if self.project_in else x
         if self.positions is not None:
             x = ops.add(x, ops.embed_positions(self.positions))
-        for index, layer in enumerate(self.layers):
-            attended = self._attend(ops, ops.normalize(x, layer.attention_norm), index)
-            if index == len(self.layers) - 1:  # the other rows have left all that they owe in the cache
-                x, attended = ops.keep_logit_rows(x), ops.keep_logit_rows(attended)
-            x = ops.add(x, ops.linear(attended, layer.attention_out))
-            x = ops.add(x, self._mlp(ops, ops.normalize(x, layer.mlp_norm), layer))
-        return ops.linear(ops.normalize(x, self.final_norm), self.head)
+        for index in range(len(self.layers)):
+            x = self._block(ops, x, index)
+        x = _normalize(ops, x, self.final_norm)
+        return ops.linear(ops.linear(x, self.project_out) if self.project_out else x, self.head)
+
+    def _block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
+        layer, block = self.layers[index], self.architecture.block
+        attended = self._attend(ops, x if block == "norm last" else ops.normalize(x, layer.attention_norm), index)
+        if index == len(self.layers) - 1:  # the other rows have left all that they owe in the cache
+            x, attended = ops.keep_logit_rows(x), ops.keep_logit_rows(attended)
+        y = ops.add(x, _normalize(ops, ops.linear(attended, layer.attention_out), layer.attention_out_norm))
+        if block == "norm last":
+            y = ops.normalize(y, layer.attention_norm)
+            return ops.normalize(ops.add(y, self._mlp(ops, y, layer)), layer.mlp_norm)
+        return ops.add(y, self._mlp(ops, ops.normalize(x if block == "parallel" else y, layer.mlp_norm), layer))
 
     def _attend(self, ops: Ops, x: Tensor, index: int) -> Tensor:
-        heads, attention = self.architecture.heads, self.architecture.layers[index]
-        widths = [count * heads.width for count in (heads.num_queries, heads.num_kv, heads.num_kv)]
-        queries, keys, values = ops.split(ops.linear(x, self.layers[index].qkv), widths)
+        layer, heads, attention = self.layers[index], self.architecture.heads, self.architecture.layers[index]
+        queries, keys, values = ops.split(ops.linear(x, layer.qkv), heads.qkv_widths)
+        queries, keys = _normalize(ops, queries, layer.query_norm), _normalize(ops, keys, layer.key_norm)
         if attention.rotary is not None:
             queries = ops.rotate(queries, heads.width, attention.rotary)
             keys = ops.rotate(keys, heads.width, attention.rotary)
@@ -51,4 +68,9 @@ class Decoder:
         hidden, factor = ops.linear(x, layer.mlp_in), None
         if self.architecture.gated:
             hidden, factor = ops.split(hidden, [self.architecture.mlp_width] * 2)
-        return ops.linear(ops.activate(hidden, self.architecture.activation, factor), layer.mlp_out)
+        hidden = ops.activate(hidden, self.architecture.activation, factor)
+        return _normalize(ops, ops.linear(hidden, layer.mlp_out), layer.mlp_out_norm)
+
+
+def _normalize(ops: Ops, x: Tensor, norm: Norm | None) -> Tensor:
+    return ops.normalize(x, norm) if norm else x

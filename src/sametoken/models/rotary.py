@@ -11,49 +11,103 @@ from ..backends.interface import Rotary
 from ..checkpoints.config import Config
 
 _Frequencies = NDArray[np.float32]
+_DECIMAL = decimal.Context(prec=25)  # `pow` and `log` differ between maths libraries; these do not
 
 
-def read_rotary(config: Config, head_width: int, default_base: float = 10000.0) -> Rotary:
-    """Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
+def read_rotary(config: Config, head_width: int) -> tuple[Rotary, int]:
+    """The encoding and the number of positions, from `rope_parameters` or the older `rope_theta` and `rope_scaling`."""
+    num_positions = config.size("max_position_embeddings", 2048)
     settings = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    trained = config.size(
+        "original_max_position_embeddings", settings.size("original_max_position_embeddings", num_positions)
+    )
+    settings = settings.overridden(
+        rope_theta=settings.number("rope_theta", config.number("rope_theta", 10000.0)),
+        original_max_position_embeddings=trained,
+        stretch=num_positions / trained,
+    )
     kind = settings.text("rope_type", settings.text("type", "default"))
-    if kind in ("dynamic", "longrope", "su"):
+    if kind == "dynamic":
         settings.refuse(
-            f"the rope type {kind!r} is not supported: its angles depend on the sequence's length so far,"
+            "the rope type 'dynamic' is not supported: its angles depend on the sequence's length so far,"
             " so chunking and caching would change the output"
         )
     if kind not in _SCALINGS:
         settings.refuse(f"the rope type {kind!r} is not supported. These are: {', '.join(_SCALINGS)}")
-    base = settings.number("rope_theta", config.number("rope_theta", default_base))
-    if base < 1 or head_width % 2:
-        config.refuse(
-            f"rotary encoding needs an even head width and a rope_theta of 1 or more, not {head_width}, {base}"
-        )
-    exponents = np.arange(0, head_width, 2, dtype=np.float32) / head_width
-    frequencies = np.float32(1) / np.array([_power(base, exponent) for exponent in exponents.tolist()], np.float32)
+    share = settings.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
+    width, base = int(head_width * share), settings.number("rope_theta")
+    if not 0 < width <= head_width or width % 2:
+        config.refuse(f"rotary encoding must cover an even number of a head's {head_width} values, not {width}")
+    if base <= 1:
+        config.refuse(f"rope_theta must be above 1, not {base}")
     with np.errstate(all="ignore"):
-        frequencies = _SCALINGS[kind](frequencies, settings)
-    if not all(0 <= frequency <= 1 for frequency in frequencies):
-        settings.refuse("these settings give rotary frequencies outside 0 to 1")
-    return Rotary(tuple(frequencies.tolist()))
+        frequencies, scale = _SCALINGS[kind](plain_frequencies(base, width), settings)
+    if not all(0 <= frequency <= 2 for frequency in frequencies):
+        settings.refuse("these settings give rotary frequencies outside 0 to 2")
+    # LongRoPE changes every angle once a sequence outgrows the original context, so the context ends there.
+    return Rotary(tuple(frequencies.tolist()), scale), trained if kind == "longrope" else num_positions
 
 
-def _power(base: float, exponent: float) -> float:
-    """In decimal arithmetic, because `pow` differs between maths libraries."""
-    return float(decimal.Context(prec=25).power(decimal.Decimal(base), decimal.Decimal(exponent)))
+def plain_frequencies(base: float, width: int) -> _Frequencies:
+    exponents = np.arange(0, width, 2, dtype=np.float32) / width
+    powers = [float(_DECIMAL.power(decimal.Decimal(base), decimal.Decimal(each))) for each in exponents.tolist()]
+    return np.float32(1) / np.array(powers, np.float32)
 
 
-def _llama3(frequencies: _Frequencies, settings: Config) -> _Frequencies:
+def _log(value: float) -> float:
+    return float(_DECIMAL.ln(decimal.Decimal(value)))
+
+
+def _llama3(frequencies: _Frequencies, settings: Config) -> tuple[_Frequencies, float]:
     """Slow the waves that are long beside the original context, keep the short ones, and blend those between."""
     factor, context = settings.number("factor"), settings.size("original_max_position_embeddings")
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     turns = context / (2 * math.pi / frequencies)
     kept = (turns - low) / (high - low)
     blended = (1 - kept) * frequencies / factor + kept * frequencies
-    return np.where(turns < low, frequencies / factor, np.where(turns > high, frequencies, blended))
+    return np.where(turns < low, frequencies / factor, np.where(turns > high, frequencies, blended)), 1.0
 
 
-_SCALINGS: dict[str, Callable[[_Frequencies, Config], _Frequencies]] = {
-    "default": lambda frequencies, settings: frequencies,
+def _yarn(frequencies: _Frequencies, settings: Config) -> tuple[_Frequencies, float]:
+    """Like Llama 3's, but the blend is linear in the pair's number, and the attention is sharpened."""
+    factor, context = (
+        settings.number("factor", settings.number("stretch")),
+        settings.size("original_max_position_embeddings"),
+    )
+
+    def pair_that_turns(times: float) -> float:
+        return len(frequencies) * _log(context / (times * 2 * math.pi)) / _log(settings.number("rope_theta"))
+
+    low, high = (
+        pair_that_turns(settings.number("beta_fast", 0) or 32),
+        pair_that_turns(settings.number("beta_slow", 0) or 1),
+    )
+    if settings.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * len(frequencies) - 1)
+    slowed = np.clip((np.arange(len(frequencies), dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
+
+    def sharpening(weight: float) -> float:
+        return 1 + 0.1 * weight * _log(max(factor, 1))
+
+    above, below = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
+    scale = sharpening(above) / sharpening(below) if above and below else sharpening(1)
+    blended = frequencies / factor * slowed + frequencies * (1 - slowed)
+    return blended.astype(np.float32), settings.number("attention_factor", scale)
+
+
+def _longrope(frequencies: _Frequencies, settings: Config) -> tuple[_Frequencies, float]:
+    factors, context = settings.items("short_factor"), settings.size("original_max_position_embeddings")
+    if len(factors) != len(frequencies) or not all(type(factor) in (int, float) for factor in factors):
+        settings.refuse(f"short_factor must be a list of {len(frequencies)} numbers")
+    scale = math.sqrt(1 + _log(max(settings.number("factor", settings.number("stretch")), 1)) / _log(max(context, 2)))
+    return frequencies / np.array(factors, np.float32), settings.number("attention_factor", scale)
+
+
+_SCALINGS: dict[str, Callable[[_Frequencies, Config], tuple[_Frequencies, float]]] = {
+    "default": lambda frequencies, settings: (frequencies, 1.0),
+    "linear": lambda frequencies, settings: (frequencies / settings.number("factor"), 1.0),
     "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
 }

@@ -3,19 +3,23 @@
 from collections.abc import Sequence
 
 from ..backends.interface import Backend, Capacity, Logits, Span
-from ..models.decoder import Decoder
+from ..models.network import Network
 from .pages import PagePool, PageTable
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, backend: Backend, capacity: Capacity, *, prefix_cache: bool) -> None:
-        self.architecture = decoder.architecture
+    def __init__(self, network: Network, backend: Backend, capacity: Capacity, *, prefix_cache: bool) -> None:
+        self._network = network
+        self.architecture = network.architecture
         self.backend = backend
         self.capacity = capacity
         self.pool = PagePool(capacity.num_pages, prefix_cache=prefix_cache)
-        self._forward = backend.prepare(
-            decoder.forward, len(self.architecture.layers), self.architecture.heads, capacity
-        )
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Bind the network's present weights to a new, empty cache."""
+        shape = (len(self.architecture.layers), self.architecture.heads)
+        self._forward = self.backend.prepare(self._network.decoder.forward, *shape, self.capacity)
 
     def run(self, spans: Sequence[Span]) -> Logits:
         try:

@@ -13,14 +13,12 @@ from ..checkpoints.config import Config
 from ..errors import ArgumentError, ModelError
 
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_END_OF_TEXT = "<|endoftext|>"
 _TRUST_THEIR_FILES = ("mistral", "phi3", "qwen2")  # transformers ignores the tokenizer class that these name
 
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        path = checkpoint.folder / "tokenizer.json"
-        if not path.exists():
-            raise ModelError(f"{checkpoint.name} has no tokenizer.json")
         settings = checkpoint.read_json("tokenizer_config.json")
         named = dict(settings.values)
         if "added_tokens_decoder" not in named:  # the older layout
@@ -30,8 +28,8 @@ class Tokenizer:
         }
         """`bos_token`, `eos_token` and their like."""
         try:
-            source = path.read_bytes()
-            self._core = tokenizers.Tokenizer.from_str(source.decode(json.detect_encoding(source)))
+            source = _read_definition(checkpoint, settings, self.named_tokens)
+            self._core = tokenizers.Tokenizer.from_str(source)
             if checkpoint.config.get("model_type") not in _TRUST_THEIR_FILES:
                 _split_as_class_does(self._core, settings)
             self._configure(settings, [*named.get("additional_special_tokens", ()), *self.named_tokens.values()])
@@ -39,9 +37,11 @@ class Tokenizer:
             raise
         except Exception as error:  # the library raises nothing more specific
             raise ModelError(f"the tokenizer in {checkpoint.folder} cannot be read: {error}") from None
-        self._source_digest = hashlib.sha256(source + repr(sorted(named.items())).encode()).digest()
+        self._source_digest = hashlib.sha256(f"{source} {sorted(named.items())}".encode()).digest()
         added = self._core.get_added_tokens_decoder()
         self.special_ids = {token.content: token_id for token_id, token in added.items() if token.special}
+        inert = (t for _, t in sorted(added.items()) if t.special and not (t.rstrip or t.normalized or t.single_word))
+        self._anchor: str | None = next((token.content for token in inert), None)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -49,6 +49,12 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise ArgumentError(f"the text is not valid Unicode: character {error.start} is a lone surrogate") from None
         return list(self._core.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """For text that follows other tokens: no BOS, and none of the space that SentencePiece puts at a start."""
+        if self._anchor is None:
+            return self.encode(text, add_special_tokens=False)
+        return self.encode(self._anchor + text, add_special_tokens=False)[1:]
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return str(self._core.decode(token_ids, skip_special_tokens=skip_special_tokens))
@@ -84,6 +90,33 @@ class Tokenizer:
             core.add_tokens([tokenizers.AddedToken(token["content"], **options)])
         known = {token.content for token in core.get_added_tokens_decoder().values()}
         core.add_special_tokens([text for text in map(_text_of, special_tokens) if text and text not in known])
+
+
+def _read_definition(checkpoint: Checkpoint, settings: Config, named_tokens: dict[str, str]) -> str:
+    """The contents of tokenizer.json, or their equivalent for GPT-2's older pair of files."""
+    whole, vocab, merges = (checkpoint.folder / name for name in ("tokenizer.json", "vocab.json", "merges.txt"))
+    if whole.exists():
+        data = whole.read_bytes()
+        return data.decode(json.detect_encoding(data))
+    if not (vocab.exists() and merges.exists()):
+        raise ModelError(f"{checkpoint.name} has neither tokenizer.json nor vocab.json and merges.txt")
+    kind = settings.text("tokenizer_class", "Qwen2Tokenizer" if "qwen" in checkpoint.config.text("model_type") else "")
+    if kind.removesuffix("Fast") not in ("", "GPT2Tokenizer"):
+        raise ModelError(f"{checkpoint.name} has no tokenizer.json, which a {kind} needs")
+    lines = merges.read_text("utf-8-sig").splitlines()
+    pairs: list[Any] = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(dict(Config.read(vocab).values), pairs))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(settings.flag("add_prefix_space", False))
+    core.decoder = tokenizers.decoders.ByteLevel()
+    if core.token_to_id(_END_OF_TEXT) is not None:
+        for name in ("bos_token", "eos_token", "unk_token"):
+            named_tokens.setdefault(name, _END_OF_TEXT)
+    if settings.flag("add_bos_token", False):
+        bos = named_tokens["bos_token"]
+        core.post_processor = tokenizers.processors.TemplateProcessing(
+            [bos, "$A"], None, [(bos, core.token_to_id(bos))]
+        )
+    return str(core.to_str())
 
 
 def _split_as_class_does(core: tokenizers.Tokenizer, settings: Config) -> None:

@@ -27,11 +27,14 @@ class CpuBackend:
         self._arena = Arena()
         sampling.choose.address()  # compiled now, so that no request waits for it
 
-    def load_matrix(self, parts: Sequence[NDArray[Any]]) -> PackedMatrix:
-        return pack_matrix(parts, self._arena)
+    def load_matrix(self, parts: Sequence[NDArray[Any]], replacing: PackedMatrix | None = None) -> PackedMatrix:
+        return pack_matrix(parts, self._arena, replacing)
 
-    def load_vector(self, values: NDArray[Any]) -> PaddedVector:
-        return pad_vector(values, self._arena)
+    def load_vector(self, values: NDArray[Any], replacing: PaddedVector | None = None) -> PaddedVector:
+        return pad_vector(values, self._arena, replacing)
+
+    def read_weight(self, weight: PackedMatrix | PaddedVector) -> NDArray[Any]:
+        return weight.unpack()
 
     def digest(self, weight: PackedMatrix | PaddedVector) -> bytes:
         digest = hashlib.sha256(f"{weight.data.dtype} {weight.data.shape}".encode())
@@ -55,6 +58,9 @@ class CpuBackend:
             return logits
 
         return run
+
+    def read_logits(self, logits: Rows, row: int) -> NDArray[Any]:
+        return logits.data[row * logits.stride :][: logits.width].copy()
 
     def choose(self, logits: Rows, choices: Sequence[Choice]) -> list[Pick]:
         return chooser.choose(self._team, logits, choices) if choices else []

@@ -7,22 +7,28 @@ import numpy as np
 from ..choice import Choice, Pick
 from .buffers import Rows
 from .kernels import sampling
+from .memory import address_of
 from .program import Count, Program, Step
 from .team import Team
 
 _ERRORS = {
     sampling.BAD_LOGITS: "the model's logits are NaN or infinite",
-    sampling.NO_TOKEN_LEFT: "no token can be chosen: logit_bias, min_tokens and the penalties leave no finite score",
+    sampling.NO_TOKEN_LEFT: "no token can be chosen: the bias, penalties and masks leave no finite score",
 }
 
 
 def choose(team: Team, logits: Rows, choices: Sequence[Choice]) -> list[Pick]:
     tokens: list[int] = []
     biases: list[tuple[int, list[float]]] = []
-    records = []
-    for row, policy, output_index, history, bias, scored_token in choices:
+    records, padded_rows = [], []
+    for row, policy, output_index, history, bias, scored_token, adjusted in choices:
         if not 0 <= row < logits.count.cell[0] or not 0 <= (scored_token or 0) < logits.width:
             raise IndexError("a row of logits or a scored token is out of range")
+        offset = adjusted_offset = row * logits.stride
+        if adjusted is not None:
+            padded_rows.append(np.zeros(logits.stride, np.float32))
+            padded_rows[-1][: logits.width] = adjusted
+            adjusted_offset = (address_of(padded_rows[-1]) - address_of(logits.data)) // 4
         history_start = len(tokens)
         tokens += history if policy.has_penalties else ()
         bias_start = len(tokens)
@@ -33,7 +39,7 @@ def choose(team: Team, logits: Rows, choices: Sequence[Choice]) -> list[Pick]:
         tokens += [0] * min(policy.num_top_logprobs, logits.width)
         records.append(
             (
-                *(row * logits.stride, output_index, -1 if scored_token is None else scored_token),
+                *(offset, adjusted_offset, output_index, -1 if scored_token is None else scored_token),
                 *(policy.noise_key, min(policy.top_k, logits.width), policy.processed_logprobs),
                 *(history_start, bias_start, bias_start, top_start, top_start, len(tokens)),
                 *(policy.repetition_penalty, policy.presence_penalty, policy.frequency_penalty),

@@ -24,7 +24,7 @@ def read_bandwidth(num_threads: int) -> float:
     part_floats = _NUM_FLOATS // num_parts // 1024 * 1024 - 384  # keeps the streams out of each other's cache sets
     entry = probes.read_memory.address()
     steps = [Step(entry, (data, part_floats, *pattern), Count(1), 1, num_parts, 16) for pattern in _PATTERNS]
-    return 4 * part_floats * num_parts / _shortest_seconds(steps, num_threads)
+    return 4 * part_floats * num_parts / _shortest_seconds(steps * 3, num_threads)
 
 
 def peak_flops(num_threads: int) -> float:

@@ -75,6 +75,11 @@ class Recorder:
         self._by_row(rowwise.add, a, a, b, y, a.width)
         return y
 
+    def scale(self, x: Rows, factor: float) -> Rows:
+        y = self._like(x)
+        self._by_row(rowwise.scale, x, x, y, x.width, float(factor))
+        return y
+
     def split(self, x: Rows, widths: Sequence[int]) -> list[Rows]:
         assert sum(widths) == x.width
         offsets = accumulate(widths, initial=x.offset)
@@ -85,7 +90,9 @@ class Recorder:
         if rotary not in self._angles:
             angles = self._angles[rotary] = self._new(x.count, 2 * num_pairs)
             frequencies = np.array(rotary.frequencies, np.float32)
-            self._by_row(rowwise.rotary_angles, x, self._batch.positions, frequencies, num_pairs, angles)
+            self._by_row(
+                rowwise.rotary_angles, x, self._batch.positions, frequencies, num_pairs, angles, float(rotary.scale)
+            )
         y = self._like(x)
         self._by_row(rowwise.rotate, x, x, self._angles[rotary], y, x.width // head_width, head_width, num_pairs)
         return y

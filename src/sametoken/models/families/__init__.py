@@ -4,12 +4,20 @@ from collections.abc import Callable
 
 from ...checkpoints.config import Config
 from ..architecture import Architecture
-from . import gpt2, llama, mistral
+from . import gemma3, gpt2, gpt_neo, gpt_neox, gptj, llama, mistral, opt, phi3, qwen
 
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
+    "gemma3_text": gemma3.read,
     "gpt2": gpt2.read,
+    "gpt_neo": gpt_neo.read,
+    "gpt_neox": gpt_neox.read,
+    "gptj": gptj.read,
     "llama": llama.read,
     "mistral": mistral.read,
+    "opt": opt.read,
+    "phi3": phi3.read,
+    "qwen2": qwen.read_qwen2,
+    "qwen3": qwen.read_qwen3,
 }
 
 

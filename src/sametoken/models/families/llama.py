@@ -28,15 +28,15 @@ def read(config: Config) -> Architecture:
     )
     if heads.num_queries % heads.num_kv:
         config.refuse(f"num_key_value_heads ({heads.num_kv}) does not divide num_attention_heads ({num_queries})")
-    attention = Attention(scale=1 / math.sqrt(heads.width), rotary=read_rotary(config, heads.width))
+    rotary, num_positions = read_rotary(config, heads.width)
     return Architecture(
         names=NAMES,
         vocab_size=config.size("vocab_size"),
-        num_positions=config.size("max_position_embeddings", 2048),
+        num_positions=num_positions,
         width=width,
         mlp_width=config.size("intermediate_size"),
         heads=heads,
-        layers=(attention,) * config.size("num_hidden_layers"),
+        layers=(Attention(scale=1 / math.sqrt(heads.width), rotary=rotary),) * config.size("num_hidden_layers"),
         activation=read_activation(config, "hidden_act", "silu"),
         gated=True,
         layer_norm=False,

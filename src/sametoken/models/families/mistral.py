@@ -3,12 +3,10 @@
 from dataclasses import replace
 
 from ...checkpoints.config import Config
-from ..architecture import Architecture
+from ..architecture import Architecture, read_window
 from . import llama
 
 
 def read(config: Config) -> Architecture:
-    model = llama.read(config)
-    # A missing window is the default one; a null is none.
-    window = None if config.values.get("sliding_window", 4096) is None else config.size("sliding_window", 4096)
-    return replace(model, layers=tuple(replace(layer, window=window) for layer in model.layers))
+    model = llama.read(config.with_defaults(num_key_value_heads=8, max_position_embeddings=131072))
+    return replace(model, layers=tuple(replace(layer, window=read_window(config, 4096)) for layer in model.layers))

@@ -33,6 +33,24 @@ def add(
 
 
 @Kernel
+def scale(
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    x: Floats,
+    x_stride: int,
+    y: Floats,
+    y_stride: int,
+    width: int,
+    factor: float,
+) -> None:
+    for row in range(start, stop):
+        for k in range(0, width, LANES):
+            store(y + (row * y_stride + k), load(x + (row * x_stride + k)) * factor)
+
+
+@Kernel
 def gather(
     start: int,
     stop: int,
@@ -110,9 +128,9 @@ def normalize(
             for k in range(0, width, LANES):
                 deviation = select(lane_numbers() < width - k, load(source + k) - mean, 0.0)
                 squares = fma(deviation, deviation, squares)
-            scale = 1.0 / square_root(splat(lane_sum(squares)) / width + epsilon)
+            inverse = 1.0 / square_root(splat(lane_sum(squares)) / width + epsilon)
             for k in range(0, width, LANES):
-                result = (load(source + k) - mean) * scale * load(weight + k)
+                result = (load(source + k) - mean) * inverse * load(weight + k)
                 store(target + k, result + load(bias + k) if has_bias else result)
 
 
@@ -127,12 +145,14 @@ def rotary_angles(
     num_pairs: int,
     y: Floats,
     stride: int,
+    factor: float,
 ) -> None:
     """Each row's cosines, then its sines. The angle is rounded to float32 first, as it was in training."""
     for row in range(start, stop):
         for pair in range(num_pairs):
             angle = np.float32(positions[row]) * frequencies[pair]
-            y[row * stride + pair], y[row * stride + num_pairs + pair] = cos_sin(np.float64(angle))
+            cos, sin = cos_sin(np.float64(angle))
+            y[row * stride + pair], y[row * stride + num_pairs + pair] = cos * factor, sin * factor
 
 
 @Kernel

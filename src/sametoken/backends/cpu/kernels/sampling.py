@@ -29,7 +29,10 @@ from .reductions import load_or, row_exp_sum, row_max, row_sum
 
 TASK = np.dtype(
     [
-        *((name, np.int64) for name in ("logits", "output_index", "scored_token", "noise_key", "top_k", "processed")),
+        *(
+            (name, np.int64)
+            for name in ("logits", "adjusted", "output_index", "scored_token", "noise_key", "top_k", "processed")
+        ),
         *((name, np.int64) for name in ("history_start", "history_stop", "bias_start", "bias_stop")),
         *((name, np.int64) for name in ("top_start", "top_stop")),
         *((name, np.float64) for name in ("repetition", "presence", "frequency", "temperature", "top_p", "min_p")),
@@ -38,7 +41,8 @@ TASK = np.dtype(
     ],
     align=True,
 )
-"""One choice. `logits` is an offset; starts and stops index the kernel's lists; the last two are its answer."""
+"""One choice. `logits` and `adjusted` are offsets; starts and stops index the kernel's lists.
+The last two fields are the answer."""
 
 Tasks = Annotated[Any, PointerType(TASK)]
 Task: TypeAlias = Any
@@ -173,7 +177,7 @@ def _log_softmax(source: Floats, target: Floats, width: int) -> bool:
 @inline
 def _choose(task: Task, logits: Floats, width: int, tokens: Ints, values: Doubles, scratch: Floats) -> int:
     scores, spare = scratch, scratch + (width + LANES - 1) // LANES * LANES
-    _copy(logits, scores, width)
+    _copy(logits + (task.adjusted - task.logits), scores, width)
     for index in range(task.bias_start, task.bias_stop):
         if tokens[index] < width:
             scores[tokens[index]] += values[index]

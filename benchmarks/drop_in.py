@@ -1,0 +1,52 @@
+"""`sametoken.hf.generate` against `model.generate` on one padded batch of 8.
+
+python benchmarks/drop_in.py --prompts chat.jsonl
+"""
+
+import argparse
+import json
+import statistics
+import time
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import sametoken.hf
+from sametoken.hf import mirror
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NUM_REPEATS = 3
+NUM_NEW_TOKENS = 128
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--prompts", type=Path, required=True, help="JSON Lines, each with `messages`")
+    lines = parser.parse_args().prompts.read_text(encoding="utf-8").splitlines()[:8]
+    tokenizer = AutoTokenizer.from_pretrained(NAME, padding_side="left")
+    inputs = tokenizer.apply_chat_template(
+        [json.loads(line)["messages"] for line in lines], add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    options = {**inputs, "max_new_tokens": NUM_NEW_TOKENS, "min_new_tokens": NUM_NEW_TOKENS}
+    for dtype in (torch.bfloat16, torch.float32):
+        model = AutoModelForCausalLM.from_pretrained(NAME, dtype=dtype)
+        runs = (type(model).generate, sametoken.hf.generate)
+        for generate in runs:
+            generate(model, **inputs, max_new_tokens=2)  # converts the model, and warms both up
+        seconds: list[list[float]] = [[], []]
+        for _ in range(NUM_REPEATS):
+            for generate, times in zip(runs, seconds, strict=True):
+                mirror.mirror_of(model).idle_engines.clear()  # no cached prefixes
+                start = time.perf_counter()
+                generate(model, **options)
+                times.append(time.perf_counter() - start)
+        theirs, ours = (len(lines) * NUM_NEW_TOKENS / statistics.median(times) for times in seconds)
+        verdict = "met" if ours >= 3 * theirs else "MISSED"
+        print(
+            f"{dtype}: {ours:.0f} against {theirs:.0f} tokens/s, {ours / theirs:.2f}x  [bar: 3x, {verdict}]", flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()

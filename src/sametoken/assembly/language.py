@@ -1,0 +1,35 @@
+"""The part of a checkpoint that deals in text."""
+
+import hashlib
+from typing import Any
+
+from ..checkpoints.checkpoint import Checkpoint
+from ..text.chat import ChatTemplates
+from ..text.tokenizer import Tokenizer
+
+
+class Language:
+    def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
+        self.tokenizer = Tokenizer(checkpoint)
+        self.templates = ChatTemplates(checkpoint, self.tokenizer.named_tokens)
+        self.end_ids = frozenset(token for token in self._listed_end_ids(checkpoint) if 0 <= token < vocab_size)
+
+    def encode_chat(self, messages: Any, **options: Any) -> list[int]:
+        """The template writes the special tokens, so the tokenizer adds none."""
+        return self.tokenizer.encode(self.templates.render(messages, **options), add_special_tokens=False)
+
+    def digest(self) -> bytes:
+        described = ascii((sorted(self.templates.sources.items()), sorted(self.end_ids)))
+        return hashlib.sha256(described.encode() + self.tokenizer.digest).digest()
+
+    def _listed_end_ids(self, checkpoint: Checkpoint) -> list[int]:
+        """Those of the generation config, or failing that of the config, and the tokenizer's own."""
+        config = checkpoint.read_json("generation_config.json")
+        if config.get("eos_token_id") is None:
+            config = checkpoint.config
+        listed = config.get("eos_token_id", [])
+        ids = listed if isinstance(listed, list) else [listed]
+        if not all(type(token) is int for token in ids):
+            config.refuse(f"eos_token_id must be an id or a list of ids, not {listed!r}")
+        own = self.tokenizer.id_of(self.tokenizer.named_tokens.get("eos_token", ""))
+        return ids if own is None else [*ids, own]

@@ -1,0 +1,124 @@
+"""Reads the weights that a live torch model would compute with, and refuses one that would compute anything else."""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import xxhash
+
+from ..checkpoints.tensors import StoredTensor, in_memory
+from ..errors import ModelError
+
+
+@dataclass(frozen=True)
+class LiveTensor:
+    checksum: bytes
+    stored: StoredTensor
+
+
+def expected_types(model: Any) -> dict[str, type]:
+    """The class of each module in an untouched model with this config."""
+    own = next(kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers."))
+    if type(model).forward is not own.forward:  # type: ignore[attr-defined]
+        raise ModelError(f"{type(model).__name__} overrides forward, which is not supported")
+    with torch.device("meta"):
+        skeleton = own(copy.deepcopy(model.config))
+    return {name: type(module) for name, module in skeleton.named_modules(remove_duplicate=False)} | {"": type(model)}
+
+
+def live_tensors(model: Any, types: dict[str, type]) -> dict[str, LiveTensor]:
+    """Checksums are of the contents, because fused optimisers and `p.data` edits leave no other trace."""
+    checksums: dict[int, bytes] = {}
+
+    def checksum(name: str, tensor: Any) -> bytes:
+        if id(tensor) not in checksums:
+            described = in_memory(name, tensor)
+            digest = xxhash.xxh3_128(f"{described.shape} {described.type_name}".encode())
+            digest.update(tensor.detach().cpu().contiguous().view(torch.uint8).numpy())
+            checksums[id(tensor)] = digest.digest()
+        return checksums[id(tensor)]
+
+    tensors, unseen = {}, dict(types)
+    for path, module, wrapper in _walk("", model):
+        found = type(module)
+        if found is not unseen.pop(path, None):
+            raise ModelError(f"the module {path} was added or replaced: a {found.__name__} there is not supported")
+        for name, tensor in module.named_parameters(prefix=path, recurse=False):
+            live = LiveTensor(checksum(name, tensor), in_memory(name, tensor))
+            is_adapted = wrapper is not None and name.endswith(".weight")
+            tensors[name] = _with_lora(name, live, tensor, wrapper, checksum) if is_adapted else live
+    if unseen:
+        raise ModelError(f"the module {next(iter(unseen))} was removed, which is not supported")
+    return tensors
+
+
+def _walk(path: str, module: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Each module under the name it had before PEFT wrapped it, and its LoRA wrapper if it has one."""
+    _check_unhooked(path, module)
+    wrapper = None
+    if type(module).__name__ == "ModulesToSaveWrapper":
+        active = [] if module.disable_adapters else [a for a in module.active_adapters if a in module.modules_to_save]
+        yield from _walk(path, module.modules_to_save[active[0]] if active else module.original_module)
+        return
+    if type(module).__module__ == "peft.tuners.lora.layer" and type(module).__name__ in ("Linear", "Embedding"):
+        wrapper, module = module, module.base_layer
+        _check_unhooked(path, module)
+    yield path, module, wrapper
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _walk(f"{path}.{name}".lstrip("."), child)
+
+
+def _check_unhooked(path: str, module: Any) -> None:
+    """transformers' own hooks only record outputs, and accelerate's wrappers only move or cast them."""
+    for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+        if not (getattr(hook, "__module__", None) or "").startswith("transformers."):
+            name = getattr(hook, "__name__", type(hook).__name__)
+            raise ModelError(
+                f"the forward hook {name} on {path or 'the model'} would never run, so it is not supported"
+            )
+    own = vars(module)
+    is_accelerates = "_original_forward" in own or type(own.get("_hf_hook")).__name__ == "AlignDevicesHook"
+    if (
+        "forward" in own
+        and not is_accelerates
+        and getattr(own["forward"], "__func__", None) is not type(module).forward
+    ):
+        raise ModelError(f"the forward method of {path or 'the model'} was replaced, which is not supported")
+
+
+def _with_lora(
+    name: str, base: LiveTensor, weight: Any, lora: Any, checksum: Callable[[str, Any], bytes]
+) -> LiveTensor:
+    """The base weight plus each adapter that PEFT would apply and has not merged already."""
+    if lora.disable_adapters:
+        signs = dict.fromkeys(lora.merged_adapters, -1)
+    else:
+        signs = {} if lora.merged else dict.fromkeys(lora.active_adapters, 1)
+    terms = []
+    for adapter, sign in signs.items():
+        if adapter not in lora.scaling:
+            continue
+        if adapter in lora.lora_variant or lora.lora_bias.get(adapter):
+            kind = type(lora.lora_variant[adapter]).__name__ if adapter in lora.lora_variant else "lora_bias"
+            raise ModelError(f"the adapter {adapter} uses {kind}, which is not supported. Merge it first")
+        if adapter in lora.lora_A:
+            down, up, transposed = lora.lora_A[adapter].weight, lora.lora_B[adapter].weight, lora.fan_in_fan_out
+        else:
+            down, up, transposed = lora.lora_embedding_A[adapter], lora.lora_embedding_B[adapter], True
+        terms.append((down, up, sign * lora.scaling[adapter], transposed))
+    if not terms:
+        return base
+
+    def merge() -> Any:
+        """In float64 and rounded once, so that the update survives and torch's summation order does not show."""
+        total = weight.detach().cpu().double()
+        for down, up, scale, transposed in terms:
+            delta = up.detach().cpu().double() @ down.detach().cpu().double() * scale
+            total = total + (delta.T if transposed else delta)
+        return total.float().numpy()
+
+    parts = [checksum(name, down) + checksum(name, up) + repr(scale).encode() for down, up, scale, _ in terms]
+    return LiveTensor(b"".join([base.checksum, *parts]), StoredTensor(base.stored.shape, "float32", merge))

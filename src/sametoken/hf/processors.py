@@ -1,0 +1,140 @@
+"""transformers builds its logits processors for the padded rectangle. These are the same ones for one unpadded row."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+
+from ..errors import ArgumentError
+
+_CONSTRAINT = transformers.PrefixConstrainedLogitsProcessor
+_MIN_LENGTHS = (transformers.MinLengthLogitsProcessor, transformers.MinNewTokensLengthLogitsProcessor)
+# The last steps of a list, as far as the engine's own sampler does them. That lets a draft follow the same noise.
+_NATIVE_STEPS = {
+    transformers.TemperatureLogitsWarper: "temperature",
+    transformers.TopKLogitsWarper: "top_k",
+    transformers.TopPLogitsWarper: "top_p",
+    transformers.MinPLogitsWarper: "min_p",
+    transformers.LogitNormalization: None,
+}
+
+
+@dataclass
+class RowProcessors:
+    deciding: list[Any]  # run in torch, before the engine chooses
+    native: list[Any]  # done by the engine, and run in torch only to report `scores`
+    sampling: dict[str, Any]  # the engine's parameters for those
+
+
+class Processors:
+    """Tells the caller's processors from those that the config asks for, and builds the latter anew for each row."""
+
+    def __init__(self, model: Any, config: Any, merged: Sequence[Any], input_ids: Any, mask: Any) -> None:
+        self._model, self._config, self._width = model, config, input_ids.shape[1]
+        self._group = config.num_return_sequences or 1
+        constraint = next((each for each in merged if type(each) is _CONSTRAINT), None)
+        self._allowed = constraint and constraint._prefix_allowed_tokens_fn
+        unexpanded = input_ids[:: self._group]
+        defaults = self._build(config, unexpanded, self._allowed, [], {"attention_mask": mask})
+        self._callers = [
+            each for each in merged if each is not constraint and not any(_same(each, d) for d in defaults)
+        ]
+
+    def for_row(self, row: int, token_ids: Any, *, reports_scores: bool) -> RowProcessors:
+        """`token_ids` is [1, length]. `max_length` and `min_length` count the padded width, as in transformers."""
+        config, num_pads = copy.copy(self._config), self._width - token_ids.shape[1]
+        min_tokens = max((config.min_length or 0) - self._width, 0)
+        config.max_length, config.min_length = config.max_length - num_pads, max((config.min_length or 0) - num_pads, 0)
+        allowed = self._allowed and functools.partial(_call_for_row, self._allowed, row // self._group)
+        config.num_return_sequences = 1
+        steps = list(self._build(config, token_ids, allowed, self._callers, {}))
+        result = RowProcessors(steps, [], {"temperature": float(bool(config.do_sample))})
+        while steps and type(steps[-1]) in _NATIVE_STEPS and not self._is_callers(steps[-1]):
+            result.native.insert(0, steps.pop())
+            if name := _NATIVE_STEPS[type(result.native[0])]:
+                result.sampling[name] = getattr(config, name)
+        if steps and not reports_scores and all(type(s) in _MIN_LENGTHS and not self._is_callers(s) for s in steps):
+            result.deciding, result.sampling["min_tokens"] = [], min_tokens
+        return result
+
+    def _is_callers(self, step: Any) -> bool:
+        return any(step is each for each in self._callers)
+
+    def _build(self, config: Any, token_ids: Any, allowed: Any, callers: list[Any], inputs: dict[str, Any]) -> Any:
+        return self._model._get_logits_processor(
+            generation_config=config,
+            input_ids_seq_length=token_ids.shape[1],
+            encoder_input_ids=token_ids,
+            prefix_allowed_tokens_fn=allowed,
+            logits_processor=transformers.LogitsProcessorList(callers),
+            device=token_ids.device,
+            model_kwargs=inputs,
+        )
+
+
+def _call_for_row(allowed: Any, batch_index: int, _: int, token_ids: Any) -> Any:
+    return allowed(batch_index, token_ids)
+
+
+def _same(a: Any, b: Any) -> bool:
+    """Whether two processors, or two of their attributes, were built from the same settings."""
+    if type(a) is not type(b):
+        return False
+    if torch.is_tensor(a):
+        return bool(a.shape == b.shape and (a == b).all())
+    if isinstance(a, transformers.WatermarkLogitsProcessor | transformers.SynthIDTextWatermarkLogitsProcessor):
+        return True  # they hold generators, which cannot be compared
+    if isinstance(a, transformers.LogitsProcessor):
+        return _same(vars(a), vars(b))
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return bool(a == b)
+
+
+@dataclass
+class RowRules:
+    """Runs one row's processors and stopping criteria as the engine's `Rules`, and keeps what the output needs."""
+
+    token_ids: Any  # [1, length], on the caller's device
+    processors: RowProcessors
+    criteria: Sequence[Any]
+    keeps_scores: bool
+    keeps_logits: bool
+    scores: list[Any] = field(default_factory=list)
+    logits: list[Any] = field(default_factory=list)
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self.processors.deciding or self.criteria or self.keeps_scores or self.keeps_logits)
+
+    def adjust(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        scores = torch.from_numpy(logits)[None].to(self.token_ids.device)
+        if self.keeps_logits:
+            self.logits.append(scores.clone())
+        scores = self._apply(self.processors.deciding, scores)
+        if self.keeps_scores:
+            self.scores.append(self._apply(self.processors.native, scores.clone()))
+        return np.asarray(scores[0].float().cpu().numpy())
+
+    def commit(self, token_id: int) -> bool:
+        self.token_ids = torch.cat([self.token_ids, self.token_ids.new_tensor([[token_id]])], dim=1)
+        scores = tuple(self.scores) if self.keeps_scores else None
+        verdicts = [bool(torch.as_tensor(criterion(self.token_ids, scores)).any()) for criterion in self.criteria]
+        return any(verdicts)
+
+    def _apply(self, steps: list[Any], scores: Any) -> Any:
+        for step in steps:
+            shape, scores = scores.shape, step(self.token_ids, scores)
+            if not torch.is_tensor(scores) or scores.shape != shape:
+                raise ArgumentError(
+                    f"{type(step).__name__} must return scores of the shape it was given, {tuple(shape)}"
+                )
+        return scores

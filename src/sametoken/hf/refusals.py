@@ -1,0 +1,86 @@
+"""What the drop-in cannot honour, refused by name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+
+from ..checks import describe
+from ..errors import ArgumentError, ModelError
+
+CACHE_ARGUMENTS = ("cache", "past_key_values")
+"""Accepted and never read: the full `input_ids` decide the result."""
+
+_MODEL_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "cache_position", *CACHE_ARGUMENTS}
+_OUTPUT_FLAGS = {"output_attentions", "output_hidden_states"}
+_ARGUMENTS = ("inputs_embeds", "assistant_tokenizer", "negative_prompt_ids", "custom_generate")
+# Each setting, and the values at which it does nothing.
+_SETTINGS = {
+    "num_beams": (None, 1),
+    "num_beam_groups": (None, 1),
+    "constraints": (None,),
+    "force_words_ids": (None,),
+    "penalty_alpha": (None, 0),
+    "dola_layers": (None,),
+    "guidance_scale": (None, 1),
+    "token_healing": (None, False),
+    "assistant_early_exit": (None,),
+    "assistant_ensemble_weight": (None,),
+    "use_mtp": (None, False),
+}
+
+
+def unwrap(model: Any) -> Any:
+    """The transformers model inside PEFT's and torch.compile's wrappers."""
+    model = getattr(model, "_orig_mod", model)
+    if hasattr(model, "get_base_model"):
+        for config in model.peft_config.values():
+            if config.is_prompt_learning:
+                raise ModelError(f"PEFT's {type(config).__name__} is not supported. LoRA is")
+        model = model.get_base_model()
+    if not isinstance(model, transformers.PreTrainedModel) or not isinstance(model, transformers.GenerationMixin):
+        raise ModelError(f"the model must be a transformers model that generates text, not {type(model).__name__}")
+    if model.config.is_encoder_decoder:
+        raise ModelError(f"{type(model).__name__} is an encoder-decoder model, which is not supported")
+    return model
+
+
+def check_config(config: Any) -> None:
+    for name, harmless in _SETTINGS.items():
+        if (value := getattr(config, name, None)) not in harmless:
+            kind = "beam search is" if "beam" in name else "it is"
+            raise ArgumentError(f"{name}={describe(value)} cannot be honoured: {kind} not supported")
+
+
+def check_arguments(arguments: Mapping[str, Any]) -> None:
+    for name in _ARGUMENTS:
+        if arguments.get(name) is not None:
+            raise ArgumentError(f"{name} is not supported")
+    if arguments.get("synced_gpus"):
+        raise ArgumentError("synced_gpus is not supported")
+
+
+def check_model_inputs(inputs: Mapping[str, Any]) -> None:
+    """What is left once transformers has taken its own arguments would go to the model's forward pass."""
+    for name, value in inputs.items():
+        if value is not None and name not in _MODEL_INPUTS | _OUTPUT_FLAGS:
+            raise ArgumentError(f"{name} is not supported")
+
+
+def check_inputs(input_ids: Any, inputs: Mapping[str, Any]) -> None:
+    if input_ids is None:  # transformers then starts from the BOS token
+        return
+    if not torch.is_tensor(input_ids) or input_ids.ndim != 2 or input_ids.is_floating_point() or not input_ids.numel():
+        raise ArgumentError(f"input_ids must be a tensor of ids, [batch, width], not {describe(input_ids)}")
+    for name in ("attention_mask", "position_ids"):
+        if (tensor := inputs.get(name)) is None:
+            continue
+        if not torch.is_tensor(tensor) or tensor.shape[1:] != input_ids.shape[1:]:
+            raise ArgumentError(
+                f"{name} must be a tensor as wide as input_ids ({input_ids.shape[1]})."
+                " Even with a cache, pass the whole sequence in both"
+            )
+        is_one_row = name == "position_ids" and len(tensor) and bool((tensor == tensor[0]).all())
+        if len(tensor) != len(input_ids) and not is_one_row:
+            raise ArgumentError(f"{name} has {len(tensor)} rows, and input_ids has {len(input_ids)}")

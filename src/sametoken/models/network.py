@@ -1,0 +1,118 @@
+"""A decoder with its weights: found in a checkpoint, loaded into a backend, and perhaps replaced later."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backends.interface import Backend
+from ..checkpoints.tensors import FLOAT_TYPES, StoredTensor, Tensors
+from ..errors import ModelError
+from .architecture import Architecture
+from .decoder import Decoder
+from .layout import Weight, assemble
+
+_BUFFERS = (".inv_freq", ".masked_bias", ".attn.bias", ".attention.bias")  # in state dicts, but not weights
+
+
+class Network:
+    """Making one checks every tensor's name, shape and type. Only `load` reads their data."""
+
+    decoder: Decoder
+
+    def __init__(self, name: str, architecture: Architecture, tensors: Tensors) -> None:
+        self.name, self.architecture = name, architecture
+        self._tokens, self._head = f"{architecture.names.tokens}.weight", f"{architecture.names.head}.weight"
+        self._unloaded = self._renamed(tensors)
+        # Like transformers, keep a stored head that differs from the embedding even if the config ties them.
+        self._shares_head = architecture.tied and self._merge_head(self._unloaded)
+        self._weights: list[Weight] = []
+        assemble(architecture, self._weights.append, shares_head=self._shares_head)
+        self._shapes = {
+            name: shape[::-1] if weight.transposed else shape
+            for weight in self._weights
+            for name, shape in zip(weight.names, weight.shapes, strict=True)
+        }
+        for tensor_name in self._shapes:
+            if tensor_name not in self._unloaded:
+                raise ModelError(f"{name} has no tensor {tensor_name}")
+            self._check(tensor_name, self._unloaded[tensor_name])
+        self.num_bytes = sum(self._unloaded[tensor_name].num_bytes for tensor_name in self._shapes)
+        self._loaded: dict[Weight, Any] = {}
+
+    def load(self, backend: Backend) -> None:
+        self._load(self._unloaded, backend)
+        self._unloaded = {}  # closes the files
+
+    def update(self, tensors: Tensors, backend: Backend) -> None:
+        """Replace some or all tensors. If one is refused, none is replaced. Forward passes must be prepared again."""
+        renamed = {name: tensor for name, tensor in self._renamed(tensors).items() if not name.endswith(_BUFFERS)}
+        if self._shares_head and not self._merge_head(renamed):
+            raise ModelError(f"{self.name} ties {self._head} to {self._tokens}, but different values were given")
+        for name, tensor in renamed.items():
+            if name not in self._shapes:
+                raise ModelError(f"{self.name} has no weight called {name}")
+            self._check(name, tensor)
+        self._load(renamed, backend)
+
+    def digest(self, backend: Backend) -> bytes:
+        parts = [ascii(self.architecture).encode(), *map(backend.digest, self._loaded.values())]
+        return hashlib.sha256(b"".join(parts)).digest()
+
+    def _renamed(self, tensors: Tensors) -> dict[str, StoredTensor]:
+        names = self.architecture.names
+        renamed = {name.removeprefix(names.base): tensor for name, tensor in tensors.items()}
+        if "lm_head.weight" in renamed:  # what transformers calls it in memory, whatever the file does
+            renamed[self._head] = renamed.pop("lm_head.weight")
+        return renamed
+
+    def _merge_head(self, tensors: dict[str, StoredTensor]) -> bool:
+        """Leave the embedding alone in `tensors` to stand for the head too, unless the two differ."""
+        if self._head in tensors:
+            if self._tokens in tensors and not _same_values(tensors[self._tokens], tensors[self._head]):
+                return False
+            tensors[self._tokens] = tensors.pop(self._head)
+        return True
+
+    def _check(self, name: str, tensor: StoredTensor) -> None:
+        if tensor.shape != self._shapes[name]:
+            raise ModelError(
+                f"{self.name}: {name} has the shape {tensor.shape}, but the config says {self._shapes[name]}"
+            )
+        if tensor.type_name not in FLOAT_TYPES:
+            raise ModelError(
+                f"{self.name}: {name} has the type {tensor.type_name}. Supported: {', '.join(FLOAT_TYPES)}"
+            )
+
+    def _load(self, tensors: Tensors, backend: Backend) -> None:
+        for weight in self._weights:
+            if any(name in tensors for name in weight.names):
+                parts, old = self._read(weight, tensors, backend), self._loaded.get(weight)
+                if weight.is_vector:
+                    values = _stacked(parts)
+                    self._loaded[weight] = backend.load_vector(values + weight.offset if weight.offset else values, old)
+                else:
+                    self._loaded[weight] = backend.load_matrix(parts, old)
+        self.decoder = assemble(self.architecture, self._loaded.__getitem__, shares_head=self._shares_head)
+
+    def _read(self, weight: Weight, tensors: Tensors, backend: Backend) -> list[NDArray[Any]]:
+        parts = {name: tensors[name].read() for name in weight.names if name in tensors}
+        parts = {name: values.T if weight.transposed else values for name, values in parts.items()}
+        if len(parts) < len(weight.names):  # an update of some of a stack: the rest comes from what is loaded
+            old = backend.read_weight(self._loaded[weight])
+            old = old if weight.rows is None else old[np.argsort(weight.rows)]
+            ends = np.cumsum([shape[0] for shape in weight.shapes])
+            parts = dict(zip(weight.names, np.split(old, ends[:-1]), strict=True)) | parts
+        return list(parts.values()) if weight.rows is None else [_stacked(list(parts.values()))[weight.rows]]
+
+
+def _stacked(parts: list[NDArray[Any]]) -> NDArray[Any]:
+    is_uniform = parts[0].ndim == 2 and len({part.dtype for part in parts}) == 1
+    return np.concatenate(parts if is_uniform else [part.astype(np.float32) for part in parts])
+
+
+def _same_values(a: StoredTensor, b: StoredTensor) -> bool:
+    if (a.shape, a.type_name) != (b.shape, b.type_name) or a.type_name not in FLOAT_TYPES or not a.shape:
+        return False
+    return all(first.tobytes() == second.tobytes() for first, second in zip(a.read(), b.read(), strict=True))

@@ -1,0 +1,234 @@
+"""`model.generate`'s arguments. The reference is transformers on each row alone, where padding cannot leak in."""
+
+import pytest
+import torch
+import transformers
+
+from sametoken import SametokenError, hf
+from tests.support.batches import new_tokens, padded
+from tests.support.checkpoints import EOS, build_model
+from tests.support.engines import random_prompt
+
+ROWS = [random_prompt(3), random_prompt(11, 1), [5, 6, 7, 5, 6, 7, 5]]
+LIKES_TO_END = [[[EOS], 6.0]]
+LOOPS = [[[5], 9.0], [[6], 9.0], [[7], 9.0]]
+
+
+@pytest.fixture
+def model():
+    model = build_model("llama").float()
+    model.generation_config.update(pad_token_id=EOS, max_new_tokens=16)
+    return model
+
+
+@pytest.fixture(scope="module")
+def draft():
+    return build_model("llama", noise=0.08)
+
+
+def each_alone(model, **options):
+    inputs = [padded([row]) for row in ROWS]
+    return [new_tokens(model.generate(**each, **options), each)[0] for each in inputs]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"repetition_penalty": 1.8, "sequence_bias": LIKES_TO_END},
+        {"encoder_repetition_penalty": 3.0},
+        {"no_repeat_ngram_size": 2, "sequence_bias": LOOPS},
+        {"encoder_no_repeat_ngram_size": 2, "sequence_bias": LOOPS},
+        {"bad_words_ids": [[5, 6], [7]], "sequence_bias": LOOPS},
+        {"suppress_tokens": list(range(2, 150))},
+        {"begin_suppress_tokens": list(range(2, 280))},
+        {"min_new_tokens": 7, "sequence_bias": [[[EOS], 99.0]]},
+        {"forced_eos_token_id": EOS},
+        {"exponential_decay_length_penalty": (3, 2.0)},
+        {"do_sample": True, "top_k": 1, "renormalize_logits": True},
+        {"do_sample": True, "top_k": 1, "typical_p": 0.5},
+        {"use_cache": False},
+    ],
+    ids=lambda options: ",".join(options),
+)
+def test_an_option_acts_on_each_row_as_if_it_were_alone(model, draft, options):
+    expected = each_alone(model, **options)
+    for side, extra in (
+        ("left", {}),
+        ("middle", {"assistant_model": draft}),
+        ("right", {"prompt_lookup_num_tokens": 3}),
+    ):
+        inputs = padded(ROWS, side)
+        assert new_tokens(hf.generate(model, **inputs, **options, **extra), inputs) == expected
+    through_transformers = model.generate(**inputs, **options, custom_generate=hf.decode, draft_model=draft)
+    assert new_tokens(through_transformers, inputs) == expected
+
+
+def test_the_layout_is_transformers_with_several_end_tokens(model):
+    free = each_alone(model)
+    options = {"eos_token_id": [free[0][2], free[1][5], free[2][4]], "pad_token_id": 300}
+    ours = hf.generate(model, **padded(ROWS), **options)
+    assert torch.equal(ours, model.generate(**padded(ROWS), **options))
+    assert ours.shape[1] <= 11 + 6
+    assert ours[0, -1] == 300
+
+
+@pytest.mark.parametrize("scores", [False, True])
+def test_max_length_and_min_length_count_the_padded_width(model, scores):
+    ends = [each[0] for each in each_alone(model)]
+    options = {"max_new_tokens": None, "max_length": 20, "min_length": 15, "eos_token_id": ends}
+    ours = hf.generate(model, **padded(ROWS), **options, return_dict_in_generate=True, output_scores=scores).sequences
+    assert torch.equal(ours, model.generate(**padded(ROWS), **options))
+    assert not set(ours[:, 11:15].flatten().tolist()) & set(ends)
+
+
+def test_the_models_generation_config_and_a_given_one_are_honoured(model):
+    model.generation_config.suppress_tokens = list(range(100, 301))
+    assert hf.generate(model, **padded(ROWS))[:, 11:].max() < 100
+    given = transformers.GenerationConfig(max_new_tokens=3, suppress_tokens=list(range(100)))
+    tokens = hf.generate(model, **padded(ROWS), generation_config=given)[:, 11:]
+    assert (tokens.shape[1], tokens.min() >= 100) == (3, True)
+
+
+def test_a_passed_cache_is_accepted_and_the_ids_decide(model):
+    cache = model.generate(torch.tensor([[9, 9]]), return_dict_in_generate=True, max_new_tokens=1).cache
+    inputs = padded(ROWS[1:2])
+    expected = hf.generate(model, **inputs)
+    assert torch.equal(hf.generate(model, **inputs, past_key_values=cache), expected)
+    assert torch.equal(model.generate(**inputs, cache=cache, custom_generate=hf.decode), expected)
+
+
+def test_samples_follow_torchs_seed_or_the_given_one(model, draft):
+    def sample(torch_seed, rows=ROWS, **options):
+        torch.manual_seed(torch_seed)
+        return new_tokens(hf.generate(model, **padded(rows), do_sample=True, top_p=0.9, **options), padded(rows))
+
+    assert sample(0) == sample(0) == sample(0, assistant_model=draft) != sample(1)
+    assert sample(0, seed=5) == sample(1, seed=5) == [sample(2, [row], seed=5)[0] for row in ROWS]
+    several = sample(0, seed=5, num_return_sequences=3)
+    assert len(set(map(tuple, several))) == 9
+    assert several == sample(0, [row for row in ROWS for _ in range(3)], seed=5)
+
+
+def test_sampling_reports_transformers_scores_and_draws_from_them(model):
+    options = {"do_sample": True, "temperature": 0.7, "top_k": 9, "top_p": 0.8, "min_p": 0.2, "max_new_tokens": 1}
+    flags = {"return_dict_in_generate": True, "output_scores": True}
+    expected = model.generate(**padded(ROWS[:1]), **options, **flags).scores[0][0]
+    ours = hf.generate(model, **padded(ROWS[:1]), **options, **flags, num_return_sequences=2000, seed=0)
+    torch.testing.assert_close(ours.scores[0][0], expected, atol=1e-4, rtol=0)
+    frequencies = ours.sequences[:, -1].bincount(minlength=301) / 2000
+    assert (frequencies - expected.softmax(0)).abs().max() < 0.04
+    assert not frequencies[expected.isinf()].any()
+    assert torch.equal(
+        hf.generate(model, **padded(ROWS[:1]), **options, num_return_sequences=2000, seed=0), ours.sequences
+    )
+
+
+def test_callbacks_see_one_unpadded_row_once_for_each_committed_token(model, draft):
+    processed, judged = [], []
+
+    def processor(ids, scores):
+        processed.append(ids.tolist())
+        return scores.index_fill(1, torch.tensor([EOS]), -torch.inf)
+
+    def criterion(ids, scores):
+        judged.append(ids.tolist())
+        return torch.tensor([ids.shape[1] == 17])
+
+    inputs = padded(ROWS, "middle")
+    output = hf.generate(
+        model, **inputs, assistant_model=draft, logits_processor=[processor], stopping_criteria=[criterion]
+    )
+    for row, tokens in zip(ROWS, output[:, 11:].tolist(), strict=True):
+        prefixes = [[row + tokens[:count]] for count in range(17 - len(row) + 1)]
+        assert [ids for ids in processed if ids[0][: len(row)] == row] == prefixes[:-1]
+        assert [ids for ids in judged if ids[0][: len(row)] == row] == prefixes[1:]
+    assert len(processed) == len(judged) == 14 + 6 + 10
+
+
+def test_a_callers_processor_replaces_the_configs_of_its_type(model):
+    own = transformers.LogitsProcessorList([transformers.SuppressTokensLogitsProcessor(list(range(200)))])
+    options = {"suppress_tokens": list(range(200, 301)), "logits_processor": own}
+    assert new_tokens(hf.generate(model, **padded(ROWS), **options), padded(ROWS)) == each_alone(model, **options)
+
+
+def test_prefix_allowed_tokens_fn_gets_each_rows_number(model):
+    options = {"do_sample": True, "num_return_sequences": 2, "max_new_tokens": 1}
+    output = hf.generate(
+        model, **padded(ROWS), prefix_allowed_tokens_fn=lambda row, ids: [100 * row + len(ids)], **options
+    )
+    assert output[:, -1].tolist() == [3, 3, 111, 111, 207, 207]
+
+
+def test_stop_strings_end_their_rows(model, checkpoint):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint("llama"))
+    letters = tokenizer.convert_tokens_to_ids(list("xyz"))
+    options = {
+        "sequence_bias": [[[token], 20.0] for token in letters],
+        "stop_strings": ["xy", "zx"],
+        "tokenizer": tokenizer,
+    }
+    expected = each_alone(model, **options)
+    ours = new_tokens(hf.generate(model, **padded(ROWS, "right"), **options), padded(ROWS))
+    assert [[token for token in row if token != EOS] for row in ours] == expected
+    assert min(map(len, expected)) < 16
+
+
+class Recorder:
+    def __init__(self):
+        self.calls = []
+
+    def put(self, ids):
+        self.calls.append(ids.tolist())
+
+    def end(self):
+        self.calls.append("end")
+
+
+def test_a_streamer_gets_what_transformers_would_send(model, draft):
+    ours, theirs, options = Recorder(), Recorder(), {"eos_token_id": each_alone(model)[0][4]}
+    hf.generate(model, **padded(ROWS), streamer=ours, assistant_model=draft, **options)
+    model.generate(**padded(ROWS), streamer=theirs, **options)
+    assert ours.calls == theirs.calls
+
+
+def test_a_callbacks_exception_reaches_the_caller_and_harms_nothing(model):
+    expected, streamer = hf.generate(model, **padded(ROWS)), Recorder()
+    with pytest.raises(ZeroDivisionError):
+        hf.generate(model, **padded(ROWS), logits_processor=[lambda ids, scores: 1 / 0], streamer=streamer)
+    assert streamer.calls[-1] == "end"
+    assert torch.equal(hf.generate(model, **padded(ROWS)), expected)
+
+
+def test_the_end_of_the_context_is_reported(model):
+    with pytest.warns(UserWarning, match=r"rows \[1\] stopped at the end of the model's context"):
+        hf.generate(model, **padded([[5], random_prompt(250)]), eos_token_id=None)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_beams": 2}, "beam search"),
+        ({"penalty_alpha": 0.6}, "penalty_alpha"),
+        ({"guidance_scale": 2.0}, "guidance_scale"),
+        ({"inputs_embeds": torch.zeros(3, 11, 72)}, "inputs_embeds"),
+        ({"assistant_tokenizer": "other"}, "assistant_tokenizer"),
+        ({"stop_strings": ["a"]}, "needs the model's tokenizer"),
+        ({"max_tokens": 5}, "max_tokens"),
+        ({"labels": torch.zeros(3, 11)}, "labels"),
+        ({"do_sample": True, "temperature": -1.0}, "temperature"),
+        ({"attention_mask": torch.ones(3, 12)}, "as wide as input_ids"),
+        ({"attention_mask": torch.ones(3, 11) * torch.tensor([[1], [0], [1]])}, "row 1: attention_mask hides"),
+        ({"input_ids": torch.full((3, 11), 999)}, "row 0: the token id 999"),
+        ({"input_ids": [[5]]}, "input_ids must be a tensor"),
+        ({"logits_processor": [lambda ids, scores: scores[0]]}, "must return scores of the shape"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(model, options, message):
+    with pytest.raises(SametokenError, match=message):
+        hf.generate(model, **padded(ROWS) | options)
+
+
+def test_beam_search_is_refused_through_custom_generate_too(model):
+    with pytest.raises(SametokenError, match="beam search"):
+        model.generate(**padded(ROWS), num_beams=2, custom_generate=hf.decode)
