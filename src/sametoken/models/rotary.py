@@ -93,7 +93,7 @@ def _yarn(frequencies: _Frequencies, settings: Config) -> tuple[_Frequencies, fl
     above, below = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
     scale = sharpening(above) / sharpening(below) if above and below else sharpening(1)
     blended = frequencies / factor * slowed + frequencies * (1 - slowed)
-    return blended.astype(np.float32), settings.number("attention_factor", scale)
+    return np.asarray(blended, np.float32), settings.number("attention_factor", scale)
 
 
 def _longrope(frequencies: _Frequencies, settings: Config) -> tuple[_Frequencies, float]:
