@@ -14,7 +14,7 @@ options |= {"output_scores": True, "output_hidden_states": True, "output_attenti
 
 plain = sametoken.hf.generate(model, **inputs, **options)
 for draft in (model, assistant):
-    output = sametoken.hf.generate(model, **inputs, assistant_model=draft, **options)
+    output = sametoken.hf.generate(model, **inputs, assistant_model=draft, num_assistant_tokens=3, **options)
     assert torch.equal(output.sequences, plain.sequences)
     assert torch.equal(torch.stack(output.scores), torch.stack(plain.scores))
 print(*tokenizer.batch_decode(output.sequences, skip_special_tokens=True), sep="\n")

@@ -11,6 +11,13 @@ from tests.support.engines import ScriptedDrafter, alone, assert_idle, with_draf
 
 NUM_ROUNDS = 42
 DRAFTERS = ("none", "lookup", "model", "right", "wrong", "partly right")
+CASES = [
+    *((variant, {}) for variant in VARIANTS),
+    ("llama", {"quantize": "int8", "draft": "self"}),
+    ("gpt2", {"quantize": "int8", "kv_dtype": "float16"}),
+    ("gemma3", {"quantize": "int4"}),
+    ("mistral", {"kv_dtype": "float16", "draft": ["lookup", "self"]}),
+]
 
 
 def draw_prompt(draw, stems):
@@ -89,10 +96,10 @@ def run_with_arrivals(draw, llm, prompts, params):
     return [request.completion() for request in requests]
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_a_request_equals_its_run_alone(checkpoint, variant):
-    draw, seen = random.Random(variant), Counter()
-    with LLM(checkpoint(variant), draft=checkpoint(variant, noise=0.08)) as llm:
+@pytest.mark.parametrize(("variant", "options"), CASES, ids=str)
+def test_a_request_equals_its_run_alone(checkpoint, variant, options):
+    draw, seen = random.Random(f"{variant} {options}"), Counter()
+    with LLM(checkpoint(variant), **{"draft": checkpoint(variant, noise=0.08), **options}) as llm:
         for round_number in range(NUM_ROUNDS):
             stems = [[draw.randrange(2, 285) for _ in range(40)], [draw.randrange(2, 6) for _ in range(40)]]
             prompts = [draw_prompt(draw, stems) for _ in range(draw.randint(3, 8))]
@@ -122,7 +129,7 @@ def test_score_returns_the_log_probabilities_that_generation_reported(checkpoint
     stems = [[draw.randrange(2, 285) for _ in range(40)]]
     prompts = [*stems, *stems, *(draw_prompt(draw, stems) for _ in range(6))]
     params = [SamplingParams(max_tokens=30, temperature=i % 2, seed=i, top_logprobs=2) for i in range(8)]
-    with LLM(checkpoint(variant), draft=checkpoint(variant, noise=0.08)) as llm:
+    with LLM(checkpoint(variant), draft=checkpoint(variant, noise=0.08), draft_tokens=3) as llm:
         completions = llm.generate(prompts, params)
         with llm._variant(max_num_batched_tokens=11, cache_tokens=128) as chunked:
             for scorer in (llm, chunked):

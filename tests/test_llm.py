@@ -161,7 +161,8 @@ def test_the_fingerprint_follows_what_outputs_depend_on_and_nothing_else(llm, fo
             return other.fingerprint
 
     assert fingerprint(threads=1, draft=folder, cache_tokens=32, max_num_seqs=1) == llm.fingerprint
-    seen = {llm.fingerprint, fingerprint(max_model_len=99)}
+    seen = {llm.fingerprint, fingerprint(max_model_len=99), fingerprint(kv_dtype="float16")}
+    seen |= {fingerprint(quantize="int8"), fingerprint(quantize="int4")}
     for change in (
         lambda: edit_tensors(folder, lambda t: t["model.layers.1.mlp.down_proj.weight"][-1, -1].add_(1) is None),
         lambda: edit_tensors(folder, lambda t: t["model.norm.weight"][0].add_(1) is None),
@@ -173,7 +174,7 @@ def test_the_fingerprint_follows_what_outputs_depend_on_and_nothing_else(llm, fo
     ):
         change()
         seen.add(fingerprint())
-    assert len(seen) == 9
+    assert len(seen) == 12
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,8 +20,8 @@ def integer(name: str, value: Any, lowest: float = -math.inf, highest: float = m
     return int(value)
 
 
-def optional_integer(name: str, value: Any, lowest: float = -math.inf) -> int | None:
-    return None if value is None else integer(name, value, lowest)
+def optional_integer(name: str, value: Any, lowest: float = -math.inf, highest: float = math.inf) -> int | None:
+    return None if value is None else integer(name, value, lowest, highest)
 
 
 def number(name: str, value: Any, lowest: float = -1e30, highest: float = 1e30, *, above_lowest: bool = False) -> float:
@@ -51,7 +51,7 @@ def items(name: str, values: Any) -> list[Any]:
     """The elements of a list, a tuple, an iterator, a NumPy array or a tensor."""
     if hasattr(values, "tolist"):
         values = values.tolist()
-    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+    if isinstance(values, str | bytes | Mapping | Set) or not isinstance(values, Iterable):
         raise ArgumentError(f"{name} must be a list, not {describe(values)}")
     return list(values)
 

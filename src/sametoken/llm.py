@@ -38,17 +38,20 @@ class LLM:
 
     Args:
         model: A Hugging Face hub id or a folder.
-        draft: What guesses tokens ahead: None, "lookup" (copies from the sequence), a hub id or folder of a smaller
-            model with the same tokenizer, or a list of these to try in order. "auto" uses what needs no download.
-        draft_tokens: The most tokens to guess for a sequence in one step. None leaves it to the engine.
+        draft: What guesses tokens ahead: None, "lookup" (copies from the sequence and earlier outputs), "self" (a
+            4-bit copy of the model), a hub id or folder of a smaller model with the same tokenizer, or a list of
+            these. "auto" is lookup, which needs no download and next to no memory.
+        draft_tokens: The most tokens to guess for a sequence in one step. None lets the engine choose
+            the drafter and the number, down to none, from what it measures.
         max_num_seqs: The most sequences in a batch.
         max_num_batched_tokens: The most tokens that a step computes. Longer prompts are read in chunks.
         max_model_len: A limit on prompt and output together, if lower than the model's.
         cache_tokens: The KV cache's capacity. None allows up to half of the free memory, taken as it is needed.
         prefix_cache: Whether requests reuse what was computed for others that start alike.
         threads: None uses one for each physical core.
-        quantize: Only None: weights keep their stored values.
-        kv_dtype: Only "float32".
+        quantize: "int8" or "int4" rounds the weights on load. Outputs then differ from the unquantised model's,
+            and the guarantee holds among themselves.
+        kv_dtype: "float16" halves the KV cache. It too is a numeric setting that changes outputs.
         device: Only "cpu".
         revision: A branch, tag or commit of `model` on the hub.
 
@@ -60,7 +63,6 @@ class LLM:
     _language: Language
     _fingerprint: str | None
     _engine: EngineThread
-    _stop: Callable[[], object]
 
     def __init__(
         self,
@@ -220,10 +222,12 @@ class LLM:
             pairs = dict(named_tensors)
         except (TypeError, ValueError):
             raise ArgumentError("named_tensors must be a dict, or pairs of a name and a tensor") from None
-        network, tensors = self._setup.target, {str(name): in_memory(name, value) for name, value in pairs.items()}
+        setup, tensors = self._setup, {str(name): in_memory(name, value) for name, value in pairs.items()}
 
         def replace(engine: Engine) -> None:
-            network.update(tensors, engine.runner.backend)
+            setup.target.update(tensors, engine.runner.backend)
+            if setup.own_copy:
+                setup.own_copy.update(tensors, engine.runner.backend, is_draft=True)
             engine.weights_changed()
             self._fingerprint = None
 
@@ -231,7 +235,7 @@ class LLM:
 
     def close(self) -> None:
         """Stop the threads and free the memory. Requests still under way end with an error."""
-        self._stop()
+        self._engine.close()
         self._open_setup = None
 
     def __enter__(self) -> Self:
@@ -247,7 +251,7 @@ class LLM:
         self._intake = Intake(setup, engine.runner.capacity)
         self._fingerprint = None
         self._engine = EngineThread(engine)
-        self._stop = weakref.finalize(self, self._engine.close)
+        weakref.finalize(self, self._engine.stop)
 
     def _variant(self, **changes: Any) -> "LLM":
         """Another `LLM` on the same weights, with empty caches and other options or drafts."""

@@ -1,6 +1,7 @@
 """What a caller asks for."""
 
 import math
+import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -87,7 +88,7 @@ class SamplingParams:
             "logit_bias": None if self.logit_bias is None else _checked_bias(self.logit_bias),
             "min_tokens": checks.integer("min_tokens", self.min_tokens, 0),
             "stop": _checked_stop(self.stop),
-            "stop_token_ids": tuple(checks.integers("stop_token_ids", self.stop_token_ids)),
+            "stop_token_ids": tuple(checks.integers("stop_token_ids", _ordered(self.stop_token_ids))),
             "ignore_eos": checks.flag("ignore_eos", self.ignore_eos),
             "top_logprobs": checks.integer("top_logprobs", self.top_logprobs, 0),
             "logprobs_mode": checks.one_of("logprobs_mode", self.logprobs_mode, ("raw", "processed")),
@@ -98,19 +99,26 @@ class SamplingParams:
             raise ArgumentError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
 
 
+def _ordered(values: Any) -> Any:
+    """A set will do where order does not matter."""
+    return list(values) if isinstance(values, set | frozenset) else values
+
+
 def _checked_bias(bias: Any) -> dict[int, float]:
     if not isinstance(bias, Mapping):
         raise ArgumentError(f"logit_bias must map token ids to numbers, not {checks.describe(bias)}")
     return {
         checks.integer("each key of logit_bias", token): (
-            -math.inf if amount == -math.inf else checks.number(f"logit_bias[{token}]", amount)
+            -math.inf
+            if isinstance(amount, numbers.Real) and amount == -math.inf
+            else checks.number(f"logit_bias[{token}]", amount)
         )
         for token, amount in bias.items()
     }
 
 
 def _checked_stop(stop: Any) -> tuple[str, ...]:
-    strings = (stop,) if isinstance(stop, str) else tuple(checks.items("stop", stop))
+    strings = (stop,) if isinstance(stop, str) else tuple(checks.items("stop", _ordered(stop)))
     for string in strings:
         if not isinstance(string, str) or not string:
             raise ArgumentError(f"each of stop must be a string that is not empty, not {checks.describe(string)}")

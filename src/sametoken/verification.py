@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .assembly.options import MAX_NUM_BATCHED_TOKENS
 from .backends.interface import PAGE_SIZE
 from .llm import LLM
 from .request import Prompt, SamplingParams
@@ -12,6 +13,7 @@ from .results import Completion
 from .runtime.pages import pages_for
 
 _CHUNK_TOKENS = 7
+_SIGNS = {"cached": "cached_tokens", "preempted": "preemptions", "drafted": "drafted"}  # in `Stats`
 
 
 class Case(NamedTuple):
@@ -31,25 +33,29 @@ class Outcome:
 
 def verify(llm: LLM, cases: Sequence[Case]) -> Iterator[Outcome]:
     """Every run has an engine of its own, so none finds another's work in a cache."""
+    cases = list(cases) * (2 if len(cases) == 1 else 1)  # a batch takes two
     with llm._variant(drafts=(), prefix_cache=False, max_num_seqs=1) as alone:
         references = [alone.generate(case.token_ids, case.params) for case in cases]
     everything = range(len(cases))
 
     def run(name: str, order: Sequence[int] = everything, *, padded: bool = False, **options: Any) -> Outcome:
         prompts = [_pad(cases[i].token_ids, i) if padded else Prompt(cases[i].token_ids) for i in order]
-        with llm._variant(**{"drafts": (), "prefix_cache": False, **options}) as variant:
+        with llm._variant(**{"drafts": (), "prefix_cache": False, "max_num_seqs": len(order), **options}) as variant:
             results = variant.generate(prompts, [cases[i].params for i in order])
         expected = [(cases[i], reference) for i in order for reference in references[i]]
         differences = [_difference(*pair, result) for pair, result in zip(expected, results, strict=True)]
         found = [difference for difference in differences if difference]
-        return Outcome(name, len(results) - len(found), len(results), _evidence(results), next(iter(found), None))
+        evidence = _evidence(results)
+        if name in _SIGNS and not any(getattr(result.stats, _SIGNS[name]) for result in results):
+            evidence = "NOT EXERCISED: it takes longer prompts or outputs"
+        return Outcome(name, len(results) - len(found), len(results), evidence, next(iter(found), None))
 
-    yield run("batched")
+    yield run("batched", max_num_batched_tokens=max(llm._setup.options.max_num_batched_tokens, MAX_NUM_BATCHED_TOKENS))
     yield run("padded", padded=True)
     yield run("chunked", max_num_batched_tokens=_CHUNK_TOKENS)
     yield run("cached", [*everything, *everything], prefix_cache=True, max_num_seqs=len(cases))
-    crowd, small_cache = _crowding(cases, references)
-    yield run("preempted", crowd, cache_tokens=small_cache, max_num_seqs=len(crowd))
+    crowd, small_cache = _crowding(cases, references, llm._setup.context_length)
+    yield run("preempted", crowd, cache_tokens=small_cache)
     yield run("one thread", threads=1)
     drafts = llm._setup.drafts or ["lookup"]
     yield run("drafted", drafts=drafts, draft_tokens=llm._setup.options.draft_tokens or 4)
@@ -57,14 +63,14 @@ def verify(llm: LLM, cases: Sequence[Case]) -> Iterator[Outcome]:
     yield run("all at once", crowd[::-1], padded=True, cache_tokens=small_cache, **mixed)
 
 
-def _crowding(cases: Sequence[Case], references: list[list[Completion]]) -> tuple[list[int], int]:
+def _crowding(cases: Sequence[Case], references: list[list[Completion]], context_length: int) -> tuple[list[int], int]:
     """An order of cases and a cache size that force preemption.
 
     Copies of the wordiest case come first, and their prompts fill the cache exactly, so the first to grow evicts one.
     """
     wordiest = max(range(len(cases)), key=lambda i: len(references[i][0].token_ids))
     pages_each = pages_for(len(cases[wordiest].token_ids))
-    pages_needed = max(pages_for(len(case.token_ids) + (case.params.max_tokens or 0)) for case in cases)
+    pages_needed = pages_for(min(context_length, max(len(c.token_ids) + (c.params.max_tokens or 0) for c in cases)))
     num_copies = max(2, -(-pages_needed // pages_each))
     return [wordiest] * num_copies + list(range(len(cases))), num_copies * pages_each * PAGE_SIZE
 

@@ -6,11 +6,13 @@ import sys
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from sametoken import LLM, SametokenError, SamplingParams, machine
+from sametoken.checkpoints.checkpoint import Checkpoint
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.engines import SMOL, exactly, random_prompt
 from tests.support.oracle import assert_agrees, load_oracle
@@ -188,8 +190,24 @@ def test_a_tokenizer_of_vocab_and_merges_alone_tokenises_as_in_transformers(chec
     (folder / "tokenizer.json").unlink()
     end = {"__type": "AddedToken", "content": "</s>", "normalized": True}
     settings = {"add_bos_token": True, "bos_token": end, "eos_token": end, "unk_token": end}  # as OPT's are
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    text = "the other 안녕</s> one"
+    (folder / "tokenizer_config.json").write_text(json.dumps({**settings, "additional_special_tokens": None}))
+    (folder / "added_tokens.json").write_text(json.dumps({"<bot>": 286, "<user>": 285}))
+    text = "<user>the other 안녕</s> one<bot>"
     with LLM(folder) as llm:
         assert llm.tokenize(text) == AutoTokenizer.from_pretrained(folder)(text)["input_ids"]
         assert llm.detokenize(llm.tokenize(text)) == "</s>" + text
+
+
+def test_a_model_that_another_program_cached_in_part_is_completed(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    for name in ("config.json", "tokenizer.json"):
+        hf_hub_download(SMOL, name)
+    folder = Checkpoint(SMOL).folder
+    assert folder.is_relative_to(tmp_path.resolve())
+    assert {"generation_config.json", "tokenizer_config.json"} <= set(os.listdir(folder))
+
+
+def test_tensors_that_the_config_leaves_unused_are_reported(folder, caplog):
+    edit_json(folder / "config.json", num_hidden_layers=1)
+    LLM(folder).close()
+    assert "9 tensors that its config has no use for" in caplog.text

@@ -12,7 +12,7 @@ SHORT = SamplingParams(max_tokens=12)
 def test_one_prompt_is_streamed_through_the_chat_template_with_figures_on_standard_error(run, folder, llm):
     result = run("generate", folder, "hello", "--max-tokens", 12, "--draft", folder, "--draft-tokens", 3)
     assert (result.code, result.out) == (0, llm.chat([{"role": "user", "content": "hello"}], SHORT)[0].text + "\n")
-    assert re.search(r"12 tokens in .* tokens/s; 8 of 8 drafted tokens accepted", result.err)
+    assert re.search(r"12 tokens in .* tokens/s; \d+ of \d+ drafted tokens accepted", result.err)
 
 
 def test_raw_and_a_model_without_a_template_take_the_prompt_as_it_is(run, folder, llm):

@@ -30,3 +30,9 @@ def test_one_wrong_bit_is_found_and_located(run, checkpoint, monkeypatch):
     assert result.code == 1
     assert "batched      1 of 4         prompt 1 at temperature 0, token 3:" in result.out
     assert result.out.endswith("Outputs DIFFER.\n")
+
+
+def test_a_variant_that_found_nothing_to_do_says_so(run, checkpoint):
+    result = run("verify", checkpoint("llama"), "hi", "--temperature", 0, "--max-tokens", 1, "--max-num-seqs", 1)
+    assert "batched      2 of 2" in result.out
+    assert [line.split()[0] for line in result.out.splitlines() if "NOT EXERCISED" in line] == ["preempted", "drafted"]

@@ -88,6 +88,8 @@ def test_a_dropped_llm_leaves_no_thread_but_outlives_its_stream(checkpoint):
     gc.collect()
     assert list(stream)[-1].completion.finish_reason == "length"
     gc.collect()
+    for thread in set(threading.enumerate()) - before:
+        thread.join(30)
     assert set(threading.enumerate()) <= before
 
 

@@ -17,7 +17,7 @@ LOOPS = [[[5], 9.0], [[6], 9.0], [[7], 9.0]]
 @pytest.fixture
 def model():
     model = build_model("llama").float()
-    model.generation_config.update(pad_token_id=EOS, max_new_tokens=16)
+    model.generation_config.update(pad_token_id=EOS, max_new_tokens=16, num_assistant_tokens=3)
     return model
 
 
@@ -47,6 +47,7 @@ def each_alone(model, **options):
         {"exponential_decay_length_penalty": (3, 2.0)},
         {"do_sample": True, "top_k": 1, "renormalize_logits": True},
         {"do_sample": True, "top_k": 1, "typical_p": 0.5},
+        {"do_sample": True, "top_p": 0.0},
         {"use_cache": False},
     ],
     ids=lambda options: ",".join(options),
@@ -202,7 +203,7 @@ def test_a_callbacks_exception_reaches_the_caller_and_harms_nothing(model):
 
 def test_the_end_of_the_context_is_reported(model):
     with pytest.warns(UserWarning, match=r"rows \[1\] stopped at the end of the model's context"):
-        hf.generate(model, **padded([[5], random_prompt(250)]), eos_token_id=None)
+        hf.generate(model, **padded([[5], random_prompt(250)]), min_new_tokens=16)
 
 
 @pytest.mark.parametrize(
@@ -214,6 +215,8 @@ def test_the_end_of_the_context_is_reported(model):
         ({"inputs_embeds": torch.zeros(3, 11, 72)}, "inputs_embeds"),
         ({"assistant_tokenizer": "other"}, "assistant_tokenizer"),
         ({"stop_strings": ["a"]}, "needs the model's tokenizer"),
+        ({"generation_config": {"top_k": 5}}, "transformers refused"),
+        ({"eos_token_id": None, "pad_token_id": None, "max_time": 9.0}, "pass pad_token_id"),
         ({"max_tokens": 5}, "max_tokens"),
         ({"labels": torch.zeros(3, 11)}, "labels"),
         ({"do_sample": True, "temperature": -1.0}, "temperature"),
@@ -232,3 +235,10 @@ def test_what_cannot_be_honoured_is_refused_by_name(model, options, message):
 def test_beam_search_is_refused_through_custom_generate_too(model):
     with pytest.raises(SametokenError, match="beam search"):
         model.generate(**padded(ROWS), num_beams=2, custom_generate=hf.decode)
+
+
+def test_a_streamer_is_refused_and_ended_through_custom_generate(model):
+    streamer = Recorder()
+    with pytest.raises(SametokenError, match="streamer"):
+        model.generate(**padded(ROWS), streamer=streamer, custom_generate=hf.decode)
+    assert streamer.calls[-1] == "end"

@@ -106,6 +106,7 @@ def with_dora(model):
         ),
         (lambda model: setattr(model.model.norm, "forward", abs), "forward method of model.norm was replaced"),
         (lambda model: model.model.layers.pop(1), "model.layers.1 was removed"),
+        (lambda model: setattr(model, "lm_head", torch.nn.Linear(72, 301)), "parameter lm_head.bias was added"),
         (with_dora, "Dora"),
     ],
 )
@@ -135,3 +136,28 @@ def test_another_kind_of_model_is_refused_by_name(config, message):
         model = kind.from_config(config)
     with pytest.raises(SametokenError, match=message):
         logits(model)
+
+
+def test_a_global_hook_and_a_patched_class_are_refused(monkeypatch):
+    model = build_model("llama")
+    with torch.nn.modules.module.register_module_forward_hook(print), pytest.raises(SametokenError, match="hook print"):
+        logits(model)
+    monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", lambda self, x: x)
+    with pytest.raises(SametokenError, match=r"LlamaMLP\.forward was replaced"):
+        logits(model)
+
+
+def test_prefix_tuning_is_refused_both_ways():
+    model = peft.get_peft_model(
+        build_model("llama"), peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    )
+    with pytest.raises(SametokenError, match="PrefixTuningConfig"):
+        logits(model)
+    with pytest.raises(SametokenError, match="PrefixTuningConfig"):
+        model.generate(input_ids=IDS, custom_generate=hf.decode)
+
+
+def test_a_peft_wrappers_own_generation_config_is_honoured():
+    model = peft.get_peft_model(build_model("llama"), peft.LoraConfig(task_type="CAUSAL_LM"))
+    model.generation_config = transformers.GenerationConfig(max_new_tokens=3)
+    assert hf.generate(model, IDS).shape == (1, 43)

@@ -22,7 +22,7 @@ def test_custom_positions_alone_batched_and_drafted_equal_a_loop_that_recomputes
             [*tokens, int(oracle_logprobs(model, tokens, positions)[-1].argmax())],
             [*positions, positions[-1] + 1],
         )
-    options = {"max_new_tokens": 20, "eos_token_id": None}
+    options = {"max_new_tokens": 20, "eos_token_id": None, "num_assistant_tokens": 3}
     for draft in (None, build_model("llama", noise=0.08)):
         assert hf.generate(model, **inputs, assistant_model=draft, **options)[0].tolist() == tokens
         assert hf.generate(model, **batch, assistant_model=draft, **options)[0, 3:].tolist() == tokens
@@ -67,7 +67,7 @@ def test_batched_assistance_returns_the_unassisted_outputs(assistant, monkeypatc
     requests, assemble = [], hf.outputs.assemble
     monkeypatch.setattr(hf.outputs, "assemble", lambda *args: requests.extend(args[5]) or assemble(*args))
     draft = model if assistant == "itself" else build_model("llama", noise=0.08)
-    assisted = hf.generate(model, **padded(rows), assistant_model=draft, **options)
+    assisted = hf.generate(model, **padded(rows), assistant_model=draft, num_assistant_tokens=3, **options)
     lengths = [len(request.picks) for request in requests]
     assert len(set(lengths)) == 3
     assert sum(request.accepted for request in requests) > 5

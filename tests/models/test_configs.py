@@ -5,6 +5,7 @@ import pytest
 from sametoken import LLM, SametokenError
 from tests.support.checkpoints import LLAMA3_ROPE, edit_json
 from tests.support.engines import exactly, random_prompt
+from tests.support.oracle import assert_agrees, load_oracle
 
 
 def logprobs(folder, **changes):
@@ -34,6 +35,7 @@ def test_all_three_spellings_of_rope_scaling_give_equal_logits(folder):
         ({"model_type": "t5"}, "model type 't5' is not supported. These are: .*llama"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification is not supported"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config is not supported"),
+        ({"is_causal": False}, "is_causal=false is not supported"),
         ({"hidden_act": "mish"}, "hidden_act 'mish' is not supported"),
         ({"hidden_size": "72"}, "hidden_size must be a whole number"),
         ({"num_hidden_layers": 0}, "num_hidden_layers must be from 1"),
@@ -76,3 +78,17 @@ def test_longrope_ends_the_context_where_its_angles_would_change(checkpoint):
     with LLM(checkpoint("phi3-longrope")) as llm:
         (completion,) = llm.generate(random_prompt(250), exactly(20))
     assert (len(completion.token_ids), completion.finish_reason) == (6, "length")
+
+
+def test_mistral_with_layer_types_has_windows_in_those_layers_only(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("mistral"), tmp_path / "model")
+    edit_json(folder / "config.json", layer_types=["full_attention", "sliding_attention"])
+    with LLM(folder) as llm:
+        assert_agrees(load_oracle(folder), llm.generate(random_prompt(30), exactly(8))[0], 1e-4)
+
+
+def test_yarn_stretches_a_context_that_the_config_leaves_at_its_original_length(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("llama-yarn"), tmp_path / "model")
+    edit_json(folder / "config.json", max_position_embeddings=64)
+    with LLM(folder) as llm:
+        assert_agrees(load_oracle(folder), llm.generate(random_prompt(200), exactly(8))[0], 1e-4)

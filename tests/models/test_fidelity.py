@@ -50,3 +50,16 @@ def test_a_real_model_agrees(model, tolerance):
     oracle = load_oracle(model)
     for completion in completions:
         assert_agrees(oracle, completion, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [({"kv_dtype": "float16"}, 0.002), ({"quantize": "int8"}, 0.08), ({"quantize": "int4"}, 0.7)],
+    ids=str,
+)
+def test_a_numeric_setting_stays_near_the_exact_model(smol, options, tolerance):
+    exact = smol.generate(TEXTS[:2], exactly(48))
+    with LLM(SMOL, **options) as llm:
+        scores = llm.score(TEXTS[:2], [completion.token_ids for completion in exact])
+    errors = torch.tensor([score.logprobs for score in scores]) - torch.tensor([each.logprobs for each in exact])
+    assert 0 < errors.abs().mean() < tolerance

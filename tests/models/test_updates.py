@@ -64,3 +64,15 @@ def test_a_request_under_way_finishes_on_the_old_weights(llm):
     next(stream)
     llm.load_weights(weights)
     assert [list(stream)[-1].completion] == expected != llm.generate(PROMPT, exactly(40))
+
+
+def test_a_quantised_model_takes_whole_stacks_only(checkpoint):
+    weights = build_model("llama", noise=0.08).state_dict()
+    with (
+        LLM(checkpoint("llama"), quantize="int8") as llm,
+        LLM(checkpoint("llama", noise=0.08), quantize="int8") as trained,
+    ):
+        with pytest.raises(SametokenError, match=r"give .*q_proj.*k_proj.*v_proj.* in one call"):
+            llm.load_weights({name: tensor for name, tensor in weights.items() if "k_proj" not in name})
+        llm.load_weights(weights)
+        assert identity(llm) == identity(trained)

@@ -1,4 +1,6 @@
 from sametoken import Prompt
+from sametoken.runtime.pages import PagePool, PageTable
+from sametoken.runtime.sequence import TokenSequence
 from tests.support.engines import alone, assert_idle, exactly, random_prompt, record_spans
 
 
@@ -59,3 +61,12 @@ def test_the_longest_idle_prefix_is_evicted_first(llm):
 def test_the_prefix_cache_can_be_turned_off(llm):
     with llm._variant(prefix_cache=False) as uncached:
         assert [cached(uncached, random_prompt(40)) for _ in range(2)] == [0, 0]
+
+
+def test_idle_prefixes_stop_taking_new_memory_at_their_limit():
+    pool = PagePool(1000, prefix_cache=True, max_idle=10)
+    for seed in range(50):
+        table = PageTable(TokenSequence(random_prompt(32, seed), None, None), num_computed=32)
+        assert pool.reserve(table, 32)
+        assert max(table.pages) < 12
+        pool.release(table)

@@ -4,7 +4,10 @@ from dataclasses import replace
 import pytest
 
 from sametoken import LLM, Prompt, SametokenError, SamplingParams
-from tests.support.checkpoints import write_tokenizer
+from sametoken.runtime.sequence import TokenSequence
+from sametoken.speculation import lookup
+from sametoken.speculation.drafter import Draft
+from tests.support.checkpoints import build_model, write_tokenizer
 from tests.support.engines import ScriptedDrafter, alone, assert_idle, exactly, random_prompt, with_drafter
 
 PROMPT = random_prompt(12)
@@ -72,7 +75,8 @@ def test_a_model_that_drafts_for_itself_is_always_right(checkpoint, temperature)
         [random_prompt(n, n) for n in (3, 20, 50)],
         exactly(30, temperature=temperature, presence_penalty=1),
     )
-    with LLM(checkpoint("llama"), draft=checkpoint("llama"), draft_tokens=4, max_num_batched_tokens=16) as llm:
+    options = {"quantize": "int8", "draft_tokens": 4, "max_num_batched_tokens": 16}  # a draft model is always int8
+    with LLM(checkpoint("llama"), draft=checkpoint("llama"), **options) as llm:
         for completion in llm.generate(prompts, params):
             assert completion.stats.accepted == completion.stats.drafted > 15
 
@@ -81,7 +85,7 @@ def test_a_draft_model_recovers_from_its_rejections(checkpoint):
     """It must propose what it would have with no history: a stale cache would lower acceptance and fail no output."""
     with LLM(checkpoint("llama"), draft=checkpoint("llama", noise=0.08), draft_tokens=3) as llm:
         (completion,) = llm.generate(PROMPT, exactly(60))
-    with LLM(checkpoint("llama", noise=0.08), draft=None) as draft:
+    with LLM(checkpoint("llama", noise=0.08), draft=None, quantize="int8") as draft:
         done, accepted = 1, 0
         while done < 59:
             (guess,) = draft.generate(PROMPT + completion.token_ids[:done], exactly(min(3, 59 - done)))
@@ -95,7 +99,9 @@ def test_a_draft_model_recovers_from_its_rejections(checkpoint):
 def test_a_draft_with_a_differently_padded_vocabulary_works(checkpoint, target_size, draft_size):
     prompts = [PROMPT, [*PROMPT, target_size - 1]]
     params = exactly(60, temperature=1, seed=0, repetition_penalty=1.1, logit_bias={target_size - 1: 1})
-    with LLM(checkpoint("llama", vocab_size=target_size), draft=checkpoint("llama", vocab_size=draft_size)) as llm:
+    with LLM(
+        checkpoint("llama", vocab_size=target_size), draft=checkpoint("llama", vocab_size=draft_size), draft_tokens=4
+    ) as llm:
         completions = llm.generate(prompts, params)
         assert completions == alone(llm, prompts, params)
     assert all(completion.stats.accepted for completion in completions)
@@ -109,7 +115,7 @@ def test_a_draft_with_another_tokenizer_is_refused_at_load(checkpoint, folder):
 
 def test_the_target_goes_on_alone_past_the_drafts_context(checkpoint):
     prompts = [PROMPT, random_prompt(40), Prompt(PROMPT, position_ids=[99, *range(11)])]
-    with LLM(checkpoint("llama"), draft=checkpoint("gpt2", max_position_embeddings=20)) as llm:
+    with LLM(checkpoint("llama"), draft=checkpoint("gpt2", max_position_embeddings=20), draft_tokens=4) as llm:
         completions = llm.generate(prompts, exactly(30))
         assert completions == alone(llm, prompts, exactly(30))
         assert_idle(llm)
@@ -119,9 +125,10 @@ def test_the_target_goes_on_alone_past_the_drafts_context(checkpoint):
 @pytest.mark.parametrize("proposal", [[-1], [301], [5, 10**30], [math.nan], ["a"], None])
 def test_a_drafter_that_misbehaves_changes_nothing(llm, proposal, caplog):
     drafter = ScriptedDrafter([])
-    drafter.propose = lambda limits: dict.fromkeys(limits, proposal)
-    with with_drafter(llm, drafter) as engine:
-        assert engine.generate(PROMPT, exactly(8)) == alone(llm, [PROMPT], exactly(8))
+    drafter.extend = lambda drafts: [(d.tokens.extend(proposal), d.confidences.extend([math.nan] * 2)) for d in drafts]
+    for draft_tokens in (5, None):
+        with with_drafter(llm, drafter, draft_tokens=draft_tokens) as engine:
+            assert engine.generate(PROMPT, exactly(8)) == alone(llm, [PROMPT], exactly(8))
     assert ("a drafter failed" in caplog.text) == (proposal is None)
     caplog.clear()
 
@@ -129,7 +136,56 @@ def test_a_drafter_that_misbehaves_changes_nothing(llm, proposal, caplog):
 def test_lookup_copies_from_the_prompt(smol):
     text = "The committee will meet on the first Tuesday of every month, in the small room behind the library."
     messages = [{"role": "user", "content": f"Repeat this sentence exactly: {text}"}]
-    with smol._variant(drafts=["lookup"]) as llm:
+    with smol._variant(drafts=["lookup"], draft_tokens=4) as llm:
         (completion,) = llm.chat(messages, SamplingParams(max_tokens=24))
     assert [completion] == smol.chat(messages, SamplingParams(max_tokens=24))
     assert completion.stats.accepted >= 10
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_lookup_copies_from_earlier_outputs_unless_caching_is_off(llm, prefix_cache):
+    with llm._variant(drafts=["lookup"], draft_tokens=7, prefix_cache=prefix_cache) as engine:
+        first, second = (engine.generate(PROMPT, exactly(40, temperature=2, seed=0))[0] for _ in range(2))
+    assert (first.stats.accepted, second.stats.accepted > 30) == (0, prefix_cache)
+
+
+def test_the_store_of_outputs_is_bounded_and_keeps_the_latest(monkeypatch):
+    monkeypatch.setattr(lookup, "_STORE_TOKENS", 100)
+    drafter, texts = lookup.LookupDrafter(keeps_outputs=True), [list(range(i, i + 41)) for i in range(0, 1000, 50)]
+    for text in texts:
+        sequence = TokenSequence(text[:1], None, None)
+        sequence.token_ids += text[1:]
+        drafter.release(sequence)
+    drafts = [Draft(TokenSequence(text[:5], None, None), 3) for text in texts]
+    drafter.extend(drafts)
+    assert [draft.tokens for draft in drafts] == [[]] * 16 + [text[5:8] for text in texts[16:]]
+
+
+def test_lookup_is_surer_of_longer_and_undisputed_matches_and_continues_loops():
+    def guess(*tokens):
+        draft = Draft(TokenSequence(list(tokens), None, None), 5)
+        lookup.LookupDrafter(keeps_outputs=False).extend([draft])
+        return draft
+
+    long, short, disputed = guess(1, 2, 3, 9, 1, 2, 3), guess(3, 9, 1, 2, 3), guess(3, 8, 3, 9, 1, 2, 3)
+    assert long.tokens[0] == short.tokens[0] == disputed.tokens[0] == 9
+    assert long.confidences[0] > short.confidences[0] > disputed.confidences[0]
+    assert guess(1, 2, 1, 2).tokens == [1, 2, 1, 2, 1]
+
+
+def test_the_models_own_4_bit_copy_drafts_and_follows_new_weights(checkpoint):
+    with LLM(checkpoint("llama"), draft="self", draft_tokens=1) as llm:
+        for _ in range(2):
+            (completion,) = llm.generate(PROMPT, exactly(100))
+            assert [completion] == alone(llm, [PROMPT], exactly(100))
+            assert completion.stats.drafted / 3 < completion.stats.accepted < completion.stats.drafted
+            for name, tensor in build_model("llama", seed=1).named_parameters():
+                llm.load_weights({name: tensor})
+
+
+def test_the_pages_of_a_rejected_draft_preempt_nobody(llm):
+    prompts, params = [random_prompt(12), random_prompt(15, 1)], [exactly(20), exactly(4)]
+    drafter = ScriptedDrafter(alone(llm, prompts, params), wrong=1)
+    with with_drafter(llm, drafter, cache_tokens=48, prefix_cache=False) as engine:
+        first, second = engine.generate(prompts, params)
+    assert (first.stats.drafted > 0, first.stats.preemptions, second.stats.preemptions) == (True, 0, 0)

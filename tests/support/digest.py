@@ -1,6 +1,7 @@
-"""Prints a digest of many outputs of the checkpoints in the arguments. It runs in a process of its own."""
+"""Prints, for each numeric setting, a digest of many outputs of the checkpoints in the arguments. It runs in a process of its own."""
 
 import hashlib
+import itertools
 import sys
 
 if "--flush-to-zero" in sys.argv:
@@ -12,16 +13,18 @@ if "--flush-to-zero" in sys.argv:
 
 from sametoken import LLM, SamplingParams
 
+SETTINGS = [{}, {"quantize": "int8"}, {"quantize": "int4", "kv_dtype": "float16"}]
 PARAMS = [
     SamplingParams(max_tokens=24, ignore_eos=True, top_logprobs=4),
     SamplingParams(max_tokens=24, temperature=0.9, seed=1, repetition_penalty=1.2, frequency_penalty=0.1),
     SamplingParams(max_tokens=24, temperature=1.2, seed=2, top_k=60, top_p=0.9, min_p=0.01, logprobs_mode="processed"),
 ]
 
-digest = hashlib.sha256()
-for folder in [argument for argument in sys.argv[1:] if not argument.startswith("--")]:
-    with LLM(folder, threads=2) as llm:
+digests = [hashlib.sha256() for _ in SETTINGS]
+folders = [argument for argument in sys.argv[1:] if not argument.startswith("--")]
+for folder, (options, digest) in itertools.product(folders, zip(SETTINGS, digests, strict=True)):
+    with LLM(folder, threads=2, **options) as llm:
         for completion in llm.generate([list(range(5, 5 + length)) for length in (1, 19, 70)], PARAMS):
             assert not completion.error
             digest.update(repr((completion.token_ids, completion.logprobs, completion.top_logprobs)).encode())
-print(digest.hexdigest()[:16])
+print(*(digest.hexdigest()[:16] for digest in digests))

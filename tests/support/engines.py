@@ -1,10 +1,9 @@
 """Ways to run requests, and to look inside an engine."""
 
 import random
+from unittest import mock
 
 from sametoken import SamplingParams
-from sametoken.speculation.drafter import Drafters
-from sametoken.speculation.model import ModelDrafter
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -28,19 +27,25 @@ def alone(llm, prompts, params):
 class ScriptedDrafter:
     """Knows what the target will say, and lies about each token with the given chance."""
 
+    is_free = False
+
     def __init__(self, completions, wrong=0.0, overshoot=0):
         self._texts = [c.prompt_token_ids + c.token_ids for c in completions]
         self._wrong, self._overshoot, self._random = wrong, overshoot, random.Random(0)
 
-    def propose(self, limits):
-        proposals = {}
-        for sequence, limit in limits.items():
-            known = next(text for text in self._texts if text[: len(sequence)] == sequence.token_ids)
-            right = known[len(sequence) :][: limit + self._overshoot]
-            proposals[sequence] = [
-                (token + 1) % 285 if self._random.random() < self._wrong else token for token in right
-            ]
-        return proposals
+    def extend(self, drafts):
+        for draft in drafts:
+            tokens = draft.sequence.token_ids
+            known = next(text for text in self._texts if text[: len(tokens)] == tokens)
+            for token in known[len(tokens) + len(draft.tokens) :][: 1 + self._overshoot]:
+                draft.tokens.append((token + 1) % 285 if self._random.random() < self._wrong else token)
+                draft.confidences.append(0.9)
+
+    def extend_seconds(self, num_drafts):
+        return 0
+
+    def catch_up_seconds(self, sequence):
+        return 0
 
     def release(self, sequence):
         pass
@@ -50,21 +55,15 @@ class ScriptedDrafter:
 
 
 def with_drafter(llm, drafter, **options):
-    variant = llm._variant(**{"draft_tokens": 5, **options, "drafts": ["lookup"]})
-
-    def install(engine):
-        engine.drafters = Drafters([drafter], engine.runner.architecture.vocab_size)
-
-    variant._engine.call(install)
-    return variant
+    with mock.patch("sametoken.assembly.setup.LookupDrafter", return_value=drafter):
+        return llm._variant(**{"draft_tokens": 5, **options, "drafts": ["lookup"]})
 
 
 def assert_idle(llm):
     """Nothing is queued and every page is accounted for, the draft models' too."""
 
     def inspect(engine):
-        runners = [engine.runner, *(d.runner for d in engine.drafters.members if isinstance(d, ModelDrafter))]
-        return engine.has_work, [runner.pool.num_pages - runner.pool.num_available for runner in runners]
+        return engine.has_work, [runner.pool.num_pages - runner.pool.num_available for runner in engine.runners]
 
     has_work, pages_in_use = llm._engine.call(inspect)
     assert not has_work

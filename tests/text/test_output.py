@@ -87,3 +87,8 @@ def test_stop_strings_end_the_output_but_not_before_min_tokens(llm):
 def test_a_special_token_works_as_a_stop_string(llm):
     (completion,) = llm.generate("a", SamplingParams(max_tokens=9, logit_bias={0: 99}, stop="<s>"))
     assert (completion.token_ids, completion.finish_reason) == ([0], "stop")
+
+
+def test_an_output_cut_inside_a_character_keeps_the_characters_before_it(tokenizer):
+    start, tokens = tokenizer.encode("a"), tokenizer.encode("a 한국어")[2:-1]
+    assert "".join(pieces(tokenizer, start, tokens)) in (" 한국\ufffd", " 한국\ufffd\ufffd")

@@ -6,6 +6,7 @@ from .. import checks
 
 MAX_NUM_SEQS = 64
 MAX_NUM_BATCHED_TOKENS = 512
+QUANTIZED_BITS = {"int8": 8, "int4": 4}
 _MAX_THREADS = 1024
 
 
@@ -30,11 +31,11 @@ class Options:
             "max_num_seqs": checks.integer("max_num_seqs", self.max_num_seqs, 1),
             "max_num_batched_tokens": checks.integer("max_num_batched_tokens", self.max_num_batched_tokens, 1),
             "max_model_len": checks.optional_integer("max_model_len", self.max_model_len, 2),
-            "cache_tokens": checks.optional_integer("cache_tokens", self.cache_tokens, 1),
+            "cache_tokens": checks.optional_integer("cache_tokens", self.cache_tokens, 1, 2**50),
             "prefix_cache": checks.flag("prefix_cache", self.prefix_cache),
             "threads": None if self.threads is None else checks.integer("threads", self.threads, 1, _MAX_THREADS),
-            "quantize": checks.one_of("quantize", self.quantize, (None,)),
-            "kv_dtype": checks.one_of("kv_dtype", self.kv_dtype, ("float32",)),
+            "quantize": checks.one_of("quantize", self.quantize, (None, *QUANTIZED_BITS)),
+            "kv_dtype": checks.one_of("kv_dtype", self.kv_dtype, ("float32", "float16")),
             "device": checks.one_of("device", self.device, ("cpu",)),
         }
         for name, value in checked.items():

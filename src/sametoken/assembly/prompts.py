@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .. import checks
 from ..errors import ArgumentError
 from ..request import Prompt, SamplingParams
@@ -59,7 +61,7 @@ def unpad(prompt: Prompt) -> Unpadded:
             raise ArgumentError(f"{name} has {len(values)} entries for {len(token_ids)} tokens")
     if mask is None:
         return Unpadded(token_ids, positions)
-    if not all(entry in (0, 1) for entry in mask):
+    if not all(isinstance(entry, numbers.Real | np.bool_) and entry in (0, 1) for entry in mask):
         raise ArgumentError("attention_mask must hold only 0 and 1")
     if not any(mask):
         raise ArgumentError("attention_mask hides every token")

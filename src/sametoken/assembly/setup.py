@@ -11,22 +11,24 @@ from ..engine.engine import Engine
 from ..errors import ResourceError
 from ..models.architecture import MAX_POSITIONS
 from ..models.network import Network
-from ..runtime.pages import pages_for
+from ..runtime.pages import PagePool, pages_for
 from ..runtime.runner import Runner
-from ..speculation.drafter import Drafter, Drafters
+from ..speculation.controller import Controller
+from ..speculation.drafter import Drafter
 from ..speculation.lookup import LookupDrafter
 from ..speculation.model import ModelDrafter
+from ..speculation.speculator import Speculator
 from .options import Options
 
 Draft: TypeAlias = Network | Literal["lookup"]
 
-_DRAFT_LENGTH = 4
 _CACHE_SHARE_OF_FREE_MEMORY = 0.5
+_IDLE_SHARE_OF_CACHE = 0.25
 _MIN_CACHED_CONTEXTS = 16  # with few sequences at a time, the rest is room for prefixes
 
 
 def new_backend(options: Options) -> Backend:
-    return CpuBackend(options.threads or machine.default_num_threads())
+    return CpuBackend(options.threads or machine.default_num_threads(), options.kv_dtype)
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Setup:
     target: Network
     drafts: Sequence[Draft]
     options: Options
+    own_copy: Network | None = None  # the draft that is the target in fewer bits
 
     @property
     def networks(self) -> list[Network]:
@@ -50,7 +53,7 @@ class Setup:
         return min(self.options.max_model_len or MAX_POSITIONS, self.num_positions)
 
     def varied(self, *, drafts: Sequence[Draft] | None = None, **options: Any) -> "Setup":
-        return Setup(self.target, self.drafts if drafts is None else drafts, replace(self.options, **options))
+        return replace(self, drafts=self.drafts if drafts is None else drafts, options=replace(self.options, **options))
 
     def build_engine(self, useful_pages: int | None = None) -> Engine:
         """Unless the options fix its size, the cache gets `useful_pages`, or as many of them as memory allows."""
@@ -65,13 +68,18 @@ class Setup:
         vocab_size = self.target.architecture.vocab_size
 
         def runner(network: Network) -> Runner:
-            return Runner(network, backend, capacity, prefix_cache=options.prefix_cache)
+            max_idle = None if options.cache_tokens else int(num_pages * _IDLE_SHARE_OF_CACHE)
+            pool = PagePool(num_pages, prefix_cache=options.prefix_cache, max_idle=max_idle)
+            return Runner(network, backend, capacity, pool)
 
+        target, lookup = runner(self.target), LookupDrafter(keeps_outputs=options.prefix_cache)
         drafters: list[Drafter] = [
-            LookupDrafter() if draft == "lookup" else ModelDrafter(runner(draft), vocab_size) for draft in self.drafts
+            lookup if draft == "lookup" else ModelDrafter(runner(draft), vocab_size)
+            for draft in dict.fromkeys(self.drafts)
         ]
-        draft_length = _DRAFT_LENGTH if options.draft_tokens is None else options.draft_tokens
-        return Engine(runner(self.target), Drafters(drafters, vocab_size), draft_length if drafters else 0)
+        if options.draft_tokens is None:
+            return Engine(target, Controller(drafters, vocab_size, target.costs))
+        return Engine(target, Speculator(drafters, vocab_size, options.draft_tokens))
 
     def _num_pages(self, backend: Backend, useful_pages: int) -> int:
         """The target and each draft model have this many. A page costs memory only once it has been used."""

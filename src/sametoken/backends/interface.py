@@ -112,10 +112,13 @@ class Ops(Protocol):
 class Backend(Protocol):
     name: str
 
-    def load_matrix(self, parts: Sequence[NDArray[Any]], replacing: Matrix | None = None) -> Matrix:
+    def load_matrix(
+        self, parts: Sequence[NDArray[Any]], replacing: Matrix | None = None, bits: int | None = None
+    ) -> Matrix:
         """Copy [outputs, inputs] arrays into one matrix, stacked along the outputs.
 
-        It may take the memory of the matrix that it replaces, which has the same shape.
+        With `bits`, 8 or 4, it is quantised, and so are the inputs of products with it. It may take the memory
+        of the matrix that it replaces, which has the same shape and bits.
         """
 
     def load_vector(self, values: NDArray[Any], replacing: Vector | None = None) -> Vector: ...

@@ -21,6 +21,7 @@ _SMALL_FILES = (
     "tokenizer.json",
     "vocab.json",
     "merges.txt",
+    "added_tokens.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -43,12 +44,7 @@ class Checkpoint:
         if os.path.isfile(self.folder):
             raise ModelError(f"{self.name} is a file. Give the folder that holds config.json and the weights")
         if self._is_on_hub:
-            cached = hub.find_cached(self.name, revision, _SMALL_FILES)
-            self.folder = (
-                cached
-                if cached and _has_config_and_tokenizer(cached)
-                else hub.download(self.name, revision, _SMALL_FILES)
-            )
+            self.folder = hub.open_cached_or_download(self.name, revision, _SMALL_FILES)
         elif revision is not None:
             raise ArgumentError(f"revision applies to hub models, and {self.name} is a folder")
         if not (self.folder / "config.json").exists():
@@ -93,8 +89,3 @@ class Checkpoint:
             if Path(name).name != name:
                 shards.refuse(f"the shard {name!r} is not a file in the model's folder")
         return names or shards.refuse("it lists no shards")
-
-
-def _has_config_and_tokenizer(folder: Path) -> bool:
-    names = set(os.listdir(folder))
-    return "config.json" in names and ("tokenizer.json" in names or {"vocab.json", "merges.txt"} <= names)

@@ -1,7 +1,6 @@
 """A checkpoint's JSON files, read with their types checked."""
 
 import json
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -37,7 +36,9 @@ class Config:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._typed(key, default, (int, float), "a number")
-        return float(value) if 0 <= value < math.inf else self.refuse(f"{key} must be 0 or more, not {value}")
+        return (
+            float(value) if 0 <= value <= 1e30 else self.refuse(f"{key} must be from 0 to 1e30, not {describe(value)}")
+        )
 
     def flag(self, key: str, default: bool) -> bool:
         return bool(self._typed(key, default, (bool,), "true or false"))

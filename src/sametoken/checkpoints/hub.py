@@ -1,19 +1,32 @@
 """The Hugging Face hub and its local cache. Its library is slow to import, and a folder needs none of it."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import ModelError
 
+_log = logging.getLogger("sametoken")
 
-def find_cached(repo_id: str, revision: str | None, names: Sequence[str]) -> Path | None:
-    """The cache's folder for the model, if the named files that it has are there. The hub is not asked."""
+
+def open_cached_or_download(repo_id: str, revision: str | None, names: Sequence[str]) -> Path:
+    """A cached commit is kept, so a model does not change between runs. The hub is asked only for what it lacks.
+
+    Another program may have cached some files and not others. Only a stored listing of the repository shows that a
+    file which is missing does not exist, and the hub library checks the cache against that listing.
+    """
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(repo_id, revision=revision, allow_patterns=list(names), local_files_only=True))
+        folder = Path(snapshot_download(repo_id, revision=revision, allow_patterns=list(names), local_files_only=True))
     except (OSError, ValueError):
-        return None
+        return download(repo_id, revision, names)
+    listing = folder.parent.parent / "trees" / f"{folder.name}.json"
+    if not listing.exists():
+        download(repo_id, folder.name, names)  # without a network, this returns the folder as it is
+        if not listing.exists():
+            _log.warning("sametoken: the hub cannot be reached to check that no file of %s is missing here", repo_id)
+    return folder
 
 
 def download(repo_id: str, revision: str | None, names: Sequence[str]) -> Path:

@@ -24,6 +24,6 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
     try:
         app(prog_name="sametoken")
-    except SametokenError as error:
+    except (SametokenError, OSError) as error:  # the latter for a full disk behind standard output
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

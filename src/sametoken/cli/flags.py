@@ -26,15 +26,17 @@ def _flag(text: str, *names: str) -> Any:
 @dataclass(frozen=True)
 class EngineFlags:
     draft: Annotated[
-        list[str] | None, _flag("A smaller model, 'lookup', 'none' or 'auto' (the default). May be repeated.")
+        list[str] | None, _flag("A smaller model, 'lookup', 'self', 'none' or 'auto' (the default). May be repeated.")
     ] = None
-    draft_tokens: Annotated[int | None, _flag("The most tokens to guess for a sequence in one step.")] = None
+    draft_tokens: Annotated[int | None, _flag("Always guess up to this many tokens. By default it adapts.")] = None
     max_num_seqs: Annotated[int, _flag("The most sequences in a batch.")] = MAX_NUM_SEQS
     max_num_batched_tokens: Annotated[int, _flag("The most tokens in a step.")] = MAX_NUM_BATCHED_TOKENS
     max_model_len: Annotated[int | None, _flag("A limit on prompt and output together.")] = None
     cache_tokens: Annotated[int | None, _flag("The KV cache's capacity. By default, set by free memory.")] = None
     prefix_cache: Annotated[bool, _flag("Reuse the work on prompts that start alike.")] = True
     threads: Annotated[int | None, _flag("By default, one for each physical core.")] = None
+    quantize: Annotated[str | None, _flag("Round the weights on load: 'int8' or 'int4'.")] = None
+    kv_dtype: Annotated[str, _flag("The KV cache's type: 'float32' or 'float16'.")] = "float32"
     revision: Annotated[str | None, _flag("A branch, tag or commit on the hub.")] = None
 
     def load(self, model: str) -> LLM:

@@ -30,7 +30,7 @@ def generate(
 ) -> None:
     """Answer prompts. A single one is streamed; several run as a batch."""
     params = sampling.params()
-    if not prompts and sys.stdin.isatty():
+    if not prompts and (sys.stdin is None or sys.stdin.isatty()):
         raise ArgumentError("there are no prompts. Give them as arguments, or on standard input, one a line")
     texts = read_prompts(prompts or ["-"])
     with engine.load(model) as llm:

@@ -33,7 +33,7 @@ def encode_prompts(llm: LLM, prompts: list[str], *, raw: bool) -> list[list[int]
 
 
 def _read_lines() -> list[str]:
-    data = sys.stdin.buffer.read()
+    data = sys.stdin.buffer.read() if sys.stdin else b""
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
         text = data.decode(encoding)

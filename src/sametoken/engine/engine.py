@@ -4,9 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..backends.choice import Choice
-from ..backends.interface import Logits, Span
+from ..backends.interface import PAGE_SIZE, Logits, Span
+from ..runtime.costs import Load
 from ..runtime.runner import Runner, span_of
-from ..speculation.drafter import Drafters
+from ..speculation.model import ModelDrafter
+from ..speculation.speculator import Speculator
 from .request import Request
 from .scheduler import Scheduler
 
@@ -30,16 +32,20 @@ class _Work:
 class Engine:
     """For one thread at a time. `EngineThread` shares it among many."""
 
-    def __init__(self, runner: Runner, drafters: Drafters, draft_length: int) -> None:
+    def __init__(self, runner: Runner, speculator: Speculator) -> None:
         self.runner = runner
-        self.drafters = drafters
-        self._draft_length = draft_length
+        self.speculator = speculator
         capacity = runner.capacity
-        self.scheduler = Scheduler(runner.pool, capacity.num_sequences, capacity.num_rows, drafters.release)
+        self.scheduler = Scheduler(runner.pool, capacity.num_sequences, capacity.num_rows, speculator.release)
 
     @property
     def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
+
+    @property
+    def runners(self) -> list[Runner]:
+        """The target's, then each draft model's."""
+        return [self.runner, *(each.runner for each in self.speculator.drafters if isinstance(each, ModelDrafter))]
 
     def submit(self, requests: Iterable[Request]) -> None:
         for request in requests:
@@ -59,11 +65,12 @@ class Engine:
 
     def clear_caches(self) -> None:
         self.runner.pool.forget_prefixes()
-        self.drafters.clear()
+        self.speculator.clear()
 
     def weights_changed(self) -> None:
         """Call it while there is no work."""
-        self.runner.prepare()
+        for runner in self.runners:
+            runner.prepare()
         self.clear_caches()
 
     def step(self) -> None:
@@ -83,24 +90,29 @@ class Engine:
         finally:
             self.scheduler.remove({work.request for work in answered if work.request.finish_reason})
             for work in answered:
+                self.runner.pool.trim(work.request.table, len(work.request.sequence))
                 work.request.listener(work.request)
 
     def _draft(self, batch: list[_Work]) -> None:
         """Drafts get the rows and pages that are left over, so they never delay a prompt or preempt anyone."""
         spare_rows = self.runner.capacity.num_rows - sum(work.count for work in batch)
-        limits = {}
-        for work in batch:
-            request = work.request
+        room = {
+            request.sequence: request.num_tokens_left - 1
+            for request, count in ((work.request, work.count) for work in batch)
             # Not before the first token, which should not wait for a draft model to read the prompt.
-            if request.picks and request.table.num_computed + work.count == len(request.sequence):
-                limit = min(self._draft_length, request.num_tokens_left - 1, spare_rows)
-                if limit > 0 and self.runner.pool.reserve(request.table, len(request.sequence) + limit):
-                    limits[request.sequence] = limit
-                    spare_rows -= limit
-        proposals = self.drafters.propose(limits)
+            if request.picks
+            and request.num_tokens_left > 1
+            and request.table.num_computed + count == len(request.sequence)
+        }
+        if not room or not self.speculator.drafters:
+            return
+        proposals = self.speculator.propose(room, spare_rows, Load.of([work.span() for work in batch]))
         for work in batch:
-            work.draft = proposals.get(work.request.sequence, [])
-            work.request.drafted += len(work.draft)
+            request, draft = work.request, proposals.get(work.request.sequence, [])
+            if not self.runner.pool.reserve(request.table, request.table.num_computed + work.count + len(draft)):
+                draft = draft[: len(request.table.pages) * PAGE_SIZE - len(request.sequence)]
+            work.draft = draft
+            request.drafted += len(draft)
 
     def _commit_scores(self, batch: list[_Work], logits: Logits) -> None:
         requests, choices = [], []

@@ -4,9 +4,11 @@ Callers only post messages and wait. So requests from many threads share batches
 the main thread, can never interrupt a step halfway.
 """
 
+import atexit
 import logging
 import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
@@ -20,6 +22,14 @@ T = TypeVar("T")
 
 _log = logging.getLogger("sametoken")
 _CLOSED = "the LLM is closed"
+_started: "weakref.WeakSet[EngineThread]" = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """No thread may be running a kernel while the interpreter frees its code."""
+    for each in list(_started):
+        each.close()
 
 
 class EngineThread:
@@ -27,6 +37,7 @@ class EngineThread:
         self._engine = engine
         self._is_closed = False
         self._start()
+        _started.add(self)
 
     def submit(self, requests: Sequence[Request]) -> None:
         self._post(lambda: self._engine.submit(requests))
@@ -50,13 +61,17 @@ class EngineThread:
         self._post(run)
         return result.result()
 
+    def stop(self) -> None:
+        """For when no caller is left. It takes no lock and does not wait, so the garbage collector may call it."""
+        self._is_closed = True
+        self._inbox.put(None)
+
     def close(self) -> None:
         if self._process != os.getpid():
             self._is_closed = True
             return
         with self._lock:
-            self._is_closed = True
-            self._inbox.put(None)
+            self.stop()
         if self._thread is not threading.current_thread():
             self._thread.join()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -84,6 +85,10 @@ def decode(model: Any, input_ids: Any, *, draft_model: Any = None, seed: int | N
     transformers passes no `assistant_model`, `streamer` or `tokenizer` to such a function. Give the first as
     `draft_model`; for the other two, use `generate`.
     """
+    # transformers has already sent its streamer the prompt, and a reader would wait for the end for ever.
+    if (streamer := sys._getframe(1).f_locals.get("streamer")) is not None:
+        streamer.end()
+        raise ArgumentError("streamer does not work through custom_generate. Use sametoken.hf.generate")
     return run(_call(refusals.unwrap(model), draft_model, seed, None, input_ids, **kwargs))
 
 
@@ -121,10 +126,10 @@ def _call(
 def _as_argument_errors() -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, AttributeError, IndexError) as error:
         if isinstance(error, SametokenError):
             raise
-        raise ArgumentError(str(error)) from error
+        raise ArgumentError(f"transformers refused the arguments: {error}") from error
 
 
 @contextlib.contextmanager

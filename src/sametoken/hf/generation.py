@@ -14,7 +14,7 @@ from ..assembly.options import Options
 from ..assembly.prompts import Unpadded, unpad
 from ..assembly.setup import Draft, Setup
 from ..engine.request import Request
-from ..errors import SametokenError
+from ..errors import ArgumentError, SametokenError
 from ..request import Prompt, SamplingParams
 from ..runtime.pages import pages_for
 from . import outputs
@@ -43,6 +43,7 @@ class Call:
 
     @property
     def pad_id(self) -> int:
+        """Without one there is no end token either, so only the end of the context can leave a gap."""
         pad = self.config._pad_token_tensor
         return 0 if pad is None else int(pad)
 
@@ -54,9 +55,8 @@ def run(call: Call) -> Any:
     if call.draft_model is not None:
         mirrors.append(mirrors[0] if call.draft_model is call.model else mirror_of(call.draft_model))
     target, *draft_networks = (mirror.network for mirror in mirrors if mirror.network)
-    lookup_tokens = call.config.prompt_lookup_num_tokens
-    drafts: list[Draft] = ["lookup"] if lookup_tokens or not draft_networks else []
-    setup = Setup(target, [*drafts, *draft_networks], Options(draft_tokens=lookup_tokens))
+    drafts: list[Draft] = [*draft_networks, "lookup"]
+    setup = Setup(target, drafts, Options(draft_tokens=_draft_tokens(call)))
     longest = min(max(len(prompt.token_ids) for prompt in prompts) + call.max_new_tokens, setup.context_length)
     with borrow_engine(setup, mirrors, min(len(prompts), setup.options.max_num_seqs) * pages_for(longest)) as engine:
         requests, rules = _requests(
@@ -69,6 +69,14 @@ def run(call: Call) -> Any:
                 send_new_columns()
     _report_endings(requests, call.max_new_tokens)
     return outputs.assemble(call.model, call.config, call.input_ids, call.attention_mask, call.pad_id, requests, rules)
+
+
+def _draft_tokens(call: Call) -> int | None:
+    """None, which lets the engine adapt, unless the caller has asked for a number."""
+    usual = call.config._get_default_generation_params()["num_assistant_tokens"]
+    is_chosen = call.draft_model is not None and call.config.num_assistant_tokens != usual
+    count: int | None = call.config.num_assistant_tokens if is_chosen else call.config.prompt_lookup_num_tokens
+    return count
 
 
 def _prompts(call: Call) -> list[Unpadded]:
@@ -95,16 +103,17 @@ def _requests(
     others = [
         each for each in call.criteria if type(each) is not transformers.MaxLengthCriteria and each not in endings
     ]
+    if others and len(prompts) > 1 and config._pad_token_tensor is None:
+        raise ArgumentError("rows that stop at different steps must be padded: pass pad_token_id")
     num_seen: Counter[tuple[int, ...]] = Counter()
     for index, prompt in enumerate(prompts):
         token_ids = call.input_ids.new_tensor([prompt.token_ids])
         steps = processors.for_row(index, token_ids, reports_scores=keeps_scores)
         rules = RowRules(token_ids, steps, others, keeps_scores, keeps_logits)
-        min_tokens = min(steps.sampling.get("min_tokens", 0), call.max_new_tokens)
         with checks.naming(f"row {index}"):
-            sampling = {**steps.sampling, "min_tokens": min_tokens}
-            params = SamplingParams(max_tokens=call.max_new_tokens, seed=seed, stop_token_ids=end_ids, **sampling)
+            params = SamplingParams(max_tokens=call.max_new_tokens, seed=seed, stop_token_ids=end_ids, **steps.sampling)
             order = intake.order(prompt, params)
+        order = replace(order, params=replace(params, min_tokens=min(steps.min_tokens, order.max_new_tokens)))
         # Equal rows are that prompt's first sample, its second, and so on.
         order = replace(order, choice_number=num_seen[tuple(prompt.token_ids)])
         num_seen[tuple(prompt.token_ids)] += 1

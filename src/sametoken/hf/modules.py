@@ -11,6 +11,8 @@ import xxhash
 from ..checkpoints.tensors import StoredTensor, in_memory
 from ..errors import ModelError
 
+_LIBRARIES = ("torch.", "transformers.", "peft.")
+
 
 @dataclass(frozen=True)
 class LiveTensor:
@@ -19,13 +21,14 @@ class LiveTensor:
 
 
 def expected_types(model: Any) -> dict[str, type]:
-    """The class of each module in an untouched model with this config."""
+    """The class of each module and parameter in an untouched model with this config."""
     own = next(kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers."))
     if type(model).forward is not own.forward:  # type: ignore[attr-defined]
         raise ModelError(f"{type(model).__name__} overrides forward, which is not supported")
     with torch.device("meta"):
         skeleton = own(copy.deepcopy(model.config))
-    return {name: type(module) for name, module in skeleton.named_modules(remove_duplicate=False)} | {"": type(model)}
+    parts = (*skeleton.named_modules(remove_duplicate=False), *skeleton.named_parameters(remove_duplicate=False))
+    return {name: type(part) for name, part in parts} | {"": type(model)}
 
 
 def live_tensors(model: Any, types: dict[str, type]) -> dict[str, LiveTensor]:
@@ -46,11 +49,13 @@ def live_tensors(model: Any, types: dict[str, type]) -> dict[str, LiveTensor]:
         if found is not unseen.pop(path, None):
             raise ModelError(f"the module {path} was added or replaced: a {found.__name__} there is not supported")
         for name, tensor in module.named_parameters(prefix=path, recurse=False):
+            if unseen.pop(name, None) is None:
+                raise ModelError(f"the parameter {name} was added, which is not supported")
             live = LiveTensor(checksum(name, tensor), in_memory(name, tensor))
             is_adapted = wrapper is not None and name.endswith(".weight")
             tensors[name] = _with_lora(name, live, tensor, wrapper, checksum) if is_adapted else live
     if unseen:
-        raise ModelError(f"the module {next(iter(unseen))} was removed, which is not supported")
+        raise ModelError(f"{next(iter(unseen))} was removed, which is not supported")
     return tensors
 
 
@@ -73,12 +78,18 @@ def _walk(path: str, module: Any) -> Iterator[tuple[str, Any, Any]]:
 
 def _check_unhooked(path: str, module: Any) -> None:
     """transformers' own hooks only record outputs, and accelerate's wrappers only move or cast them."""
-    for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+    everywhere = torch.nn.modules.module
+    tables = [module._forward_pre_hooks, module._forward_hooks]
+    tables += [] if path else [everywhere._global_forward_pre_hooks, everywhere._global_forward_hooks]
+    for hook in (hook for table in tables for hook in table.values()):
         if not (getattr(hook, "__module__", None) or "").startswith("transformers."):
             name = getattr(hook, "__name__", type(hook).__name__)
             raise ModelError(
                 f"the forward hook {name} on {path or 'the model'} would never run, so it is not supported"
             )
+    home = getattr(type(module).forward, "__module__", None) or ""
+    if type(module).__module__.startswith(_LIBRARIES) and not home.startswith(_LIBRARIES):
+        raise ModelError(f"{type(module).__name__}.forward was replaced, which is not supported")
     own = vars(module)
     is_accelerates = "_original_forward" in own or type(own.get("_hf_hook")).__name__ == "AlignDevicesHook"
     if (

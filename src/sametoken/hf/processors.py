@@ -30,6 +30,7 @@ class RowProcessors:
     deciding: list[Any]  # run in torch, before the engine chooses
     native: list[Any]  # done by the engine, and run in torch only to report `scores`
     sampling: dict[str, Any]  # the engine's parameters for those
+    min_tokens: int = 0  # set when that is all that there was to decide
 
 
 class Processors:
@@ -59,8 +60,10 @@ class Processors:
             result.native.insert(0, steps.pop())
             if name := _NATIVE_STEPS[type(result.native[0])]:
                 result.sampling[name] = getattr(config, name)
+        if result.sampling.get("top_p") == 0:  # transformers keeps the likeliest token
+            result.sampling |= {"top_p": 1.0, "top_k": 1}
         if steps and not reports_scores and all(type(s) in _MIN_LENGTHS and not self._is_callers(s) for s in steps):
-            result.deciding, result.sampling["min_tokens"] = [], min_tokens
+            result.deciding, result.min_tokens = [], min_tokens
         return result
 
     def _is_callers(self, step: Any) -> bool:

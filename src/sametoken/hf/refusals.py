@@ -34,16 +34,25 @@ _SETTINGS = {
 def unwrap(model: Any) -> Any:
     """The transformers model inside PEFT's and torch.compile's wrappers."""
     model = getattr(model, "_orig_mod", model)
+    # During its own `generate`, PEFT passes on the inner model, with one of the wrapper's methods put on it.
+    wrapper = getattr(getattr(model, "prepare_inputs_for_generation", None), "__self__", None)
+    if hasattr(wrapper, "get_base_model"):
+        _check_peft(wrapper)
     if hasattr(model, "get_base_model"):
-        for config in model.peft_config.values():
-            if config.is_prompt_learning:
-                raise ModelError(f"PEFT's {type(config).__name__} is not supported. LoRA is")
-        model = model.get_base_model()
+        _check_peft(model)
+        config, model = model.generation_config, model.get_base_model()
+        model.generation_config = config  # as PEFT's `generate` does
     if not isinstance(model, transformers.PreTrainedModel) or not isinstance(model, transformers.GenerationMixin):
         raise ModelError(f"the model must be a transformers model that generates text, not {type(model).__name__}")
     if model.config.is_encoder_decoder:
         raise ModelError(f"{type(model).__name__} is an encoder-decoder model, which is not supported")
     return model
+
+
+def _check_peft(wrapper: Any) -> None:
+    for config in wrapper.peft_config.values():
+        if config.is_prompt_learning:
+            raise ModelError(f"PEFT's {type(config).__name__} is not supported. LoRA is")
 
 
 def check_config(config: Any) -> None:

@@ -21,6 +21,7 @@ class Weight:
     transposed: bool = False
     rows: NDArray[np.intp] | None = field(default=None, compare=False)  # the rows to take, in order
     offset: float = 0.0
+    min_bits: int | None = 4  # the fewest that it may be quantised to; None if it may not be
 
     @property
     def is_vector(self) -> bool:
@@ -63,9 +64,9 @@ def assemble(model: Architecture, get: Callable[[Weight], Any], *, shares_head: 
             mlp_out_norm=norm(prefix + names.output_norms[1]) if names.output_norms else None,
         )
 
-    def table(module: str, num_rows: int, size: int, skipped: int = 0) -> Any:
+    def table(module: str, num_rows: int, size: int, min_bits: int | None = 8, skipped: int = 0) -> Any:
         rows = np.arange(skipped, skipped + num_rows) if skipped else None
-        return get(Weight((f"{module}.weight",), ((skipped + num_rows, size),), rows=rows))
+        return get(Weight((f"{module}.weight",), ((skipped + num_rows, size),), rows=rows, min_bits=min_bits))
 
     # The largest tensors come first, while there is most room for their unpacked copies.
     tokens = table(names.tokens, model.vocab_size, embedding_width)
@@ -76,7 +77,7 @@ def assemble(model: Architecture, get: Callable[[Weight], Any], *, shares_head: 
         architecture=model,
         tokens=tokens,
         project_in=linear(names.projections[:1], [width], embedding_width, False) if names.projections else None,
-        positions=table(names.positions, model.num_positions, width, skipped) if names.positions else None,
+        positions=table(names.positions, model.num_positions, width, None, skipped) if names.positions else None,
         layers=tuple(layer(f"{names.layers}.{index}.") for index in range(len(model.layers))),
         final_norm=norm(names.final_norm) if names.final_norm else None,
         project_out=linear(names.projections[1:], [embedding_width], width, False) if names.projections else None,

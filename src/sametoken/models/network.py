@@ -1,6 +1,8 @@
 """A decoder with its weights: found in a checkpoint, loaded into a backend, and perhaps replaced later."""
 
 import hashlib
+import logging
+import math
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from .architecture import Architecture
 from .decoder import Decoder
 from .layout import Weight, assemble
 
+_log = logging.getLogger("sametoken")
 _BUFFERS = (".inv_freq", ".masked_bias", ".attn.bias", ".attention.bias")  # in state dicts, but not weights
 
 
@@ -21,8 +24,8 @@ class Network:
 
     decoder: Decoder
 
-    def __init__(self, name: str, architecture: Architecture, tensors: Tensors) -> None:
-        self.name, self.architecture = name, architecture
+    def __init__(self, name: str, architecture: Architecture, tensors: Tensors, bits: int | None = None) -> None:
+        self.name, self.architecture, self.bits = name, architecture, bits
         self._tokens, self._head = f"{architecture.names.tokens}.weight", f"{architecture.names.head}.weight"
         self._unloaded = self._renamed(tensors)
         # Like transformers, keep a stored head that differs from the embedding even if the config ties them.
@@ -38,14 +41,19 @@ class Network:
             if tensor_name not in self._unloaded:
                 raise ModelError(f"{name} has no tensor {tensor_name}")
             self._check(tensor_name, self._unloaded[tensor_name])
-        self.num_bytes = sum(self._unloaded[tensor_name].num_bytes for tensor_name in self._shapes)
+        if unused := [each for each in self._unloaded if each not in self._shapes and not each.endswith(_BUFFERS)]:
+            _log.warning(
+                "sametoken: %s has %d tensors that its config has no use for, such as %s", name, len(unused), unused[0]
+            )
+        self.num_bytes = sum(self._loaded_bytes(weight) for weight in self._weights)
+        self.num_values = sum(map(math.prod, self._shapes.values()))
         self._loaded: dict[Weight, Any] = {}
 
     def load(self, backend: Backend) -> None:
         self._load(self._unloaded, backend)
         self._unloaded = {}  # closes the files
 
-    def update(self, tensors: Tensors, backend: Backend) -> None:
+    def update(self, tensors: Tensors, backend: Backend, *, is_draft: bool = False) -> None:
         """Replace some or all tensors. If one is refused, none is replaced. Forward passes must be prepared again."""
         renamed = {name: tensor for name, tensor in self._renamed(tensors).items() if not name.endswith(_BUFFERS)}
         if self._shares_head and not self._merge_head(renamed):
@@ -54,15 +62,26 @@ class Network:
             if name not in self._shapes:
                 raise ModelError(f"{self.name} has no weight called {name}")
             self._check(name, tensor)
+        for weight in self._weights:  # rounding the rest of a stack a second time would change it
+            if self._bits_of(weight) and not is_draft and 0 < len(renamed.keys() & weight.names) < len(weight.names):
+                raise ModelError(f"{self.name} is quantised, so give {', '.join(weight.names)} in one call")
         self._load(renamed, backend)
 
     def digest(self, backend: Backend) -> bytes:
         parts = [ascii(self.architecture).encode(), *map(backend.digest, self._loaded.values())]
         return hashlib.sha256(b"".join(parts)).digest()
 
+    def _bits_of(self, weight: Weight) -> int | None:
+        return max(self.bits, weight.min_bits) if self.bits and weight.min_bits and not weight.is_vector else None
+
+    def _loaded_bytes(self, weight: Weight) -> int:
+        if bits := self._bits_of(weight):
+            return sum(map(math.prod, weight.shapes)) * (2 * bits + 1) // 16  # half a bit for its share of a scale
+        return sum(self._unloaded[name].num_bytes for name in weight.names)
+
     def _renamed(self, tensors: Tensors) -> dict[str, StoredTensor]:
         names = self.architecture.names
-        renamed = {name.removeprefix(names.base): tensor for name, tensor in tensors.items()}
+        renamed = {name.removeprefix("_orig_mod.").removeprefix(names.base): tensor for name, tensor in tensors.items()}
         if "lm_head.weight" in renamed:  # what transformers calls it in memory, whatever the file does
             renamed[self._head] = renamed.pop("lm_head.weight")
         return renamed
@@ -93,7 +112,7 @@ class Network:
                     values = _stacked(parts)
                     self._loaded[weight] = backend.load_vector(values + weight.offset if weight.offset else values, old)
                 else:
-                    self._loaded[weight] = backend.load_matrix(parts, old)
+                    self._loaded[weight] = backend.load_matrix(parts, old, self._bits_of(weight))
         self.decoder = assemble(self.architecture, self._loaded.__getitem__, shares_head=self._shares_head)
 
     def _read(self, weight: Weight, tensors: Tensors, backend: Backend) -> list[NDArray[Any]]:

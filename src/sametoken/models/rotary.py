@@ -3,6 +3,7 @@
 import decimal
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +45,8 @@ def read_rotary(config: Config, head_width: int) -> tuple[Rotary, int]:
         frequencies, scale = _SCALINGS[kind](plain_frequencies(base, width), settings)
     if not all(0 <= frequency <= 2 for frequency in frequencies):
         settings.refuse("these settings give rotary frequencies outside 0 to 2")
+    if kind == "yarn":  # configs often keep the original length beside the factor that stretches it
+        num_positions = max(num_positions, int(trained * settings.number("factor", 1)))
     # LongRoPE changes every angle once a sequence outgrows the original context, so the context ends there.
     return Rotary(tuple(frequencies.tolist()), scale), trained if kind == "longrope" else num_positions
 
@@ -92,8 +95,8 @@ def _yarn(frequencies: _Frequencies, settings: Config) -> tuple[_Frequencies, fl
 
     above, below = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
     scale = sharpening(above) / sharpening(below) if above and below else sharpening(1)
-    blended = frequencies / factor * slowed + frequencies * (1 - slowed)
-    return np.asarray(blended, np.float32), settings.number("attention_factor", scale)
+    blended: Any = frequencies / factor * slowed + frequencies * (1 - slowed)
+    return blended, settings.number("attention_factor", scale)
 
 
 def _longrope(frequencies: _Frequencies, settings: Config) -> tuple[_Frequencies, float]:

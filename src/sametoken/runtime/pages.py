@@ -28,7 +28,9 @@ class PagePool:
     ends, and goes to the first that continues it, alone.
     """
 
-    def __init__(self, num_pages: int, *, prefix_cache: bool) -> None:
+    def __init__(self, num_pages: int, *, prefix_cache: bool, max_idle: int | None = None) -> None:
+        """With `max_idle` idle pages, a new page comes from those, so that prefixes alone take no more memory."""
+        self._max_idle = max_idle or num_pages
         self.num_pages = num_pages
         self._prefix_cache = prefix_cache
         self._num_touched = 0  # pages from here up have never been used, so they cost no memory yet
@@ -62,6 +64,12 @@ class PagePool:
             table.pages.append(self._take())
             self._users[table.pages[-1]] = 1
         return True
+
+    def trim(self, table: PageTable, num_tokens: int) -> None:
+        """Take back the pages that only a rejected draft needed."""
+        while len(table.pages) > pages_for(num_tokens):
+            del self._users[table.pages[-1]]
+            self._free.append(table.pages.pop())
 
     def publish(self, table: PageTable, num_tokens: int) -> None:
         """Offer the full pages among the first `num_tokens` tokens to other sequences.
@@ -113,7 +121,7 @@ class PagePool:
     def _take(self) -> int:
         if self._free:
             return self._free.pop()
-        if self._num_touched < self.num_pages:
+        if self._num_touched < self.num_pages and len(self._idle) < self._max_idle:
             self._num_touched += 1
             return self._num_touched - 1
         page, _ = self._idle.popitem(last=False)

@@ -1,73 +1,84 @@
 """Drafts with a smaller model, batched over all sequences and with a cache of its own."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..backends.interface import Span
+from ..runtime.costs import Load
 from ..runtime.pages import PageTable
 from ..runtime.runner import Runner, span_of
 from ..runtime.sequence import TokenSequence
+from .drafter import Draft
 
 
 @dataclass(eq=False)
-class _Draft:
+class _State:
     table: PageTable
-    limit: int = 0
-    tokens: list[int] = field(default_factory=list)
-    guesses_cached: list[int] = field(default_factory=list)  # those that lie in the cache after `table.num_computed`
+    guesses: list[int] = field(default_factory=list)  # those that lie in the cache after `table.num_computed`
 
     def keep_right_guesses(self) -> None:
         """The last committed token always stays to be computed, since its logits are needed."""
         committed = self.table.sequence.token_ids[self.table.num_computed : -1]
-        for guess, token in zip(self.guesses_cached, committed, strict=False):
+        for guess, token in zip(self.guesses, committed, strict=False):
             if guess != token:
                 break
             self.table.num_computed += 1
-        self.guesses_cached = []
+        self.guesses = []
 
 
 class ModelDrafter:
+    is_free = False
+
     def __init__(self, runner: Runner, target_vocab_size: int) -> None:
         self.runner = runner
         self._vocab_size = min(runner.architecture.vocab_size, target_vocab_size)
-        self._drafts: dict[TokenSequence, _Draft] = {}
+        self._states: dict[TokenSequence, _State] = {}
+        self._mean_length = 0.0  # of the sequences in the last pass
 
-    def propose(self, limits: Mapping[TokenSequence, int]) -> dict[TokenSequence, list[int]]:
-        drafts = [draft for sequence, limit in limits.items() if (draft := self._prepare(sequence, limit))]
-        active = drafts
-        while active:
-            self._advance(active)
-            active = [draft for draft in active if len(draft.tokens) < draft.limit]
-        return {draft.table.sequence: draft.tokens for draft in drafts}
+    def extend(self, drafts: Sequence[Draft]) -> None:
+        waiting = [draft for draft in drafts if draft.tokens or self._start(draft)]
+        while waiting:
+            waiting = self._advance(waiting)
+
+    def extend_seconds(self, num_drafts: int) -> float:
+        context = num_drafts * self._mean_length
+        return self.runner.costs.seconds(Load(num_drafts, num_drafts, context, context))
+
+    def catch_up_seconds(self, sequence: TokenSequence) -> float:
+        state = self._states.get(sequence)
+        num_rows = max(0, len(sequence) - 1 - (state.table.num_computed + len(state.guesses) if state else 0))
+        if num_rows < 2:
+            return 0.0
+        costs = self.runner.costs
+        return costs.seconds(Load(1 + num_rows, 1, 0, num_rows * len(sequence) / 2)) - costs.seconds(Load(1, 1, 0, 0))
 
     def release(self, sequence: TokenSequence) -> None:
-        if draft := self._drafts.pop(sequence, None):
-            draft.keep_right_guesses()
-            self.runner.pool.release(draft.table)
+        if state := self._states.pop(sequence, None):
+            state.keep_right_guesses()
+            self.runner.pool.release(state.table)
 
     def clear(self) -> None:
         self.runner.pool.forget_prefixes()
 
-    def _prepare(self, sequence: TokenSequence, limit: int) -> _Draft | None:
-        """None if the draft model has no room for the sequence."""
-        draft = self._drafts.setdefault(sequence, _Draft(PageTable(sequence)))
-        draft.keep_right_guesses()
-        positions = sequence.positions(draft.table.num_computed, len(sequence))
-        num_positions = self.runner.architecture.num_positions
-        draft.limit = min(
-            limit, self.runner.capacity.sequence_length + 1 - len(sequence), num_positions - positions[-1]
-        )
-        draft.tokens = []
-        if draft.limit <= 0 or max(positions) >= num_positions:
-            return None
-        if not draft.table.pages:
-            self.runner.pool.reuse(draft.table, len(sequence) - 1)
-        return draft if self.runner.pool.reserve(draft.table, len(sequence) + draft.limit - 1) else None
+    def _start(self, draft: Draft) -> bool:
+        """False if the draft model has no room for the sequence."""
+        sequence, pool, num_positions = draft.sequence, self.runner.pool, self.runner.architecture.num_positions
+        state = self._states.get(sequence) or self._states.setdefault(sequence, _State(PageTable(sequence)))
+        state.keep_right_guesses()
+        positions = sequence.positions(state.table.num_computed, len(sequence))
+        room = min(self.runner.capacity.sequence_length + 1 - len(sequence), num_positions - positions[-1])
+        draft.limit = min(draft.limit, room) if room > 0 and max(positions) < num_positions else 0
+        if draft.limit and not state.table.pages:
+            pool.reuse(state.table, len(sequence) - 1)
+        if draft.limit and not pool.reserve(state.table, len(sequence) + draft.limit - 1):
+            draft.limit = 0
+        return draft.is_open
 
-    def _advance(self, drafts: list[_Draft]) -> None:
-        """One pass: each draft catches up with its sequence, as far as the rows allow, or guesses one more token."""
+    def _advance(self, drafts: list[Draft]) -> list[Draft]:
+        """One pass, as far as the rows allow. Returns the drafts that are still catching up or found no row."""
         spans: list[Span] = []
-        guessing: list[_Draft] = []
+        guessing: list[Draft] = []
         num_rows = self.runner.capacity.num_rows
         for draft in drafts:
             if not num_rows:
@@ -75,21 +86,25 @@ class ModelDrafter:
             spans.append(self._next_span(draft, num_rows))
             num_rows -= len(spans[-1].token_ids)
             guessing += [draft] * spans[-1].num_logits
+        self._mean_length = sum(span.start + len(span.token_ids) for span in spans) / len(spans)
         logits = self.runner.run(spans)
         choices = [
-            draft.table.sequence.sampler.choice(row, draft.table.sequence.token_ids + draft.tokens, for_draft=True)
+            draft.sequence.sampler.choice(row, draft.sequence.token_ids + draft.tokens, for_draft=True)
             for row, draft in enumerate(guessing)
         ]
         for draft, pick in zip(guessing, self.runner.backend.choose(logits, choices), strict=True):
             if pick.error or pick.token_id >= self._vocab_size:
-                draft.limit = 0
+                draft.limit = len(draft.tokens)
             else:
                 draft.tokens.append(pick.token_id)
+                draft.confidences.append(math.exp(pick.logprob))
+        return drafts[len(guessing) :]
 
-    def _next_span(self, draft: _Draft, max_rows: int) -> Span:
-        table, sequence = draft.table, draft.table.sequence
+    def _next_span(self, draft: Draft, max_rows: int) -> Span:
+        sequence, state = draft.sequence, self._states[draft.sequence]
+        table = state.table
         if draft.tokens:
-            draft.guesses_cached.append(draft.tokens[-1])
+            state.guesses.append(draft.tokens[-1])
             return span_of(table, len(sequence) + len(draft.tokens) - 1, draft.tokens[-1:], 1)
         start, table.num_computed = table.num_computed, min(len(sequence), table.num_computed + max_rows)
         self.runner.pool.publish(table, table.num_computed)

@@ -38,7 +38,8 @@ class ChatTemplates:
         variables: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
     ) -> str:
-        messages = _checked(messages)
+        messages, tools = _checked(messages), None if tools is None else checks.items("tools", tools)
+        continue_final_message = checks.flag("continue_final_message", continue_final_message)
         if variables is not None and not isinstance(variables, Mapping):
             raise ArgumentError(f"chat_template_kwargs must be a dict, not {checks.describe(variables)}")
         source = self._choose(template, bool(tools))
@@ -62,6 +63,8 @@ class ChatTemplates:
         if template is not None:
             if not isinstance(template, str):
                 raise ArgumentError(f"chat_template must be a string, not {checks.describe(template)}")
+            if template not in self.sources and "{" not in template:
+                raise ArgumentError(f"chat_template {template!r} is neither Jinja nor one of {sorted(self.sources)}")
             return self.sources.get(template, template)
         name = "tool_use" if has_tools and "tool_use" in self.sources else "default"
         if name not in self.sources:

@@ -35,11 +35,19 @@ class Detokenizer:
 
     def flush(self) -> str:
         """What was waiting for the rest of a character."""
-        return self._decode(self._window)[self._num_given :] if len(self._window) > self._num_context else ""
+        if len(self._window) == self._num_context:
+            return ""
+        # With byte fallback, half a character spoils the whole run of bytes that it ends, the context's too.
+        context, text = self._decode(self._window[: self._num_context]), self._decode(self._window)
+        if not text.startswith(context.rstrip(_INCOMPLETE)):
+            text = context + self._decode(self._window[self._num_context :])
+        return text[self._num_given :]
 
     def _is_whole(self, token_ids: Sequence[int]) -> bool:
         text = self._decode(token_ids)
-        return bool(text) and _INCOMPLETE not in (text[0], text[-1])
+        if not text:  # a lone space is stripped from a start, and counts; special tokens are skipped, and do not
+            return bool(self._decode([*token_ids, *token_ids]))
+        return _INCOMPLETE not in (text[0], text[-1])
 
     def _slide(self) -> None:
         recent = self._window[self._num_context :]

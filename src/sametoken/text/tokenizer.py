@@ -32,7 +32,7 @@ class Tokenizer:
             self._core = tokenizers.Tokenizer.from_str(source)
             if checkpoint.config.get("model_type") not in _TRUST_THEIR_FILES:
                 _split_as_class_does(self._core, settings)
-            self._configure(settings, [*named.get("additional_special_tokens", ()), *self.named_tokens.values()])
+            self._configure(settings, [*(named.get("additional_special_tokens") or ()), *self.named_tokens.values()])
         except ModelError:
             raise
         except Exception as error:  # the library raises nothing more specific
@@ -88,7 +88,7 @@ class Tokenizer:
         for _, token in sorted(described.items(), key=lambda item: int(item[0])):
             options = {name: token[name] for name in _TOKEN_OPTIONS if name in token}
             core.add_tokens([tokenizers.AddedToken(token["content"], **options)])
-        known = {token.content for token in core.get_added_tokens_decoder().values()}
+        known = {token.content for token in core.get_added_tokens_decoder().values() if token.special}
         core.add_special_tokens([text for text in map(_text_of, special_tokens) if text and text not in known])
 
 
@@ -108,6 +108,8 @@ def _read_definition(checkpoint: Checkpoint, settings: Config, named_tokens: dic
     core = tokenizers.Tokenizer(tokenizers.models.BPE(dict(Config.read(vocab).values), pairs))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(settings.flag("add_prefix_space", False))
     core.decoder = tokenizers.decoders.ByteLevel()
+    added = checkpoint.read_json("added_tokens.json").values
+    core.add_tokens(sorted(added, key=added.__getitem__))
     if core.token_to_id(_END_OF_TEXT) is not None:
         for name in ("bos_token", "eos_token", "unk_token"):
             named_tokens.setdefault(name, _END_OF_TEXT)

@@ -150,3 +150,51 @@ def test_attention_is_right_however_it_is_chunked_and_whatever_the_pages_held(ba
 def test_an_out_of_range_batch_never_reaches_a_kernel(backend, span):
     with pytest.raises(IndexError):
         prepare(backend, normal(3, 4), lambda ops, x: x)([span])
+
+
+def grouped(x):
+    return np.pad(x.astype(np.float64), ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 127), (300, 400)])
+def test_a_quantised_product_is_that_of_the_rounded_operands_for_every_row_count(backend, bits, outputs, inputs):
+    x, weight = normal(200, inputs) * np.float32(np.geomspace(1e-3, 1e3, 200))[:, None], normal(outputs, inputs)
+    matrix = backend.load_matrix([weight], bits=bits)
+    scales = np.abs(grouped(x)).max(-1, keepdims=True).astype(np.float32) / np.float32(127)
+    rounded = (grouped(x).astype(np.float32) * (1 / scales)).round() * scales.astype(np.float64)
+    expected = np.einsum("rgk,ogk->ro", rounded, grouped(backend.read_weight(matrix)))
+    run = prepare(backend, x, lambda ops, x: ops.linear(x, Linear(matrix)))
+    results = [as_array(run([Span(range(n), range(n), 0, range(64), 0)])) for n in (200, 1, 2, 3, 7, 97)]
+    assert np.abs((results[0] - expected) / np.abs(x).max(1, keepdims=True)).max() < 2e-5
+    assert all(np.array_equal(result, results[0][: len(result)]) for result in results)
+
+
+@pytest.mark.parametrize(("bits", "levels"), [(8, 127), (4, 7)])
+def test_the_search_for_scales_beats_dividing_by_the_largest_weight(backend, bits, levels):
+    weight = normal(200, 256)
+    weight[0, :32] = 0
+    plain = np.maximum(np.abs(grouped(weight)).max(-1, keepdims=True), 1e-30) / levels
+    plain_error = (((grouped(weight) / plain).round() * plain - grouped(weight)) ** 2).mean()
+    assert ((backend.read_weight(backend.load_matrix([weight], bits=bits)) - weight) ** 2).mean() < 0.9 * plain_error
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_quantising_does_not_hide_a_value_that_is_not_finite(backend, bad):
+    x, weight = normal(3, 40), normal(4, 40)
+    x[1, 35], weight[2, 3] = bad, bad
+    layer = Linear(backend.load_matrix([weight], bits=8))
+    is_finite = np.isfinite(apply(backend, x, lambda ops, x: ops.linear(x, layer)))
+    assert np.array_equal(is_finite, np.outer([1, 0, 1], [1, 1, 0, 1]))
+
+
+def test_a_float16_cache_rounds_to_nearest_even_and_saturates():
+    """With a window of one, a token's output is its own value as the cache holds it."""
+    exact = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (exact[:-1] + exact[1:]) / 2
+    values = np.concatenate([-exact, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), [7e4, -1e30, np.nan]])
+    values = np.float32(values).reshape(-1, 256)
+    x, backend = np.concatenate([np.zeros((len(values), 512), np.float32), values], 1), CpuBackend(1, "float16")
+    run = prepare(backend, x, lambda ops, x: ops.attend(*ops.split(x, [256] * 3), 0, 1, 1), Heads(1, 1, 256))
+    actual = as_array(run([Span(range(len(x)), range(len(x)), 0, range(64), 0)]))
+    assert np.array_equal(actual, values.clip(-65504, 65504).astype(np.float16), equal_nan=True)

@@ -4,16 +4,18 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ..choice import Choice, Pick
 from ..interface import Capacity, Heads, Ops, Span
 from . import chooser
-from .batch import Batch, page_floats
+from .batch import Batch, page_bytes
 from .buffers import Rows, place
 from .kernels import sampling
 from .memory import Arena
 from .program import Program
+from .quantized import QuantizedMatrix, quantize_matrix
 from .recorder import Recorder
 from .team import Team
 from .weights import PackedMatrix, PaddedVector, pack_matrix, pad_vector
@@ -22,32 +24,37 @@ from .weights import PackedMatrix, PaddedVector, pack_matrix, pad_vector
 class CpuBackend:
     name = "cpu"
 
-    def __init__(self, num_threads: int) -> None:
+    def __init__(self, num_threads: int, kv_dtype: str = "float32") -> None:
+        self._kv_dtype = np.dtype(kv_dtype)
         self._team = Team(num_threads)
         self._arena = Arena()
         sampling.choose.address()  # compiled now, so that no request waits for it
 
-    def load_matrix(self, parts: Sequence[NDArray[Any]], replacing: PackedMatrix | None = None) -> PackedMatrix:
-        return pack_matrix(parts, self._arena, replacing)
+    def load_matrix(
+        self, parts: Sequence[NDArray[Any]], replacing: Any = None, bits: int | None = None
+    ) -> PackedMatrix | QuantizedMatrix:
+        if bits is None:
+            return pack_matrix(parts, self._arena, replacing)
+        return quantize_matrix(pack_matrix(parts, Arena(), None), bits, self._team, self._arena, replacing)
 
     def load_vector(self, values: NDArray[Any], replacing: PaddedVector | None = None) -> PaddedVector:
         return pad_vector(values, self._arena, replacing)
 
-    def read_weight(self, weight: PackedMatrix | PaddedVector) -> NDArray[Any]:
-        return weight.unpack()
+    def read_weight(self, weight: PackedMatrix | QuantizedMatrix | PaddedVector) -> NDArray[Any]:
+        return weight.unpack(self._team) if isinstance(weight, QuantizedMatrix) else weight.unpack()
 
-    def digest(self, weight: PackedMatrix | PaddedVector) -> bytes:
+    def digest(self, weight: PackedMatrix | QuantizedMatrix | PaddedVector) -> bytes:
         digest = hashlib.sha256(f"{weight.data.dtype} {weight.data.shape}".encode())
         digest.update(weight.data.view("u1").data)
         return digest.digest()
 
     def page_bytes(self, num_layers: int, heads: Heads) -> int:
-        return 4 * page_floats(num_layers, heads)
+        return page_bytes(num_layers, heads, self._kv_dtype)
 
     def prepare(
         self, forward: Callable[[Ops], Rows], num_layers: int, heads: Heads, capacity: Capacity
     ) -> Callable[[Sequence[Span]], Rows]:
-        batch = Batch(num_layers, heads, capacity)
+        batch = Batch(num_layers, heads, capacity, self._kv_dtype)
         recorder = Recorder(batch, self._team.num_threads)
         logits = forward(recorder)
         program = Program(place(recorder.steps, logits))

@@ -1,6 +1,7 @@
 """The ragged batch and the paged cache, in arrays whose addresses never change."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,25 +11,25 @@ from .memory import allocate, round_up
 from .program import Count
 from .simd.target import TILE_ROWS
 
-_SYSTEM_PAGE_FLOATS = 1024
+_SYSTEM_PAGE_BYTES = 4096
 
 
-def page_floats(num_layers: int, heads: Heads) -> int:
+def page_bytes(num_layers: int, heads: Heads, dtype: np.dtype[Any]) -> int:
     """An odd number of 4 KiB, so that one head's pages do not all fall in the same sets of the CPU's caches.
 
     The slack also takes the kernels' reads past the last value.
     """
-    used = num_layers * heads.num_kv * 2 * PAGE_SIZE * heads.width
-    return round_up(used, 2 * _SYSTEM_PAGE_FLOATS) + _SYSTEM_PAGE_FLOATS
+    used = num_layers * heads.num_kv * 2 * PAGE_SIZE * heads.width * dtype.itemsize
+    return round_up(used, 2 * _SYSTEM_PAGE_BYTES) + _SYSTEM_PAGE_BYTES
 
 
 class Batch:
     """The inputs of a recorded forward pass."""
 
-    def __init__(self, num_layers: int, heads: Heads, capacity: Capacity) -> None:
+    def __init__(self, num_layers: int, heads: Heads, capacity: Capacity, dtype: np.dtype[Any]) -> None:
         self.heads, self.capacity = heads, capacity
-        self.page_stride = page_floats(num_layers, heads)
-        self.cache = allocate(capacity.num_pages * self.page_stride, np.float32)
+        self.page_stride = page_bytes(num_layers, heads, dtype) // dtype.itemsize
+        self.cache = allocate(capacity.num_pages * self.page_stride, dtype)
         self.num_rows, self.num_logit_rows, self.num_tiles = Count(), Count(), Count()
         self._columns = allocate(4 * capacity.num_rows, np.int32).reshape(4, -1)
         self.token_ids, self.positions, self.indices, self.table_starts = self._columns
@@ -38,7 +39,7 @@ class Batch:
         self.page_tables = allocate(capacity.num_sequences * pages_each, np.int32)
         self.num_token_ids = self.num_positions = np.iinfo(np.int32).max  # lowered by the tables that they index
 
-    def layer_cache(self, layer: int) -> NDArray[np.float32]:
+    def layer_cache(self, layer: int) -> NDArray[Any]:
         return self.cache[layer * self.heads.num_kv * 2 * PAGE_SIZE * self.heads.width :]
 
     def fill(self, spans: Sequence[Span]) -> None:

@@ -10,10 +10,12 @@ import numpy as np
 from ..interface import Activation, Linear, Norm, Rotary
 from .batch import Batch
 from .buffers import Buffer, Rows
-from .kernels import attention, matmul, rowwise
+from .kernels import attention, integer_matmul, matmul, quantize, rowwise
 from .memory import round_up
 from .program import Count, Step
+from .quantized import QuantizedMatrix
 from .simd.compiler import Kernel
+from .simd.integers import INT8_BIAS
 from .simd.vectors import LANES
 from .weights import PackedMatrix
 
@@ -39,20 +41,13 @@ class Recorder:
         return self._embed(self._batch.positions, table)
 
     def linear(self, x: Rows, layer: Linear) -> Rows:
-        matrix: PackedMatrix = layer.matrix
-        assert x.width == matrix.num_inputs
-        # An odd number of rows keeps the blocks out of each other's cache sets.
-        block_size = (self._batch.capacity.num_rows | 1) * matmul.SUM_BLOCK
-        num_blocks = round_up(x.width, matmul.SUM_BLOCK) // matmul.SUM_BLOCK
-        staged = Rows(Buffer(num_blocks * block_size), x.count, x.width, block_size)
-        self._by_row(matmul.stage, x, x, x.width, staged)
-
-        y = self._new(x.count, matrix.num_outputs)
+        assert x.width == layer.matrix.num_inputs
+        y = self._new(x.count, layer.matrix.num_outputs)
         share = y.width // (_MATMUL_TASKS_PER_THREAD * self._num_threads)
         part_width = min(max(share - share % matmul.PANEL, matmul.PANEL), _MAX_PART_WIDTH)
-        arguments = (staged, matrix.data, matrix.depth, y.width, part_width, y)
-        entry, num_parts = matmul.matmul.address(matrix.data.dtype), round_up(y.width, part_width) // part_width
-        self.steps.append(Step(entry, arguments, x.count, _MATMUL_ROWS_PER_TASK, num_parts))
+        multiply = self._integer_product if isinstance(layer.matrix, QuantizedMatrix) else self._float_product
+        step = multiply(x, layer.matrix, y.width, part_width, y)
+        self.steps.append(replace(step, num_parts=round_up(y.width, part_width) // part_width))
         if layer.bias is not None:
             self._by_row(rowwise.add, y, y, layer.bias.data, 0, y, y.width)
         return y
@@ -104,11 +99,15 @@ class Recorder:
         cache = (*tables, batch.layer_cache(layer), batch.page_stride, heads.width)
         # One task has all of a head's rows, because the rows of a page share their cache lines.
         rows = (batch.num_rows, batch.capacity.num_rows)
-        self.steps.append(Step(attention.write_cache.address(), (keys, values, *cache), *rows, heads.num_kv))
+        self.steps.append(
+            Step(attention.write_cache.address(batch.cache.dtype), (keys, values, *cache), *rows, heads.num_kv)
+        )
         options = (heads.num_queries // heads.num_kv, min(window or length, length), float(scale))
         arguments = (queries, y, batch.tile_starts, *cache, *options)
         scratch = attention.scratch_floats(heads.width, length)
-        self.steps.append(Step(attention.attend.address(), arguments, batch.num_tiles, 1, heads.num_kv, scratch))
+        self.steps.append(
+            Step(attention.attend.address(batch.cache.dtype), arguments, batch.num_tiles, 1, heads.num_kv, scratch)
+        )
         return y
 
     def keep_logit_rows(self, x: Rows) -> Rows:
@@ -116,9 +115,33 @@ class Recorder:
         self._by_row(rowwise.gather, y, self._batch.logit_rows, x, y, x.width)
         return y
 
-    def _embed(self, ids: Any, table: PackedMatrix) -> Rows:
+    def _float_product(self, x: Rows, matrix: PackedMatrix, *output: Any) -> Step:
+        staged = self._staging(x, matmul.SUM_BLOCK, matmul.SUM_BLOCK)
+        self._by_row(matmul.stage, x, x, x.width, staged)
+        arguments = (staged, matrix.data, matrix.depth, *output)
+        return Step(matmul.matmul.address(matrix.data.dtype), arguments, x.count, _MATMUL_ROWS_PER_TASK)
+
+    def _integer_product(self, x: Rows, matrix: QuantizedMatrix, *output: Any) -> Step:
+        staged = self._staging(x, quantize.GROUP, quantize.INPUT_WORDS)
+        bias = INT8_BIAS if matrix.bits == 8 else quantize.INT4_BIAS
+        self._by_row(quantize.stage_quantized, x, x, x.width, staged, bias)
+        entry, arguments = (
+            integer_matmul.integer_matmul.address(),
+            (staged, matrix.data, matrix.data.shape[1], *output, matrix.bits),
+        )
+        return Step(entry, arguments, x.count, integer_matmul.MAX_ROWS, scratch_floats=integer_matmul.SCRATCH_FLOATS)
+
+    def _staging(self, x: Rows, block_inputs: int, floats_per_row: int) -> Rows:
+        """[block of inputs][row][floats]. An odd number of rows keeps the blocks out of each other's cache sets."""
+        stride = (self._batch.capacity.num_rows | 1) * floats_per_row
+        return Rows(Buffer(round_up(x.width, block_inputs) // block_inputs * stride), x.count, x.width, stride)
+
+    def _embed(self, ids: Any, table: PackedMatrix | QuantizedMatrix) -> Rows:
         y = self._new(self._batch.num_rows, table.num_inputs)
-        self.steps.append(Step(matmul.embed.address(table.data.dtype), (ids, table.data, table.depth, y), y.count))
+        if isinstance(table, QuantizedMatrix):
+            self.steps.append(table.lookup_step(ids, y.count, y))
+        else:
+            self.steps.append(Step(matmul.embed.address(table.data.dtype), (ids, table.data, table.depth, y), y.count))
         return y
 
     def _new(self, count: Count, width: int) -> Rows:

@@ -31,4 +31,6 @@ def read_architecture(config: Config) -> Architecture:
     for option in ("quantization_config", "add_cross_attention"):
         if config.get(option):
             config.refuse(f"{option} is not supported")
+    if not config.flag("is_causal", True):
+        config.refuse("is_causal=false is not supported")
     return FAMILIES[model_type](config)

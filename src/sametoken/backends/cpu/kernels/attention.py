@@ -13,12 +13,12 @@ import math
 
 from ...interface import PAGE_SIZE
 from ..simd.compiler import Kernel
-from ..simd.pointers import Floats, Ints, prefetch
+from ..simd.pointers import Floats, Ints, Weights, is_float16, prefetch
 from ..simd.primitive import inline
 from ..simd.target import TILE_ROWS, TILE_VECTORS
 from ..simd.tiles import TILE_COLUMNS, Tile, add_outer, load_row, load_tile, store_tile, with_tile
-from ..simd.vectors import LANES, Vec, lane_max, lane_numbers, lane_sum, load, select, splat, store
-from .functions import exp, maximum
+from ..simd.vectors import LANES, Vec, lane, lane_max, lane_numbers, lane_sum, load, select, splat, store
+from .functions import exp, float16_bits, maximum
 
 assert PAGE_SIZE == LANES
 assert TILE_VECTORS <= 2  # any two pages are some stride apart; three are not
@@ -26,6 +26,18 @@ assert TILE_VECTORS <= 2  # any two pages are some stride apart; three are not
 
 def scratch_floats(head_width: int, sequence_length: int) -> int:
     return TILE_ROWS * (2 * (head_width + TILE_COLUMNS) + LANES + sequence_length + TILE_COLUMNS)
+
+
+@inline
+def _write(target: Weights, stride: int, source: Floats, width: int) -> None:
+    if is_float16(target):
+        for first in range(0, width, LANES):
+            bits = float16_bits(load(source + first))
+            for k in range(min(LANES, width - first)):
+                target[(first + k) * stride] = lane(bits, k)
+    else:
+        for k in range(width):
+            target[k * stride] = source[k]
 
 
 @Kernel
@@ -41,17 +53,15 @@ def write_cache(
     indices: Ints,
     table_starts: Ints,
     page_tables: Ints,
-    cache: Floats,
+    cache: Weights,
     page_stride: int,
     width: int,
 ) -> None:
     for row in range(start, stop):
         page, slot = page_tables[table_starts[row] + indices[row] // PAGE_SIZE], indices[row] % PAGE_SIZE
         block = cache + (page * page_stride + head * 2 * PAGE_SIZE * width)
-        for k in range(width):
-            block[k * PAGE_SIZE + slot] = keys[row * keys_stride + head * width + k]
-        for k in range(width):
-            block[(PAGE_SIZE + slot) * width + k] = values[row * values_stride + head * width + k]
+        _write(block + slot, PAGE_SIZE, keys + (row * keys_stride + head * width), width)
+        _write(block + (PAGE_SIZE + slot) * width, 1, values + (row * values_stride + head * width), width)
 
 
 @inline
@@ -70,7 +80,7 @@ def _score(
     zeros: Tile,
     queries: Floats,
     scores: Floats,
-    cache: Floats,
+    cache: Weights,
     pages: Ints,
     stride: int,
     width: int,
@@ -117,7 +127,15 @@ def _exponentiate(scores: Floats, low: int, high: int, scale: float) -> float:
 
 @inline
 def _mix(
-    like: Tile, mixed: Floats, weights: Floats, cache: Floats, pages: Ints, stride: int, width: int, low: int, high: int
+    like: Tile,
+    mixed: Floats,
+    weights: Floats,
+    cache: Weights,
+    pages: Ints,
+    stride: int,
+    width: int,
+    low: int,
+    high: int,
 ) -> None:
     """Continue the chains in `mixed`, which lie as [block of TILE_COLUMNS][query][column], over keys low to high."""
     for column in range(0, width if low < high else 0, TILE_COLUMNS):
@@ -144,7 +162,7 @@ def attend(
     indices: Ints,
     table_starts: Ints,
     page_tables: Ints,
-    layer_cache: Floats,
+    layer_cache: Weights,
     stride: int,
     width: int,
     group: int,

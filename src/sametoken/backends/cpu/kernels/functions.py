@@ -85,6 +85,16 @@ def gelu(x: Vec) -> Vec:
 
 
 @inline
+def float16_bits(x: Vec) -> Vec:
+    """The nearest float16, ties to even. Beyond its range the largest finite one, so that no infinity is made."""
+    magnitude = bits_of(x) & 0x7FFFFFFF
+    normal = (magnitude + (0xFFF - (112 << 23)) + ((magnitude >> 13) & 1)) >> 13
+    subnormal = bits_of(from_bits(magnitude) + 0.5) - 0x3F000000  # the addition rounds at 2**-24
+    bits = select(magnitude < 113 << 23, subnormal, select(normal > 0x7BFF, 0x7BFF, normal))
+    return select(magnitude >= 0x7F800000, 0x7E00, bits) | ((bits_of(x) >> 16) & 0x8000)
+
+
+@inline
 def cos_sin(angle: float) -> tuple[float, float]:
     """In float64, for angles from 0 to 2**24."""
     quarters = int(angle * (2 / math.pi) + 0.5)

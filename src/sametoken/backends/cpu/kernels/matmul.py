@@ -16,13 +16,13 @@ from ..simd.tiles import (
     Tile,
     add_outer,
     add_to_memory,
+    load_weight_pair,
     load_weight_rows,
     prefetch_weight_rows,
-    read_weight,
     store_tile,
     with_tile,
 )
-from ..simd.vectors import LANES, store
+from ..simd.vectors import LANES, lane, store
 from .reductions import load_or
 
 SUM_BLOCK = 128
@@ -100,4 +100,5 @@ def embed(
     for row in range(start, stop):
         half = table + (ids[row] // PANEL * PANEL * depth + ids[row] % PANEL // LANES * 2 * LANES)
         for k in range(0, depth, 2):
-            y[row * stride + k], y[row * stride + k + 1] = read_weight(half + k * PANEL, ids[row] % LANES)
+            even, odd = load_weight_pair(half + k * PANEL)
+            y[row * stride + k], y[row * stride + k + 1] = lane(even, ids[row] % LANES), lane(odd, ids[row] % LANES)

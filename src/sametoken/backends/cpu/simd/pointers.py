@@ -84,3 +84,9 @@ def emit_prefetch(builder: Any, address: Any) -> None:
 def prefetch(_: Any, pointer: Any) -> Any:
     """Ask for a cache line. Any address is safe."""
     return types.none(pointer), emit_prefetch
+
+
+@primitive
+def is_float16(_: Any, pointer: Any) -> Any:
+    """A constant, so the branch that it rules out costs nothing."""
+    return types.boolean(pointer), lambda builder, address: ir.IntType(1)(int(pointer.stored == FLOAT16))

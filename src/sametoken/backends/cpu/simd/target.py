@@ -21,9 +21,9 @@ def _features() -> str:
 
 
 CPU_FEATURES = _features()
-HAS_AVX512 = "+avx512f" in CPU_FEATURES.split(",")
-HAS_FLOAT16 = IS_ARM or "+f16c" in CPU_FEATURES.split(",")
+FEATURES = frozenset(name[1:] for name in CPU_FEATURES.split(",") if name.startswith("+"))
+HAS_FLOAT16 = IS_ARM or "f16c" in FEATURES
 
 # The largest tile of accumulators that leaves registers for its operands: 24 of AVX-512's 32
 # registers, 12 of AVX2's 16, 24 of NEON's 32.
-TILE_ROWS, TILE_VECTORS = (12, 2) if HAS_AVX512 else (6, 1)
+TILE_ROWS, TILE_VECTORS = (12, 2) if "avx512f" in FEATURES else (6, 1)

@@ -138,10 +138,11 @@ def _widen_float16(builder: Any, address: Any) -> Any:
 
 @primitive
 def load_row(_: Any, pointer: Any, stride: Any) -> Any:
-    """A tile of one row, from vectors `stride` floats apart."""
+    """A tile of one row, from float32 or float16 vectors `stride` elements apart."""
+    widen = _widen_float16 if pointer.stored == FLOAT16 else emit_load
 
     def emit(builder: Any, address: Any, stride: Any) -> Any:
-        return _pack(builder, [emit_load(builder, at) for at in _strided(builder, address, stride, TILE_VECTORS)])
+        return _pack(builder, [widen(builder, at) for at in _strided(builder, address, stride, TILE_VECTORS)])
 
     return TileType(1)(pointer, types.int64), emit
 
@@ -184,14 +185,13 @@ def prefetch_weight_rows(_: Any, pointer: Any) -> Any:
 
 
 @primitive
-def read_weight(_: Any, pointer: Any, output: Any) -> Any:
-    """The weights for an even input and the next, of one of the 16 outputs at `pointer`."""
+def load_weight_pair(_: Any, pointer: Any) -> Any:
+    """Two vectors: 16 outputs' packed weights for an even input and the next."""
 
-    def emit(builder: Any, address: Any, output: Any) -> Any:
-        pair = _load_pair(builder, pointer.stored, address)
-        return cgutils.pack_array(builder, [builder.extract_element(vector, output) for vector in pair])
+    def emit(builder: Any, address: Any) -> Any:
+        return cgutils.pack_array(builder, _load_pair(builder, pointer.stored, address))
 
-    return types.UniTuple(types.float32, 2)(pointer, types.int64), emit
+    return types.UniTuple(FLOATS, 2)(pointer), emit
 
 
 @primitive

@@ -1,0 +1,107 @@
+"""Learns how long a model's forward pass takes on this machine."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backends.interface import Span
+from ..models.architecture import Architecture
+
+# The cost is linear between these row counts. The last piece has no end.
+_KNOTS = np.array([1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 1 << 30], float)
+_WIDTHS = np.diff(_KNOTS)
+_FEATURES_AT_KNOTS = np.pad(np.tri(len(_KNOTS), len(_WIDTHS), -1) * _WIDTHS, ((0, 0), (1, 1)))
+_GUESSED_KNEE = 8
+_OPTIMISM = 1.0  # in standard deviations
+_TRUSTED_TIMINGS = 4  # the first ones, before there is anything to call them outliers from
+_NOISE = 0.08  # of one timing, relative
+_DRIFT = 0.03  # of the whole machine's speed, from one pass to the next
+_RESHAPING = 0.005  # of the curve, likewise
+
+
+class Load(NamedTuple):
+    rows: float
+    logit_rows: float
+    context: float  # tokens whose keys and values are read
+    pairs: float  # of a query and a key
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> "Load":
+        rows = logit_rows = context = pairs = 0.0
+        for span in spans:
+            count = len(span.token_ids)
+            rows, logit_rows = rows + count, logit_rows + span.num_logits
+            context, pairs = context + span.start + count, pairs + count * (span.start + (count + 1) / 2)
+        return cls(rows, logit_rows, context, pairs)
+
+
+class Costs:
+    """A Kalman filter over a curve: the cost of one row, the slope of each piece after it, and a cost of context.
+
+    Neighbouring slopes are believed to be alike, so a timing at one row count informs those around it. The
+    machine's speed may drift quickly, and the curve's shape only slowly.
+    """
+
+    def __init__(self, model: Architecture, bytes_per_weight: float) -> None:
+        heads, num_layers = model.heads, len(model.layers)
+        head = model.vocab_size * model.width
+        layer = model.width * (sum(heads.qkv_widths) + heads.qkv_widths[0] + (2 + model.gated) * model.mlp_width)
+        num_weights = num_layers * layer + head
+        self._head_share = head / num_weights
+        self._rows_per_pair = 2 * num_layers * heads.qkv_widths[0] / num_weights
+        context_cost = 8 * num_layers * heads.qkv_widths[1] / (bytes_per_weight * num_weights)
+        slopes = np.where(_KNOTS[:-1] < _GUESSED_KNEE, 0.25, 1.0) / _GUESSED_KNEE
+        # In units of a guessed time for one row. That unit is set by the first timing.
+        self._state = np.array([1.0, *slopes, context_cost])
+        distances = np.subtract.outer(np.log(_KNOTS[:-1]), np.log(_KNOTS[:-1]))
+        self._shape_spread = np.diag([0.25, *np.zeros(len(slopes)), (context_cost / 2) ** 2])
+        self._shape_spread[1:-1, 1:-1] = np.exp(-np.abs(distances) / 1.5) / _GUESSED_KNEE**2
+        self._spread = self._shape_spread + np.outer(self._state, self._state)
+        self._unit_seconds = 0.0
+        self._num_timings = 0
+
+    def seconds(self, load: Load) -> float:
+        """0 until a pass has been timed."""
+        return float(self._features(load) @ self._state) * self._unit_seconds
+
+    def extra_seconds(self, load: Load, max_rows: int, context: float) -> NDArray[np.float64]:
+        """The cost of adding 0, 1, ..., `max_rows` rows that need logits and see `context` tokens each.
+
+        Each total is lowered by what is uncertain about it, so that a row count which may be cheap gets tried, be it
+        higher or lower than the usual one.
+        """
+        start = self._effective_rows(load)
+        features = np.maximum(_FEATURES_AT_KNOTS, self._features(load))  # of this load, then at each knot above it
+        doubt = np.sqrt(np.maximum((features @ self._spread * features).sum(axis=1), 0))
+        totals = np.maximum.accumulate(features @ self._state - _OPTIMISM * doubt)
+        rows = start + np.arange(max_rows + 1) * (1 + context * self._rows_per_pair)
+        extra = np.interp(rows, np.maximum(_KNOTS, start), totals) - totals[0]
+        return np.asarray(extra * self._unit_seconds, np.float64)
+
+    def record(self, load: Load, seconds: float) -> None:
+        features, state = self._features(load), self._state
+        expected = float(features @ state)
+        if seconds <= 0:  # a clock too coarse to see a pass
+            return
+        if not self._unit_seconds:
+            self._unit_seconds = seconds / expected
+            self._spread[0, 0] += expected**2  # with a late knee, one row costs nearly as much as this pass did
+        self._num_timings += 1
+        self._spread += _DRIFT**2 * np.outer(state, state) + (_RESHAPING * state[0]) ** 2 * self._shape_spread
+        gain, measured = self._spread @ features, seconds / self._unit_seconds
+        variance = float(features @ gain) + (_NOISE * min(expected, measured)) ** 2
+        surprise = measured - expected
+        if self._num_timings > _TRUSTED_TIMINGS:  # a pass can be held up by anything
+            surprise = min(surprise, 2.5 * variance**0.5)
+        self._spread -= np.outer(gain, gain) / variance
+        self._state = np.maximum(state + gain * (surprise / variance), 0)
+        self._state[0] = max(self._state[0], state[0] / 4)
+
+    def _effective_rows(self, load: Load) -> float:
+        return load.rows + (load.logit_rows - load.rows) * self._head_share + load.pairs * self._rows_per_pair
+
+    def _features(self, load: Load) -> NDArray[np.float64]:
+        pieces = np.minimum(np.maximum(self._effective_rows(load) - _KNOTS[:-1], 0), _WIDTHS)
+        return np.concatenate(((1.0,), pieces, (load.context,)))
