@@ -1,4 +1,4 @@
-"""Prints, for each numeric setting, a digest of many outputs of the checkpoints in the arguments. It runs in a process of its own."""
+"""For each numeric setting, prints a digest of many outputs of the given checkpoints. It runs as a process."""
 
 import hashlib
 import itertools

@@ -3,7 +3,6 @@
 import decimal
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -95,7 +94,7 @@ def _yarn(frequencies: _Frequencies, settings: Config) -> tuple[_Frequencies, fl
 
     above, below = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
     scale = sharpening(above) / sharpening(below) if above and below else sharpening(1)
-    blended: Any = frequencies / factor * slowed + frequencies * (1 - slowed)
+    blended = frequencies / factor * slowed + frequencies * (1 - slowed)
     return blended, settings.number("attention_factor", scale)
 
 
@@ -104,7 +103,7 @@ def _longrope(frequencies: _Frequencies, settings: Config) -> tuple[_Frequencies
     if len(factors) != len(frequencies) or not all(type(factor) in (int, float) for factor in factors):
         settings.refuse(f"short_factor must be a list of {len(frequencies)} numbers")
     scale = math.sqrt(1 + _log(max(settings.number("factor", settings.number("stretch")), 1)) / _log(max(context, 2)))
-    return frequencies / np.array(factors, np.float32), settings.number("attention_factor", scale)
+    return np.divide(frequencies, factors, dtype=np.float32), settings.number("attention_factor", scale)
 
 
 _SCALINGS: dict[str, Callable[[_Frequencies, Config], tuple[_Frequencies, float]]] = {

@@ -23,7 +23,8 @@ def normal(*shape):
     return RANDOM.standard_normal(shape, np.float32)
 
 
-def as_array(rows):
+def as_array(result):
+    rows = result.logits
     count = rows.count.cell[0]
     return np.stack([rows.data[row * rows.stride :][: rows.width] for row in range(count)])
 

@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 
 from ..choice import Choice, Pick
 from ..interface import Capacity, Heads, Ops, Span
-from . import chooser
 from .batch import Batch, page_bytes
 from .buffers import Rows, place
-from .kernels import sampling
+from .chooser import Chooser
 from .memory import Arena
 from .program import Program
 from .quantized import QuantizedMatrix, quantize_matrix
@@ -28,7 +27,6 @@ class CpuBackend:
         self._kv_dtype = np.dtype(kv_dtype)
         self._team = Team(num_threads)
         self._arena = Arena()
-        sampling.choose.address()  # compiled now, so that no request waits for it
 
     def load_matrix(
         self, parts: Sequence[NDArray[Any]], replacing: Any = None, bits: int | None = None
@@ -53,24 +51,26 @@ class CpuBackend:
 
     def prepare(
         self, forward: Callable[[Ops], Rows], num_layers: int, heads: Heads, capacity: Capacity
-    ) -> Callable[[Sequence[Span]], Rows]:
+    ) -> Callable[[Sequence[Span]], Chooser]:
         batch = Batch(num_layers, heads, capacity, self._kv_dtype)
         recorder = Recorder(batch, self._team.num_threads)
         logits = forward(recorder)
         program = Program(place(recorder.steps, logits))
+        chooser = Chooser(self._team, logits)
 
-        def run(spans: Sequence[Span]) -> Rows:
+        def run(spans: Sequence[Span]) -> Chooser:
             batch.fill(spans)
             self._team.run(program)
-            return logits
+            return chooser
 
         return run
 
-    def read_logits(self, logits: Rows, row: int) -> NDArray[Any]:
-        return logits.data[row * logits.stride :][: logits.width].copy()
+    def read_logits(self, logits: Chooser, row: int) -> NDArray[Any]:
+        rows = logits.logits
+        return rows.data[row * rows.stride :][: rows.width].copy()
 
-    def choose(self, logits: Rows, choices: Sequence[Choice]) -> list[Pick]:
-        return chooser.choose(self._team, logits, choices) if choices else []
+    def choose(self, logits: Chooser, choices: Sequence[Choice]) -> list[Pick]:
+        return logits.choose(choices) if choices else []
 
     def close(self) -> None:
         self._team.close()

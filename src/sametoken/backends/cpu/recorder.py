@@ -125,11 +125,9 @@ class Recorder:
         staged = self._staging(x, quantize.GROUP, quantize.INPUT_WORDS)
         bias = INT8_BIAS if matrix.bits == 8 else quantize.INT4_BIAS
         self._by_row(quantize.stage_quantized, x, x, x.width, staged, bias)
-        entry, arguments = (
-            integer_matmul.integer_matmul.address(),
-            (staged, matrix.data, matrix.data.shape[1], *output, matrix.bits),
-        )
-        return Step(entry, arguments, x.count, integer_matmul.MAX_ROWS, scratch_floats=integer_matmul.SCRATCH_FLOATS)
+        entry = integer_matmul.BY_BITS[matrix.bits].address()
+        arguments = (staged, matrix.data, matrix.data.shape[1], matrix.bits, *output)
+        return Step(entry, arguments, x.count, _MATMUL_ROWS_PER_TASK, scratch_floats=integer_matmul.SCRATCH_FLOATS)
 
     def _staging(self, x: Rows, block_inputs: int, floats_per_row: int) -> Rows:
         """[block of inputs][row][floats]. An odd number of rows keeps the blocks out of each other's cache sets."""

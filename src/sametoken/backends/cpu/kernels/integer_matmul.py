@@ -3,103 +3,93 @@
 Order: a group's dot product is an exact integer. An output is one chain over the groups, ascending, of
 `fma(dot product, weight scale * activation scale, sum)`.
 
-A group's weights stay in registers while the rows go by, so they are unpacked once, and read from memory at an even
-pace however many rows there are.
+Weights are read strictly in order, in a loop whose length the compiler does not know and so does not unroll. The
+CPU's own prefetcher then keeps up better than it does with any help.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 from ..simd.compiler import Kernel
-from ..simd.integers import INT8_BIAS, add_dot, load_words, splat_word
-from ..simd.pointers import Floats, Ints, prefetch
+from ..simd.integers import INT8_BIAS, add_dots, add_scaled, as_row, load_words, splat_rows
+from ..simd.pointers import Floats, Ints
 from ..simd.primitive import inline
-from ..simd.vectors import LANES, Vec, fma, from_bits, load, store, to_floats
-from .matmul import PANEL
+from ..simd.tiles import TILE_COLUMNS, Tile, load_tile, store_tile, tile_caller
+from ..simd.vectors import LANES
+from .matmul import PANEL, tile_rows
 from .quantize import INPUT_OFFSET, INPUT_SCALE, INPUT_WORDS
 
-MAX_ROWS = 96  # whose sums stay in the first-level cache
-SCRATCH_FLOATS = MAX_ROWS * PANEL
-_PREFETCH_WORDS = 1024
+_MAX_ROWS = 6  # with AVX-512, the float sums then stay in registers beside the integer ones
+_with_tile = tile_caller(_MAX_ROWS)
+SCRATCH_FLOATS = _MAX_ROWS * PANEL
 _BIAS_BYTES = -0x7F7F7F80 if INT8_BIAS else 0  # 0x80 in each byte
+_NIBBLES = 0x0F0F0F0F
 
 
 @inline
-def _four_lines(lines: Ints) -> tuple[Vec, ...]:
-    return load_words(lines), load_words(lines + PANEL), load_words(lines + 2 * PANEL), load_words(lines + 3 * PANEL)
+def _int8_step(dots: Tile, x: Floats, lines: Ints) -> Tile:
+    weights = as_row(load_words(lines) ^ _BIAS_BYTES, load_words(lines + LANES) ^ _BIAS_BYTES)
+    return add_dots(dots, x, INPUT_WORDS, weights)
 
 
 @inline
-def _biased(lines: tuple[Vec, ...]) -> tuple[Vec, ...]:
-    return lines[0] ^ _BIAS_BYTES, lines[1] ^ _BIAS_BYTES, lines[2] ^ _BIAS_BYTES, lines[3] ^ _BIAS_BYTES
+def _int4_step(dots: Tile, x: Floats, lines: Ints) -> Tile:
+    low, high = load_words(lines), load_words(lines + LANES)
+    dots = add_dots(dots, x, INPUT_WORDS, as_row(low & _NIBBLES, high & _NIBBLES))
+    return add_dots(dots, x + 4, INPUT_WORDS, as_row((low >> 4) & _NIBBLES, (high >> 4) & _NIBBLES))
 
 
-@inline
-def _nibbles(lines: tuple[Vec, ...], shift: int) -> tuple[Vec, ...]:
-    mask = 0x0F0F0F0F
-    return (
-        (lines[0] >> shift) & mask,
-        (lines[1] >> shift) & mask,
-        (lines[2] >> shift) & mask,
-        (lines[3] >> shift) & mask,
-    )
+def _make_kernel(name: str, add_step: Callable[[Tile, Floats, Ints], Tile]) -> Kernel:
+    @inline
+    def multiply(
+        zeros: Tile,
+        sums: Floats,
+        x: Floats,
+        x_stride: int,
+        group: Ints,
+        num_groups: int,
+        num_steps: int,
+        y: Floats,
+        stride: int,
+    ) -> None:
+        for column in range(0, PANEL, TILE_COLUMNS):
+            store_tile(sums + column, PANEL, zeros)
+        for _ in range(num_groups):
+            scales = load_words(group)
+            for column in range(0, PANEL, TILE_COLUMNS):
+                dots = splat_rows(zeros, x + INPUT_OFFSET, INPUT_WORDS)
+                for step in range(num_steps):
+                    dots = add_step(dots, x + step, group + (LANES + step * PANEL + column))
+                row_scales = as_row((scales << (16 - column)) & -0x10000, scales & -0x10000)
+                add_scaled(sums + column, PANEL, dots, x + INPUT_SCALE, INPUT_WORDS, row_scales)
+            x, group = x + x_stride, group + (LANES + num_steps * PANEL)
+        for column in range(0, PANEL, TILE_COLUMNS):
+            store_tile(y + column, stride, load_tile(zeros, sums + column, PANEL))
+
+    def matmul(
+        start: int,
+        stop: int,
+        part: int,
+        sums: Floats,
+        staged: Floats,
+        x_stride: int,
+        weights: Ints,
+        num_groups: int,
+        num_steps: int,
+        width: int,
+        part_width: int,
+        y: Floats,
+        stride: int,
+    ) -> None:
+        """A part is `part_width` of the outputs. A group has as many steps as a weight has bits."""
+        for tile in range((stop - start + _MAX_ROWS - 1) // _MAX_ROWS):
+            row, num_rows = tile_rows(start, stop, tile, _MAX_ROWS)
+            for column in range(part * part_width, min((part + 1) * part_width, width), PANEL):
+                x, out = staged + row * INPUT_WORDS, y + (row * stride + column)
+                panel = weights + column // PANEL * num_groups * (LANES + num_steps * PANEL)
+                _with_tile(num_rows, multiply, (sums, x, x_stride, panel, num_groups, num_steps, out, stride))
+
+    matmul.__name__ = name
+    return Kernel(matmul)
 
 
-@inline
-def _steps(lines: Ints, bits: int) -> tuple[Vec, ...]:
-    """Half a panel's weights for the eight steps of a group."""
-    if bits == 8:
-        return _biased(_four_lines(lines)) + _biased(_four_lines(lines + 4 * PANEL))
-    return _nibbles(_four_lines(lines), 0) + _nibbles(_four_lines(lines), 4)
-
-
-@inline
-def _add_row(sums: Floats, x: Floats, low: Any, high: Any, scales: Vec) -> None:
-    low_dot = high_dot = splat_word(x + INPUT_OFFSET)
-    for step in range(8):
-        inputs = splat_word(x + step)
-        low_dot, high_dot = add_dot(low_dot, low[step], inputs), add_dot(high_dot, high[step], inputs)
-    store(sums, fma(to_floats(low_dot), from_bits(scales << 16) * x[INPUT_SCALE], load(sums)))
-    store(sums + LANES, fma(to_floats(high_dot), from_bits(scales & -0x10000) * x[INPUT_SCALE], load(sums + LANES)))
-
-
-@inline
-def _multiply(
-    sums: Floats, num_rows: int, x: Floats, group_stride: int, group: Ints, num_groups: int, bits: int
-) -> None:
-    for _ in range(num_groups):
-        for line in range(2 * bits + 1):
-            prefetch(group + (_PREFETCH_WORDS + line * LANES))
-        low, high, scales = _steps(group, bits), _steps(group + LANES, bits), load_words(group + bits * PANEL)
-        for row in range(num_rows):
-            _add_row(sums + row * PANEL, x + row * INPUT_WORDS, low, high, scales)
-        x, group = x + group_stride, group + (bits * PANEL + LANES)
-
-
-@Kernel
-def integer_matmul(
-    start: int,
-    stop: int,
-    part: int,
-    sums: Floats,
-    staged: Floats,
-    group_stride: int,
-    weights: Ints,
-    num_groups: int,
-    width: int,
-    part_width: int,
-    y: Floats,
-    stride: int,
-    bits: int,
-) -> None:
-    """A part is `part_width` of the outputs."""
-    x, num_rows = staged + start * INPUT_WORDS, stop - start
-    for column in range(part * part_width, min((part + 1) * part_width, width), PANEL):
-        for k in range(0, num_rows * PANEL, LANES):
-            store(sums + k, 0.0)
-        panel = weights + column // PANEL * num_groups * (bits * PANEL + LANES)
-        if bits == 8:  # a constant in each branch, so that the loops unroll
-            _multiply(sums, num_rows, x, group_stride, panel, num_groups, 8)
-        else:
-            _multiply(sums, num_rows, x, group_stride, panel, num_groups, 4)
-        for k in range(0, num_rows * PANEL, LANES):
-            store(y + ((start + k // PANEL) * stride + column + k % PANEL), load(sums + k))
+BY_BITS = {8: _make_kernel("matmul_int8", _int8_step), 4: _make_kernel("matmul_int4", _int4_step)}

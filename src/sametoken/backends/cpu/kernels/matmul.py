@@ -49,6 +49,14 @@ def stage(
 
 
 @inline
+def tile_rows(start: int, stop: int, tile: int, max_rows: int) -> tuple[int, int]:
+    """A tile's first row and its number of rows, when the rows are shared evenly among as few tiles as can be."""
+    num_tiles = (stop - start + max_rows - 1) // max_rows
+    first, end = tile * (stop - start) // num_tiles, (tile + 1) * (stop - start) // num_tiles
+    return start + first, end - first
+
+
+@inline
 def _multiply(zeros: Tile, x: Floats, block_size: int, panel: Weights, depth: int, y: Floats, stride: int) -> None:
     ahead = panel + _PREFETCH_WEIGHTS
     for first in range(0, depth, SUM_BLOCK):
@@ -83,10 +91,8 @@ def matmul(
     stride: int,
 ) -> None:
     """A part is `part_width` of the outputs. `depth` is even: both operands are padded with a zero if need be."""
-    num_tiles = (stop - start + TILE_ROWS - 1) // TILE_ROWS
-    for tile in range(num_tiles):
-        row = start + tile * (stop - start) // num_tiles
-        num_rows = start + (tile + 1) * (stop - start) // num_tiles - row
+    for tile in range((stop - start + TILE_ROWS - 1) // TILE_ROWS):
+        row, num_rows = tile_rows(start, stop, tile, TILE_ROWS)
         for column in range(part * part_width, min((part + 1) * part_width, width), PANEL):
             x, panel, out = staged + row * SUM_BLOCK, weights + column * depth, y + (row * stride + column)
             with_tile(num_rows, _multiply, (x, block_size, panel, depth, out, stride))

@@ -1,8 +1,8 @@
 """Rounds weights and activations to small integers, in groups of 32 inputs that share a scale.
 
-Weights lie as [panel of 32 outputs][group], and a group as lines of 16 words. First come its codes, [step][half of
-the panel]: a word holds one output's next four inputs, and with 4 bits, those 16 inputs later in its upper nibbles.
-Then comes one line of bfloat16 scales, the first half's in the low bits. 8-bit codes are signed; 4-bit ones are
+Weights lie as [panel of 32 outputs][group], and a group as lines of 16 words. First comes a line of bfloat16
+scales, the first half of the panel's in the low bits. Then come the codes, [step][half]: a word holds one output's
+next four inputs, and with 4 bits, those 16 inputs later in its upper nibbles. 8-bit codes are signed; 4-bit ones are
 offset by 8.
 
 Activations are staged as [group][row][INPUT_WORDS]: 32 signed bytes, their scale, and their sum times minus the
@@ -123,8 +123,8 @@ def quantize_weights(
                     )
                     codes = codes & 0xFF if bits == 8 else codes + INT4_BIAS
                     word = word | (codes << (slot % 4 * 8 + slot // 4 * 4))
-                store_words(group + (2 * step + half) * LANES, word)
-        store_words(group + bits * PANEL, scales)
+                store_words(group + (1 + 2 * step + half) * LANES, word)
+        store_words(group, scales)
 
 
 @Kernel
@@ -172,7 +172,7 @@ def embed_quantized(
         half, output = ids[row] % PANEL // LANES, ids[row] % LANES
         for k in range(depth):
             group = table + (ids[row] // PANEL * num_groups + k // GROUP) * words
-            word = load_words(group + (k // 4 % bits * 2 + half) * LANES) >> (k % 4 * 8)
+            word = load_words(group + (1 + k // 4 % bits * 2 + half) * LANES) >> (k % 4 * 8)
             codes = ((word & 0xFF) ^ 0x80) - 0x80 if bits == 8 else ((word >> (k % GROUP // 16 * 4)) & 0xF) - INT4_BIAS
-            scales = (load_words(group + bits * PANEL) << (16 - 16 * half)) & -0x10000
+            scales = (load_words(group) << (16 - 16 * half)) & -0x10000
             y[row * stride + k] = lane(to_floats(codes) * from_bits(scales), output)

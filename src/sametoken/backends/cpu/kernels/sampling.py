@@ -34,15 +34,14 @@ TASK = np.dtype(
             for name in ("logits", "adjusted", "output_index", "scored_token", "noise_key", "top_k", "processed")
         ),
         *((name, np.int64) for name in ("history_start", "history_stop", "bias_start", "bias_stop")),
-        *((name, np.int64) for name in ("top_start", "top_stop")),
         *((name, np.float64) for name in ("repetition", "presence", "frequency", "temperature", "top_p", "min_p")),
-        ("token", np.int64),
+        *((name, np.int64) for name in ("top_start", "top_stop", "token")),
         ("logprob", np.float64),
     ],
     align=True,
 )
 """One choice. `logits` and `adjusted` are offsets; starts and stops index the kernel's lists.
-The last two fields are the answer."""
+The last four fields hold the answer."""
 
 Tasks = Annotated[Any, PointerType(TASK)]
 Task: TypeAlias = Any

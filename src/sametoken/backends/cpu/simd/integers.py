@@ -5,14 +5,15 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from .primitive import I8, I16, I32, call_llvm, primitive
-from .target import FEATURES, IS_ARM
-from .vectors import LANES, WORDS, emit_load, emit_splat, emit_store, words
+from .primitive import I8, I16, call_llvm, primitive
+from .target import FEATURES, IS_ARM, TILE_VECTORS
+from .tiles import TileType, emit_addresses, emit_pack, emit_strided, emit_unpack
+from .vectors import FLOATS, LANES, WORDS, emit_fma, emit_load, emit_splat, emit_store, words
 
 _HAS_VNNI = bool({"avx512vnni", "avxvnni"} & FEATURES)
 
 INT8_BIAS = 128 if _HAS_VNNI else 0
-"""What must be added to signed weights before `add_dot`, because VNNI takes them unsigned."""
+"""What must be added to signed weights before `add_dots`, because VNNI takes them unsigned."""
 
 
 def _pieces(builder: Any, vector: Any, num_lanes: int) -> list[Any]:
@@ -68,34 +69,71 @@ def _choose_dot() -> tuple[Any, int]:
     return (_dot_arm, 4) if IS_ARM and "dotprod" in FEATURES else (_dot_portable, LANES)
 
 
-@primitive
-def add_dot(_: Any, sums: Any, weights: Any, inputs: Any) -> Any:
-    """Add to each lane the dot product of its four weights with its four inputs.
-
-    Inputs are from -127 to 127. Weights are that plus INT8_BIAS, or from 0 to 15.
-    """
+def _emit_dot(builder: Any, *vectors: Any) -> Any:
+    """Tiles hold floats, so integers pass through them as bit patterns."""
     dot, num_lanes = _choose_dot()
+    operands = zip(*(_pieces(builder, builder.bitcast(vector, WORDS.ir), num_lanes) for vector in vectors), strict=True)
+    return builder.bitcast(_joined(builder, [dot(builder, *pieces) for pieces in operands]), FLOATS.ir)
+
+
+@primitive
+def as_row(_: Any, low: Any, high: Any) -> Any:
+    """A tile of one row with these bits. Where tiles are one vector wide, `high` is dropped, and never computed."""
 
     def emit(builder: Any, *vectors: Any) -> Any:
-        operands = zip(*(_pieces(builder, vector, num_lanes) for vector in vectors), strict=True)
-        return _joined(builder, [dot(builder, *pieces) for pieces in operands])
+        return emit_pack(builder, [builder.bitcast(vector, FLOATS.ir) for vector in vectors[:TILE_VECTORS]])
 
-    return WORDS(WORDS, WORDS, WORDS), emit
+    return TileType(1)(low, high), emit
+
+
+@primitive
+def splat_rows(_: Any, like: Any, column: Any, stride: Any) -> Any:
+    """A tile whose row i holds the bits of `column[i * stride]` in every lane."""
+
+    def emit(builder: Any, _: Any, address: Any, stride: Any) -> Any:
+        rows = [emit_splat(builder, builder.load(at)) for at in emit_strided(builder, address, stride, like.num_rows)]
+        return emit_pack(builder, [row for row in rows for _ in range(TILE_VECTORS)])
+
+    return like(like, column, types.int64), emit
+
+
+@primitive
+def add_dots(_: Any, tile: Any, column: Any, stride: Any, row: Any) -> Any:
+    """Add to the integer `tile[i, j]` the dot product of the four bytes in `column[i * stride]` and in `row[j]`.
+
+    The column's are from -127 to 127. The row's are that plus INT8_BIAS, or from 0 to 15.
+    """
+
+    def emit(builder: Any, sums: Any, address: Any, stride: Any, row: Any) -> Any:
+        old, new = iter(emit_unpack(builder, sums)), []
+        for at in emit_strided(builder, address, stride, tile.num_rows):
+            inputs = emit_splat(builder, builder.load(at))
+            new += [_emit_dot(builder, next(old), weights, inputs) for weights in emit_unpack(builder, row)]
+        return emit_pack(builder, new)
+
+    return tile(tile, column, types.int64, TileType(1)), emit
+
+
+@primitive
+def add_scaled(_: Any, sums: Any, sums_stride: Any, tile: Any, column: Any, stride: Any, row: Any) -> Any:
+    """In memory, `sums[i, j] = fma(integer tile[i, j], row[j] * column[i * stride], sums[i, j])`."""
+
+    def emit(builder: Any, target: Any, target_stride: Any, dots: Any, address: Any, stride: Any, row: Any) -> None:
+        cells = zip(emit_addresses(builder, tile, target, target_stride), emit_unpack(builder, dots), strict=True)
+        for at in emit_strided(builder, address, stride, tile.num_rows):
+            factor = emit_splat(builder, builder.load(at))
+            for scales, (cell, dot) in zip(emit_unpack(builder, row), cells, strict=False):
+                value = builder.sitofp(builder.bitcast(dot, WORDS.ir), FLOATS.ir)
+                emit_store(
+                    builder, cell, emit_fma(builder, value, builder.fmul(scales, factor), emit_load(builder, cell))
+                )
+
+    return types.none(sums, types.int64, tile, column, types.int64, TileType(1)), emit
 
 
 @primitive
 def load_words(_: Any, pointer: Any) -> Any:
     return WORDS(pointer), lambda builder, address: emit_load(builder, address, WORDS.ir)
-
-
-@primitive
-def splat_word(_: Any, pointer: Any) -> Any:
-    """The 32 bits at a pointer of any type, in every lane."""
-
-    def emit(builder: Any, address: Any) -> Any:
-        return emit_splat(builder, builder.load(builder.bitcast(address, I32.as_pointer()), align=4))
-
-    return WORDS(pointer), emit
 
 
 @primitive

@@ -37,46 +37,53 @@ class _TileModel(models.PrimitiveModel):
         super().__init__(manager, tile, tile.ir)
 
 
-def _pack(builder: Any, vectors: list[Any]) -> Any:
+def emit_pack(builder: Any, vectors: list[Any]) -> Any:
     tile = ir.Constant(ir.ArrayType(FLOATS.ir, len(vectors)), None)
     for index, vector in enumerate(vectors):
         tile = builder.insert_value(tile, vector, index)
     return tile
 
 
-def _unpack(builder: Any, tile: Any) -> list[Any]:
+def emit_unpack(builder: Any, tile: Any) -> list[Any]:
     return [builder.extract_value(tile, index) for index in range(tile.type.count)]
 
 
-def _strided(builder: Any, address: Any, stride: Any, count: int) -> list[Any]:
+def emit_strided(builder: Any, address: Any, stride: Any, count: int) -> list[Any]:
     return [builder.gep(address, [builder.mul(stride, I64(index))]) for index in range(count)]
 
 
-def _addresses(builder: Any, tile: TileType, address: Any, stride: Any) -> Iterator[Any]:
-    for row in _strided(builder, address, stride, tile.num_rows):
-        yield from _strided(builder, row, I64(LANES), TILE_VECTORS)
+def emit_addresses(builder: Any, tile: TileType, address: Any, stride: Any) -> Iterator[Any]:
+    for row in emit_strided(builder, address, stride, tile.num_rows):
+        yield from emit_strided(builder, row, I64(LANES), TILE_VECTORS)
 
 
-@intrinsic
-def with_tile(typing: Any, num_rows: Any, function: Any, arguments: Any) -> Any:
-    """Call `function(zeros, *arguments)`, where `zeros` is a tile of `num_rows` rows, from 1 to TILE_ROWS."""
-    tiles = [TileType(count) for count in range(1, TILE_ROWS + 1)]
-    signatures = [typing.resolve_function_type(function, (tile, *arguments), {}) for tile in tiles]
+def tile_caller(max_rows: int) -> Any:
+    """Makes `call(num_rows, function, arguments)`, which calls `function(a tile of zeros, *arguments)`."""
 
-    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        rest = [builder.extract_value(values[2], index) for index in range(len(arguments))]
-        done = builder.append_basic_block()
-        switch = builder.switch(values[0], done)
-        for tile, signature in zip(tiles, signatures, strict=True):
-            case = builder.append_basic_block()
-            switch.add_case(I64(tile.num_rows), case)
-            builder.position_at_end(case)
-            context.get_function(function, signature)(builder, [ir.Constant(tile.ir, None), *rest])
-            builder.branch(done)
-        builder.position_at_end(done)
-        return context.get_dummy_value()
+    @intrinsic
+    def call(typing: Any, num_rows: Any, function: Any, arguments: Any) -> Any:
+        tiles = [TileType(count) for count in range(1, max_rows + 1)]
+        signatures = [typing.resolve_function_type(function, (tile, *arguments), {}) for tile in tiles]
 
-    return types.none(types.int64, function, arguments), generate
+        def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            rest = [builder.extract_value(values[2], index) for index in range(len(arguments))]
+            done = builder.append_basic_block()
+            switch = builder.switch(values[0], done)
+            for tile, signature in zip(tiles, signatures, strict=True):
+                case = builder.append_basic_block()
+                switch.add_case(I64(tile.num_rows), case)
+                builder.position_at_end(case)
+                context.get_function(function, signature)(builder, [ir.Constant(tile.ir, None), *rest])
+                builder.branch(done)
+            builder.position_at_end(done)
+            return context.get_dummy_value()
+
+        return types.none(types.int64, function, arguments), generate
+
+    return call
+
+
+with_tile = tile_caller(TILE_ROWS)
 
 
 @primitive
@@ -84,7 +91,7 @@ def load_tile(_: Any, like: Any, pointer: Any, stride: Any) -> Any:
     """A tile shaped as `like`, from rows `stride` floats apart."""
 
     def emit(builder: Any, _: Any, address: Any, stride: Any) -> Any:
-        return _pack(builder, [emit_load(builder, at) for at in _addresses(builder, like, address, stride)])
+        return emit_pack(builder, [emit_load(builder, at) for at in emit_addresses(builder, like, address, stride)])
 
     return like(like, pointer, types.int64), emit
 
@@ -92,7 +99,9 @@ def load_tile(_: Any, like: Any, pointer: Any, stride: Any) -> Any:
 @primitive
 def store_tile(_: Any, pointer: Any, stride: Any, tile: Any) -> Any:
     def emit(builder: Any, address: Any, stride: Any, values: Any) -> None:
-        for at, vector in zip(_addresses(builder, tile, address, stride), _unpack(builder, values), strict=True):
+        for at, vector in zip(
+            emit_addresses(builder, tile, address, stride), emit_unpack(builder, values), strict=True
+        ):
             emit_store(builder, at, vector)
 
     return types.none(pointer, types.int64, tile), emit
@@ -103,7 +112,9 @@ def add_to_memory(_: Any, pointer: Any, stride: Any, tile: Any) -> Any:
     """Add a tile to the floats at `pointer`."""
 
     def emit(builder: Any, address: Any, stride: Any, values: Any) -> None:
-        for at, vector in zip(_addresses(builder, tile, address, stride), _unpack(builder, values), strict=True):
+        for at, vector in zip(
+            emit_addresses(builder, tile, address, stride), emit_unpack(builder, values), strict=True
+        ):
             emit_store(builder, at, builder.fadd(emit_load(builder, at), vector))
 
     return types.none(pointer, types.int64, tile), emit
@@ -114,11 +125,11 @@ def add_outer(_: Any, tile: Any, column: Any, stride: Any, row: Any) -> Any:
     """`fma(column[i * stride], row[j], tile[i, j])` for all i and j: one more link in every element's chain."""
 
     def emit(builder: Any, sums: Any, address: Any, stride: Any, row: Any) -> Any:
-        old, new = iter(_unpack(builder, sums)), []
-        for at in _strided(builder, address, stride, tile.num_rows):
+        old, new = iter(emit_unpack(builder, sums)), []
+        for at in emit_strided(builder, address, stride, tile.num_rows):
             factor = emit_splat(builder, builder.load(at))
-            new += [emit_fma(builder, factor, vector, next(old)) for vector in _unpack(builder, row)]
-        return _pack(builder, new)
+            new += [emit_fma(builder, factor, vector, next(old)) for vector in emit_unpack(builder, row)]
+        return emit_pack(builder, new)
 
     return tile(tile, column, types.int64, TileType(1)), emit
 
@@ -142,7 +153,7 @@ def load_row(_: Any, pointer: Any, stride: Any) -> Any:
     widen = _widen_float16 if pointer.stored == FLOAT16 else emit_load
 
     def emit(builder: Any, address: Any, stride: Any) -> Any:
-        return _pack(builder, [widen(builder, at) for at in _strided(builder, address, stride, TILE_VECTORS)])
+        return emit_pack(builder, [widen(builder, at) for at in emit_strided(builder, address, stride, TILE_VECTORS)])
 
     return TileType(1)(pointer, types.int64), emit
 
@@ -157,7 +168,7 @@ def _load_pair(builder: Any, stored: Any, address: Any) -> list[Any]:
         halves = builder.shl(both, words(16)), builder.and_(both, words(-0x10000))
         return [builder.bitcast(half, FLOATS.ir) for half in halves]
     widen = _widen_float16 if stored == FLOAT16 else emit_load
-    return [widen(builder, at) for at in _strided(builder, address, I64(LANES), 2)]
+    return [widen(builder, at) for at in emit_strided(builder, address, I64(LANES), 2)]
 
 
 @primitive
@@ -165,9 +176,9 @@ def load_weight_rows(_: Any, pointer: Any) -> Any:
     """Two tiles of one row, for an even input and the next, from 2 * TILE_COLUMNS packed weights."""
 
     def emit(builder: Any, address: Any) -> Any:
-        addresses = _strided(builder, address, I64(2 * LANES), TILE_VECTORS)
+        addresses = emit_strided(builder, address, I64(2 * LANES), TILE_VECTORS)
         pairs = [_load_pair(builder, pointer.stored, at) for at in addresses]
-        return cgutils.pack_array(builder, [_pack(builder, list(row)) for row in zip(*pairs, strict=True)])
+        return cgutils.pack_array(builder, [emit_pack(builder, list(row)) for row in zip(*pairs, strict=True)])
 
     return types.UniTuple(TileType(1), 2)(pointer), emit
 
@@ -178,7 +189,7 @@ def prefetch_weight_rows(_: Any, pointer: Any) -> Any:
 
     def emit(builder: Any, address: Any) -> None:
         per_line = _LINE_BYTES // pointer.stored.itemsize
-        for line in _strided(builder, address, I64(per_line), 2 * TILE_COLUMNS // per_line):
+        for line in emit_strided(builder, address, I64(per_line), 2 * TILE_COLUMNS // per_line):
             emit_prefetch(builder, line)
 
     return types.none(pointer), emit
@@ -199,6 +210,8 @@ def square_and_add(_: Any, tile: Any) -> Any:
     """`fma(x, x, x)` for each element: arithmetic that needs no operand from memory."""
 
     def emit(builder: Any, values: Any) -> Any:
-        return _pack(builder, [emit_fma(builder, vector, vector, vector) for vector in _unpack(builder, values)])
+        return emit_pack(
+            builder, [emit_fma(builder, vector, vector, vector) for vector in emit_unpack(builder, values)]
+        )
 
     return tile(tile), emit
