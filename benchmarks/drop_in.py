@@ -4,16 +4,15 @@ python benchmarks/drop_in.py --prompts chat.jsonl
 """
 
 import argparse
-import json
 import statistics
 import time
-from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sametoken.hf
 from sametoken.hf import mirror
+from sametoken.measuring.workloads import load_conversations
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUM_REPEATS = 3
@@ -22,12 +21,10 @@ NUM_NEW_TOKENS = 128
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--prompts", type=Path, required=True, help="JSON Lines, each with `messages`")
-    lines = parser.parse_args().prompts.read_text(encoding="utf-8").splitlines()[:8]
+    parser.add_argument("--prompts", default="chat", help="a built-in set or a file")
+    conversations = load_conversations(parser.parse_args().prompts)[:8]
     tokenizer = AutoTokenizer.from_pretrained(NAME, padding_side="left")
-    inputs = tokenizer.apply_chat_template(
-        [json.loads(line)["messages"] for line in lines], add_generation_prompt=True, padding=True, return_tensors="pt"
-    )
+    inputs = tokenizer.apply_chat_template(conversations, add_generation_prompt=True, padding=True, return_tensors="pt")
     options = {**inputs, "max_new_tokens": NUM_NEW_TOKENS, "min_new_tokens": NUM_NEW_TOKENS}
     for dtype in (torch.bfloat16, torch.float32):
         model = AutoModelForCausalLM.from_pretrained(NAME, dtype=dtype)
@@ -41,7 +38,7 @@ def main() -> None:
                 start = time.perf_counter()
                 generate(model, **options)
                 times.append(time.perf_counter() - start)
-        theirs, ours = (len(lines) * NUM_NEW_TOKENS / statistics.median(times) for times in seconds)
+        theirs, ours = (len(conversations) * NUM_NEW_TOKENS / statistics.median(times) for times in seconds)
         verdict = "met" if ours >= 3 * theirs else "MISSED"
         print(
             f"{dtype}: {ours:.0f} against {theirs:.0f} tokens/s, {ours / theirs:.2f}x  [bar: 3x, {verdict}]", flush=True

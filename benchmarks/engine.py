@@ -6,17 +6,17 @@ Run it on an idle machine. Each line ends with its bar and whether it was met.
 """
 
 import argparse
-import json
 import resource
 import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 from sametoken import LLM, Completion, SamplingParams, machine
 from sametoken.backends.cpu import limits
+from sametoken.measuring.speed import matrix_sizes
+from sametoken.measuring.workloads import load_conversations
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 NUM_REPEATS = 7
@@ -32,19 +32,12 @@ def decode_seconds(completion: Completion) -> float:
     return completion.stats.total_seconds - completion.stats.first_token_seconds
 
 
-def matrix_sizes(llm: LLM) -> tuple[int, int, int]:
-    """Numbers of weights: in all matrices, in those that every row goes through, and in the rest."""
-    decoder = llm._setup.target.decoder
-    linears = [
-        part for layer in decoder.layers for part in (layer.qkv, layer.attention_out, layer.mlp_in, layer.mlp_out)
-    ]
-    sizes = [linear.matrix.num_outputs * linear.matrix.num_inputs for linear in (*linears, decoder.head)]
-    return sum(sizes), sum(sizes[:-4]), sum(sizes[-4:])
-
-
 def against_limits(llm: LLM) -> None:
     """Each repeat is divided by the better of the probes around it, since a shared machine's limits drift."""
-    num_threads, (num_weights, for_all_rows, for_last_row) = machine.default_num_threads(), matrix_sizes(llm)
+    num_threads, (for_all_rows, for_last_row, num_bytes) = (
+        machine.default_num_threads(),
+        matrix_sizes(llm._setup.target),
+    )
     decodes, prefills = [], []
     with llm._variant(drafts=(), prefix_cache=False) as plain:
         plain.generate(list(range(PREFILL_TOKENS)), SamplingParams(max_tokens=2))
@@ -52,7 +45,7 @@ def against_limits(llm: LLM) -> None:
             bandwidth = limits.read_bandwidth(num_threads)
             (completion,) = plain.generate([1, 2, 3], SamplingParams(max_tokens=17, ignore_eos=True))
             rate, bandwidth = 16 / decode_seconds(completion), max(bandwidth, limits.read_bandwidth(num_threads))
-            decodes.append((2 * num_weights * rate / bandwidth, rate, bandwidth))
+            decodes.append((num_bytes * rate / bandwidth, rate, bandwidth))
             peak = limits.peak_flops(num_threads)
             (completion,) = plain.generate(list(range(PREFILL_TOKENS)), SamplingParams(max_tokens=1))
             seconds, peak = completion.stats.first_token_seconds, max(peak, limits.peak_flops(num_threads))
@@ -126,12 +119,11 @@ def identity(conversations: list[Any]) -> None:
 def main() -> None:
     parts = ("memory", "limits", "drafting", "first-token", "identity")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--prompts", type=Path, required=True, help="JSON Lines, each with `messages`")
+    parser.add_argument("--prompts", default="chat", help="a built-in set or a file")
     parser.add_argument("--count", type=int, default=32, help="how many of the prompts to use")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     arguments = parser.parse_args()
-    lines = arguments.prompts.read_text(encoding="utf-8").splitlines()
-    conversations = [json.loads(line)["messages"] for line in lines[: arguments.count]]
+    conversations = load_conversations(arguments.prompts)[: arguments.count]
     if "memory" in arguments.only:
         memory(conversations)
     if {"limits", "drafting"} & set(arguments.only):

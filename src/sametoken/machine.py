@@ -24,6 +24,10 @@ def available_bytes() -> int:
     return max(available, 0)
 
 
+def resident_bytes() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
 def default_num_threads() -> int:
     """One for each physical core: a second thread on a core adds neither arithmetic nor bandwidth."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]

@@ -68,6 +68,13 @@ class Capacity:
     sequence_length: int
 
 
+class Limits(NamedTuple):
+    """The best that the hardware does in loops that do nothing else."""
+
+    bytes_per_second: float
+    flops: float
+
+
 class Span(NamedTuple):
     """One sequence's share of a ragged batch: its next tokens."""
 
@@ -140,5 +147,7 @@ class Backend(Protocol):
         """A float32 copy of one row."""
 
     def choose(self, logits: Logits, choices: Sequence[Choice]) -> list[Pick]: ...
+
+    def measure_limits(self) -> Limits: ...
 
     def close(self) -> None: ...

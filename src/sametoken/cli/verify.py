@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from .. import verification
+from ..measuring import verification
 from .flags import EngineFlags, JsonFlag, ModelArgument, RawFlag, SamplingFlags, with_flag_groups
 from .prompts import encode_prompts, read_prompts
 

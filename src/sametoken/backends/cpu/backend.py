@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..choice import Choice, Pick
-from ..interface import Capacity, Heads, Ops, Span
+from ..interface import Capacity, Heads, Limits, Ops, Span
+from . import limits
 from .batch import Batch, page_bytes
 from .buffers import Rows, place
 from .chooser import Chooser
@@ -71,6 +72,9 @@ class CpuBackend:
 
     def choose(self, logits: Chooser, choices: Sequence[Choice]) -> list[Pick]:
         return logits.choose(choices) if choices else []
+
+    def measure_limits(self) -> Limits:
+        return Limits(limits.read_bandwidth(self._team.num_threads), limits.peak_flops(self._team.num_threads))
 
     def close(self) -> None:
         self._team.close()

@@ -16,6 +16,7 @@ from ..simd.tiles import (
     Tile,
     add_outer,
     add_to_memory,
+    count_rows,
     load_weight_pair,
     load_weight_rows,
     prefetch_weight_rows,
@@ -28,6 +29,8 @@ from .reductions import load_or
 SUM_BLOCK = 128
 PANEL = 2 * LANES
 _PREFETCH_WEIGHTS = 2048
+# With few rows, and reads that are strictly in order, the CPU's own prefetcher does better alone.
+_MAX_ROWS_UNAIDED = 2 if TILE_COLUMNS == PANEL else 0
 
 
 @Kernel
@@ -63,7 +66,8 @@ def _multiply(zeros: Tile, x: Floats, block_size: int, panel: Weights, depth: in
         for column in range(0, PANEL, TILE_COLUMNS):
             sums = zeros
             for k in range(0, min(SUM_BLOCK, depth - first), 2):
-                prefetch_weight_rows(ahead)
+                if count_rows(zeros) > _MAX_ROWS_UNAIDED:
+                    prefetch_weight_rows(ahead)
                 ahead = ahead + 2 * TILE_COLUMNS
                 even, odd = load_weight_rows(panel + ((first + k) * PANEL + 2 * column))
                 sums = add_outer(sums, x + k, SUM_BLOCK, even)

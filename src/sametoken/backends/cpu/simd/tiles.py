@@ -87,6 +87,12 @@ with_tile = tile_caller(TILE_ROWS)
 
 
 @primitive
+def count_rows(_: Any, tile: Any) -> Any:
+    """A constant."""
+    return types.int64(tile), lambda builder, values: I64(tile.num_rows)
+
+
+@primitive
 def load_tile(_: Any, like: Any, pointer: Any, stride: Any) -> Any:
     """A tile shaped as `like`, from rows `stride` floats apart."""
 

@@ -1,0 +1,82 @@
+"""A llama-server process, on the loopback address."""
+
+import json
+import socket
+import subprocess
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from sametoken import machine
+
+_START_SECONDS = 120
+_opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def gguf_path(folder: Path, model: str, file_type: str) -> Path:
+    return folder / f"{model.rpartition('/')[2]}-{file_type}.gguf"
+
+
+class LlamaServer:
+    """Each is a new process, so its prompt cache and n-gram tables start empty."""
+
+    def __init__(self, binaries: Path, gguf: Path, concurrency: int, context: int, flags: Sequence[str]) -> None:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        self._url, self._concurrency = f"http://127.0.0.1:{port}", concurrency
+        command = [binaries / "llama-server", "--model", gguf, "--host", "127.0.0.1", "--port", port, *flags]
+        command += [
+            "--threads",
+            machine.default_num_threads(),
+            "--parallel",
+            concurrency,
+            "--ctx-size",
+            context * concurrency,
+        ]
+        self._process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        try:
+            self._wait_until_ready(command)
+        except BaseException:
+            self.close()
+            raise
+
+    def generate(self, prompts: Sequence[list[int]], num_tokens: int, temperature: float) -> list[list[int]]:
+        body = {
+            "n_predict": num_tokens,
+            "ignore_eos": True,
+            "temperature": temperature,
+            "seed": 0,
+            "cache_prompt": True,
+        }
+        body |= {"top_k": 0, "top_p": 1, "min_p": 0, "return_tokens": True}
+        with ThreadPoolExecutor(self._concurrency) as pool:
+            return list(
+                pool.map(lambda prompt: self._request("/completion", {**body, "prompt": prompt})["tokens"], prompts)
+            )
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def _wait_until_ready(self, command: list[Any]) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            try:
+                self._request("/health", None)
+            except (urllib.error.URLError, ConnectionError):
+                time.sleep(0.1)
+            else:
+                return
+        raise RuntimeError(f"this did not start: {' '.join(map(str, command))}")
+
+    def _request(self, path: str, body: Any) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        with _opener.open(
+            urllib.request.Request(self._url + path, data, {"Content-Type": "application/json"})
+        ) as reply:
+            return json.load(reply)

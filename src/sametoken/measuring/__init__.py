@@ -1,0 +1,1 @@
+"""Measurements on the user's machine: speed, and the guarantee."""

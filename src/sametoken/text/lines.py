@@ -1,0 +1,30 @@
+"""Text files as people save them."""
+
+import codecs
+import re
+
+from ..errors import ArgumentError
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def decode_lines(data: bytes, name: str) -> dict[int, str]:
+    """The lines that are not blank, by number. There is at least one."""
+    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ArgumentError(f"line {line} of {name} is not valid Unicode. Save it as UTF-8") from None
+    if "\0" in text:
+        raise ArgumentError(f"{name} holds NUL bytes. Save it as UTF-8 text")
+    numbered = enumerate(re.split(r"\r\n?|\n", text.removesuffix("\x1a")), 1)  # old Windows tools end with Ctrl-Z
+    lines = {number: line for number, line in numbered if line.strip()}
+    if not lines:
+        raise ArgumentError(f"there are no prompts: {name} is empty")
+    return lines

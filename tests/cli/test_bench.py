@@ -1,0 +1,51 @@
+import json
+import re
+
+import pytest
+
+from sametoken.backends.cpu import limits
+
+QUICK = ("--max-tokens", 8, "--ignore-eos", "--repeats", 1)
+
+
+@pytest.fixture(autouse=True)
+def short_probes(monkeypatch):
+    monkeypatch.setattr(limits, "_NUM_FLOATS", 1 << 20)
+    monkeypatch.setattr(limits, "_NUM_ROUNDS", 100)
+
+
+def test_each_batch_size_gets_a_row_whose_figures_agree(run, folder):
+    result = run("bench", folder, *QUICK, "--batch-size", 1, "--batch-size", 11, "--json", "--draft", "none")
+    rows = [json.loads(line) for line in result.out.splitlines()]
+    assert [(row["batch_size"], row["acceptance"]) for row in rows] == [(1, None), (11, None)]
+    single = rows[0]
+    seconds = 7 / single["decode_tokens_per_second"] + single["first_token_seconds"]
+    assert single["tokens_per_second"] >= 8 / seconds * 0.99
+    assert single["bandwidth_share"] * single["bytes_per_second"] / single["decode_tokens_per_second"] == pytest.approx(
+        2 * (2 * (128 * 72 + 96 * 72 + 320 * 72 + 96 * 152) + 320 * 72)  # the padded matrices, in bfloat16
+    )
+
+
+def test_the_table_shows_acceptance(run, folder):
+    result = run(
+        "bench", folder, *QUICK, "--batch-size", 2, "--draft", folder, "--draft-tokens", 1, "--quantize", "int8"
+    )
+    heading, row = result.out.splitlines()
+    assert row[: heading.index("accepted") + len("accepted")].endswith("100%")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"prompt": "a"}\n\n{"text": "b"}\n', "line 3 of .* has neither"),
+        ('{"prompt": "a"}\n{"prompt": \n', "line 2 of .* is not a whole JSON object"),
+        ("\n", "is empty"),
+        (None, "is not one of chat, editing, long, and cannot be read"),
+    ],
+)
+def test_a_bad_prompts_file_is_named(run, folder, tmp_path, content, message):
+    if content:
+        (tmp_path / "prompts").write_text(content)
+    result = run("bench", folder, "--prompts", tmp_path / "prompts")
+    assert result.code == 2
+    assert re.search(message, result.err)
