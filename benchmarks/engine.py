@@ -15,6 +15,7 @@ from typing import Any
 
 from sametoken import LLM, Completion, SamplingParams, machine
 from sametoken.backends.cpu import limits
+from sametoken.backends.cpu.team import Team
 from sametoken.measuring.speed import matrix_sizes
 from sametoken.measuring.workloads import load_conversations
 
@@ -33,26 +34,24 @@ def decode_seconds(completion: Completion) -> float:
 
 
 def against_limits(llm: LLM) -> None:
-    """Each repeat is divided by the better of the probes around it, since a shared machine's limits drift."""
-    num_threads, (for_all_rows, for_last_row, num_bytes) = (
-        machine.default_num_threads(),
-        matrix_sizes(llm._setup.target),
-    )
-    decodes, prefills = [], []
+    """The probes and the model take short turns, since a shared machine's limits drift from second to second."""
+    for_all_rows, for_last_row, num_bytes = matrix_sizes(llm._setup.target)
+    probes, bandwidths, rates, peaks, prefills = limits.Probes(Team(machine.default_num_threads())), [], [], [], []
     with llm._variant(drafts=(), prefix_cache=False) as plain:
         plain.generate(list(range(PREFILL_TOKENS)), SamplingParams(max_tokens=2))
+        for _ in range(5 * NUM_REPEATS):
+            bandwidths.append(probes.bandwidths())
+            rates.append(4 / decode_seconds(plain.generate([1], SamplingParams(max_tokens=5, ignore_eos=True))[0]))
         for _ in range(NUM_REPEATS):
-            bandwidth = limits.read_bandwidth(num_threads)
-            (completion,) = plain.generate([1, 2, 3], SamplingParams(max_tokens=17, ignore_eos=True))
-            rate, bandwidth = 16 / decode_seconds(completion), max(bandwidth, limits.read_bandwidth(num_threads))
-            decodes.append((num_bytes * rate / bandwidth, rate, bandwidth))
-            peak = limits.peak_flops(num_threads)
+            peaks.append(probes.flops())
             (completion,) = plain.generate(list(range(PREFILL_TOKENS)), SamplingParams(max_tokens=1))
-            seconds, peak = completion.stats.first_token_seconds, max(peak, limits.peak_flops(num_threads))
-            prefills.append((2 * (for_all_rows * PREFILL_TOKENS + for_last_row) / seconds / peak, seconds, peak))
-    share, rate, bandwidth = statistics.median_low(decodes)
-    report(f"decode: {rate:.1f} tokens/s, {share:.0%} of {bandwidth / 1e9:.1f} GB/s", "80%", share >= 0.8)
-    share, seconds, peak = statistics.median_low(prefills)
+            prefills.append(completion.stats.first_token_seconds)
+    rate, bandwidth, burst = statistics.median(rates), limits.sustained(bandwidths), max(map(max, bandwidths))
+    share = num_bytes * rate / bandwidth
+    text = f"decode: {rate:.1f} tokens/s, {share:.0%} of {bandwidth / 1e9:.1f} GB/s (best burst: {burst / 1e9:.1f})"
+    report(text, "80%", share >= 0.8)
+    seconds, peak = statistics.median(prefills), max(peaks)
+    share = 2 * (for_all_rows * PREFILL_TOKENS + for_last_row) / seconds / peak
     report(
         f"prefill: {PREFILL_TOKENS / seconds:.1f} tokens/s, {share:.0%} of {peak / 1e9:.0f} GFLOP/s",
         "70%",

@@ -108,7 +108,7 @@ class Race:
         return "\n".join(lines)
 
     def _share_identical(self, name: str, repeats: list[dict[str, Any]]) -> str:
-        """Against the same engine with one prompt at a time and no draft. For sametoken, log-probabilities count too."""
+        """Against the same engine, one prompt at a time with no draft. For sametoken, log-probabilities count too."""
         if name not in ("sametoken", *self._arguments.also_alone * [name]):
             return ""
         plain = "sametoken alone" if name == "sametoken" else " ".join(name.split()[:2])

@@ -56,7 +56,7 @@ def bench(
         llm.generate(encoded[:1], dataclasses.replace(params, max_tokens=2, min_tokens=0))  # warms up
         limits = speed.measure_limits(llm)
         print(
-            f"The machine reads {limits.bytes_per_second / 1e9:.0f} GB/s and computes {limits.flops / 1e9:.0f} GFLOP/s.",
+            f"The machine: reads {limits.bytes_per_second / 1e9:.0f} GB/s, computes {limits.flops / 1e9:.0f} GFLOP/s.",
             file=sys.stderr,
         )
         if not as_json:

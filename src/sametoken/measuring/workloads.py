@@ -29,8 +29,8 @@ _TEXTS = (
     " books up to the attic in a single night. The building was restored ten years ago, when a lift and a seperate room"
     " for children were added. It is open every day except Monday, and membership is free for anyone who lives or"
     " works in the district.",
-    "Heat the oil in a wide pan and fry the onions slowly untill they are soft. Add the garlic, the cumin and a pinch of"
-    " salt, and stir for one minute. Pour in the tomatoes and the lentils, then add enough water to cover them by two"
+    "Heat the oil in a wide pan and fry the onions slowly untill they are soft. Add the garlic, the cumin and a pinch"
+    " of salt, and stir for one minute. Pour in the tomatoes and the lentils, then add enough water to cover them by two"
     " fingers. Simmer for half an hour, stirring ocasionally so that nothing sticks. When the lentils are tender, stir"
     " in the spinach and the juice of half a lemon. Serve with rice or warm bread, and keep what is left in the fridge"
     " for up to three days.",

@@ -74,7 +74,8 @@ class CpuBackend:
         return logits.choose(choices) if choices else []
 
     def measure_limits(self) -> Limits:
-        return Limits(limits.read_bandwidth(self._team.num_threads), limits.peak_flops(self._team.num_threads))
+        probes = limits.Probes(self._team)
+        return Limits(limits.sustained([probes.bandwidths() for _ in range(5)]), probes.flops())
 
     def close(self) -> None:
         self._team.close()

@@ -1,4 +1,4 @@
-"""Measures what the machine can do at best, to set beside what the kernels do."""
+"""Measures what the machine can do, to set beside what the kernels do."""
 
 import time
 
@@ -14,33 +14,44 @@ from .team import Team
 _NUM_FLOATS = 1 << 28  # 1 GiB: past any CPU's caches
 _PATTERNS = ((1, 64), (1, 1024), (2, 64), (2, 128), (4, 64), (8, 64))  # streams a thread, floats prefetched ahead
 _NUM_ROUNDS = 200_000
+_NUM_PASSES = 3
 
 
-def read_bandwidth(num_threads: int) -> float:
-    """Bytes per second, with the best of several access patterns."""
-    data = allocate(_NUM_FLOATS, np.float32)
-    data[:] = 1
-    num_parts = 16 * num_threads
-    part_floats = _NUM_FLOATS // num_parts // 1024 * 1024 - 384  # keeps the streams out of each other's cache sets
-    entry = probes.read_memory.address()
-    steps = [Step(entry, (data, part_floats, *pattern), Count(1), 1, num_parts, 16) for pattern in _PATTERNS]
-    return 4 * part_floats * num_parts / _shortest_seconds(steps * 3, num_threads)
+class Probes:
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        data = allocate(_NUM_FLOATS, np.float32)
+        data[:] = 1
+        num_parts = 16 * team.num_threads
+        part_floats = _NUM_FLOATS // num_parts // 1024 * 1024 - 384  # keeps the streams out of each other's cache sets
+        entry = probes.read_memory.address()
+        steps = [Step(entry, (data, part_floats, *pattern), Count(1), 1, num_parts, 16) for pattern in _PATTERNS]
+        self._reads, self._num_bytes = [Program([step]) for step in steps], 4 * part_floats * num_parts
+        tile_floats = TILE_ROWS * TILE_COLUMNS
+        step = Step(
+            probes.multiply_add.address(),
+            (np.zeros(tile_floats, np.float32), _NUM_ROUNDS),
+            Count(1),
+            1,
+            2 * num_parts,
+            tile_floats,
+        )
+        self._spin, self._num_operations = Program([step]), 2 * tile_floats * _NUM_ROUNDS * step.num_parts
+
+    def bandwidths(self) -> list[float]:
+        """Bytes a second, for each of several access patterns."""
+        return [self._num_bytes / self._seconds(program) for program in self._reads]
+
+    def flops(self) -> float:
+        """Float32 operations a second, counting two for a fused multiply-add: the best of a few passes."""
+        return self._num_operations / min(self._seconds(self._spin) for _ in range(_NUM_PASSES))
+
+    def _seconds(self, program: Program) -> float:
+        start = time.perf_counter()
+        self._team.run(program)
+        return time.perf_counter() - start
 
 
-def peak_flops(num_threads: int) -> float:
-    """Float32 operations per second, counting two for a fused multiply-add."""
-    tile_floats, num_parts = TILE_ROWS * TILE_COLUMNS, 32 * num_threads
-    step = Step(probes.multiply_add.address(), (_NUM_ROUNDS,), Count(1), 1, num_parts, tile_floats)
-    return 2 * tile_floats * _NUM_ROUNDS * num_parts / _shortest_seconds([step] * 4, num_threads)
-
-
-def _shortest_seconds(steps: list[Step], num_threads: int) -> float:
-    team, seconds = Team(num_threads), []
-    try:
-        for program in [Program([step]) for step in steps]:
-            start = time.perf_counter()
-            team.run(program)
-            seconds.append(time.perf_counter() - start)
-    finally:
-        team.close()
-    return min(seconds)
+def sustained(bandwidths: list[list[float]]) -> float:
+    """Over several calls of `Probes.bandwidths`: the median of the best pattern."""
+    return float(np.median(bandwidths, axis=0).max())

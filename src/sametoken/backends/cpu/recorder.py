@@ -22,7 +22,7 @@ from .weights import PackedMatrix
 _FLOATS_PER_TASK = 8192  # less work than this is not worth handing to another thread
 _MATMUL_ROWS_PER_TASK = 256
 _MATMUL_TASKS_PER_THREAD = 8
-_MAX_PART_WIDTH = 256
+_MAX_PART_WIDTH = 128
 
 
 class Recorder:

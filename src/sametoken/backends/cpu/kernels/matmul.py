@@ -8,7 +8,7 @@ Activations are first staged as [block][row][SUM_BLOCK], which puts a tile's ope
 """
 
 from ..simd.compiler import Kernel
-from ..simd.pointers import Floats, Ints, Weights
+from ..simd.pointers import Floats, Ints, Weights, prefetch
 from ..simd.primitive import inline
 from ..simd.target import TILE_ROWS
 from ..simd.tiles import (
@@ -31,6 +31,8 @@ PANEL = 2 * LANES
 _PREFETCH_WEIGHTS = 2048
 # With few rows, and reads that are strictly in order, the CPU's own prefetcher does better alone.
 _MAX_ROWS_UNAIDED = 2 if TILE_COLUMNS == PANEL else 0
+# A taller tile is probably one of many, whose inputs do not stay in a near cache: its next block is fetched ahead.
+_MAX_ROWS_NEARBY = TILE_ROWS - 2
 
 
 @Kernel
@@ -68,6 +70,9 @@ def _multiply(zeros: Tile, x: Floats, block_size: int, panel: Weights, depth: in
             for k in range(0, min(SUM_BLOCK, depth - first), 2):
                 if count_rows(zeros) > _MAX_ROWS_UNAIDED:
                     prefetch_weight_rows(ahead)
+                if count_rows(zeros) > _MAX_ROWS_NEARBY:
+                    prefetch(x + (block_size + k * count_rows(zeros)))
+                    prefetch(x + (block_size + k * count_rows(zeros) + LANES))
                 ahead = ahead + 2 * TILE_COLUMNS
                 even, odd = load_weight_rows(panel + ((first + k) * PANEL + 2 * column))
                 sums = add_outer(sums, x + k, SUM_BLOCK, even)

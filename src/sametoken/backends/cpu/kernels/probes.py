@@ -21,14 +21,14 @@ def read_memory(
 
 
 @inline
-def _spin(like: Tile, scratch: Floats, num_rounds: int) -> None:
-    tile = load_tile(like, scratch, TILE_COLUMNS)
+def _spin(like: Tile, scratch: Floats, zeros: Floats, num_rounds: int) -> None:
+    tile = load_tile(like, zeros, TILE_COLUMNS)
     for _ in range(num_rounds):
         tile = square_and_add(tile)
     store_tile(scratch, TILE_COLUMNS, tile)
 
 
 @Kernel
-def multiply_add(start: int, stop: int, part: int, scratch: Floats, num_rounds: int) -> None:
-    """TILE_ROWS * TILE_COLUMNS fused multiply-adds a round, on the zeros of a fresh scratch."""
-    with_tile(TILE_ROWS, _spin, (scratch, num_rounds))
+def multiply_add(start: int, stop: int, part: int, scratch: Floats, zeros: Floats, num_rounds: int) -> None:
+    """TILE_ROWS * TILE_COLUMNS fused multiply-adds a round. The compiler must not know that they are of zeros."""
+    with_tile(TILE_ROWS, _spin, (scratch, zeros, num_rounds))
