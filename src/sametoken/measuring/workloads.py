@@ -30,10 +30,10 @@ _TEXTS = (
     " for children were added. It is open every day except Monday, and membership is free for anyone who lives or"
     " works in the district.",
     "Heat the oil in a wide pan and fry the onions slowly untill they are soft. Add the garlic, the cumin and a pinch"
-    " of salt, and stir for one minute. Pour in the tomatoes and the lentils, then add enough water to cover them by two"
-    " fingers. Simmer for half an hour, stirring ocasionally so that nothing sticks. When the lentils are tender, stir"
-    " in the spinach and the juice of half a lemon. Serve with rice or warm bread, and keep what is left in the fridge"
-    " for up to three days.",
+    " of salt, and stir for one minute. Pour in the tomatoes and the lentils, then add enough water to cover them by"
+    " two fingers. Simmer for half an hour, stirring ocasionally so that nothing sticks. When the lentils are tender,"
+    " stir in the spinach and the juice of half a lemon. Serve with rice or warm bread, and keep what is left in the"
+    " fridge for up to three days.",
     "The team met on Tuesday to review the release. The new search page is finished, but the tests for the export"
     " feature still fail on older browsers. We agreed to postpone the launch by one week rather than ship a version"
     " that we definately know to be broken. Support will write to the customers who were promised an earlier date. The"
@@ -101,7 +101,8 @@ def load_conversations(source: str) -> list[list[Any]]:
         raise ArgumentError(
             f"{source} is not one of {', '.join(BUILT_IN)}, and cannot be read: {error.strerror}"
         ) from None
-    if not next(iter(lines.values())).lstrip().startswith("{"):
+    is_json = source.lower().endswith((".jsonl", ".json")) or next(iter(lines.values())).lstrip().startswith("{")
+    if not is_json:
         return [_as_conversation(line) for line in lines.values()]
     return [_from_json(line, f"line {number} of {source}") for number, line in lines.items()]
 
