@@ -1,6 +1,6 @@
 """Drafts by copying what followed the same tokens before: in the sequence, or in an earlier output."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from ..runtime.sequence import TokenSequence
 from .drafter import Draft
@@ -40,8 +40,6 @@ class LookupDrafter:
         for draft in drafts:
             tokens = draft.sequence.token_ids
             matches = [(_match_length(tokens, *place), *place) for place in self._places(draft.sequence)]
-            if not matches:
-                draft.limit = 0
             while draft.is_open and matches:
                 matches = _add_guess(draft, matches)
             draft.limit = len(draft.tokens)
@@ -64,15 +62,15 @@ class LookupDrafter:
     def clear(self) -> None:
         self._store = (_Index(), _Index())
 
-    def _places(self, sequence: TokenSequence) -> Iterator[_Place]:
+    def _places(self, sequence: TokenSequence) -> list[_Place]:
         """Where the longest key that ends the sequence has occurred, the most relevant last."""
         own = self._own.get(sequence) or self._own.setdefault(sequence, _Index())
         own.add(sequence.token_ids, own.num_tokens)
         for length in _KEY_LENGTHS:
             key = tuple(sequence.token_ids[-length:])
             if places := [place for index in (*self._store, own) for place in index.places.get(key, ())]:
-                return iter(places)
-        return iter(())
+                return places
+        return []
 
 
 def _match_length(tokens: list[int], text: list[int], index: int) -> int:
