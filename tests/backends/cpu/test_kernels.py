@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from scipy import special
+from scipy import linalg, special
 
 from sametoken.backends.cpu.backend import CpuBackend
 from sametoken.backends.interface import Capacity, Heads, Linear, Norm, Rotary, Span
@@ -157,23 +157,51 @@ def grouped(x):
     return np.pad(x.astype(np.float64), ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 127), (300, 400)])
-def test_a_quantised_product_is_that_of_the_rounded_operands_for_every_row_count(backend, bits, outputs, inputs):
-    x, weight = normal(200, inputs) * np.float32(np.geomspace(1e-3, 1e3, 200))[:, None], normal(outputs, inputs)
-    matrix = backend.load_matrix([weight], bits=bits)
-    scales = np.abs(grouped(x)).max(-1, keepdims=True).astype(np.float32) / np.float32(127)
-    rounded = (grouped(x).astype(np.float32) * (1 / scales)).round() * scales.astype(np.float64)
-    expected = np.einsum("rgk,ogk->ro", rounded, grouped(backend.read_weight(matrix)))
+MIXER = np.array([1, 1, 1, -1])[np.arange(32) % 4] * np.array([1, 1, 1, -1])[np.arange(32) // 4 % 4]
+MIXER = MIXER[:, None] * linalg.hadamard(32)
+
+
+def rounded_inputs(x):
+    """What the activations become, and the rows in which none is so near a tie that float32 may round it otherwise."""
+    mixed = grouped(x) @ MIXER
+    strands = np.sqrt((mixed.reshape(len(x), -1, 2, 4, 2, 2) ** 2).sum((3, 5))).max((2, 3))
+    largest = np.maximum(np.abs(mixed).max(-1), np.abs(mixed[..., ::2] + mixed[..., 1::2]).max(-1))
+    scales = np.maximum(largest / 127, strands / 160)[..., None]
+    is_clear = (np.abs(mixed / scales % 1 - 0.5) > 1e-4).all((1, 2))
+    return ((mixed / scales).round() * scales @ MIXER.T / 32).reshape(len(x), -1), is_clear
+
+
+def assert_product_of_rounded_operands(backend, x, weight, bits):
+    matrix, (rounded, is_clear) = backend.load_matrix([weight], bits=bits), rounded_inputs(x)
+    whole_groups = backend.load_matrix([np.float32(grouped(weight).reshape(len(weight), -1))], bits=bits)
+    expected = rounded @ backend.read_weight(whole_groups).T
     run = prepare(backend, x, lambda ops, x: ops.linear(x, Linear(matrix)))
-    results = [as_array(run([Span(range(n), range(n), 0, range(64), 0)])) for n in (200, 1, 2, 3, 7, 97)]
-    assert np.abs((results[0] - expected) / np.abs(x).max(1, keepdims=True)).max() < 2e-5
+    results = [as_array(run([Span(range(n), range(n), 0, range(64), 0)])) for n in (len(x), 1, 2, 3, 7, 97)]
+    errors = (results[0] - expected) / np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(weight, axis=1))
+    assert is_clear.mean() > 0.3
+    assert np.abs(errors[is_clear]).max() < 1e-6
     assert all(np.array_equal(result, results[0][: len(result)]) for result in results)
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 3), (33, 127), (300, 400)])
+def test_a_quantised_product_is_that_of_the_rounded_operands_for_every_row_count(backend, bits, outputs, inputs):
+    x = normal(300, inputs) * np.float32(np.geomspace(1e-3, 1e3, 300))[:, None]
+    assert_product_of_rounded_operands(backend, x, normal(outputs, inputs), bits)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_no_sum_of_a_quantised_product_overflows_when_the_operands_line_up(backend, bits):
+    """After the transform, these are flat or nearly so, and each is multiplied with itself."""
+    mixed = RANDOM.choice([-1, 1], (200, 32)) * RANDOM.uniform(0.9, 1, (200, 32))
+    mixed[:50], mixed[50:100, ::2] = np.abs(mixed[:50]) * RANDOM.choice([-1, 1], (50, 1)), 0
+    x = np.float32(mixed @ MIXER.T)
+    assert_product_of_rounded_operands(backend, x, x, bits)
+
+
 @pytest.mark.parametrize(("bits", "levels"), [(8, 127), (4, 7)])
-def test_the_search_for_scales_beats_dividing_by_the_largest_weight(backend, bits, levels):
-    weight = normal(200, 256)
+def test_weights_are_rounded_better_than_by_dividing_by_the_largest(backend, bits, levels):
+    weight = np.float32(RANDOM.laplace(size=(200, 256)))
     weight[0, :32] = 0
     plain = np.maximum(np.abs(grouped(weight)).max(-1, keepdims=True), 1e-30) / levels
     plain_error = (((grouped(weight) / plain).round() * plain - grouped(weight)) ** 2).mean()

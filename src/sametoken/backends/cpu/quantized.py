@@ -28,12 +28,10 @@ class QuantizedMatrix:
         return Step(quantize.embed_quantized.address(), arguments, count)
 
     def unpack(self, team: Team) -> NDArray[np.float32]:
-        values, ids = (
-            np.empty((self.num_outputs, self.num_inputs), np.float32),
-            np.arange(self.num_outputs, dtype=np.int32),
-        )
-        team.run(Program([self.lookup_step(ids, Count(len(ids)), values, self.num_inputs)]))
-        return values
+        ids, stride = np.arange(self.num_outputs, dtype=np.int32), round_up(self.num_inputs, quantize.GROUP)
+        values = np.empty((self.num_outputs, stride), np.float32)
+        team.run(Program([self.lookup_step(ids, Count(len(ids)), values, stride)]))
+        return values[:, : self.num_inputs]
 
 
 def quantize_matrix(

@@ -15,12 +15,10 @@ from .memory import round_up
 from .program import Count, Step
 from .quantized import QuantizedMatrix
 from .simd.compiler import Kernel
-from .simd.integers import INT8_BIAS
 from .simd.vectors import LANES
 from .weights import PackedMatrix
 
 _FLOATS_PER_TASK = 8192  # less work than this is not worth handing to another thread
-_MATMUL_ROWS_PER_TASK = 256
 _MATMUL_TASKS_PER_THREAD = 8
 _MAX_PART_WIDTH = 128
 
@@ -103,10 +101,10 @@ class Recorder:
             Step(attention.write_cache.address(batch.cache.dtype), (keys, values, *cache), *rows, heads.num_kv)
         )
         options = (heads.num_queries // heads.num_kv, min(window or length, length), float(scale))
-        arguments = (queries, y, batch.tile_starts, *cache, *options)
+        arguments = (queries, y, batch.bundle_starts, *cache, *options)
         scratch = attention.scratch_floats(heads.width, length)
         self.steps.append(
-            Step(attention.attend.address(batch.cache.dtype), arguments, batch.num_tiles, 1, heads.num_kv, scratch)
+            Step(attention.attend.address(batch.cache.dtype), arguments, batch.num_bundles, 1, heads.num_kv, scratch)
         )
         return y
 
@@ -119,15 +117,14 @@ class Recorder:
         staged = self._staging(x, matmul.SUM_BLOCK, matmul.SUM_BLOCK)
         self._by_row(matmul.stage, x, x, x.width, staged)
         arguments = (staged, matrix.data, matrix.depth, *output)
-        return Step(matmul.matmul.address(matrix.data.dtype), arguments, x.count, _MATMUL_ROWS_PER_TASK)
+        return Step(matmul.matmul.address(matrix.data.dtype), arguments, x.count, matmul.ROWS_PER_TASK)
 
     def _integer_product(self, x: Rows, matrix: QuantizedMatrix, *output: Any) -> Step:
         staged = self._staging(x, quantize.GROUP, quantize.INPUT_WORDS)
-        bias = INT8_BIAS if matrix.bits == 8 else quantize.INT4_BIAS
-        self._by_row(quantize.stage_quantized, x, x, x.width, staged, bias)
+        self._by_row(quantize.stage_quantized, x, x, x.width, staged, matrix.bits)
         entry = integer_matmul.BY_BITS[matrix.bits].address()
-        arguments = (staged, matrix.data, matrix.data.shape[1], matrix.bits, *output)
-        return Step(entry, arguments, x.count, _MATMUL_ROWS_PER_TASK, scratch_floats=integer_matmul.SCRATCH_FLOATS)
+        arguments = (staged, matrix.data, matrix.data.shape[1], integer_matmul.CHAIN_STEPS, *output)
+        return Step(entry, arguments, x.count, matmul.ROWS_PER_TASK, scratch_floats=integer_matmul.SCRATCH_FLOATS)
 
     def _staging(self, x: Rows, block_inputs: int, floats_per_row: int) -> Rows:
         """[block of inputs][row][floats]. An odd number of rows keeps the blocks out of each other's cache sets."""

@@ -4,12 +4,13 @@ Order: a score is one chain of fused multiply-adds over the head's width, then s
 in lane i mod 16. An output is one chain over the keys, ascending, then divided by that sum.
 
 In a page, each head has its keys as [width][16] and then its values as [16][width]. A *query* is one head of one
-token, numbered `row * group + head within the group`, where a group is the heads that share their keys. A tile is
-up to TILE_ROWS consecutive queries of one sequence. Slots that a query may not see can hold anything, so they are
-selected away or never read.
+token, numbered `row * group + head within the group`, where a group is the heads that share their keys. A bundle is
+up to BUNDLE consecutive queries of one sequence, which share one reading of the pages. Slots that a query may not see
+can hold anything, so they are selected away or never read.
 """
 
 import math
+from typing import Any, TypeAlias
 
 from ...interface import PAGE_SIZE
 from ..simd.compiler import Kernel
@@ -17,15 +18,21 @@ from ..simd.pointers import Floats, Ints, Weights, is_float16, prefetch
 from ..simd.primitive import inline
 from ..simd.target import TILE_ROWS, TILE_VECTORS
 from ..simd.tiles import TILE_COLUMNS, Tile, add_outer, load_row, load_tile, store_tile, with_tile
-from ..simd.vectors import LANES, Vec, lane, lane_max, lane_numbers, lane_sum, load, select, splat, store
+from ..simd.vectors import LANES, lane, lane_max, lane_numbers, lane_sum, load, select, splat, store
 from .functions import exp, float16_bits, maximum
 
 assert PAGE_SIZE == LANES
 assert TILE_VECTORS <= 2  # any two pages are some stride apart; three are not
 
+BUNDLE = 24
+_MIX_PAGES = 4  # whose values stay in the nearest cache while the tiles take their turns
+
+Pages: TypeAlias = Any
+"""In annotations: one head's keys or values in page 0, a page table, its last used entry, the page stride, the width."""
+
 
 def scratch_floats(head_width: int, sequence_length: int) -> int:
-    return TILE_ROWS * (2 * (head_width + TILE_COLUMNS) + LANES + sequence_length + TILE_COLUMNS)
+    return (BUNDLE + 1) * (2 + 2 * (head_width + TILE_COLUMNS) + sequence_length + TILE_COLUMNS)
 
 
 @inline
@@ -65,14 +72,21 @@ def write_cache(
 
 
 @inline
-def _score_at(scores: Floats, key: int) -> Floats:
-    """Scores lie as [block of TILE_COLUMNS keys][query][key]."""
-    return scores + (key // TILE_COLUMNS * TILE_COLUMNS * TILE_ROWS + key % TILE_COLUMNS)
+def _cell(table: Floats, height: int, column: int) -> Floats:
+    """Scores and outputs lie as [block of TILE_COLUMNS columns][`height` queries][column]."""
+    return table + (column // TILE_COLUMNS * TILE_COLUMNS * height + column % TILE_COLUMNS)
 
 
 @inline
-def _visible(index: int, window: int) -> tuple[int, int]:
-    return max(0, index + 1 - window), index + 1
+def _visible(indices: Floats, query: int, window: int) -> tuple[int, int]:
+    return max(0, int(indices[query]) + 1 - window), int(indices[query]) + 1
+
+
+@inline
+def _shared(indices: Floats, query: int, count: int, window: int) -> tuple[int, int]:
+    """The keys that all queries of a tile see."""
+    low = _visible(indices, query + count - 1, window)[0]
+    return low, max(low, _visible(indices, query, window)[1])
 
 
 @inline
@@ -80,72 +94,114 @@ def _score(
     zeros: Tile,
     queries: Floats,
     scores: Floats,
-    cache: Weights,
-    pages: Ints,
-    stride: int,
+    keys: Weights,
+    apart: int,
+    ahead: Weights,
+    further: Weights,
     width: int,
-    low: int,
-    high: int,
 ) -> None:
-    last = (high - 1) // PAGE_SIZE
-    for key in range(low - low % TILE_COLUMNS, high, TILE_COLUMNS):
-        number = key // PAGE_SIZE
-        keys = cache + pages[number] * stride
-        apart = (pages[min(number + 1, last)] - pages[number]) * stride
-        ahead = cache + pages[min(number + TILE_VECTORS, last)] * stride
-        further = cache + pages[min(number + 2 * TILE_VECTORS - 1, last)] * stride
-        sums = zeros
-        for k in range(width):
-            prefetch(ahead + k * PAGE_SIZE)
-            prefetch(keys + (width + k) * PAGE_SIZE)  # these pages' values
-            if TILE_VECTORS == 2:
-                prefetch(further + k * PAGE_SIZE)
-                prefetch(keys + (apart + (width + k) * PAGE_SIZE))
-            sums = add_outer(sums, queries + k * TILE_ROWS, 1, load_row(keys + k * PAGE_SIZE, apart))
-        store_tile(_score_at(scores, key), TILE_COLUMNS, sums)
+    sums = zeros
+    for k in range(width):
+        prefetch(ahead + k * PAGE_SIZE)
+        if TILE_VECTORS == 2:
+            prefetch(further + k * PAGE_SIZE)
+        sums = add_outer(sums, queries + k * BUNDLE, 1, load_row(keys + k * PAGE_SIZE, apart))
+    store_tile(scores, TILE_COLUMNS, sums)
 
 
 @inline
-def _visible_scores(scores: Floats, key: int, low: int, high: int, scale: float) -> Vec:
-    keys = lane_numbers() + key
-    return select((keys >= low) & (keys < high), load(_score_at(scores, key)) * scale, -math.inf)
-
-
-@inline
-def _exponentiate(scores: Floats, low: int, high: int, scale: float) -> float:
-    """Turn one query's scores into weights and return their sum."""
+def _exponentiate(scores: Floats, height: int, low: int, high: int, scale: float) -> float:
+    """Turn one query's scores into weights and return their sum. The scale is positive."""
+    for key in (low - low % LANES, (high - 1) // LANES * LANES):
+        keys, cell = lane_numbers() + key, _cell(scores, height, key)
+        store(cell, select((keys >= low) & (keys < high), load(cell), -math.inf))
     largest, sums = splat(-math.inf), splat(0.0)
     for key in range(low - low % LANES, high, LANES):
-        largest = maximum(_visible_scores(scores, key, low, high, scale), largest)
-    peak = lane_max(largest)
+        largest = maximum(load(_cell(scores, height, key)), largest)
+    peak = splat(lane_max(largest)) * scale
     for key in range(low - low % LANES, high, LANES):
-        weights = exp(_visible_scores(scores, key, low, high, scale) - peak)
-        store(_score_at(scores, key), weights)
+        weights = exp(load(_cell(scores, height, key)) * scale - peak)
+        store(_cell(scores, height, key), weights)
         sums += weights
     return lane_sum(sums)
 
 
 @inline
-def _mix(
-    like: Tile,
-    mixed: Floats,
-    weights: Floats,
-    cache: Weights,
-    pages: Ints,
-    stride: int,
-    width: int,
-    low: int,
-    high: int,
-) -> None:
-    """Continue the chains in `mixed`, which lie as [block of TILE_COLUMNS][query][column], over keys low to high."""
+def _mix(like: Tile, mixed: Floats, weights: Floats, height: int, values: Pages, low: int, high: int) -> None:
+    """Continue the chains in `mixed` over the keys from `low` to `high`."""
+    cache, pages, last, stride, width = values
     for column in range(0, width if low < high else 0, TILE_COLUMNS):
-        sums = load_tile(like, mixed + column * TILE_ROWS, TILE_COLUMNS)
-        for first in range(low - low % PAGE_SIZE, high, PAGE_SIZE):
-            values = cache + (pages[first // PAGE_SIZE] * stride + PAGE_SIZE * width + column)
-            page_weights = _score_at(weights, first)
+        sums = load_tile(like, _cell(mixed, height, column), TILE_COLUMNS)
+        for number in range(low // PAGE_SIZE, (high - 1) // PAGE_SIZE + 1):
+            first, page = number * PAGE_SIZE, cache + (pages[number] * stride + column)
+            ahead = cache + (pages[min(number + _MIX_PAGES, last)] * stride + column * PAGE_SIZE)
+            page_weights = _cell(weights, height, first)
             for slot in range(max(low - first, 0), min(high - first, PAGE_SIZE)):
-                sums = add_outer(sums, page_weights + slot, TILE_COLUMNS, load_row(values + slot * width, LANES))
-        store_tile(mixed + column * TILE_ROWS, TILE_COLUMNS, sums)
+                for vector in range(TILE_VECTORS):
+                    prefetch(ahead + (slot * TILE_VECTORS + vector) * LANES)
+                sums = add_outer(sums, page_weights + slot, TILE_COLUMNS, load_row(page + slot * width, LANES))
+        store_tile(_cell(mixed, height, column), TILE_COLUMNS, sums)
+
+
+@inline
+def _attend_bundle(scratch: Floats, count: int, keys: Pages, window: int, scale: float) -> None:
+    """From the queries and their indices in `scratch` to their outputs and the sums that those are divided by."""
+    cache, pages, last, stride, width = keys
+    indices, totals, queries, mixed, scores = _regions(scratch, width)
+    values, height = (cache + PAGE_SIZE * width, pages, last, stride, width), count | 1
+    num_tiles = (count + TILE_ROWS - 1) // TILE_ROWS
+    rows = (count + num_tiles - 1) // num_tiles
+    lowest, highest = _visible(indices, 0, window)[0], _visible(indices, count - 1, window)[1]
+
+    for key in range(lowest - lowest % TILE_COLUMNS, highest, TILE_COLUMNS):
+        number = key // PAGE_SIZE
+        page, apart = cache + pages[number] * stride, (pages[min(number + 1, last)] - pages[number]) * stride
+        ahead, further = _ahead(keys, number + 2, lowest), _ahead(keys, number + 3, lowest)
+        for tile in range(num_tiles):
+            target = _cell(scores, height, key) + tile * rows * TILE_COLUMNS
+            arguments = (queries + tile * rows, target, page, apart, ahead, further, width)
+            with_tile(min(rows, count - tile * rows), _score, arguments)
+
+    # The keys that a whole tile sees are mixed as a tile; those before and after them, query by query.
+    one_row = load_row(scratch, LANES)
+    for query in range(count):
+        first, own = query - query % rows, query * TILE_COLUMNS
+        (low, high), (shared, _) = (
+            _visible(indices, query, window),
+            _shared(indices, first, min(rows, count - first), window),
+        )
+        totals[query] = _exponentiate(scores + own, height, low, high, scale)
+        _mix(one_row, mixed + own, scores + own, height, values, low, min(shared, high))
+    for key in range(lowest - lowest % PAGE_SIZE, highest, _MIX_PAGES * PAGE_SIZE):
+        for tile in range(num_tiles):
+            own, num_rows = tile * rows * TILE_COLUMNS, min(rows, count - tile * rows)
+            low, high = _shared(indices, tile * rows, num_rows, window)
+            low, high = max(low, key), min(high, key + _MIX_PAGES * PAGE_SIZE)
+            with_tile(num_rows, _mix, (mixed + own, scores + own, height, values, low, high))
+    for query in range(count):
+        first, own = query - query % rows, query * TILE_COLUMNS
+        (_, high), (_, shared) = (
+            _visible(indices, query, window),
+            _shared(indices, first, min(rows, count - first), window),
+        )
+        _mix(one_row, mixed + own, scores + own, height, values, shared, high)
+
+
+@inline
+def _ahead(keys: Pages, number: int, lowest: int) -> Weights:
+    """A page's keys. Past the last page come the values that are read first."""
+    cache, pages, last, stride, width = keys
+    if number <= last:
+        return cache + pages[number] * stride
+    return cache + (pages[min(lowest // PAGE_SIZE + number - last - 1, last)] * stride + PAGE_SIZE * width)
+
+
+@inline
+def _regions(scratch: Floats, width: int) -> tuple[Floats, Floats, Floats, Floats, Floats]:
+    """Indices, totals, queries as [k][BUNDLE], outputs and scores."""
+    size = (width + TILE_COLUMNS - 1) // TILE_COLUMNS * TILE_COLUMNS * (BUNDLE + 1)
+    queries = scratch + 2 * BUNDLE
+    return scratch, scratch + BUNDLE, queries, queries + size, queries + 2 * size
 
 
 @Kernel
@@ -158,8 +214,8 @@ def attend(
     x_stride: int,
     y: Floats,
     y_stride: int,
-    tile_starts: Ints,
-    indices: Ints,
+    bundle_starts: Ints,
+    row_indices: Ints,
     table_starts: Ints,
     page_tables: Ints,
     layer_cache: Weights,
@@ -169,39 +225,25 @@ def attend(
     window: int,
     scale: float,
 ) -> None:
-    """Items are tiles, and a part is one key-value head."""
-    cache = layer_cache + head * 2 * PAGE_SIZE * width
-    tile_size = (width + TILE_COLUMNS - 1) // TILE_COLUMNS * TILE_COLUMNS * TILE_ROWS
-    queries, mixed, totals = scratch, scratch + tile_size, scratch + 2 * tile_size
-    scores = totals + LANES
-    one_row = load_row(scratch, LANES)
-    for tile in range(start, stop):
-        first, count = tile_starts[tile], tile_starts[tile + 1] - tile_starts[tile]
-        pages = page_tables + table_starts[first // group]
+    """Items are bundles, and a part is one key-value head."""
+    indices, totals, queries, mixed, _ = _regions(scratch, width)
+    for bundle in range(start, stop):
+        first, count = bundle_starts[bundle], bundle_starts[bundle + 1] - bundle_starts[bundle]
         for query in range(count):
-            source = x + ((first + query) // group * x_stride + (head * group + (first + query) % group) * width)
+            row, member = (first + query) // group, (first + query) % group
+            indices[query], source = row_indices[row], x + (row * x_stride + (head * group + member) * width)
             for k in range(width):
-                queries[k * TILE_ROWS + query] = source[k]
-        for k in range(0, tile_size, LANES):
-            store(mixed + k, 0.0)
-
-        lowest, shared_high = _visible(indices[first // group], window)
-        shared_low, highest = _visible(indices[(first + count - 1) // group], window)
-        shared_high = max(shared_low, shared_high)
-        with_tile(count, _score, (queries, scores, cache, pages, stride, width, lowest, highest))
-
-        # The keys that every query sees are mixed as a tile; those before and after them, query by query.
+                queries[k * BUNDLE + query] = source[k]
+            for k in range(0, width, LANES):
+                store(_cell(mixed, count | 1, k) + query * TILE_COLUMNS, 0.0)
+        pages, last = page_tables + table_starts[first // group], int(indices[count - 1]) // PAGE_SIZE
+        _attend_bundle(
+            scratch, count, (layer_cache + head * 2 * PAGE_SIZE * width, pages, last, stride, width), window, scale
+        )
         for query in range(count):
-            low, high = _visible(indices[(first + query) // group], window)
-            own = query * TILE_COLUMNS
-            totals[query] = _exponentiate(scores + own, low, high, scale)
-            _mix(one_row, mixed + own, scores + own, cache, pages, stride, width, low, min(shared_low, high))
-        with_tile(count, _mix, (mixed, scores, cache, pages, stride, width, shared_low, shared_high))
-        for query in range(count):
-            low, high = _visible(indices[(first + query) // group], window)
-            own = query * TILE_COLUMNS
-            _mix(one_row, mixed + own, scores + own, cache, pages, stride, width, shared_high, high)
-            target = y + ((first + query) // group * y_stride + (head * group + (first + query) % group) * width)
+            row, member = (first + query) // group, (first + query) % group
+            target = y + (row * y_stride + (head * group + member) * width)
             for column in range(0, width, TILE_COLUMNS):
+                source = _cell(mixed, count | 1, column) + query * TILE_COLUMNS
                 for k in range(min(TILE_COLUMNS, width - column)):
-                    target[column + k] = mixed[column * TILE_ROWS + own + k] / totals[query]
+                    target[column + k] = source[k] / totals[query]

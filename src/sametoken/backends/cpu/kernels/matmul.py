@@ -28,9 +28,10 @@ from .reductions import load_or
 
 SUM_BLOCK = 128
 PANEL = 2 * LANES
+ROWS_PER_TASK = 256
 _PREFETCH_WEIGHTS = 2048
 # With few rows, and reads that are strictly in order, the CPU's own prefetcher does better alone.
-_MAX_ROWS_UNAIDED = 2 if TILE_COLUMNS == PANEL else 0
+MAX_ROWS_UNAIDED = 2 if TILE_COLUMNS == PANEL else 0
 # A taller tile is probably one of many, whose inputs do not stay in a near cache: its next block is fetched ahead.
 _MAX_ROWS_NEARBY = TILE_ROWS - 2
 
@@ -62,18 +63,28 @@ def tile_rows(start: int, stop: int, tile: int, max_rows: int) -> tuple[int, int
 
 
 @inline
-def _multiply(zeros: Tile, x: Floats, block_size: int, panel: Weights, depth: int, y: Floats, stride: int) -> None:
-    ahead = panel + _PREFETCH_WEIGHTS
+def _multiply(
+    zeros: Tile,
+    x: Floats,
+    block_size: int,
+    panel: Weights,
+    depth: int,
+    y: Floats,
+    stride: int,
+    ahead: Weights,
+    band: int,
+) -> None:
+    share = 2 * TILE_COLUMNS // (band if count_rows(zeros) < TILE_ROWS else 1)
     for first in range(0, depth, SUM_BLOCK):
         for column in range(0, PANEL, TILE_COLUMNS):
             sums = zeros
             for k in range(0, min(SUM_BLOCK, depth - first), 2):
-                if count_rows(zeros) > _MAX_ROWS_UNAIDED:
+                if count_rows(zeros) > MAX_ROWS_UNAIDED:
                     prefetch_weight_rows(ahead)
                 if count_rows(zeros) > _MAX_ROWS_NEARBY:
                     prefetch(x + (block_size + k * count_rows(zeros)))
                     prefetch(x + (block_size + k * count_rows(zeros) + LANES))
-                ahead = ahead + 2 * TILE_COLUMNS
+                ahead = ahead + share
                 even, odd = load_weight_rows(panel + ((first + k) * PANEL + 2 * column))
                 sums = add_outer(sums, x + k, SUM_BLOCK, even)
                 sums = add_outer(sums, x + k + 1, SUM_BLOCK, odd)
@@ -100,11 +111,16 @@ def matmul(
     stride: int,
 ) -> None:
     """A part is `part_width` of the outputs. `depth` is even: both operands are padded with a zero if need be."""
-    for tile in range((stop - start + TILE_ROWS - 1) // TILE_ROWS):
-        row, num_rows = tile_rows(start, stop, tile, TILE_ROWS)
+    num_tiles = (stop - start + TILE_ROWS - 1) // TILE_ROWS
+    # Two short tiles take turns on each panel, and each fetches half of the next, so that memory never idles.
+    band = 2 if num_tiles == 2 and stop - start <= 2 * (TILE_ROWS - 1) else 1
+    for first_tile in range(num_tiles // band):
         for column in range(part * part_width, min((part + 1) * part_width, width), PANEL):
-            x, panel, out = staged + row * SUM_BLOCK, weights + column * depth, y + (row * stride + column)
-            with_tile(num_rows, _multiply, (x, block_size, panel, depth, out, stride))
+            for tile in range(first_tile, first_tile + band):
+                row, num_rows = tile_rows(start, stop, tile, TILE_ROWS)
+                x, panel, out = staged + row * SUM_BLOCK, weights + column * depth, y + (row * stride + column)
+                ahead = panel + (_PREFETCH_WEIGHTS if band == 1 else (2 + tile) * LANES * depth)
+                with_tile(num_rows, _multiply, (x, block_size, panel, depth, out, stride, ahead, band))
 
 
 @Kernel

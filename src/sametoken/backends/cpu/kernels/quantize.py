@@ -1,20 +1,24 @@
 """Rounds weights and activations to small integers, in groups of 32 inputs that share a scale.
 
+Each group is first multiplied by fixed signs and a Hadamard matrix. Doing so to both operands leaves their dot product
+as it was, and spreads an outlier over the group, where it no longer makes the steps coarse for the rest.
+
+Scales are chosen so that a dot product can be summed in 16 bits, which about doubles AVX2's speed. A *strand* is the 8
+inputs of one half of a group that have the same `k // 2 % 2`. The norms of a strand's weights and of its activations
+are limited, and with them their dot product. Two adjacent activations never add up to more than 128.
+
 Weights lie as [panel of 32 outputs][group], and a group as lines of 16 words. First comes a line of bfloat16
 scales, the first half of the panel's in the low bits. Then come the codes, [step][half]: a word holds one output's
-next four inputs, and with 4 bits, those 16 inputs later in its upper nibbles. 8-bit codes are signed; 4-bit ones are
-offset by 8.
+next four inputs, and with 4 bits, those 16 inputs later in its upper nibbles. Codes are offset to be unsigned.
 
-Activations are staged as [group][row][INPUT_WORDS]: 32 signed bytes, their scale, and their sum times minus the
-weights' offset. A scale belongs to one row, so no row can affect another.
+Activations are staged as [group][row][INPUT_WORDS]: 32 signed bytes, their scale, and for each chain of dot products
+a first term that cancels the weights' offset. A scale belongs to one row, so no row can affect another.
 """
 
 import math
 
-import numpy as np
-
 from ..simd.compiler import Kernel
-from ..simd.integers import load_words, store_bytes, store_words
+from ..simd.integers import DOT_BIAS, HAS_SHORT_SUMS, load_words, store_bytes, store_words
 from ..simd.pointers import Floats, Ints, Weights
 from ..simd.primitive import inline
 from ..simd.tiles import load_weight_pair
@@ -26,21 +30,22 @@ from ..simd.vectors import (
     from_bits,
     lane,
     lane_max,
-    lane_sum,
+    lane_numbers,
     load,
     select,
     splat,
+    square_root,
     store,
-    to_floats,
+    swap_lanes,
 )
 from .functions import maximum
 from .matmul import PANEL
 from .reductions import load_or
 
 GROUP = 32
-INPUT_SCALE, INPUT_OFFSET, INPUT_WORDS = 8, 9, 10
-INT4_BIAS = 8
+INPUT_SCALE, INPUT_OFFSETS, INPUT_WORDS = 8, 9, 11
 
+_INPUT_NORM, _WEIGHT_NORM = 160.0, 201.0  # rounding adds at most the root of 2 to each; the product stays below 2**15
 _ROUNDER = 1.5 * 2**23
 _NUM_TRIALS = 8
 
@@ -77,16 +82,69 @@ def _inverse(scale: Vec) -> Vec:
 
 
 @inline
+def _signed(x: Vec, k: Vec) -> Vec:
+    """Times input k's sign. These signs keep a group's mean from becoming an outlier."""
+    pairs = k & (k >> 1)
+    return from_bits(bits_of(x) ^ ((pairs ^ (pairs >> 2)) << 31))
+
+
+@inline
+def _butterfly(x: Vec, swapped: Vec, distance: int) -> Vec:
+    return fma(x, select((lane_numbers() & distance) == 0, splat(1.0), -1.0), swapped)
+
+
+@inline
+def _hadamard(x: Vec) -> Vec:
+    x = _butterfly(x, swap_lanes(x, 1), 1)
+    x = _butterfly(x, swap_lanes(x, 2), 2)
+    x = _butterfly(x, swap_lanes(x, 4), 4)
+    return _butterfly(x, swap_lanes(x, 8), 8)
+
+
+@inline
+def _strand_sums(x: Vec) -> Vec:
+    x = x + swap_lanes(x, 8)
+    x = x + swap_lanes(x, 4)
+    return x + swap_lanes(x, 1)
+
+
+@inline
+def _mix_weights(values: Floats) -> None:
+    """The transform, on a group that lies as [input][16 outputs]. It takes the division that both operands owe."""
+    for k in range(GROUP):
+        store(values + k * LANES, _signed(load(values + k * LANES), splat(k)) * (1 / GROUP))
+    for level in range(5):
+        for k in range(GROUP):
+            if not k >> level & 1:
+                first, second = values + k * LANES, values + (k + (1 << level)) * LANES
+                a, b = load(first), load(second)
+                store(first, a + b)
+                store(second, a - b)
+
+
+@inline
+def _least_int8_scale(values: Floats, peak: Vec) -> Vec:
+    largest, inverse = splat((_WEIGHT_NORM / 127) ** 2), _inverse(peak)
+    for strand in range(4):
+        squares = splat(0.0)
+        for index in range(8):
+            x = load(values + (strand // 2 * 16 + strand % 2 * 2 + index // 2 * 4 + index % 2) * LANES) * inverse
+            squares = fma(x, x, squares)
+        largest = maximum(squares, largest)
+    return _magnitude(peak) * (square_root(largest) / _WEIGHT_NORM)
+
+
+@inline
 def _best_scale(values: Floats, bits: int) -> Vec:
-    """Of a few scales that put the largest weight near the lowest code, the one with the least squared error."""
+    """Of a few bfloat16 scales near the finest, the one with the least squared error."""
     peak, poison = splat(0.0), splat(0.0)
     for k in range(GROUP):
         x = load(values + k * LANES)
         peak, poison = select(_magnitude(x) > _magnitude(peak), x, peak), fma(x, 0.0, poison)
-    best, least = splat(0.0), splat(math.inf)
+    finest, best, least = bits_of(_least_int8_scale(values, peak)), splat(0.0), splat(math.inf)
     for trial in range(_NUM_TRIALS):
-        scale = peak / (0.8 * trial - 127.4 if bits == 8 else 0.25 * trial - 8.75)
-        scale = from_bits((bits_of(scale) + 0x8000) & -0x10000)
+        above = finest + (trial * 0x10000 + 0xFFFF) if bits == 8 else bits_of(peak / (0.25 * trial - 8.75)) + 0x8000
+        scale = from_bits(above & -0x10000)
         inverse, error = _inverse(scale), splat(0.0)
         for k in range(GROUP):
             x = load(values + k * LANES)
@@ -113,18 +171,30 @@ def quantize_weights(
                     even, odd = load_weight_pair(panel + ((first + k) * PANEL + half * 2 * LANES))
                 store(values + k * LANES, even)
                 store(values + (k + 1) * LANES, odd)
+            _mix_weights(values)
             scale = _best_scale(values, bits)
             scales = (scales >> 16) | (bits_of(scale) & -0x10000)
             for step in range(bits):
                 word = splat(0)
                 for slot in range(32 // bits):
-                    codes = _integers(
-                        _codes(load(values + (4 * step + slot % 4 + slot // 4 * 16) * LANES), _inverse(scale), bits)
-                    )
-                    codes = codes & 0xFF if bits == 8 else codes + INT4_BIAS
-                    word = word | (codes << (slot % 4 * 8 + slot // 4 * 4))
+                    codes = _codes(load(values + (4 * step + slot % 4 + slot // 4 * 16) * LANES), _inverse(scale), bits)
+                    word = word | ((_integers(codes) + (1 << bits - 1)) << (slot % 4 * 8 + slot // 4 * 4))
                 store_words(group + (1 + 2 * step + half) * LANES, word)
         store_words(group, scales)
+
+
+@inline
+def _least_squared_scale(x: Vec) -> Vec:
+    largest = maximum(_magnitude(x), _magnitude(x + swap_lanes(x, 1))) * (1 / 127)
+    return maximum(largest * largest, _strand_sums(x * x) * _INPUT_NORM**-2)
+
+
+@inline
+def _first_term(codes: Vec, bits: int) -> float:
+    """The bits that a chain over these activations starts from."""
+    terms = _integers(_strand_sums(codes) * (DOT_BIAS - (1 << bits - 1)))
+    others = swap_lanes(terms, 2)
+    return lane(from_bits((terms & 0xFFFF) | (others << 16) if HAS_SHORT_SUMS else terms + others), 0)
 
 
 @Kernel
@@ -138,19 +208,27 @@ def stage_quantized(
     width: int,
     staged: Floats,
     group_stride: int,
-    weight_bias: int,
+    bits: int,
 ) -> None:
+    """`bits` is the weights'. A group whose squares would underflow is zero; one whose squares overflow is NaN."""
     for row in range(start, stop):
         for first in range(0, width, GROUP):
-            low = load_or(x + row * stride, first, width, 0.0)
-            high = load_or(x + row * stride, first + LANES, width, 0.0)
-            scale = splat(lane_max(maximum(_magnitude(low), maximum(_magnitude(high), splat(0.0))))) / 127.0
-            inverse, target = _inverse(scale), staged + (first // GROUP * group_stride + row * INPUT_WORDS)
-            low_codes, high_codes = _codes(low, inverse, 8), _codes(high, inverse, 8)
-            store_bytes(target, _integers(low_codes))
-            store_bytes(target + LANES // 4, _integers(high_codes))
-            target[INPUT_SCALE] = lane(scale, 0) + lane_sum(fma(low, 0.0, high * 0.0))  # carries a NaN along
-            target[INPUT_OFFSET] = lane(from_bits(splat(-weight_bias * np.int64(lane_sum(low_codes + high_codes)))), 0)
+            low = _hadamard(_signed(load_or(x + row * stride, first, width, 0.0), lane_numbers()))
+            high = _hadamard(_signed(load_or(x + row * stride, first + LANES, width, 0.0), lane_numbers()))
+            low, high = low + high, low - high
+            squared = splat(
+                lane_max(maximum(maximum(_least_squared_scale(low), _least_squared_scale(high)), splat(0.0)))
+            )
+            scale, target = square_root(squared), staged + (first // GROUP * group_stride + row * INPUT_WORDS)
+            inverse = select(squared > 1e-36, 1.0 / scale, 0.0)
+            target[INPUT_SCALE] = lane(fma(low, 0.0, scale), 0)  # a NaN has reached every lane, and is carried along
+            low, high = _rounded(low * inverse), _rounded(high * inverse)
+            store_bytes(target, _integers(low))
+            store_bytes(target + LANES // 4, _integers(high))
+            if HAS_SHORT_SUMS and bits == 8:
+                target[INPUT_OFFSETS], target[INPUT_OFFSETS + 1] = _first_term(low, bits), _first_term(high, bits)
+            else:
+                target[INPUT_OFFSETS] = _first_term(low + high, bits)
 
 
 @Kernel
@@ -167,12 +245,19 @@ def embed_quantized(
     words: int,
     bits: int,
 ) -> None:
+    """It writes whole groups."""
     num_groups = (depth + GROUP - 1) // GROUP
     for row in range(start, stop):
         half, output = ids[row] % PANEL // LANES, ids[row] % LANES
-        for k in range(depth):
-            group = table + (ids[row] // PANEL * num_groups + k // GROUP) * words
-            word = load_words(group + (1 + k // 4 % bits * 2 + half) * LANES) >> (k % 4 * 8)
-            codes = ((word & 0xFF) ^ 0x80) - 0x80 if bits == 8 else ((word >> (k % GROUP // 16 * 4)) & 0xF) - INT4_BIAS
-            scales = (load_words(group) << (16 - 16 * half)) & -0x10000
-            y[row * stride + k] = lane(to_floats(codes) * from_bits(scales), output)
+        for number in range(num_groups):
+            group, target = (
+                table + (ids[row] // PANEL * num_groups + number) * words,
+                y + (row * stride + number * GROUP),
+            )
+            for k in range(GROUP):
+                word = group[(1 + k // 4 % bits * 2 + half) * LANES + output] >> (k % 4 * 8 + k // (4 * bits) * 4)
+                target[k] = (word & (1 << bits) - 1) - (1 << bits - 1)
+            scale = from_bits(splat(group[output] << (16 - 16 * half)) & -0x10000)
+            low, high = _hadamard(load(target)), _hadamard(load(target + LANES))
+            store(target, _signed(low + high, lane_numbers()) * scale)
+            store(target + LANES, _signed(low - high, lane_numbers()) * scale)

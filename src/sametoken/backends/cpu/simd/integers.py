@@ -11,9 +11,14 @@ from .tiles import TileType, emit_addresses, emit_pack, emit_strided, emit_unpac
 from .vectors import FLOATS, LANES, WORDS, emit_fma, emit_load, emit_splat, emit_store, words
 
 _HAS_VNNI = bool({"avx512vnni", "avxvnni"} & FEATURES)
+_HAS_ARM_DOT = IS_ARM and "dotprod" in FEATURES
+_SHORTS = ir.VectorType(I16, 16)
 
-INT8_BIAS = 128 if _HAS_VNNI else 0
-"""What must be added to signed weights before `add_dots`, because VNNI takes them unsigned."""
+HAS_SHORT_SUMS = "avx2" in FEATURES and not _HAS_VNNI
+"""Whether `add_dots` keeps two wrapping 16-bit sums in a lane, one for each pair of bytes, in place of one sum."""
+
+DOT_BIAS = 128 if _HAS_ARM_DOT else 0
+"""What `add_dots` takes off each unsigned byte, where the instruction wants signed ones."""
 
 
 def _pieces(builder: Any, vector: Any, num_lanes: int) -> list[Any]:
@@ -38,25 +43,20 @@ def _dot_vnni(builder: Any, sums: Any, weights: Any, inputs: Any) -> Any:
 
 
 def _dot_avx2(builder: Any, sums: Any, weights: Any, inputs: Any) -> Any:
-    """One operand must be unsigned, so the inputs' signs move to the weights. Two products cannot overflow 16 bits."""
-    weights, inputs, shorts = _as_bytes(builder, weights), _as_bytes(builder, inputs), ir.VectorType(I16, 16)
-    signed = call_llvm(builder, "llvm.x86.avx2.psign.b", weights.type, weights, inputs)
-    magnitudes = call_llvm(builder, "llvm.x86.avx2.psign.b", inputs.type, inputs, inputs)
-    pairs = call_llvm(builder, "llvm.x86.avx2.pmadd.ub.sw", shorts, magnitudes, signed)
-    return builder.add(
-        sums, call_llvm(builder, "llvm.x86.avx2.pmadd.wd", sums.type, pairs, ir.Constant(shorts, [1] * 16))
-    )
+    operands = (_as_bytes(builder, weights), _as_bytes(builder, inputs))
+    pairs = call_llvm(builder, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, *operands)
+    return builder.bitcast(builder.add(builder.bitcast(sums, _SHORTS), pairs), sums.type)
 
 
 def _dot_arm(builder: Any, sums: Any, weights: Any, inputs: Any) -> Any:
-    operands = (_as_bytes(builder, weights), _as_bytes(builder, inputs))
-    return call_llvm(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, *operands)
+    signed = builder.xor(_as_bytes(builder, weights), ir.Constant(ir.VectorType(I8, 16), [-128] * 16))
+    return call_llvm(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, signed, _as_bytes(builder, inputs))
 
 
 def _dot_portable(builder: Any, sums: Any, weights: Any, inputs: Any) -> Any:
     for shift in (0, 8, 16, 24):
-        a, b = (builder.ashr(builder.shl(each, words(shift)), words(24)) for each in (weights, inputs))
-        sums = builder.add(sums, builder.mul(a, b))
+        a, b = (builder.shl(each, words(shift)) for each in (weights, inputs))
+        sums = builder.add(sums, builder.mul(builder.lshr(a, words(24)), builder.ashr(b, words(24))))
     return sums
 
 
@@ -64,9 +64,9 @@ def _choose_dot() -> tuple[Any, int]:
     """The instruction, and the lanes that it covers."""
     if _HAS_VNNI:
         return _dot_vnni, 16 if "avx512vnni" in FEATURES else 8
-    if "avx2" in FEATURES:
+    if HAS_SHORT_SUMS:
         return _dot_avx2, 8
-    return (_dot_arm, 4) if IS_ARM and "dotprod" in FEATURES else (_dot_portable, LANES)
+    return (_dot_arm, 4) if _HAS_ARM_DOT else (_dot_portable, LANES)
 
 
 def _emit_dot(builder: Any, *vectors: Any) -> Any:
@@ -101,7 +101,7 @@ def splat_rows(_: Any, like: Any, column: Any, stride: Any) -> Any:
 def add_dots(_: Any, tile: Any, column: Any, stride: Any, row: Any) -> Any:
     """Add to the integer `tile[i, j]` the dot product of the four bytes in `column[i * stride]` and in `row[j]`.
 
-    The column's are from -127 to 127. The row's are that plus INT8_BIAS, or from 0 to 15.
+    The row's are unsigned. The column's are signed, and neither of their two pairs may add up to more than 128.
     """
 
     def emit(builder: Any, sums: Any, address: Any, stride: Any, row: Any) -> Any:
@@ -112,6 +112,25 @@ def add_dots(_: Any, tile: Any, column: Any, stride: Any, row: Any) -> Any:
         return emit_pack(builder, new)
 
     return tile(tile, column, types.int64, TileType(1)), emit
+
+
+@primitive
+def total_dots(_: Any, first: Any, second: Any) -> Any:
+    """The sum of two results of `add_dots`, in 32 bits."""
+
+    def widened(builder: Any, vector: Any) -> Any:
+        vector, ones = builder.bitcast(vector, WORDS.ir), ir.Constant(_SHORTS, [1] * 16)
+        if not HAS_SHORT_SUMS:
+            return vector
+        halves = [(half.type, builder.bitcast(half, _SHORTS)) for half in _pieces(builder, vector, 8)]
+        return _joined(builder, [call_llvm(builder, "llvm.x86.avx2.pmadd.wd", *half, ones) for half in halves])
+
+    def emit(builder: Any, *tiles: Any) -> Any:
+        pairs = zip(*(emit_unpack(builder, tile) for tile in tiles), strict=True)
+        totals = [builder.add(widened(builder, a), widened(builder, b)) for a, b in pairs]
+        return emit_pack(builder, [builder.bitcast(total, FLOATS.ir) for total in totals])
+
+    return first(first, second), emit
 
 
 @primitive

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
+from numba.core.errors import RequireLiteralValue
 from numba.core.typeconv import Conversion
 from numba.extending import lower_builtin, lower_cast, models, register_model, type_callable
 
@@ -162,6 +163,15 @@ def any_lane(_: Any, mask: Any) -> Any:
 @primitive
 def lane(_: Any, vector: Any, index: Any) -> Any:
     return vector.lane(vector, types.int64), _B.extract_element
+
+
+@primitive
+def swap_lanes(_: Any, vector: Any, distance: Any) -> Any:
+    """Lane i gets lane `i ^ distance`. The distance is a literal."""
+    if not isinstance(distance, types.IntegerLiteral):
+        raise RequireLiteralValue(distance)
+    order = words([index ^ distance.literal_value for index in range(LANES)])
+    return vector(vector, distance), lambda builder, vector, _: builder.shuffle_vector(vector, vector, order)
 
 
 @primitive
