@@ -8,13 +8,13 @@ import statistics
 import time
 
 import torch
+from common import SMALL, verdict
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sametoken.hf
 from sametoken.hf import mirror
 from sametoken.measuring.workloads import load_conversations
 
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUM_REPEATS = 3
 NUM_NEW_TOKENS = 128
 
@@ -23,11 +23,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--prompts", default="chat", help="a built-in set or a file")
     conversations = load_conversations(parser.parse_args().prompts)[:8]
-    tokenizer = AutoTokenizer.from_pretrained(NAME, padding_side="left")
+    tokenizer = AutoTokenizer.from_pretrained(SMALL, padding_side="left")
     inputs = tokenizer.apply_chat_template(conversations, add_generation_prompt=True, padding=True, return_tensors="pt")
     options = {**inputs, "max_new_tokens": NUM_NEW_TOKENS, "min_new_tokens": NUM_NEW_TOKENS}
     for dtype in (torch.bfloat16, torch.float32):
-        model = AutoModelForCausalLM.from_pretrained(NAME, dtype=dtype)
+        model = AutoModelForCausalLM.from_pretrained(SMALL, dtype=dtype)
         runs = (type(model).generate, sametoken.hf.generate)
         for generate in runs:
             generate(model, **inputs, max_new_tokens=2)  # converts the model, and warms both up
@@ -39,10 +39,8 @@ def main() -> None:
                 generate(model, **options)
                 times.append(time.perf_counter() - start)
         theirs, ours = (len(conversations) * NUM_NEW_TOKENS / statistics.median(times) for times in seconds)
-        verdict = "met" if ours >= 3 * theirs else "MISSED"
-        print(
-            f"{dtype}: {ours:.0f} against {theirs:.0f} tokens/s, {ours / theirs:.2f}x  [bar: 3x, {verdict}]", flush=True
-        )
+        ratio = ours / theirs
+        print(f"{dtype}: {ours:.0f} against {theirs:.0f} tokens/s, {ratio:.2f}x", verdict("3x", ratio >= 3), flush=True)
 
 
 if __name__ == "__main__":

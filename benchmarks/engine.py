@@ -13,20 +13,21 @@ import sys
 import time
 from typing import Any
 
+from common import LARGE, MEDIUM, SMALL, verdict
+
 from sametoken import LLM, Completion, SamplingParams, machine
 from sametoken.backends.cpu import limits
 from sametoken.backends.cpu.team import Team
 from sametoken.measuring.speed import matrix_sizes
 from sametoken.measuring.workloads import load_conversations
 
-SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 NUM_REPEATS = 7
 NUM_NEW_TOKENS = 128
 PREFILL_TOKENS = 256
 
 
 def report(text: str, bar: str, met: bool) -> None:
-    print(f"{text}  [bar: {bar}, {'met' if met else 'MISSED'}]", flush=True)
+    print(f"{text}  {verdict(bar, met)}", flush=True)
 
 
 def decode_seconds(completion: Completion) -> float:

@@ -1,6 +1,7 @@
 """A llama-server process, on the loopback address."""
 
 import json
+import os
 import socket
 import subprocess
 import time
@@ -30,15 +31,13 @@ class LlamaServer:
             port = probe.getsockname()[1]
         self._url, self._concurrency = f"http://127.0.0.1:{port}", concurrency
         command = [binaries / "llama-server", "--model", gguf, "--host", "127.0.0.1", "--port", port, *flags]
-        command += [
-            "--threads",
-            machine.default_num_threads(),
-            "--parallel",
-            concurrency,
-            "--ctx-size",
-            context * concurrency,
-        ]
-        self._process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        command += ["--threads", machine.default_num_threads()]
+        command += ["--parallel", concurrency, "--ctx-size", context * concurrency]
+        huge_pages = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # sametoken asks for them too
+        self._process = subprocess.Popen(
+            list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=huge_pages
+        )
+        self._must_draft = "--model-draft" in flags
         try:
             self._wait_until_ready(command)
         except BaseException:
@@ -55,9 +54,10 @@ class LlamaServer:
         }
         body |= {"top_k": 0, "top_p": 1, "min_p": 0, "return_tokens": True}
         with ThreadPoolExecutor(self._concurrency) as pool:
-            return list(
-                pool.map(lambda prompt: self._request("/completion", {**body, "prompt": prompt})["tokens"], prompts)
-            )
+            replies = list(pool.map(lambda prompt: self._request("/completion", {**body, "prompt": prompt}), prompts))
+        if self._must_draft and num_tokens > 8 and not any(reply["timings"].get("draft_n") for reply in replies):
+            raise RuntimeError("llama-server did not use its draft model")
+        return [reply["tokens"] for reply in replies]
 
     def close(self) -> None:
         self._process.kill()

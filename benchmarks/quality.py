@@ -3,7 +3,7 @@
     python benchmarks/quality.py --llama-bin DIR --gguf DIR --prompts long.jsonl
 
 The prompts are joined into one text and cut into chunks of 512 tokens. As llama-perplexity does, it scores the second
-half of each chunk. Each engine is compared with its own 16-bit run.
+half of each chunk. Each engine is compared with its own 16-bit run, and both read the ids that llama.cpp made.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from common import LARGE
 from peer import gguf_path
 
 from sametoken import LLM
@@ -21,22 +22,18 @@ from sametoken.engine.engine import Engine
 from sametoken.measuring.workloads import load_conversations
 
 CHUNK = 512
+_HEADER_BYTES = 20  # of the file of base logits, before its token ids
 SETTINGS = ({"quantize": "int8"}, {"quantize": "int4"}, {"kv_dtype": "float16"})
 
 
-def logprobs(model: str, text: str, num_chunks: int, **options: str) -> np.ndarray:
+def logprobs(model: str, chunks: list[list[int]], **options: str) -> np.ndarray:
     def logits(engine: Engine, chunk: list[int]) -> list[np.ndarray]:
         result = engine.runner.run([Span(chunk, range(CHUNK), 0, range(CHUNK // PAGE_SIZE), CHUNK // 2)])
         return [engine.runner.backend.read_logits(result, row) for row in range(CHUNK // 2 - 1)]
 
     with LLM(model, draft=None, **options) as llm:
-        ids = llm.tokenize(text)
-        chunks = [ids[first : first + CHUNK] for first in range(0, num_chunks * CHUNK, CHUNK)]
-        if len(chunks[-1]) < CHUNK:
-            raise SystemExit(f"the prompts have {len(ids)} tokens, too few for {num_chunks} chunks")
-        rows = np.concatenate(llm._engine.call(lambda engine: [logits(engine, chunk) for chunk in chunks])).astype(
-            float
-        )
+        rows = llm._engine.call(lambda engine: [logits(engine, chunk) for chunk in chunks])
+    rows = np.concatenate(rows).astype(float)
     rows -= rows.max(-1, keepdims=True)
     return rows - np.log(np.exp(rows).sum(-1, keepdims=True))
 
@@ -56,22 +53,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--llama-bin", type=Path, required=True)
     parser.add_argument("--gguf", type=Path, required=True)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--model", default=LARGE)
     parser.add_argument("--prompts", default="long", help="a built-in set or a file")
-    parser.add_argument("--chunks", type=int, default=3)
+    parser.add_argument("--chunks", type=int, default=4)
     arguments = parser.parse_args()
     text = "\n\n".join(each[-1]["content"] for each in load_conversations(arguments.prompts)[:16])
-    exact = logprobs(arguments.model, text, arguments.chunks)
-    for options in SETTINGS:
-        rounded = logprobs(arguments.model, text, arguments.chunks, **options)
-        divergences, agreement = (np.exp(exact) * (exact - rounded)).sum(-1), exact.argmax(-1) == rounded.argmax(-1)
-        error = divergences.std() / len(divergences) ** 0.5
-        print(
-            f"sametoken {options}: KL {divergences.mean():.6f} ± {error:.6f}, top-1 {agreement.mean():.1%}", flush=True
-        )
     with tempfile.TemporaryDirectory() as name:
         (Path(name) / "text").write_text(text, encoding="utf-8")
         llama(arguments, Path(name), "F16")
+        ids = np.fromfile(Path(name) / "base", np.int32, arguments.chunks * CHUNK, offset=_HEADER_BYTES)
         for file_type in ("Q8_0", "Q4_0"):
             output = llama(arguments, Path(name), file_type, "--kl-divergence")
             (divergence,), (agreement,) = (
@@ -81,6 +71,13 @@ def main() -> None:
             print(
                 f"llama.cpp {file_type}: KL {' '.join(divergence.split())}, top-1 {float(agreement):.1f}%", flush=True
             )
+    chunks = ids.reshape(-1, CHUNK).tolist()
+    exact = logprobs(arguments.model, chunks)
+    for options in SETTINGS:
+        rounded = logprobs(arguments.model, chunks, **options)
+        divergences, agreement = (np.exp(exact) * (exact - rounded)).sum(-1), exact.argmax(-1) == rounded.argmax(-1)
+        mean, error = divergences.mean(), divergences.std() / len(divergences) ** 0.5
+        print(f"sametoken {options}: KL {mean:.3g} ± {error:.1g}, top-1 {agreement.mean():.1%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """Races sametoken against llama-server, and transformers if asked, on the same tokens.
 
-    python benchmarks/race.py --llama-bin DIR --gguf DIR --results race.jsonl
+    python benchmarks/race.py --llama-bin DIR --gguf DIR --results race.json
 
 The GGUF folder holds files such as SmolLM2-135M-Instruct-Q8_0.gguf. A short trial picks llama-server's best settings
 for each case. In each repeat every engine starts afresh, and they take turns, one batch of prompts each, because a
-shared machine's speed drifts. Finished runs are kept in the results file, so the same command resumes.
+shared machine's speed drifts. Finished runs are kept in the results file, so the same command resumes,
+unless the code, the prompts or the peer have changed.
 """
 
 import argparse
@@ -13,17 +14,31 @@ import functools
 import json
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from common import LARGE, MEDIUM, SMALL, kept, source_digest, verdict
 from peer import LlamaServer, gguf_path
 
 from sametoken import LLM, SamplingParams
 from sametoken.measuring.workloads import load_conversations
 
-SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 NUM_PROMPTS, NUM_TOKENS, TRIAL_TOKENS = 8, 128, 32
+
+# llama-server's settings
+OPTIONS = {"no-mmap": "--load-mode none", "no-flash": "--flash-attn off"}
+_SHORT_NGRAMS = "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 4"
+DRAFTING = {
+    "ngram": "--spec-type ngram-simple",
+    "ngram-mod": "--spec-type ngram-mod",
+    "short-ngram": f"--spec-type ngram-simple {_SHORT_NGRAMS}",
+    "draft": "--spec-type draft-simple",
+    "short-draft": "--spec-type draft-simple --spec-draft-n-max 1",
+    "sure-draft": "--spec-type draft-simple --spec-draft-n-max 6 --spec-draft-p-min 0.6",
+    "sampled-draft": "--spec-type draft-simple --spec-draft-sampling probabilistic",
+    "draft+ngram": f"--spec-type draft-simple,ngram-simple {_SHORT_NGRAMS}",
+}
 
 
 class Case(NamedTuple):
@@ -48,6 +63,17 @@ CASES = {
 }
 
 
+class Standing(NamedTuple):
+    name: str
+    rates: list[float]
+    num_same: int
+    num_outputs: int
+
+    @property
+    def rate(self) -> float:
+        return statistics.median(self.rates)
+
+
 class Ours:
     def __init__(self, llm: LLM, **options: Any) -> None:
         self._llm = llm._variant(**options)
@@ -60,10 +86,10 @@ class Ours:
 
 
 class Transformers:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, dtype: str) -> None:
         import transformers
 
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(model)
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="left")
 
     def generate(self, prompts: Sequence[list[int]], num_tokens: int, temperature: float) -> list[list[int]]:
@@ -86,84 +112,75 @@ def load(model: str, quantize: str | None) -> LLM:
 
 class Race:
     def __init__(self, arguments: argparse.Namespace, name: str) -> None:
-        self._arguments, self._name, self._case = arguments, name, CASES[name]
+        self._arguments, self._case = arguments, CASES[name]
         source = arguments.long_prompts if self._case.is_long else arguments.prompts
         self._llm = load(self._case.model, self._case.quantize)
         self._prompts = [self._llm._encode_chat(each).token_ids for each in load_conversations(source)[:NUM_PROMPTS]]
-        self._source = Path(source).name
 
-    def run(self) -> str:
+    def run(self) -> list[Standing]:
+        """Ours first, then the fastest of llama-server's."""
         case, arguments = self._case, self._arguments
-        engines = ["sametoken", *self._best_peers(), *["transformers"] * arguments.transformers]
-        repeats = [
-            self._kept(f"repeat {n}", engines, case.concurrency, self._prompts, NUM_TOKENS)
-            for n in range(arguments.repeats)
-        ]
-        rates = {name: statistics.median(each[name]["rate"] for each in repeats) for name in engines}
-        peer = max((name for name in engines if name.startswith("llama")), key=rates.__getitem__)
-        ratio = rates["sametoken"] / rates[peer]
-        lines = [f"{self._name}: {ratio:.2f}x  [bar: {case.bar}x, {'met' if ratio >= case.bar else 'MISSED'}]"]
-        for name in engines:
-            lines.append(f"    {name}: {rates[name]:.1f} tokens/s{self._share_identical(name, repeats)}")
-        return "\n".join(lines)
+        names = ["sametoken", *self._best_peers()]
+        if arguments.transformers:
+            names += self._trial(["transformers bfloat16", "transformers float32"], case.concurrency, TRIAL_TOKENS)[:1]
+        repeats = [self._kept(names, case, self._prompts, NUM_TOKENS, number) for number in range(arguments.repeats)]
+        ours, *others = (self._standing(name, [each[name] for each in repeats]) for name in names)
+        return [ours, *sorted(others, key=lambda each: (not each.name.startswith("llama"), -each.rate))]
 
-    def _share_identical(self, name: str, repeats: list[dict[str, Any]]) -> str:
-        """Against the same engine, one prompt at a time with no draft. For sametoken, log-probabilities count too."""
-        if name not in ("sametoken", *self._arguments.also_alone * [name]):
-            return ""
-        plain = "sametoken alone" if name == "sametoken" else " ".join(name.split()[:2])
-        case = self._case
-        alone = self._kept(
-            "alone", [plain], 1, self._prompts, NUM_TOKENS, f"{case.model} {case.quantize} {case.temperature}"
-        )
-        same = [a == b for each in repeats for a, b in zip(each[name]["outputs"], alone[plain]["outputs"], strict=True)]
-        return f", {sum(same)} of {len(same)} the same as alone"
+    def _standing(self, name: str, runs: list[dict[str, Any]]) -> Standing:
+        """Alone is one prompt at a time with no draft. For sametoken, log-probabilities count too."""
+        plain = " ".join(word for word in name.split() if word not in DRAFTING) + " alone" * (name == "sametoken")
+        alone = self._kept([plain], self._case._replace(concurrency=1), self._prompts, NUM_TOKENS)[plain]["outputs"]
+        same = [a == b for run in runs for a, b in zip(run["outputs"], alone, strict=True)]
+        return Standing(name, [run["rate"] for run in runs], sum(same), len(same))
 
     def _best_peers(self) -> list[str]:
-        """First the better file type, then each way of drafting on it."""
+        """First the file type, then each option that helps, then each way of drafting."""
         case = self._case
-        prompts = self._prompts[: 2 if case.is_long else max(case.concurrency, 2)]
+        is_slow = case.model == LARGE or case.is_long
+        concurrency, plain = 2 if is_slow else case.concurrency, case._replace(temperature=0.0)
+        best = (
+            "llama Q8_0"
+            if case.quantize
+            else self._trial(["llama F16", "llama BF16"], concurrency, TRIAL_TOKENS, plain)[0]
+        )
+        ranked = self._trial([best, *(f"{best} {option}" for option in OPTIONS)], concurrency, TRIAL_TOKENS, plain)
+        best = " ".join([best, *(name.split()[-1] for name in ranked[: ranked.index(best)])])
+        modes = ["short-ngram", "draft"] if is_slow else ["short-ngram", "ngram", "ngram-mod"]
+        if case.model == LARGE and case.concurrency < NUM_PROMPTS:
+            modes += ["short-draft", "sure-draft", "sampled-draft" if case.temperature else "draft+ngram"]
+        concurrency = 2 if case.is_long else case.concurrency
+        ranked = self._trial(
+            [best, *(f"{best} {mode}" for mode in modes)], concurrency, TRIAL_TOKENS if is_slow else NUM_TOKENS
+        )
+        return ranked[: self._arguments.finalists]
 
-        def trial(names: list[str]) -> dict[str, float]:
-            runs = self._kept("trial", names, min(case.concurrency, len(prompts)), prompts, TRIAL_TOKENS)
-            return {name: run["rate"] for name, run in runs.items()}
-
-        types = trial(["llama F16", "llama BF16"]) if not case.quantize else {"llama Q8_0": 0.0}
-        plain = max(types, key=types.__getitem__)
-        modes = [
-            "ngram-simple",
-            *(["draft-simple", "draft-simple,ngram-simple"] if case.model == LARGE else ["ngram-mod"]),
-        ]
-        rates = trial([plain, *(f"{plain} {mode}" for mode in modes)])
-        return sorted(rates, key=rates.__getitem__, reverse=True)[: self._arguments.finalists]
+    def _trial(self, names: list[str], concurrency: int, num_tokens: int, case: Case | None = None) -> list[str]:
+        """The fastest first."""
+        case = (case or self._case)._replace(concurrency=concurrency)
+        runs = self._kept(names, case, self._prompts[: max(concurrency, 2)], num_tokens)
+        print("    trial:", ", ".join(f"{name} {run['rate']:.1f}" for name, run in runs.items()), flush=True)
+        return sorted(names, key=lambda name: -runs[name]["rate"])
 
     def _kept(
-        self, kind: str, names: list[str], concurrency: int, prompts: list[list[int]], num_tokens: int, scope: str = ""
+        self, names: list[str], case: Case, prompts: list[list[int]], num_tokens: int, repeat: int = 0
     ) -> dict[str, Any]:
-        key, path = [scope or self._name, self._source, kind, names], self._arguments.results
-        for line in path.read_text().splitlines() if path.exists() else ():
-            if (record := json.loads(line))["key"] == key:
-                return record["runs"]
-        runs = self._take_turns(names, concurrency, prompts, num_tokens)
-        with path.open("a") as file:
-            file.write(json.dumps({"key": key, "runs": runs}) + "\n")
-        return runs
+        ours = source_digest() if names[0].startswith("sametoken") else None
+        theirs = (self._arguments.llama_bin / "llama-server").stat().st_mtime
+        key = (names, case._replace(bar=0), prompts, num_tokens, repeat, ours, theirs)
+        return kept(self._arguments.results, key, lambda: self._take_turns(names, case, prompts, num_tokens))
 
-    def _take_turns(
-        self, names: list[str], concurrency: int, prompts: list[list[int]], num_tokens: int
-    ) -> dict[str, Any]:
+    def _take_turns(self, names: list[str], case: Case, prompts: list[list[int]], num_tokens: int) -> dict[str, Any]:
         seconds, outputs = dict.fromkeys(names, 0.0), {name: [] for name in names}
         with contextlib.ExitStack() as stack:
-            engines = {
-                name: stack.enter_context(contextlib.closing(self._starter(name, concurrency)())) for name in names
-            }
+            engines = {name: stack.enter_context(contextlib.closing(self._start(name, case))) for name in names}
             for engine in engines.values():
                 engine.generate([[5]], 2, 0.0)
-            for first in range(0, len(prompts), concurrency):
+            for first in range(0, len(prompts), case.concurrency):
                 for name, engine in engines.items():
                     start = time.perf_counter()
                     outputs[name] += engine.generate(
-                        prompts[first : first + concurrency], num_tokens, self._case.temperature
+                        prompts[first : first + case.concurrency], num_tokens, case.temperature
                     )
                     seconds[name] += time.perf_counter() - start
         for name in names:
@@ -171,19 +188,17 @@ class Race:
                 raise RuntimeError(f"{name} did not generate {num_tokens} tokens for each prompt")
         return {name: {"rate": len(prompts) * num_tokens / seconds[name], "outputs": outputs[name]} for name in names}
 
-    def _starter(self, name: str, concurrency: int) -> Callable[[], Any]:
-        if name == "sametoken":
-            return lambda: Ours(self._llm)
-        if name == "sametoken alone":
-            return lambda: Ours(self._llm, drafts=(), prefix_cache=False)
-        if name == "transformers":
-            return lambda: Transformers(self._case.model)
-        _, file_type, *mode = name.split()
-        flags = ["--spec-type", *mode] if mode else []
+    def _start(self, name: str, case: Case) -> Any:
+        engine, *words = name.split()
+        if engine == "sametoken":
+            return Ours(self._llm, drafts=(), prefix_cache=False) if words else Ours(self._llm)
+        if engine == "transformers":
+            return Transformers(case.model, *words)
+        folder, flags = self._arguments.gguf, " ".join((OPTIONS | DRAFTING)[word] for word in words[1:]).split()
         if "draft" in name:
-            flags += ["--model-draft", str(gguf_path(self._arguments.gguf, SMALL, "Q8_0"))]
-        gguf, context = gguf_path(self._arguments.gguf, self._case.model, file_type), max(map(len, self._prompts)) + 256
-        return lambda: LlamaServer(self._arguments.llama_bin, gguf, concurrency, context, flags)
+            flags += ["--model-draft", str(gguf_path(folder, SMALL, "Q8_0"))]
+        gguf, context = gguf_path(folder, case.model, words[0]), max(map(len, self._prompts)) + 256
+        return LlamaServer(self._arguments.llama_bin, gguf, case.concurrency, context, flags)
 
 
 def main() -> None:
@@ -197,10 +212,21 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--finalists", type=int, default=2, help="how many of llama-server's settings get full runs")
     parser.add_argument("--transformers", action="store_true", help="race transformers too")
-    parser.add_argument("--also-alone", action="store_true", help="compare the peers with their own runs alone too")
+    parser.add_argument("--summary", type=Path, help="a JSON file to put these cases' results in, for plot.py")
     arguments = parser.parse_args()
     for name in arguments.cases:
-        print(Race(arguments, name).run(), flush=True)
+        print(name, flush=True)
+        standings = Race(arguments, name).run()
+        for each in standings:
+            spread = f"{min(each.rates):.1f} to {max(each.rates):.1f}"
+            print(
+                f"    {each.name}: {each.rate:.1f} tokens/s ({spread}), {each.num_same} of {each.num_outputs} as alone"
+            )
+        ratio, bar = standings[0].rate / standings[1].rate, CASES[name].bar
+        print(f"    {ratio:.2f}x  {verdict(f'{bar}x', ratio >= bar)}", flush=True)
+        if path := arguments.summary:
+            summary = json.loads(path.read_text()) if path.exists() else {}
+            path.write_text(json.dumps(summary | {name: [each._asdict() for each in standings]}))
 
 
 if __name__ == "__main__":

@@ -1,86 +1,130 @@
-"""sametoken against itself: the controller beside every fixed draft length, and lookup on editing prompts.
+"""sametoken against itself: the controller beside its best fixed choice, and lookup on editing prompts.
 
-    python benchmarks/speculation.py controller --prompts chat.jsonl
-    python benchmarks/speculation.py editing
+    python benchmarks/speculation.py controller --prompts chat.jsonl --results controller.json
+    python benchmarks/speculation.py editing --results editing.json
 
-The settings take turns, one batch of prompts each, and every repeat starts with new engines.
+Every repeat starts with new engines. They take turns of a fifth of a second, the one furthest behind first, so that
+all meet the same drift in the machine's speed. The same command resumes.
 """
 
 import argparse
 import contextlib
 import statistics
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from common import LARGE, MEDIUM, SMALL, kept, source_digest, verdict
 
-from sametoken import LLM, Completion, SamplingParams
+from sametoken import LLM, SamplingParams
+from sametoken.assembly.loading import load
+from sametoken.assembly.options import Options
+from sametoken.assembly.setup import new_backend
 from sametoken.measuring.workloads import load_conversations
 
-SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 NUM_TOKENS = 128
-FIXED_LENGTHS = (1, 2, 3, 4)
+TURN_SECONDS = 0.2
+FIXED = (("lookup", 1), ("lookup", 3), ("model", 2), ("both", 1), ("both", 2), ("both", 3), ("both", 4))
 
 
-def take_turns(
-    llm: LLM, settings: dict[str, Any], conversations: list[Any], concurrency: int, params: SamplingParams
-) -> dict[str, tuple[float, list[Completion]]]:
-    """Each setting's seconds and completions, which must all be the same."""
-    seconds, results = dict.fromkeys(settings, 0.0), {name: [] for name in settings}
+class Run:
+    """An engine that is stepped by hand through one batch after another."""
+
+    def __init__(self, llm: LLM, conversations: list[Any], concurrency: int, params: SamplingParams) -> None:
+        self._llm, self._concurrency = llm, concurrency
+        self.requests = llm._requests("conversation", conversations, params, llm._encode_chat)
+        self._unsent = list(self.requests)
+        self.seconds = self.decode_seconds = 0.0
+
+    def progress(self) -> float:
+        if all(request.finish_reason for request in self.requests):
+            return np.inf
+        return sum(len(request.picks) for request in self.requests)
+
+    def take_turn(self, engine: Any) -> None:
+        end = self.seconds + TURN_SECONDS
+        while self.seconds < end and (engine.has_work or self._unsent):
+            start, is_decoding = time.perf_counter(), engine.has_work
+            if not engine.has_work:
+                engine.submit(self._unsent[: self._concurrency])
+                del self._unsent[: self._concurrency]
+            engine.step()
+            self.seconds += (seconds := time.perf_counter() - start)
+            self.decode_seconds += seconds * is_decoding
+
+    def advance(self) -> None:
+        time.sleep(0.005)  # until the last engine's threads have stopped spinning
+        self._llm._engine.call(self.take_turn)
+
+
+def take_turns(llm: LLM, settings: dict[str, Any], *work: Any) -> dict[str, tuple[float, float]]:
+    """Each setting's seconds, in all and without each batch's first step. Their outputs must be the same."""
     with contextlib.ExitStack() as stack:
-        engines = {name: stack.enter_context(llm._variant(**options)) for name, options in settings.items()}
-        for first in range(0, len(conversations), concurrency):
-            for name, engine in engines.items():
-                start = time.perf_counter()
-                results[name] += engine.chat(conversations[first : first + concurrency], params)
-                seconds[name] += time.perf_counter() - start
-    if any(each != results["no draft"] for each in results.values()):
+        runs = {name: Run(stack.enter_context(llm._variant(**options)), *work) for name, options in settings.items()}
+        while (last := min(runs.values(), key=Run.progress)).progress() < np.inf:
+            last.advance()
+    outputs = [[request.completion() for request in run.requests] for run in runs.values()]
+    if any(each != outputs[0] for each in outputs):
         raise RuntimeError("the outputs differ")
-    return {name: (seconds[name], results[name]) for name in settings}
+    return {name: (run.seconds, run.decode_seconds) for name, run in runs.items()}
+
+
+def useless_draft() -> Any:
+    """Every logit is zero."""
+    (draft,) = load(SMALL, None, None, Options(quantize="int4"))[0].networks
+    new_backend(Options()).load_vector(np.zeros(draft.architecture.width), draft.decoder.final_norm.weight)
+    return draft
 
 
 def controller(arguments: argparse.Namespace) -> None:
-    params = SamplingParams(max_tokens=NUM_TOKENS, min_tokens=NUM_TOKENS)
-    settings = {"controller": {}, "no draft": {"drafts": ()}}
-    with LLM(MEDIUM, draft=SMALL) as llm:
-        draft = llm._setup.networks[1]
-        if arguments.useless:  # no lookup, and a draft whose every logit is zero
-            zeros = np.zeros(draft.architecture.width, np.float32)
-            llm._engine.call(lambda engine: engine.runner.backend.load_vector(zeros, draft.decoder.final_norm.weight))
-            settings["controller"] = {"drafts": [draft]}
-        else:
-            settings |= {f"fixed {n}": {"draft_tokens": n, "drafts": ["lookup", draft]} for n in FIXED_LENGTHS}
-        for concurrency in arguments.concurrency:
-            conversations = (load_conversations(arguments.prompts) * 4)[: max(8, concurrency)]
-            repeats = [take_turns(llm, settings, conversations, concurrency, params) for _ in range(arguments.repeats)]
-            rates = {n: len(conversations) * NUM_TOKENS / statistics.median(r[n][0] for r in repeats) for n in settings}
-            ratio = rates["controller"] / max(rate for name, rate in rates.items() if name != "controller")
-            listed = ", ".join(f"{name} {rate:.1f}" for name, rate in rates.items())
-            print(
-                f"x{concurrency}: {ratio:.2f}x ({listed})  [bar: 0.95x, {'met' if ratio >= 0.95 else 'MISSED'}]",
-                flush=True,
-            )
+    llm = LLM(MEDIUM, draft=SMALL)
+    drafts = {"lookup": ["lookup"], "model": llm._setup.networks[1:], "both": ["lookup", *llm._setup.networks[1:]]}
+    fixed = {"no draft": {"drafts": ()}} | {f"{k} {n}": {"drafts": drafts[k], "draft_tokens": n} for k, n in FIXED}
+    settings = fixed | {"controller": {}, "useless": {"drafts": [useless_draft()]}}
+    prompts = load_conversations(arguments.prompts) * 4
+
+    def rates(names: list[str], concurrency: int, count: int, num_tokens: int, num_repeats: int) -> dict[str, float]:
+        work = (prompts[:count], concurrency, SamplingParams(max_tokens=num_tokens, min_tokens=num_tokens))
+        chosen, key = {name: settings[name] for name in names}, (source_digest(), names, work)
+        repeats = [
+            kept(arguments.results, (key, n), lambda: take_turns(llm, chosen, *work)) for n in range(num_repeats)
+        ]
+        result = {name: count * num_tokens / statistics.median(each[name][0] for each in repeats) for name in names}
+        print("   ", ", ".join(f"{name} {rate:.1f}" for name, rate in result.items()), flush=True)
+        return result
+
+    for concurrency in arguments.concurrency:
+        print(f"{concurrency} at a time: a short trial of the fixed choices, then the medians")
+        count = max(4, concurrency)
+        trial = rates(list(fixed), concurrency, count, min(64, 768 // count), 1)
+        pairs = {"controller": max(trial, key=trial.__getitem__)}
+        pairs |= {"useless": "no draft"} if concurrency in arguments.useless_at else {}
+        names = list(dict.fromkeys([*pairs, *pairs.values()]))
+        final = rates(names, concurrency, max(8, concurrency), NUM_TOKENS, arguments.repeats)
+        for name, rival in pairs.items():
+            ratio = final[name] / final[rival]
+            print(f"    {name} against {rival}: {ratio:.2f}x  {verdict('0.95x', ratio >= 0.95)}", flush=True)
 
 
 def editing(arguments: argparse.Namespace) -> None:
-    settings, ratios = {"lookup": {}, "no draft": {"drafts": ()}}, []
-    with LLM(LARGE, draft="lookup") as llm:
-        for _ in range(arguments.repeats):
-            runs = take_turns(llm, settings, load_conversations("editing"), 1, SamplingParams(max_tokens=NUM_TOKENS))
-            fast, slow = (
-                sum(c.stats.total_seconds - c.stats.first_token_seconds for c in runs[n][1]) for n in settings
-            )
-            ratios.append(slow / fast)
-    ratio = statistics.median(ratios)
-    print(f"lookup on editing, decoding only: {ratio:.2f}x  [bar: 2.5x, {'met' if ratio >= 2.5 else 'MISSED'}]")
+    llm, settings = LLM(LARGE, draft="lookup"), {"lookup": {}, "no draft": {"drafts": ()}}
+    work = (load_conversations("editing"), 1, SamplingParams(max_tokens=NUM_TOKENS))
+    repeats = [
+        kept(arguments.results, (source_digest(), work, number), lambda: take_turns(llm, settings, *work))
+        for number in range(arguments.repeats)
+    ]
+    ratio = statistics.median(each["no draft"][1] / each["lookup"][1] for each in repeats)
+    print(f"lookup on editing, decoding only: {ratio:.2f}x  {verdict('2.5x', ratio >= 2.5)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=("controller", "editing"))
+    parser.add_argument("--results", type=Path, required=True)
     parser.add_argument("--prompts", default="chat", help="a built-in set or a file")
     parser.add_argument("--concurrency", type=int, nargs="+", default=(1, 2, 4, 8, 32))
-    parser.add_argument("--useless", action="store_true", help="give the controller a draft that is never right")
+    parser.add_argument("--useless-at", type=int, nargs="*", default=(1, 8), help="where to add a useless draft")
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     (controller if arguments.part == "controller" else editing)(arguments)

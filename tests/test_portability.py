@@ -8,12 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from sametoken.backends.cpu.simd.target import CPU_FEATURES
+from sametoken.backends.cpu.simd.target import CPU_FEATURES, IS_X86
 from sametoken.backends.interface import NUMERICS_VERSION
 from tests.support.checkpoints import edit_tensors
 
 # When a change alters a bit, raise NUMERICS_VERSION and add its digest. Never edit one that is here.
-DIGESTS = {1: "56b712e03e9b5c90 a30fee310be6bebf 35542ccb5cf00812"}
+DIGESTS = {
+    1: "56b712e03e9b5c90 a30fee310be6bebf 35542ccb5cf00812",
+    2: "56b712e03e9b5c90 b755f51c4b32bde1 c376add7659c7da2",
+}
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +52,20 @@ def test_a_cpu_without_vector_extensions_gives_the_same_bits(folders):
 def test_avx2_gives_the_same_bits(folders):
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     assert digest(folders, **avx2) == DIGESTS[NUMERICS_VERSION]
+
+
+@pytest.mark.skipif("+avx512f" in CPU_FEATURES, reason="this CPU uses those tiles anyway")
+def test_the_tiles_of_avx512_give_the_same_bits(folders, tmp_path):
+    assert digest(folders, "--wide-tiles", SAMETOKEN_CACHE_DIR=str(tmp_path)) == DIGESTS[NUMERICS_VERSION]
+
+
+@pytest.mark.skipif(not IS_X86, reason="it compiles for x86")
+@pytest.mark.parametrize("features", ["+avx2,+fma,+avxvnni", "+avx2,+fma,+avx512f,+avx512bw,+avx512vl,+avx512vnni"])
+def test_the_integer_kernel_compiles_for_vnni(features, tmp_path):
+    code = "from sametoken.backends.cpu.kernels.integer_matmul import BY_BITS; assert BY_BITS[8].address()"
+    environment = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features, "SAMETOKEN_CACHE_DIR": str(tmp_path)}
+    result = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 def test_flush_to_zero_changes_no_bit(folders):

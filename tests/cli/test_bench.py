@@ -28,7 +28,7 @@ def test_each_batch_size_gets_a_row_whose_figures_agree(run, folder):
 
 def test_the_table_shows_acceptance(run, folder):
     result = run(
-        "bench", folder, *QUICK, "--batch-size", 2, "--draft", folder, "--draft-tokens", 1, "--quantize", "int8"
+        "bench", folder, *QUICK, "--batch-size", 2, "--draft", folder, "--draft-tokens", 1, "--quantize", "int4"
     )
     heading, row = result.out.splitlines()
     assert row[: heading.index("accepted") + len("accepted")].endswith("100%")

@@ -43,7 +43,7 @@ class Machine:
         for _ in range(num_steps):
             context = sum(map(len, self.sequences))
             load = Load(count, count, context, context)
-            proposals = self.speculator.propose(dict.fromkeys(self.sequences, room), 512 - count, load)
+            proposals = self.speculator.propose(dict.fromkeys(self.sequences, room), 512 - count, load, has_queue=True)
             drafts = [proposals.get(sequence, []) for sequence in self.sequences]
             guesses.append(list(map(len, drafts)))
             rows = count + sum(guesses[-1])
@@ -139,5 +139,51 @@ def test_it_notices_when_rows_become_cheaper():
 def test_a_long_prompt_is_not_read_for_a_short_answer():
     for room, is_read in ((3, False), (1000, True)):
         drafter = Guesser(0.8)
-        Machine(5, 1, drafter, prompt_tokens=1000).measure(3, room)
+        Machine(5, 1, drafter, prompt_tokens=1000).measure(10, room)
         assert bool(drafter.num_guesses) == is_read
+
+
+class Copier(Guesser):
+    """Lookup: it costs nothing, and has one guess."""
+
+    is_free = True
+
+    def extend(self, drafts):
+        super().extend(drafts)
+        for draft in drafts:
+            draft.limit = 1
+
+    def extend_seconds(self, num_drafts):
+        return 0.0
+
+    def catch_up_seconds(self, sequence):
+        return 0.0
+
+
+def test_a_spare_row_goes_to_a_free_guess_when_the_model_is_too_dear():
+    machine = Machine(5, 4, Guesser(0.7, size=0.5), Copier(0.5))
+    machine.measure(30)
+    assert sum(machine.measure(100)[1]) > 0.8
+
+
+def test_prompts_are_not_read_on_a_guess_that_rows_are_cheap():
+    drafter = Guesser(0.7, size=0.1)
+    Machine(3, 4, drafter, prompt_tokens=60).measure(60, room=100)
+    assert drafter.seen == {}
+
+
+def test_probes_of_long_prompts_stay_within_their_share_of_the_time():
+    machine = Machine(5, 1, Guesser(0.0, size=0.5), prompt_tokens=4000)
+    start = machine.now
+    for _ in range(100):
+        machine.sequences = [TokenSequence([RIGHT] * 4000, None, None)]
+        machine.measure(20, room=20)
+    assert machine.now - start < 2000 + 1.2 * 400  # the plain steps, and one reading of a prompt
+
+
+def test_with_nobody_waiting_rows_go_to_the_sequence_that_would_end_last():
+    machine = Machine(5, 2, Guesser(0.8))
+    machine.measure(50)
+    early, late = machine.sequences
+    proposals = machine.speculator.propose({early: 20, late: 100}, 99, Load(2, 2, 0, 0), has_queue=False)
+    assert len(proposals.get(early, [])) < len(proposals[late])

@@ -75,7 +75,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(checkpoint, temperature)
         [random_prompt(n, n) for n in (3, 20, 50)],
         exactly(30, temperature=temperature, presence_penalty=1),
     )
-    options = {"quantize": "int8", "draft_tokens": 4, "max_num_batched_tokens": 16}  # a draft model is always int8
+    options = {"quantize": "int4", "draft_tokens": 4, "max_num_batched_tokens": 16}  # a draft model is always int4
     with LLM(checkpoint("llama"), draft=checkpoint("llama"), **options) as llm:
         for completion in llm.generate(prompts, params):
             assert completion.stats.accepted == completion.stats.drafted > 15
@@ -85,7 +85,7 @@ def test_a_draft_model_recovers_from_its_rejections(checkpoint):
     """It must propose what it would have with no history: a stale cache would lower acceptance and fail no output."""
     with LLM(checkpoint("llama"), draft=checkpoint("llama", noise=0.08), draft_tokens=3) as llm:
         (completion,) = llm.generate(PROMPT, exactly(60))
-    with LLM(checkpoint("llama", noise=0.08), draft=None, quantize="int8") as draft:
+    with LLM(checkpoint("llama", noise=0.08), draft=None, quantize="int4") as draft:
         done, accepted = 1, 0
         while done < 59:
             (guess,) = draft.generate(PROMPT + completion.token_ids[:done], exactly(min(3, 59 - done)))
@@ -170,7 +170,7 @@ def test_lookup_is_surer_of_longer_and_undisputed_matches_and_continues_loops():
     long, short, disputed = guess(1, 2, 3, 9, 1, 2, 3), guess(3, 9, 1, 2, 3), guess(3, 8, 3, 9, 1, 2, 3)
     assert long.tokens[0] == short.tokens[0] == disputed.tokens[0] == 9
     assert long.confidences[0] > short.confidences[0] > disputed.confidences[0]
-    assert guess(1, 2, 1, 2).tokens == [1, 2, 1, 2, 1]
+    assert guess(*[1, 2] * 4).tokens == [1, 2, 1, 2, 1]
 
 
 def test_the_models_own_4_bit_copy_drafts_and_follows_new_weights(checkpoint):

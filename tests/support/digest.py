@@ -1,8 +1,10 @@
 """For each numeric setting, prints a digest of many outputs of the given checkpoints. It runs as a process."""
 
 import hashlib
+import importlib.util
 import itertools
 import sys
+from pathlib import Path
 
 if "--flush-to-zero" in sys.argv:
     import numpy as np
@@ -10,6 +12,13 @@ if "--flush-to-zero" in sys.argv:
 
     assert torch.set_flush_denormal(True)  # threads started later inherit the mode
     assert np.float32(1e-30) * np.float32(1e-10) == 0
+
+if "--wide-tiles" in sys.argv:  # AVX-512's, set before any kernel is defined. They need a code cache of their own.
+    name, package = "sametoken.backends.cpu.simd.target", Path(importlib.util.find_spec("sametoken").origin).parent
+    spec = importlib.util.spec_from_file_location(name, package / "backends/cpu/simd/target.py")
+    target = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(target)
+    target.TILE_ROWS, target.TILE_VECTORS = 12, 2
 
 from sametoken import LLM, SamplingParams
 

@@ -16,8 +16,7 @@ from .setup import Draft, Setup, new_backend
 
 Source: TypeAlias = str | os.PathLike[str]
 
-_DRAFT_BITS = 8
-_OWN_COPY_BITS = 4
+_DRAFT_BITS = 4
 
 
 def load(model: Source, draft: Any, revision: str | None, options: Options) -> tuple[Setup, Language]:
@@ -32,7 +31,7 @@ def load(model: Source, draft: Any, revision: str | None, options: Options) -> t
     if "self" in sources:
         if options.quantize == "int4":
             raise ArgumentError("draft='self' is a 4-bit copy, which is no faster than a target with quantize='int4'")
-        own_copy = Network(f"the 4-bit copy of {checkpoint.name}", architecture, tensors, _OWN_COPY_BITS)
+        own_copy = Network(f"the 4-bit copy of {checkpoint.name}", architecture, tensors, _DRAFT_BITS)
         drafts.insert(sources.index("self"), own_copy)
     if any(isinstance(each, Network) for each in drafts) and options.draft_tokens is None:
         drafts.append("lookup")  # it is free, and the controller uses it only where it is the better guess

@@ -74,8 +74,7 @@ class Setup:
 
         target, lookup = runner(self.target), LookupDrafter(keeps_outputs=options.prefix_cache)
         drafters: list[Drafter] = [
-            lookup if draft == "lookup" else ModelDrafter(runner(draft), vocab_size)
-            for draft in dict.fromkeys(self.drafts)
+            lookup if draft == "lookup" else ModelDrafter(runner(draft), target) for draft in dict.fromkeys(self.drafts)
         ]
         if options.draft_tokens is None:
             return Engine(target, Controller(drafters, vocab_size, target.costs))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from .choice import Choice, Pick
 
-NUMERICS_VERSION = 1
+NUMERICS_VERSION = 2
 """Raised by every change that alters a bit of any output."""
 
 PAGE_SIZE = 16

@@ -106,7 +106,8 @@ class Engine:
         }
         if not room or not self.speculator.drafters:
             return
-        proposals = self.speculator.propose(room, spare_rows, Load.of([work.span() for work in batch]))
+        load = Load.of([work.span() for work in batch])
+        proposals = self.speculator.propose(room, spare_rows, load, has_queue=bool(self.scheduler.waiting))
         for work in batch:
             request, draft = work.request, proposals.get(work.request.sequence, [])
             if not self.runner.pool.reserve(request.table, request.table.num_computed + work.count + len(draft)):

@@ -1,5 +1,6 @@
 """Learns how long a model's forward pass takes on this machine."""
 
+import bisect
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,14 +12,21 @@ from ..models.architecture import Architecture
 
 # The cost is linear between these row counts. The last piece has no end.
 _KNOTS = np.array([1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 1 << 30], float)
+_KNOT_LIST: list[float] = _KNOTS.tolist()
 _WIDTHS = np.diff(_KNOTS)
 _FEATURES_AT_KNOTS = np.pad(np.tri(len(_KNOTS), len(_WIDTHS), -1) * _WIDTHS, ((0, 0), (1, 1)))
 _GUESSED_KNEE = 8
-_OPTIMISM = 1.0  # in standard deviations
+_STEPPINESS = 0.5  # tiles make steps in the curve: the variance of one, in rows squared
+_OPTIMISM = 0.5  # in standard deviations
 _TRUSTED_TIMINGS = 4  # the first ones, before there is anything to call them outliers from
+_TIMINGS_TO_BELIEVE = 2
 _NOISE = 0.08  # of one timing, relative
 _DRIFT = 0.03  # of the whole machine's speed, from one pass to the next
 _RESHAPING = 0.005  # of the curve, likewise
+
+
+def _nearest_knot(num_rows: float) -> int:
+    return int(np.abs(_KNOTS - num_rows).argmin())
 
 
 class Load(NamedTuple):
@@ -58,13 +66,22 @@ class Costs:
         distances = np.subtract.outer(np.log(_KNOTS[:-1]), np.log(_KNOTS[:-1]))
         self._shape_spread = np.diag([0.25, *np.zeros(len(slopes)), (context_cost / 2) ** 2])
         self._shape_spread[1:-1, 1:-1] = np.exp(-np.abs(distances) / 1.5) / _GUESSED_KNEE**2
+        self._shape_spread[1:-1, 1:-1] += np.diag(_STEPPINESS / _WIDTHS**2) / _GUESSED_KNEE**2
         self._spread = self._shape_spread + np.outer(self._state, self._state)
         self._unit_seconds = 0.0
-        self._num_timings = 0
+        self._tabulate()
+        self._timings_near = np.zeros(len(_KNOTS), int)
 
     def seconds(self, load: Load) -> float:
         """0 until a pass has been timed."""
-        return float(self._features(load) @ self._state) * self._unit_seconds
+        rows = max(self._effective_rows(load), 1)
+        piece = min(bisect.bisect(_KNOT_LIST, rows), len(_WIDTHS)) - 1
+        curve = self._at_knots[piece] + (rows - _KNOT_LIST[piece]) * self._plain_state[1 + piece]
+        return (curve + load.context * self._plain_state[-1]) * self._unit_seconds
+
+    def has_timed(self, num_rows: float) -> bool:
+        """Whether passes of about this size have been seen often enough to be believed."""
+        return bool(self._timings_near[_nearest_knot(num_rows)] >= _TIMINGS_TO_BELIEVE)
 
     def extra_seconds(self, load: Load, max_rows: int, context: float) -> NDArray[np.float64]:
         """The cost of adding 0, 1, ..., `max_rows` rows that need logits and see `context` tokens each.
@@ -88,16 +105,22 @@ class Costs:
         if not self._unit_seconds:
             self._unit_seconds = seconds / expected
             self._spread[0, 0] += expected**2  # with a late knee, one row costs nearly as much as this pass did
-        self._num_timings += 1
+        self._timings_near[_nearest_knot(load.rows)] += 1
         self._spread += _DRIFT**2 * np.outer(state, state) + (_RESHAPING * state[0]) ** 2 * self._shape_spread
         gain, measured = self._spread @ features, seconds / self._unit_seconds
         variance = float(features @ gain) + (_NOISE * min(expected, measured)) ** 2
         surprise = measured - expected
-        if self._num_timings > _TRUSTED_TIMINGS:  # a pass can be held up by anything
+        if self._timings_near.sum() > _TRUSTED_TIMINGS:  # a pass can be held up by anything
             surprise = min(surprise, 2.5 * variance**0.5)
         self._spread -= np.outer(gain, gain) / variance
         self._state = np.maximum(state + gain * (surprise / variance), 0)
         self._state[0] = max(self._state[0], state[0] / 4)
+        self._tabulate()
+
+    def _tabulate(self) -> None:
+        """`seconds` is called many times a step, and lists are quicker than arrays."""
+        self._plain_state: list[float] = self._state.tolist()
+        self._at_knots: list[float] = (self._state[0] + _FEATURES_AT_KNOTS @ self._state).tolist()
 
     def _effective_rows(self, load: Load) -> float:
         return load.rows + (load.logit_rows - load.rows) * self._head_share + load.pairs * self._rows_per_pair

@@ -55,6 +55,13 @@ class PagePool:
                 self._unpublish(table.pages[-1])
                 break
 
+    def num_cached(self, sequence: TokenSequence) -> int:
+        """How many of a sequence's tokens lie in full pages that `reuse` would find."""
+        count = 0
+        while count + PAGE_SIZE <= len(sequence) and sequence.key(count + PAGE_SIZE) in self._page_by_key:
+            count += PAGE_SIZE
+        return count
+
     def reserve(self, table: PageTable, num_tokens: int) -> bool:
         """Give the table room for `num_tokens` in all, or change nothing and return False."""
         num_missing = pages_for(num_tokens) - len(table.pages)

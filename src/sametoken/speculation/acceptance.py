@@ -6,7 +6,7 @@ from ..runtime.sequence import TokenSequence
 from .drafter import Draft
 
 _NUM_BINS = 10
-_PRIOR_RATE = 0.7
+_PRIOR_RATE = 0.65
 _PRIOR_WEIGHT = 4  # in guesses, as are the next three
 _SHARED_MEMORY = 300
 _OWN_MEMORY = 30

@@ -8,6 +8,7 @@ from .drafter import Draft
 _KEY_LENGTHS = (4, 2, 1)
 _MAX_PLACES = 6  # the latest ones of each key
 _MAX_MATCH = 24
+_LEAST_CHANCE = 0.1  # of a draft being right so far, for it to be continued
 _STORE_TOKENS = 16384  # in each of the store's two generations
 
 _Place = tuple[list[int], int]  # a text, and the index that follows a key in it
@@ -40,8 +41,10 @@ class LookupDrafter:
         for draft in drafts:
             tokens = draft.sequence.token_ids
             matches = [(_match_length(tokens, *place), *place) for place in self._places(draft.sequence)]
-            while draft.is_open and matches:
+            chance = 1.0
+            while draft.is_open and matches and chance > _LEAST_CHANCE:
                 matches = _add_guess(draft, matches)
+                chance *= draft.confidences[-1]
             draft.limit = len(draft.tokens)
 
     def extend_seconds(self, num_drafts: int) -> float:

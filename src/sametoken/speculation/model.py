@@ -1,6 +1,7 @@
 """Drafts with a smaller model, batched over all sequences and with a cache of its own."""
 
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -30,11 +31,13 @@ class _State:
 class ModelDrafter:
     is_free = False
 
-    def __init__(self, runner: Runner, target_vocab_size: int) -> None:
+    def __init__(self, runner: Runner, target: Runner) -> None:
         self.runner = runner
-        self._vocab_size = min(runner.architecture.vocab_size, target_vocab_size)
+        self._target = target
+        self._vocab_size = min(runner.architecture.vocab_size, target.architecture.vocab_size)
         self._states: dict[TokenSequence, _State] = {}
         self._mean_length = 0.0  # of the sequences in the last pass
+        self._choice_seconds = 0.0  # lately, for one token
 
     def extend(self, drafts: Sequence[Draft]) -> None:
         waiting = [draft for draft in drafts if draft.tokens or self._start(draft)]
@@ -43,15 +46,15 @@ class ModelDrafter:
 
     def extend_seconds(self, num_drafts: int) -> float:
         context = num_drafts * self._mean_length
-        return self.runner.costs.seconds(Load(num_drafts, num_drafts, context, context))
+        return self._seconds(Load(num_drafts, num_drafts, context, context)) + num_drafts * self._choice_seconds
 
     def catch_up_seconds(self, sequence: TokenSequence) -> float:
         state = self._states.get(sequence)
-        num_rows = max(0, len(sequence) - 1 - (state.table.num_computed + len(state.guesses) if state else 0))
+        num_seen = state.table.num_computed + len(state.guesses) if state else self.runner.pool.num_cached(sequence)
+        num_rows = len(sequence) - 1 - num_seen
         if num_rows < 2:
             return 0.0
-        costs = self.runner.costs
-        return costs.seconds(Load(1 + num_rows, 1, 0, num_rows * len(sequence) / 2)) - costs.seconds(Load(1, 1, 0, 0))
+        return self._seconds(Load(1 + num_rows, 1, 0, num_rows * len(sequence) / 2)) - self._seconds(Load(1, 1, 0, 0))
 
     def release(self, sequence: TokenSequence) -> None:
         if state := self._states.pop(sequence, None):
@@ -60,6 +63,11 @@ class ModelDrafter:
 
     def clear(self) -> None:
         self.runner.pool.forget_prefixes()
+
+    def _seconds(self, load: Load) -> float:
+        """Until a pass has been timed, the target's time in proportion to the weights' bytes."""
+        share = self.runner.network.num_bytes / self._target.network.num_bytes
+        return self.runner.costs.seconds(load) or share * self._target.costs.seconds(load)
 
     def _start(self, draft: Draft) -> bool:
         """False if the draft model has no room for the sequence."""
@@ -92,7 +100,11 @@ class ModelDrafter:
             draft.sequence.sampler.choice(row, draft.sequence.token_ids + draft.tokens, for_draft=True)
             for row, draft in enumerate(guessing)
         ]
-        for draft, pick in zip(guessing, self.runner.backend.choose(logits, choices), strict=True):
+        start = time.perf_counter()
+        picks = self.runner.backend.choose(logits, choices)
+        if picks:
+            self._choice_seconds += 0.1 * ((time.perf_counter() - start) / len(picks) - self._choice_seconds)
+        for draft, pick in zip(guessing, picks, strict=True):
             if pick.error or pick.token_id >= self._vocab_size:
                 draft.limit = len(draft.tokens)
             else:

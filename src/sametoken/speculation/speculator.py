@@ -18,7 +18,9 @@ class Speculator:
         self._guards = [Guarded(drafter, vocab_size) for drafter in drafters]
         self._length = length if drafters else 0
 
-    def propose(self, room: Mapping[TokenSequence, int], max_rows: int, load: Load) -> dict[TokenSequence, list[int]]:
+    def propose(
+        self, room: Mapping[TokenSequence, int], max_rows: int, load: Load, *, has_queue: bool
+    ) -> dict[TokenSequence, list[int]]:
         """Guesses for sequences that have `room` for so many more tokens, in a step that has `load` without them."""
         limits = {}
         for sequence, num_tokens in room.items():

@@ -28,7 +28,7 @@ BUNDLE = 24
 _MIX_PAGES = 4  # whose values stay in the nearest cache while the tiles take their turns
 
 Pages: TypeAlias = Any
-"""In annotations: one head's keys or values in page 0, a page table, its last used entry, the page stride, the width."""
+"""In annotations: one head's keys or values in page 0, a page table, its last entry, the page stride and the width."""
 
 
 def scratch_floats(head_width: int, sequence_length: int) -> int:

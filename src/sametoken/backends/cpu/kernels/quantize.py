@@ -18,7 +18,7 @@ a first term that cancels the weights' offset. A scale belongs to one row, so no
 import math
 
 from ..simd.compiler import Kernel
-from ..simd.integers import DOT_BIAS, HAS_SHORT_SUMS, load_words, store_bytes, store_words
+from ..simd.integers import DOT_BIAS, HAS_SHORT_SUMS, store_bytes, store_words
 from ..simd.pointers import Floats, Ints, Weights
 from ..simd.primitive import inline
 from ..simd.tiles import load_weight_pair
