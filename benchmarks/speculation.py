@@ -31,8 +31,9 @@ FIXED = (("lookup", 1), ("lookup", 3), ("model", 2), ("both", 1), ("both", 2), (
 class Run:
     """An engine that is stepped by hand through one batch after another."""
 
-    def __init__(self, llm: LLM, conversations: list[Any], concurrency: int, params: SamplingParams) -> None:
-        self._llm, self._concurrency = llm, concurrency
+    def __init__(self, llm: LLM, options: Any, conversations: list[Any], concurrency: int, params: Any) -> None:
+        self._engine, self._concurrency = llm._setup.varied(**options).build_engine(), concurrency
+        self.close = self._engine.runner.backend.close
         self.requests = llm._requests("conversation", conversations, params, llm._encode_chat)
         self._unsent = list(self.requests)
         self.seconds = self.decode_seconds = 0.0
@@ -42,8 +43,9 @@ class Run:
             return np.inf
         return sum(len(request.picks) for request in self.requests)
 
-    def take_turn(self, engine: Any) -> None:
-        end = self.seconds + TURN_SECONDS
+    def take_turn(self) -> None:
+        time.sleep(0.005)  # until the last engine's threads have stopped spinning
+        engine, end = self._engine, self.seconds + TURN_SECONDS
         while self.seconds < end and (engine.has_work or self._unsent):
             start, is_decoding = time.perf_counter(), engine.has_work
             if not engine.has_work:
@@ -53,17 +55,13 @@ class Run:
             self.seconds += (seconds := time.perf_counter() - start)
             self.decode_seconds += seconds * is_decoding
 
-    def advance(self) -> None:
-        time.sleep(0.005)  # until the last engine's threads have stopped spinning
-        self._llm._engine.call(self.take_turn)
-
 
 def take_turns(llm: LLM, settings: dict[str, Any], *work: Any) -> dict[str, tuple[float, float]]:
     """Each setting's seconds, in all and without each batch's first step. Their outputs must be the same."""
     with contextlib.ExitStack() as stack:
-        runs = {name: Run(stack.enter_context(llm._variant(**options)), *work) for name, options in settings.items()}
+        runs = {name: stack.enter_context(contextlib.closing(Run(llm, each, *work))) for name, each in settings.items()}
         while (last := min(runs.values(), key=Run.progress)).progress() < np.inf:
-            last.advance()
+            last.take_turn()
     outputs = [[request.completion() for request in run.requests] for run in runs.values()]
     if any(each != outputs[0] for each in outputs):
         raise RuntimeError("the outputs differ")
