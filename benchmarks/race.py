@@ -145,15 +145,15 @@ class Race:
             else self._trial(["llama F16", "llama BF16"], concurrency, TRIAL_TOKENS, plain)[0]
         )
         ranked = self._trial([best, *(f"{best} {option}" for option in OPTIONS)], concurrency, TRIAL_TOKENS, plain)
-        best = " ".join([best, *(name.split()[-1] for name in ranked[: ranked.index(best)])])
+        options = [name.split()[-1] for name in ranked[: ranked.index(best)]]
         modes = ["short-ngram", "draft"] if is_slow else ["short-ngram", "ngram", "ngram-mod"]
         if case.model == LARGE and case.concurrency < NUM_PROMPTS:
             modes += ["short-draft", "sure-draft", "sampled-draft" if case.temperature else "draft+ngram"]
         concurrency = 2 if case.is_long else case.concurrency
-        ranked = self._trial(
-            [best, *(f"{best} {mode}" for mode in modes)], concurrency, TRIAL_TOKENS if is_slow else NUM_TOKENS
-        )
-        return ranked[: self._arguments.finalists]
+        # The options are left out here: without mmap, so many servers would each hold a copy of the weights.
+        names = [best, *(f"{best} {mode}" for mode in modes)]
+        ranked = self._trial(names, concurrency, TRIAL_TOKENS if is_slow else NUM_TOKENS)
+        return [" ".join([name, *options]) for name in ranked[: self._arguments.finalists]]
 
     def _trial(self, names: list[str], concurrency: int, num_tokens: int, case: Case | None = None) -> list[str]:
         """The fastest first."""

@@ -24,6 +24,10 @@ _TYPICAL_TOKENS_LEFT = 96  # an output is expected to go on for this long, or as
 _PROBE_SHARE = 0.01  # of the time, spent on trying what looks like a loss
 _STEPS_BETWEEN_PROBES = (16, 384)  # the fewest, and the most unless the last one is still being paid for
 _SPEEDUP_MEMORY = 0.9
+_UNEVENNESS = 0.3  # the share of a large batch's gains that is lost in waiting for its unluckiest sequence
+_LEAST_GAIN_SECONDS = 6e-4  # in a step, and again for each sequence: about three times what deciding takes
+_LEAN_STEPS = 8  # decisions in a row that gain less, after which only one step in so many gets a decision:
+_REST_PERIOD = 6
 _HORIZON = 256  # tokens: with more room than this, the limit says little about where an output will end
 _LAG = 0.05  # the share of its remaining tokens by which a sequence may fall behind by chance
 
@@ -74,7 +78,8 @@ class Controller(Speculator):
         self._acceptances = {guard: Acceptance() for guard in self._guards}
         self._tokens = self._steps = 1.0  # lately, for each sequence: tokens expected, and time in undrafted steps
         self._probe_budget = 0.0  # seconds; a forced probe may overdraw it
-        self._steps_since_probe = self._num_probes = 0
+        self._steps_since_probe = self._num_probes = self._num_rested = 0
+        self._last_count = self._num_lean = 0  # the batch size, and for how many decisions in a row it has not paid
 
     def propose(
         self, room: Mapping[TokenSequence, int], max_rows: int, load: Load, *, has_queue: bool
@@ -83,6 +88,10 @@ class Controller(Speculator):
             return {}
         count, context = len(room), sum(map(len, room))
         plain = self._costs.seconds(Load(count, count, context, context))
+        self._probe_budget += _PROBE_SHARE * plain
+        self._steps_since_probe += 1
+        if self._rests(count):
+            return {}
         rows = self._costs.extra_seconds(load, min(max_rows, count * _MAX_LENGTH), context / count)
         prices = _Prices(plain / count * min(self._steps / self._tokens, 1), rows)
 
@@ -91,7 +100,7 @@ class Controller(Speculator):
         is_behind = any(option.catch_up and option.draft.is_open for option in chosen)
         if is_behind and (trial := self._trial(options, max_rows, load)) is not None:
             return trial
-        is_probe, drafting = self._probe(options, chosen, prices, plain)
+        is_probe, drafting = self._probe(options, chosen, prices)
         for guard in self._guards:
             drafting += self._extend(guard, chosen, prices)
         chosen = [option if option.chances else _readiest(each) for option, each in zip(chosen, options, strict=True)]
@@ -105,6 +114,8 @@ class Controller(Speculator):
             option.acceptance.expect(option.draft)
         self._tokens = _SPEEDUP_MEMORY * self._tokens + 1 + sum(chance for chance, _ in ranked[:num_rows]) / count
         self._steps = _SPEEDUP_MEMORY * self._steps + 1 + (drafting + rows[num_rows]) / plain
+        is_lean = plain * (self._tokens / self._steps - 1) < _LEAST_GAIN_SECONDS * (1 + count)
+        self._num_lean = (self._num_lean + 1) * is_lean
         return {option.draft.sequence: option.draft.tokens[:n] for option, n in zip(chosen, lengths, strict=True) if n}
 
     def release(self, sequence: TokenSequence) -> None:
@@ -112,13 +123,21 @@ class Controller(Speculator):
         for acceptance in self._acceptances.values():
             acceptance.release(sequence)
 
+    def _rests(self, count: int) -> bool:
+        """Deciding takes time too. While drafts gain little at this batch size, most steps go without."""
+        if count != self._last_count:
+            self._last_count, self._num_lean = count, 0
+        self._num_rested = (self._num_rested + 1) % _REST_PERIOD if self._num_lean >= _LEAN_STEPS else 0
+        return self._num_rested > 0
+
     def _worths(self, room: Mapping[TokenSequence, int], plain: float) -> list[float]:
         """With nobody waiting, a batch takes as long as its last sequence. Hurrying another only saves its row."""
         count, context = len(room), sum(map(len, room)) * (1 - 1 / len(room))
         saved = count * (1 - self._costs.seconds(Load(count - 1, count - 1, context, context)) / plain)
         left = np.minimum(list(room.values()), _HORIZON)
         odds = np.exp((left - left.max()) / (2 + _LAG * left.max()))  # of being the last
-        return list((saved + (1 - saved) * count * odds / odds.sum()).tolist())
+        worths = saved + (1 - saved) * count * odds / odds.sum()
+        return list((worths * (1 - _UNEVENNESS * (1 - 2 / count))).tolist())
 
     def _options(self, room: Mapping[TokenSequence, int], worths: list[float]) -> list[list[_Option]]:
         """For each sequence, one for each drafter. Free drafters have made their guesses already."""
@@ -194,12 +213,8 @@ class Controller(Speculator):
             option.chances = option.acceptance.chances(option.draft)
         return [option for option in options if option.draft.is_open]
 
-    def _probe(
-        self, options: list[list[_Option]], chosen: list[_Option], prices: _Prices, plain: float
-    ) -> tuple[bool, float]:
+    def _probe(self, options: list[list[_Option]], chosen: list[_Option], prices: _Prices) -> tuple[bool, float]:
         """Now and then, use a drafter whatever the estimates say, so that one that was given up can come back."""
-        self._probe_budget += _PROBE_SHARE * plain
-        self._steps_since_probe += 1
         if self._steps_since_probe < _STEPS_BETWEEN_PROBES[0]:
             return False, 0.0
         column = self._num_probes % len(self._guards)
