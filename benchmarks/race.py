@@ -120,7 +120,7 @@ class Race:
     def run(self) -> list[Standing]:
         """Ours first, then the fastest of llama-server's."""
         case, arguments = self._case, self._arguments
-        names = ["sametoken", *self._best_peers()]
+        names = ["sametoken", *(arguments.peer or self._best_peers())]
         if arguments.transformers:
             names += self._trial(["transformers bfloat16", "transformers float32"], case.concurrency, TRIAL_TOKENS)[:1]
         repeats = [self._kept(names, case, self._prompts, NUM_TOKENS, number) for number in range(arguments.repeats)]
@@ -211,6 +211,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--finalists", type=int, default=2, help="how many of llama-server's settings get full runs")
+    parser.add_argument("--peer", action="append", help="a setting to race in place of those, like 'llama F16 draft'")
     parser.add_argument("--transformers", action="store_true", help="race transformers too")
     parser.add_argument("--summary", type=Path, help="a JSON file to put these cases' results in, for plot.py")
     arguments = parser.parse_args()
