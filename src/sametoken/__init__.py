@@ -7,6 +7,20 @@ from .conversation import Conversation
 from .errors import SametokenError
 from .llm import LLM
 from .request import Prompt, SamplingParams
-from .results import Completion, Delta, Score, Stats
+from .results import Completion, Delta, Score, Segment, Stats, Transcript
+from .transcriber import Transcriber
 
-__all__ = ["LLM", "Completion", "Conversation", "Delta", "Prompt", "SametokenError", "SamplingParams", "Score", "Stats"]
+__all__ = [
+    "LLM",
+    "Completion",
+    "Conversation",
+    "Delta",
+    "Prompt",
+    "SametokenError",
+    "SamplingParams",
+    "Score",
+    "Segment",
+    "Stats",
+    "Transcriber",
+    "Transcript",
+]

@@ -1,26 +1,20 @@
 """The public entry point."""
 
 import functools
-import hashlib
-import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 from . import checks
 from .assembly import prompts as shapes
-from .assembly.intake import Intake
-from .assembly.language import Language
-from .assembly.loading import Source, load
+from .assembly.host import Host
+from .assembly.loading import Location, load
 from .assembly.options import MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS, Options
-from .assembly.setup import Setup
-from .backends.interface import NUMERICS_VERSION
 from .checkpoints.tensors import in_memory
 from .conversation import Conversation
 from .engine import waiting
 from .engine.engine import Engine
 from .engine.request import Request
-from .engine.thread import EngineThread
-from .errors import ArgumentError, SametokenError
+from .errors import ArgumentError
 from .progress import progress_bar
 from .request import Prompt, SamplingParams
 from .results import Completion, Delta, Score
@@ -30,7 +24,7 @@ _Prompt: TypeAlias = str | Sequence[int] | Prompt
 _Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
 
-class LLM:
+class LLM(Host):
     """A language model whose answer to a request depends on that request alone, bit for bit.
 
     Any number of threads may call one `LLM` at once, and their requests share its batches. Every method checks all
@@ -59,16 +53,11 @@ class LLM:
         SametokenError: For an invalid option, a model that cannot be loaded, or too little memory.
     """
 
-    _open_setup: Setup | None
-    _language: Language
-    _fingerprint: str | None
-    _engine: EngineThread
-
     def __init__(
         self,
-        model: Source,
+        model: Location,
         *,
-        draft: Source | Sequence[Source] | None = "auto",
+        draft: Location | Sequence[Location] | None = "auto",
         draft_tokens: int | None = None,
         max_num_seqs: int = MAX_NUM_SEQS,
         max_num_batched_tokens: int = MAX_NUM_BATCHED_TOKENS,
@@ -81,19 +70,7 @@ class LLM:
         device: str = "cpu",
         revision: str | None = None,
     ) -> None:
-        options = Options(
-            draft_tokens=draft_tokens,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            max_model_len=max_model_len,
-            cache_tokens=cache_tokens,
-            prefix_cache=prefix_cache,
-            threads=threads,
-            quantize=quantize,
-            kv_dtype=kv_dtype,
-            device=device,
-        )
-        self._start(*load(model, draft, revision, options))
+        self._start(*load(model, draft, revision, Options.among(locals())))
 
     def generate(self, prompts: _Prompt | Sequence[_Prompt], params: _Params = None) -> list[Completion]:
         """Continue each prompt: a string, a list of token ids or a `Prompt`.
@@ -189,28 +166,6 @@ class LLM:
         skip_special_tokens = checks.flag("skip_special_tokens", skip_special_tokens)
         return self._language.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
 
-    @property
-    def fingerprint(self) -> str:
-        """A digest of all that outputs depend on besides the request: equal fingerprints promise equal outputs.
-
-        The first use reads every weight.
-        """
-        setup = self._setup
-
-        def compute(engine: Engine) -> str:  # on the engine's thread, where the weights cannot change meanwhile
-            if self._fingerprint is None:
-                backend = engine.runner.backend
-                settings = (NUMERICS_VERSION, backend.name, setup.options.quantize, setup.options.kv_dtype)
-                parts = (
-                    repr((settings, setup.context_length)).encode(),
-                    self._language.digest(),
-                    setup.target.digest(backend),
-                )
-                self._fingerprint = hashlib.sha256(b"".join(parts)).hexdigest()[:32]
-            return self._fingerprint
-
-        return self._fingerprint or self._engine.call(compute)
-
     def load_weights(self, named_tensors: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
         """Replace some or all of the model's weights in place, for instance with `model.state_dict()` after training.
 
@@ -232,38 +187,6 @@ class LLM:
             self._fingerprint = None
 
         self._engine.call(replace, when_idle=True)
-
-    def close(self) -> None:
-        """Stop the threads and free the memory. Requests still under way end with an error."""
-        self._engine.close()
-        self._open_setup = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _start(self, setup: Setup, language: Language) -> None:
-        self._language = language
-        engine = setup.build_engine()
-        self._open_setup = setup
-        self._intake = Intake(setup, engine.runner.capacity)
-        self._fingerprint = None
-        self._engine = EngineThread(engine)
-        weakref.finalize(self, self._engine.stop)
-
-    def _variant(self, **changes: Any) -> "LLM":
-        """Another `LLM` on the same weights, with empty caches and other options or drafts."""
-        variant = object.__new__(LLM)
-        variant._start(self._setup.varied(**changes), self._language)
-        return variant
-
-    @property
-    def _setup(self) -> Setup:
-        if self._open_setup is None:
-            raise SametokenError("the LLM is closed")
-        return self._open_setup
 
     def _unpad(self, prompt: Any) -> shapes.Unpadded:
         return shapes.encode(prompt, self._language.tokenizer)

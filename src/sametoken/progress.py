@@ -10,10 +10,10 @@ _one_bar = threading.Lock()  # a terminal has room for one
 
 
 @contextlib.contextmanager
-def progress_bar(total: int, description: str) -> Iterator[Callable[[], None]]:
-    """Yields a function to call for each finished item."""
+def progress_bar(total: int, description: str) -> Iterator[Callable[[float], None]]:
+    """Yields a function to call with each amount that is finished."""
     if total < 2 or not (sys.stderr and sys.stderr.isatty()) or not _one_bar.acquire(blocking=False):
-        yield lambda: None
+        yield lambda amount: None
         return
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(_one_bar.release)
@@ -25,7 +25,7 @@ def progress_bar(total: int, description: str) -> Iterator[Callable[[], None]]:
         timer = threading.Timer(_DELAY_SECONDS, bar.start)
         timer.start()
         try:
-            yield lambda: bar.advance(task)
+            yield lambda amount: bar.advance(task, amount)
         finally:
             timer.cancel()
             timer.join()

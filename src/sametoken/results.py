@@ -91,3 +91,47 @@ class Score:
     is_greedy: bool
     error: str | None
     stats: Stats = field(compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Segment:
+    """A stretch of a transcript. The last three fields describe the whole window that it came from.
+
+    Attributes:
+        start: In seconds from the start of the recording, as `end` is.
+        token_ids: Its share of the transcript's.
+        temperature: Above 0 if the window needed a fallback.
+        avg_logprob: The mean over the window's output, the end token included.
+        no_speech_logprob: The model's log-probability that the window holds no speech.
+    """
+
+    start: float
+    end: float
+    text: str
+    token_ids: list[int]
+    temperature: float
+    avg_logprob: float
+    no_speech_logprob: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transcript:
+    """What was said in one recording.
+
+    Attributes:
+        language: The code of the spoken language. None if it was to be detected and there is no speech.
+        duration: Of the recording, in seconds.
+        token_ids: The segments' tokens, without prompts or end tokens. Timestamps count from their window's start.
+        logprobs: The model's own, one for each token.
+        error: What went wrong, if the transcript ends before the recording does.
+        stats: Summed over the windows. The first token's time is that of the first segment.
+    """
+
+    text: str
+    language: str | None
+    duration: float
+    segments: list[Segment]
+    token_ids: list[int]
+    logprobs: list[float]
+    error: str | None
+    stats: Stats = field(compare=False)

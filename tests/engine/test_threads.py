@@ -77,7 +77,7 @@ def test_closing_ends_requests_under_way_and_refuses_new_ones(llm):
     next(stream)
     llm.close()
     llm.close()
-    assert list(stream)[-1].completion.error == "the LLM is closed"
+    assert list(stream)[-1].completion.error == "the model is closed"
     with pytest.raises(SametokenError, match="closed"):
         llm.generate(PROMPT)
 

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from .. import checks
-from ..backends.interface import PAGE_SIZE, Capacity
+from ..backends.interface import PAGE_SIZE, Capacity, pages_for
 from ..engine.request import Order, Request
 from ..errors import ArgumentError
 from ..request import SamplingParams
+from ..runtime.source import Source
 from ..text.output import OutputText
 from .language import Language
 from .prompts import Unpadded
@@ -22,7 +23,7 @@ class Intake:
         self._vocab_size = setup.target.architecture.vocab_size
         self._num_positions = setup.num_positions
         self._context_length = setup.context_length
-        self._cache_tokens = capacity.num_pages * PAGE_SIZE
+        self._cache_tokens = max(capacity.num_pages - pages_for(capacity.source_length), 0) * PAGE_SIZE
 
     def generation(self, prompt: Unpadded, params: SamplingParams, language: Language) -> list[Request]:
         """One request for each of the `n` completions."""
@@ -50,7 +51,9 @@ class Intake:
             stop_ids=frozenset((*params.stop_token_ids, *more_stop_ids)),
         )
 
-    def scoring(self, prompt: Unpadded, continuation: list[int] | None, params: SamplingParams) -> Request:
+    def scoring(
+        self, prompt: Unpadded, continuation: list[int] | None, params: SamplingParams, source: Source | None = None
+    ) -> Request:
         num_scored = len(prompt.token_ids) - 1 if continuation is None else len(continuation)
         if continuation:
             later = prompt.positions and [prompt.positions[-1] + 1 + i for i in range(len(continuation))]
@@ -63,6 +66,7 @@ class Intake:
             params=params,
             max_new_tokens=0,
             num_scored=num_scored,
+            source=source,
         )
         return Request(order)
 

@@ -12,6 +12,7 @@ class Language:
     def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
         self.tokenizer = Tokenizer(checkpoint)
         self.templates = ChatTemplates(checkpoint, self.tokenizer.named_tokens)
+        self.generation_config = checkpoint.config.overridden(**checkpoint.read_json("generation_config.json").values)
         self.end_ids = frozenset(token for token in self._listed_end_ids(checkpoint) if 0 <= token < vocab_size)
 
     def encode_chat(self, messages: Any, **options: Any) -> list[int]:

@@ -1,6 +1,8 @@
 """The options that shape an engine."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
 
 from .. import checks
 
@@ -24,6 +26,10 @@ class Options:
     quantize: str | None = None
     kv_dtype: str = "float32"
     device: str = "cpu"
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Options":
+        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
 
     def __post_init__(self) -> None:
         checked = {

@@ -6,12 +6,12 @@ from typing import Any, Literal, TypeAlias
 
 from .. import machine
 from ..backends.cpu.backend import CpuBackend
-from ..backends.interface import PAGE_SIZE, Backend, Capacity
+from ..backends.interface import PAGE_SIZE, Backend, Capacity, pages_for
 from ..engine.engine import Engine
 from ..errors import ResourceError
 from ..models.architecture import MAX_POSITIONS
 from ..models.network import Network
-from ..runtime.pages import PagePool, pages_for
+from ..runtime.pages import PagePool
 from ..runtime.runner import Runner
 from ..speculation.controller import Controller
 from ..speculation.drafter import Drafter
@@ -58,23 +58,28 @@ class Setup:
     def build_engine(self, useful_pages: int | None = None) -> Engine:
         """Unless the options fix its size, the cache gets `useful_pages`, or as many of them as memory allows."""
         backend, options = new_backend(self.options), self.options
-        useful_pages = useful_pages or max(options.max_num_seqs, _MIN_CACHED_CONTEXTS) * pages_for(self.context_length)
-        num_pages = self._num_pages(backend, useful_pages)
+        source_length, context_pages = self.target.architecture.source_length, pages_for(self.context_length)
+        num_contexts = max(options.max_num_seqs, _MIN_CACHED_CONTEXTS)
+        num_pages = self._num_pages(backend, useful_pages or num_contexts * (context_pages + pages_for(source_length)))
         num_sequences = min(options.max_num_seqs, options.max_num_batched_tokens)
         length = min(self.context_length, num_pages * PAGE_SIZE)
-        capacity = Capacity(
-            min(options.max_num_batched_tokens, num_sequences * length), num_sequences, num_pages, length
-        )
+        num_rows = min(options.max_num_batched_tokens, num_sequences * length)
+        capacity = Capacity(num_rows, num_sequences, num_pages, length, source_length)
         vocab_size = self.target.architecture.vocab_size
 
-        def runner(network: Network) -> Runner:
-            max_idle = None if options.cache_tokens else int(num_pages * _IDLE_SHARE_OF_CACHE)
-            pool = PagePool(num_pages, prefix_cache=options.prefix_cache, max_idle=max_idle)
-            return Runner(network, backend, capacity, pool)
+        # A prefix of one window of sound is of no use to another.
+        max_idle = context_pages if source_length else int(num_pages * _IDLE_SHARE_OF_CACHE)
+
+        def runner(network: Network, target: Runner | None = None) -> Runner:
+            pool = PagePool(
+                num_pages, prefix_cache=options.prefix_cache, max_idle=None if options.cache_tokens else max_idle
+            )
+            return Runner(network, backend, capacity, pool, target)
 
         target, lookup = runner(self.target), LookupDrafter(keeps_outputs=options.prefix_cache)
         drafters: list[Drafter] = [
-            lookup if draft == "lookup" else ModelDrafter(runner(draft), target) for draft in dict.fromkeys(self.drafts)
+            lookup if draft == "lookup" else ModelDrafter(runner(draft, target), target)
+            for draft in dict.fromkeys(self.drafts)
         ]
         if options.draft_tokens is None:
             return Engine(target, Controller(drafters, vocab_size, target.costs))

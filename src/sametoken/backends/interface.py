@@ -14,13 +14,20 @@ NUMERICS_VERSION = 2
 PAGE_SIZE = 16
 """The number of tokens whose keys and values one page of the cache holds."""
 
+
+def pages_for(num_tokens: int) -> int:
+    return -(-num_tokens // PAGE_SIZE)
+
+
 # Handles that only the backend that made them can read.
 Tensor: TypeAlias = Any  # [rows, width], float32
 Matrix: TypeAlias = Any  # [outputs, inputs]
 Vector: TypeAlias = Any
 Logits: TypeAlias = Any  # [rows that asked for them, vocabulary]
+Cache: TypeAlias = Any  # pages of keys and values
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "square", "log10"]
+"""`log10` takes anything below 1e-10 as 1e-10."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,7 @@ class Capacity:
     num_sequences: int
     num_pages: int
     sequence_length: int
+    source_length: int = 0  # the encoder's rows that each sequence attends to
 
 
 class Limits(NamedTuple):
@@ -83,14 +91,11 @@ class Span(NamedTuple):
     start: int  # the index of the first of them in the sequence; everything before it is in `pages`
     pages: Sequence[int]
     num_logits: int  # how many of the last tokens need logits
+    source_pages: Sequence[int] = ()  # the keys and values of the encoder's rows
 
 
-class Ops(Protocol):
-    """The operations of one forward pass. A tensor has one row for each token of the batch."""
-
-    def embed_tokens(self, table: Matrix) -> Tensor: ...
-
-    def embed_positions(self, table: Matrix) -> Tensor: ...
+class RowOps(Protocol):
+    """The operations that treat each row by itself."""
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor: ...
 
@@ -105,6 +110,14 @@ class Ops(Protocol):
 
     def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]: ...
 
+
+class Ops(RowOps, Protocol):
+    """The operations of a decoder's pass. A tensor has one row for each token of the batch."""
+
+    def embed_tokens(self, table: Matrix) -> Tensor: ...
+
+    def embed_positions(self, table: Matrix) -> Tensor: ...
+
     def rotate(self, x: Tensor, head_width: int, rotary: Rotary) -> Tensor: ...
 
     def attend(
@@ -112,8 +125,30 @@ class Ops(Protocol):
     ) -> Tensor:
         """Write the keys and values to the layer's cache, then attend to the last `window` tokens of it, or to all."""
 
+    def attend_source(self, queries: Tensor, layer: int, scale: float) -> Tensor:
+        """Attend to all that the layer has in the sequence's source pages."""
+
     def keep_logit_rows(self, x: Tensor) -> Tensor:
         """Drop the rows that need no logits."""
+
+
+class BlockOps(RowOps, Protocol):
+    """The operations of a pass over one input of a fixed shape, such as a window of sound."""
+
+    def table(self, matrix: Matrix) -> Tensor: ...
+
+    def neighbours(self, x: Tensor, stride: int) -> Tensor:
+        """Every `stride`th row, between the rows before and after it: a convolution's inputs. Zeros lie outside."""
+
+    def attend_all(self, queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, scale: float) -> Tensor: ...
+
+    def store(self, keys: Tensor, values: Tensor, layer: int) -> None:
+        """Write them to the layer's cache, in the pages that the pass was given."""
+
+
+class BlockPass(Protocol):
+    def __call__(self, values: NDArray[Any], pages: Sequence[int] = ()) -> NDArray[Any]:
+        """A copy of the result, in float32."""
 
 
 class Backend(Protocol):
@@ -138,10 +173,16 @@ class Backend(Protocol):
 
     def page_bytes(self, num_layers: int, heads: Heads) -> int: ...
 
+    def new_cache(self, num_layers: int, heads: Heads, num_pages: int) -> Cache: ...
+
     def prepare(
-        self, forward: Callable[[Ops], Tensor], num_layers: int, heads: Heads, capacity: Capacity
+        self, forward: Callable[[Ops], Tensor], cache: Cache, capacity: Capacity
     ) -> Callable[[Sequence[Span]], Logits]:
-        """Give a forward pass a cache of its own. The logits that it returns are valid until its next call."""
+        """The logits that the pass returns are valid until its next call."""
+
+    def prepare_block(
+        self, forward: Callable[[BlockOps, Tensor], Tensor], shape: tuple[int, int], cache: Cache | None = None
+    ) -> BlockPass: ...
 
     def read_logits(self, logits: Logits, row: int) -> NDArray[Any]:
         """A float32 copy of one row."""

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from ..errors import SametokenError
-from . import bench, chat, generate, verify
+from . import bench, chat, generate, transcribe, verify
 
 app = typer.Typer(
     help="Batched speculative decoding that never changes a token.",
@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # the boxed layout cuts long flag names short
 )
-for command in (generate.generate, chat.chat, verify.verify, bench.bench):
+for command in (generate.generate, chat.chat, transcribe.transcribe, verify.verify, bench.bench):
     app.command(no_args_is_help=True)(command)
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..assembly.options import MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS
+from ..assembly.options import MAX_NUM_BATCHED_TOKENS
 from ..llm import LLM
 from ..request import SamplingParams
 
@@ -29,7 +29,7 @@ class EngineFlags:
         list[str] | None, _flag("A smaller model, 'lookup', 'self', 'none' or 'auto' (the default). May be repeated.")
     ] = None
     draft_tokens: Annotated[int | None, _flag("Always guess up to this many tokens. By default it adapts.")] = None
-    max_num_seqs: Annotated[int, _flag("The most sequences in a batch.")] = MAX_NUM_SEQS
+    max_num_seqs: Annotated[int | None, _flag("The most sequences in a batch: 64, or 16 for speech.")] = None
     max_num_batched_tokens: Annotated[int, _flag("The most tokens in a step.")] = MAX_NUM_BATCHED_TOKENS
     max_model_len: Annotated[int | None, _flag("A limit on prompt and output together.")] = None
     cache_tokens: Annotated[int | None, _flag("The KV cache's capacity. By default, set by free memory.")] = None
@@ -39,9 +39,12 @@ class EngineFlags:
     kv_dtype: Annotated[str, _flag("The KV cache's type: 'float32' or 'float16'.")] = "float32"
     revision: Annotated[str | None, _flag("A branch, tag or commit on the hub.")] = None
 
-    def load(self, model: str) -> LLM:
+    def options(self) -> dict[str, Any]:
         drafts = [draft for draft in self.draft or ["auto"] if draft.lower() != "none"]
-        return LLM(model, **{**dataclasses.asdict(self), "draft": drafts})
+        return _given(self) | {"draft": drafts}
+
+    def load(self, model: str) -> LLM:
+        return LLM(model, **self.options())
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,11 @@ class SamplingFlags:
     top_logprobs: Annotated[int, _flag("Report this many of the likeliest tokens at each step.")] = 0
 
     def params(self, **defaults: Any) -> SamplingParams:
-        given = {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
-        return SamplingParams(**{**defaults, **given})
+        return SamplingParams(**defaults | _given(self))
+
+
+def _given(flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in dataclasses.asdict(flags).items() if value is not None}
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

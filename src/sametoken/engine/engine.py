@@ -75,6 +75,8 @@ class Engine:
 
     def step(self) -> None:
         batch = [_Work(request, count) for request, count in self.scheduler.schedule().items()]
+        for work in batch:
+            self.runner.read_source(work.request.table)
         self._draft(batch)
         spans = [work.span() for work in batch]
         logits = self.runner.run(spans)

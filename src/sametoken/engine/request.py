@@ -10,6 +10,7 @@ from ..request import SamplingParams
 from ..results import Completion, FinishReason, Score, Stats
 from ..runtime.pages import PageTable
 from ..runtime.sequence import TokenSequence
+from ..runtime.source import Source
 from ..sampling.rules import Rules
 from ..sampling.sampler import Sampler
 from ..text.output import OutputText
@@ -27,6 +28,7 @@ class Order:
     choice_number: int = 0
     stop_ids: frozenset[int] = frozenset()
     num_scored: int = 0  # how many of the prompt's last tokens get a log-probability
+    source: Source | None = None
 
 
 class Request:
@@ -36,8 +38,9 @@ class Request:
         self.order = order
         self.rules = rules
         self.text = text
-        sampler = Sampler(order.params, order.token_ids, order.seed, order.choice_number, order.stop_ids)
-        self.sequence = TokenSequence(order.token_ids, order.positions, sampler)
+        source_key = order.source.key if order.source else b""
+        sampler = Sampler(order.params, order.token_ids, order.seed, order.choice_number, order.stop_ids, source_key)
+        self.sequence = TokenSequence(order.token_ids, order.positions, sampler, order.source)
         self.table = PageTable(self.sequence)
         self.picks: list[Pick] = []
         self.scores: list[Pick] = []

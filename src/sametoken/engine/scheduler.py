@@ -35,6 +35,8 @@ class Scheduler:
             counts[request] = min(budget, request.num_to_compute - request.table.num_computed)
             budget -= counts[request]
             self._pool.publish(request.table, request.table.num_computed + counts[request])
+            if request.table.source and not request.table.source.is_written:
+                may_admit = False  # an encoder takes long, and a step cannot be cancelled
         return counts
 
     def remove(self, requests: Collection[Request]) -> None:

@@ -21,7 +21,7 @@ from .request import Request
 T = TypeVar("T")
 
 _log = logging.getLogger("sametoken")
-_CLOSED = "the LLM is closed"
+CLOSED = "the model is closed"
 _started: "weakref.WeakSet[EngineThread]" = weakref.WeakSet()
 
 
@@ -80,12 +80,12 @@ class EngineThread:
             self._restart_after_fork()
         with self._lock:
             if self._is_closed:
-                raise SametokenError(_CLOSED)
+                raise SametokenError(CLOSED)
             self._inbox.put(message)
 
     def _restart_after_fork(self) -> None:
         if self._engine.has_work:
-            raise SametokenError("this process was forked while the LLM was generating. Make a new LLM in it")
+            raise SametokenError("this process was forked while the model was generating. Load it anew here")
         self._start()
 
     def _start(self) -> None:
@@ -105,7 +105,7 @@ class EngineThread:
                 del message  # it holds its requests
             else:
                 break
-        engine.abort([*engine.scheduler.running, *engine.scheduler.waiting], _CLOSED)
+        engine.abort([*engine.scheduler.running, *engine.scheduler.waiting], CLOSED)
         engine.runner.backend.close()
         del self._engine  # frees the weights and the cache, even if a stream still holds this object
 

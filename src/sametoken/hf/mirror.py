@@ -52,16 +52,18 @@ def _synchronize(mirror: Mirror, model: Any, name: str) -> None:
     is_tied = tensors[head].checksum == tensors[f"{names.base}{names.tokens}.weight"].checksum
     if is_tied:
         del tensors[head]
+    of_encoder = [live.checksum for key, live in tensors.items() if key.startswith(f"{names.base}encoder.")]
     changed = {key: live.stored for key, live in tensors.items() if mirror.checksums.get(key) != live.checksum}
     if mirror.network is None or tensors.keys() != mirror.checksums.keys():
         mirror.idle_engines.clear()
         stored = {key: live.stored for key, live in tensors.items()}
-        mirror.network = Network(name, replace(mirror.architecture, tied=is_tied), stored)
+        mirror.network = Network(name, replace(mirror.architecture, tied=is_tied), stored, borrows=not of_encoder)
         load_networks([mirror.network], Options())
     elif changed:
         mirror.network.update(changed, new_backend(Options()))
     else:
         return
+    mirror.network.encoder_checksum = b"".join(of_encoder)
     mirror.checksums = {key: live.checksum for key, live in tensors.items()}
     mirror.version += 1
 

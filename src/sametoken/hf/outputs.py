@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from ..engine.request import Request
 from .processors import RowRules
@@ -42,21 +42,19 @@ def assemble(
     pad_id: int,
     requests: Sequence[Request],
     rules: Sequence[RowRules],
+    features: Any,
 ) -> Any:
     num_steps = max(len(request.picks) for request in requests)
     columns = torch.tensor([_column(requests, step, pad_id) for step in range(num_steps)], device=input_ids.device)
     sequences = torch.cat([input_ids, columns.T], dim=1)
     if not config.return_dict_in_generate:
         return sequences
-    hidden_states = attentions = None
-    if config.output_hidden_states or config.output_attentions:
-        hidden_states, attentions = replay(model, config, input_ids, mask, requests)
-    return GenerateDecoderOnlyOutput(
+    is_replayed = config.output_hidden_states or config.output_attentions
+    return (GenerateDecoderOnlyOutput if features is None else GenerateEncoderDecoderOutput)(
         sequences=sequences,
         scores=_by_step([row.scores for row in rules], num_steps) if config.output_scores else None,
         logits=_by_step([row.logits for row in rules], num_steps) if config.output_logits else None,
-        attentions=attentions,
-        hidden_states=hidden_states,
+        **replay(model, config, input_ids, mask, requests, features) if is_replayed else {},
     )
 
 

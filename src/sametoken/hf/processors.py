@@ -15,6 +15,7 @@ from ..errors import ArgumentError
 
 _CONSTRAINT = transformers.PrefixConstrainedLogitsProcessor
 _MIN_LENGTHS = (transformers.MinLengthLogitsProcessor, transformers.MinNewTokensLengthLogitsProcessor)
+_WHISPERS = (transformers.SuppressTokensAtBeginLogitsProcessor, transformers.WhisperTimeStampLogitsProcessor)
 # The last steps of a list, as far as the engine's own sampler does them. That lets a draft follow the same noise.
 _NATIVE_STEPS = {
     transformers.TemperatureLogitsWarper: "temperature",
@@ -54,7 +55,8 @@ class Processors:
         config.max_length, config.min_length = config.max_length - num_pads, max((config.min_length or 0) - num_pads, 0)
         allowed = self._allowed and functools.partial(_call_for_row, self._allowed, row // self._group)
         config.num_return_sequences = 1
-        steps = list(self._build(config, token_ids, allowed, self._callers, {}))
+        built = self._build(config, token_ids, allowed, self._callers, {})
+        steps = [_begun_at(step, token_ids.shape[1]) if type(step) in _WHISPERS else step for step in built]
         result = RowProcessors(steps, [], {"temperature": float(bool(config.do_sample))})
         while steps and type(steps[-1]) in _NATIVE_STEPS and not self._is_callers(steps[-1]):
             result.native.insert(0, steps.pop())
@@ -79,6 +81,12 @@ class Processors:
             device=token_ids.device,
             model_kwargs=inputs,
         )
+
+
+def _begun_at(step: Any, index: int) -> Any:
+    step = copy.copy(step)
+    step.set_begin_index(index)
+    return step
 
 
 def _call_for_row(allowed: Any, batch_index: int, _: int, token_ids: Any) -> Any:

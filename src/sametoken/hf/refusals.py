@@ -14,7 +14,7 @@ CACHE_ARGUMENTS = ("cache", "past_key_values")
 
 _MODEL_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "cache_position", *CACHE_ARGUMENTS}
 _OUTPUT_FLAGS = {"output_attentions", "output_hidden_states"}
-_ARGUMENTS = ("inputs_embeds", "assistant_tokenizer", "negative_prompt_ids", "custom_generate")
+_ARGUMENTS = ("inputs_embeds", "encoder_outputs", "assistant_tokenizer", "negative_prompt_ids", "custom_generate")
 # Each setting, and the values at which it does nothing.
 _SETTINGS = {
     "num_beams": (None, 1),
@@ -44,8 +44,8 @@ def unwrap(model: Any) -> Any:
         model.generation_config = config  # as PEFT's `generate` does
     if not isinstance(model, transformers.PreTrainedModel) or not isinstance(model, transformers.GenerationMixin):
         raise ModelError(f"the model must be a transformers model that generates text, not {type(model).__name__}")
-    if model.config.is_encoder_decoder:
-        raise ModelError(f"{type(model).__name__} is an encoder-decoder model, which is not supported")
+    if model.config.is_encoder_decoder and model.config.model_type != "whisper":
+        raise ModelError(f"{type(model).__name__} is an encoder-decoder model. Of those, only Whisper is supported")
     return model
 
 
@@ -77,19 +77,19 @@ def check_model_inputs(inputs: Mapping[str, Any]) -> None:
             raise ArgumentError(f"{name} is not supported")
 
 
-def check_inputs(input_ids: Any, inputs: Mapping[str, Any]) -> None:
+def check_inputs(input_ids: Any, inputs: Mapping[str, Any], prefix: str = "") -> None:
     if input_ids is None:  # transformers then starts from the BOS token
         return
     if not torch.is_tensor(input_ids) or input_ids.ndim != 2 or input_ids.is_floating_point() or not input_ids.numel():
-        raise ArgumentError(f"input_ids must be a tensor of ids, [batch, width], not {describe(input_ids)}")
-    for name in ("attention_mask", "position_ids"):
+        raise ArgumentError(f"{prefix}input_ids must be a tensor of ids, [batch, width], not {describe(input_ids)}")
+    for name in (f"{prefix}attention_mask", f"{prefix}position_ids"):
         if (tensor := inputs.get(name)) is None:
             continue
         if not torch.is_tensor(tensor) or tensor.shape[1:] != input_ids.shape[1:]:
             raise ArgumentError(
-                f"{name} must be a tensor as wide as input_ids ({input_ids.shape[1]})."
+                f"{name} must be a tensor as wide as {prefix}input_ids ({input_ids.shape[1]})."
                 " Even with a cache, pass the whole sequence in both"
             )
-        is_one_row = name == "position_ids" and len(tensor) and bool((tensor == tensor[0]).all())
+        is_one_row = name.endswith("position_ids") and len(tensor) and bool((tensor == tensor[0]).all())
         if len(tensor) != len(input_ids) and not is_one_row:
-            raise ArgumentError(f"{name} has {len(tensor)} rows, and input_ids has {len(input_ids)}")
+            raise ArgumentError(f"{name} has {len(tensor)} rows, and {prefix}input_ids has {len(input_ids)}")

@@ -8,40 +8,66 @@ import torch
 
 from ..engine.request import Request
 
+_OF_ENCODER = ("encoder_hidden_states", "encoder_attentions")
+# For each output of a decoder, its axes that run over tokens, without the batch's.
+_TOKEN_AXES = {
+    "hidden_states": (0,),
+    "decoder_hidden_states": (0,),
+    "attentions": (1, 2),
+    "decoder_attentions": (1, 2),
+    "cross_attentions": (1,),
+}
 
-def replay(model: Any, config: Any, input_ids: Any, mask: Any, requests: Sequence[Request]) -> tuple[Any, Any]:
-    """Both by step and then by layer, as transformers gives them: the first step covers the whole padded prompt."""
+
+def replay(
+    model: Any, config: Any, input_ids: Any, mask: Any, requests: Sequence[Request], features: Any
+) -> dict[str, Any]:
+    """By step and then by layer, as transformers gives them: the first step covers the whole padded prompt."""
     width, device = input_ids.shape[1], input_ids.device
     length = width + max(len(request.picks) for request in requests) - 1
-    hidden: list[Any] = []
-    attention: list[Any] = []
+    rows: dict[str, list[list[Any]]] = {}
     with _replaying(model, needs_attentions=config.output_attentions):
         for row, request in enumerate(requests):
             prompt_columns = torch.arange(width) if mask is None else mask[row].nonzero()[:, 0].cpu()
             columns = torch.cat([prompt_columns, width + torch.arange(len(request.picks) - 1)]).to(device)
-            result = _forward(model, config, request)
-            for layer, states in enumerate(result.hidden_states or ()):
-                if not row:
-                    hidden.append(torch.zeros(len(requests), length, states.shape[-1]).to(device, states.dtype))
-                hidden[layer][row, columns] = states[0].to(device)
-            for layer, weights in enumerate(result.attentions or ()):
-                if not row:
-                    attention.append(
-                        torch.zeros(len(requests), weights.shape[1], length, length).to(device, weights.dtype)
-                    )
-                attention[layer][row][:, columns[:, None], columns] = weights[0].to(device)
+            result = _forward(model, config, request, None if features is None else features[row : row + 1])
+            for name in filter(result.get, (*_OF_ENCODER, *_TOKEN_AXES)):
+                axes = _TOKEN_AXES.get(name, ())
+                rows.setdefault(name, []).append(
+                    [_spread(t[0].to(device), axes, columns, length) for t in result[name]]
+                )
     steps = [(0, width), *((column, column + 1) for column in range(width, length))]
-    hidden_steps = tuple(tuple(layer[:, start:stop] for layer in hidden) for start, stop in steps)
-    attention_steps = tuple(tuple(layer[:, :, start:stop, :stop] for layer in attention) for start, stop in steps)
-    return hidden_steps if hidden else None, attention_steps if attention else None
+    outputs: dict[str, Any] = {name: tuple(map(torch.stack, zip(*each, strict=True))) for name, each in rows.items()}
+    for name in outputs.keys() & _TOKEN_AXES.keys():
+        outputs[name] = tuple(tuple(_of_step(t, _TOKEN_AXES[name], *step) for t in outputs[name]) for step in steps)
+    return outputs
 
 
-def _forward(model: Any, config: Any, request: Request) -> Any:
+def _spread(tensor: Any, axes: Sequence[int], columns: Any, length: int) -> Any:
+    """Move each token to its column of the rectangle."""
+    for axis in axes:
+        shape = (*tensor.shape[:axis], length, *tensor.shape[axis + 1 :])
+        tensor = tensor.new_zeros(shape).index_copy_(axis, columns, tensor)
+    return tensor
+
+
+def _of_step(batch: Any, axes: Sequence[int], start: int, stop: int) -> Any:
+    queries = batch.narrow(axes[0] + 1, start, stop - start)
+    return queries[..., :stop] if len(axes) == 2 else queries
+
+
+def _forward(model: Any, config: Any, request: Request, features: Any) -> Any:
     token_ids = torch.tensor([request.sequence.token_ids[:-1]], device=model.device)
+    inputs = {
+        "input_ids": token_ids,
+        "attention_mask": torch.ones_like(token_ids),  # or unusual positions would be read as packed sequences
+        "position_ids": token_ids.new_tensor([request.sequence.positions(0, token_ids.shape[1])]),
+    }
+    if features is not None:
+        inputs = {f"decoder_{name}": value for name, value in inputs.items()}
+        inputs["input_features"] = features.to(model.device, model.dtype)
     return model.base_model(
-        input_ids=token_ids,
-        attention_mask=torch.ones_like(token_ids),  # or unusual positions would be read as packed sequences
-        position_ids=token_ids.new_tensor([request.sequence.positions(0, token_ids.shape[1])]),
+        **inputs,
         use_cache=False,
         return_dict=True,
         output_hidden_states=bool(config.output_hidden_states),

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..assembly.options import MAX_NUM_BATCHED_TOKENS
-from ..backends.interface import PAGE_SIZE
+from ..backends.interface import PAGE_SIZE, pages_for
 from ..llm import LLM
 from ..request import Prompt, SamplingParams
 from ..results import Completion
-from ..runtime.pages import pages_for
 
 _CHUNK_TOKENS = 7
 _SIGNS = {"cached": "cached_tokens", "preempted": "preemptions", "drafted": "drafted"}  # in `Stats`

@@ -48,6 +48,7 @@ class Names:
     head_norms: tuple[str, str] | None = None  # on each head of the queries, and of the keys
     output_norms: tuple[str, str] | None = None  # on the attention's output, and on the MLP's
     projections: tuple[str, str] | None = None  # from the embedding's width to the model's, and back
+    cross_attention: tuple[str, ...] = ()  # its norm, queries, keys, values and output
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +60,23 @@ class Storage:
     adjacent_rotary_pairs: bool = False  # a rotary pair is (2i, 2i + 1)
     num_unused_positions: int = 0  # at the start of the position table
     norm_weights_less_one: bool = False
+    absent_zeros: tuple[str, ...] = ()  # how the names end of tensors that are zero, and not stored
+
+
+@dataclass(frozen=True, kw_only=True)
+class AudioEncoder:
+    """Two convolutions over log-mel frames, the second of stride 2, then layers in which every row sees all."""
+
+    prefix: str
+    convolutions: tuple[str, str]
+    positions: str
+    layers: str
+    final_norm: str
+    num_bands: int
+    length: int  # in rows, of two frames each
+    num_layers: int
+    heads: Heads
+    mlp_width: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +102,11 @@ class Architecture:
     embedding_scale: float = 1.0
     # The attention and the MLP run one after the other, each after its norm or each before it, or side by side.
     block: Literal["norm first", "norm last", "parallel"] = "norm first"
+    encoder: AudioEncoder | None = None
+
+    @property
+    def source_length(self) -> int:
+        return self.encoder.length if self.encoder else 0
 
 
 def read_activation(config: Config, key: str, default: str) -> Activation:

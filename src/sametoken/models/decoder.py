@@ -2,8 +2,16 @@
 
 from dataclasses import dataclass
 
-from ..backends.interface import Linear, Matrix, Norm, Ops, Tensor
+from ..backends.interface import BlockOps, Linear, Matrix, Norm, Ops, Tensor
 from .architecture import Architecture
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossAttention:
+    norm: Norm
+    queries: Linear
+    keys_and_values: Linear
+    out: Linear
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,6 +22,7 @@ class Layer:
     key_norm: Norm | None
     attention_out: Linear
     attention_out_norm: Norm | None
+    cross_attention: CrossAttention | None
     mlp_norm: Norm
     mlp_in: Linear
     mlp_out: Linear
@@ -44,12 +53,26 @@ class Decoder:
         x = _normalize(ops, x, self.final_norm)
         return ops.linear(ops.linear(x, self.project_out) if self.project_out else x, self.head)
 
+    def store_source(self, ops: BlockOps, encoded: Tensor) -> Tensor:
+        """Put each layer's keys and values for the encoder's rows in the cache."""
+        for index, layer in enumerate(self.layers):
+            assert layer.cross_attention
+            both = ops.linear(encoded, layer.cross_attention.keys_and_values)
+            keys, values = ops.split(both, self.architecture.heads.qkv_widths[1:])
+            ops.store(keys, values, index)
+        return encoded
+
     def _block(self, ops: Ops, x: Tensor, index: int) -> Tensor:
         layer, block = self.layers[index], self.architecture.block
         attended = self._attend(ops, x if block == "norm last" else ops.normalize(x, layer.attention_norm), index)
+        out = layer.attention_out
+        if cross := layer.cross_attention:
+            x, out = ops.add(x, ops.linear(attended, out)), cross.out
+            queries = ops.linear(ops.normalize(x, cross.norm), cross.queries)
+            attended = ops.attend_source(queries, index, self.architecture.layers[index].scale)
         if index == len(self.layers) - 1:  # the other rows have left all that they owe in the cache
             x, attended = ops.keep_logit_rows(x), ops.keep_logit_rows(attended)
-        y = ops.add(x, _normalize(ops, ops.linear(attended, layer.attention_out), layer.attention_out_norm))
+        y = ops.add(x, _normalize(ops, ops.linear(attended, out), layer.attention_out_norm))
         if block == "norm last":
             y = ops.normalize(y, layer.attention_norm)
             return ops.normalize(ops.add(y, self._mlp(ops, y, layer)), layer.mlp_norm)

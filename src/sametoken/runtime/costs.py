@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backends.interface import Span
+from ..backends.interface import PAGE_SIZE, Span
 from ..models.architecture import Architecture
 
 # The cost is linear between these row counts. The last piece has no end.
@@ -39,9 +39,9 @@ class Load(NamedTuple):
     def of(cls, spans: Sequence[Span]) -> "Load":
         rows = logit_rows = context = pairs = 0.0
         for span in spans:
-            count = len(span.token_ids)
+            count, before = len(span.token_ids), span.start + PAGE_SIZE * len(span.source_pages)
             rows, logit_rows = rows + count, logit_rows + span.num_logits
-            context, pairs = context + span.start + count, pairs + count * (span.start + (count + 1) / 2)
+            context, pairs = context + before + count, pairs + count * (before + (count + 1) / 2)
         return cls(rows, logit_rows, context, pairs)
 
 
@@ -56,7 +56,7 @@ class Costs:
         heads, num_layers = model.heads, len(model.layers)
         head = model.vocab_size * model.width
         layer = model.width * (sum(heads.qkv_widths) + heads.qkv_widths[0] + (2 + model.gated) * model.mlp_width)
-        num_weights = num_layers * layer + head
+        num_weights = num_layers * (layer + 2 * model.width**2 * bool(model.encoder)) + head
         self._head_share = head / num_weights
         self._rows_per_pair = 2 * num_layers * heads.qkv_widths[0] / num_weights
         context_cost = 8 * num_layers * heads.qkv_widths[1] / (bytes_per_weight * num_weights)

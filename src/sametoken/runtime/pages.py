@@ -3,12 +3,16 @@
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 
-from ..backends.interface import PAGE_SIZE
+from ..backends.interface import PAGE_SIZE, pages_for
 from .sequence import TokenSequence
+from .source import Source
 
 
-def pages_for(num_tokens: int) -> int:
-    return -(-num_tokens // PAGE_SIZE)
+@dataclass(eq=False)
+class SourcePages:
+    pages: list[int]
+    num_users: int = 0
+    is_written: bool = False
 
 
 @dataclass(eq=False)
@@ -19,6 +23,7 @@ class PageTable:
     pages: list[int] = field(default_factory=list)
     num_computed: int = 0  # committed tokens that have their keys and values; later slots may hold anything
     num_published: int = 0  # pages
+    source: SourcePages | None = None
 
 
 class PagePool:
@@ -26,6 +31,8 @@ class PagePool:
 
     Full pages are shared and never written again. A sequence's last, partly filled page is kept when the sequence
     ends, and goes to the first that continues it, alone.
+
+    A source's pages come and go together. They are *parked* while no table uses them and the source may recur.
     """
 
     def __init__(self, num_pages: int, *, prefix_cache: bool, max_idle: int | None = None) -> None:
@@ -39,10 +46,17 @@ class PagePool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # the longest idle first
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
+        self._sources: dict[Source, SourcePages] = {}
+        self._parked: dict[Source, SourcePages] = {}  # the longest parked first
 
     @property
     def num_available(self) -> int:
-        return self.num_pages - self._num_touched + len(self._free) + len(self._idle)
+        num_parked = sum(len(each.pages) for each in self._parked.values())
+        return self.num_pages - self._num_touched + len(self._free) + len(self._idle) + num_parked
+
+    def has_read(self, source: Source) -> bool:
+        held = self._sources.get(source) or self._parked.get(source)
+        return bool(held and held.is_written)
 
     def reuse(self, table: PageTable, max_tokens: int) -> None:
         """Start an empty table with the longest cached prefix of at most `max_tokens` tokens."""
@@ -63,10 +77,14 @@ class PagePool:
         return count
 
     def reserve(self, table: PageTable, num_tokens: int) -> bool:
-        """Give the table room for `num_tokens` in all, or change nothing and return False."""
+        """Give the table room for `num_tokens` in all and for its source, or change nothing and return False."""
+        source = None if table.source else table.sequence.source
         num_missing = pages_for(num_tokens) - len(table.pages)
-        if num_missing > self.num_available:
+        num_for_source = pages_for(source.length) if source and source not in self._sources else 0
+        if num_missing + num_for_source > self.num_available:
             return False
+        if source:
+            table.source = self._hold(source)
         for _ in range(num_missing):
             table.pages.append(self._take())
             self._users[table.pages[-1]] = 1
@@ -99,13 +117,37 @@ class PagePool:
                     self._idle[page] = None
                 else:
                     self._free.append(page)
-        table.pages, table.num_computed, table.num_published = [], 0, 0
+        if table.source and table.sequence.source:
+            self._let_go(table.sequence.source)
+        table.pages, table.num_computed, table.num_published, table.source = [], 0, 0, None
 
     def forget_prefixes(self) -> None:
         self._free += self._idle
         self._idle.clear()
         self._page_by_key.clear()
         self._key_by_page.clear()
+        self._unpark(list(self._parked))
+
+    def _hold(self, source: Source) -> SourcePages:
+        held = self._sources.get(source) or self._parked.pop(source, None)
+        if not held:
+            self._unpark([each for each in self._parked if not each.may_recur])
+            held = SourcePages([self._take() for _ in range(pages_for(source.length))])
+        self._sources[source] = held
+        held.num_users += 1
+        return held
+
+    def _let_go(self, source: Source) -> None:
+        held = self._sources[source]
+        held.num_users -= 1
+        if not held.num_users:
+            self._parked[source] = self._sources.pop(source)
+            if not source.may_recur or not held.is_written:
+                self._unpark([source])
+
+    def _unpark(self, sources: list[Source]) -> None:
+        for source in sources:
+            self._free += reversed(self._parked.pop(source).pages)
 
     def _attach(self, table: PageTable, count: int) -> bool:
         page = self._page_by_key.get(table.sequence.key(table.num_computed + count))
@@ -126,6 +168,8 @@ class PagePool:
         del self._page_by_key[self._key_by_page.pop(page)]
 
     def _take(self) -> int:
+        if not self._free and not self._idle and self._num_touched == self.num_pages:
+            self._unpark([next(iter(self._parked))])
         if self._free:
             return self._free.pop()
         if self._num_touched < self.num_pages and len(self._idle) < self._max_idle:

@@ -7,10 +7,14 @@ from ..backends.interface import Backend, Capacity, Logits, Span
 from ..models.network import Network
 from .costs import Costs, Load
 from .pages import PagePool, PageTable
+from .reader import SourceReader
 
 
 class Runner:
-    def __init__(self, network: Network, backend: Backend, capacity: Capacity, pool: PagePool) -> None:
+    def __init__(
+        self, network: Network, backend: Backend, capacity: Capacity, pool: PagePool, target: "Runner | None" = None
+    ) -> None:
+        self._target = target
         self.network = network
         self.architecture = network.architecture
         self.backend = backend
@@ -21,8 +25,18 @@ class Runner:
 
     def prepare(self) -> None:
         """Bind the network's present weights to a new, empty cache."""
-        shape = (len(self.architecture.layers), self.architecture.heads)
-        self._forward = self.backend.prepare(self.network.decoder.forward, *shape, self.capacity)
+        model, backend = self.architecture, self.backend
+        cache = backend.new_cache(len(model.layers), model.heads, self.capacity.num_pages)
+        self._forward = backend.prepare(self.network.decoder.forward, cache, self.capacity)
+        self.reader: SourceReader | None = None
+        if model.encoder:
+            self.reader = SourceReader(self.network, backend, cache, self._target.reader if self._target else None)
+
+    def read_source(self, table: PageTable) -> None:
+        """Fill the table's source pages, unless that has been done."""
+        if self.reader and table.sequence.source and table.source and not table.source.is_written:
+            self.reader.read(table.sequence.source, table.source.pages)
+            table.source.is_written = True
 
     def run(self, spans: Sequence[Span]) -> Logits:
         start = time.perf_counter()
@@ -36,4 +50,5 @@ class Runner:
 
 
 def span_of(table: PageTable, start: int, token_ids: Sequence[int], num_logits: int) -> Span:
-    return Span(token_ids, table.sequence.positions(start, start + len(token_ids)), start, table.pages, num_logits)
+    positions = table.sequence.positions(start, start + len(token_ids))
+    return Span(token_ids, positions, start, table.pages, num_logits, table.source.pages if table.source else ())

@@ -13,7 +13,13 @@ class Sampler:
     """It keeps no state: a choice depends only on the tokens before it, whether they are committed or drafted."""
 
     def __init__(
-        self, params: SamplingParams, prompt: Sequence[int], seed: int, choice_number: int, stop_ids: frozenset[int]
+        self,
+        params: SamplingParams,
+        prompt: Sequence[int],
+        seed: int,
+        choice_number: int,
+        stop_ids: frozenset[int],
+        source_key: bytes = b"",
     ) -> None:
         self._num_prompt_tokens = len(prompt)
         self._min_tokens = params.min_tokens
@@ -27,7 +33,7 @@ class Sampler:
             top_k=params.top_k,
             top_p=params.top_p,
             min_p=params.min_p,
-            noise_key=_noise_key(seed, prompt, choice_number) if params.temperature else 0,
+            noise_key=_noise_key(seed, prompt, choice_number, source_key) if params.temperature else 0,
             num_top_logprobs=params.top_logprobs,
             processed_logprobs=params.logprobs_mode == "processed",
         )
@@ -46,7 +52,7 @@ class Sampler:
         return Choice(row, Policy(num_top_logprobs=self._policy.num_top_logprobs), scored_token=token_id)
 
 
-def _noise_key(seed: int, prompt: Sequence[int], choice_number: int) -> int:
-    """Without the prompt in the key, one seed over many prompts would correlate their samples."""
-    digest = hashlib.sha256(f"{seed} {choice_number} {list(prompt)}".encode()).digest()
+def _noise_key(seed: int, prompt: Sequence[int], choice_number: int, source_key: bytes) -> int:
+    """Without the prompt and its source in the key, one seed over many prompts would correlate their samples."""
+    digest = hashlib.sha256(f"{seed} {choice_number} {list(prompt)}".encode() + source_key).digest()
     return int.from_bytes(digest[:8], "little", signed=True)

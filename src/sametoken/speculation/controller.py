@@ -66,6 +66,13 @@ def _probe_rows(num_sequences: int) -> int:
     return 1 + num_sequences // 4
 
 
+def _tokens_left(sequence: TokenSequence) -> int:
+    num_written = len(sequence) - sequence.num_prompt_tokens
+    if sequence.source:  # an output that overruns its sound by much is a loop, and will go on
+        return abs(sequence.source.expected_tokens - num_written)
+    return max(_TYPICAL_TOKENS_LEFT, num_written)
+
+
 def _readiest(options: list[_Option]) -> _Option:
     """The one with the best guesses made already."""
     return max(options, key=lambda option: option.chances[:1])
@@ -86,7 +93,7 @@ class Controller(Speculator):
     ) -> dict[TokenSequence, list[int]]:
         if not room or not max_rows or not self._guards:
             return {}
-        count, context = len(room), sum(map(len, room))
+        count, context = len(room), sum(sequence.context for sequence in room)
         plain = self._costs.seconds(Load(count, count, context, context))
         self._probe_budget += _PROBE_SHARE * plain
         self._steps_since_probe += 1
@@ -132,7 +139,7 @@ class Controller(Speculator):
 
     def _worths(self, room: Mapping[TokenSequence, int], plain: float) -> list[float]:
         """With nobody waiting, a batch takes as long as its last sequence. Hurrying another only saves its row."""
-        count, context = len(room), sum(map(len, room)) * (1 - 1 / len(room))
+        count, context = len(room), sum(sequence.context for sequence in room) * (1 - 1 / len(room))
         saved = count * (1 - self._costs.seconds(Load(count - 1, count - 1, context, context)) / plain)
         left = np.minimum(list(room.values()), _HORIZON)
         odds = np.exp((left - left.max()) / (2 + _LAG * left.max()))  # of being the last
@@ -153,7 +160,7 @@ class Controller(Speculator):
             )
             for option in columns[-1] if not guard.drafter.is_free else ():
                 sequence = option.draft.sequence
-                tokens_left = min(room[sequence], max(_TYPICAL_TOKENS_LEFT, len(sequence) - sequence.num_prompt_tokens))
+                tokens_left = min(room[sequence], _tokens_left(sequence))
                 steps_left = max(1, tokens_left * (1 - acceptance.rate(sequence)))
                 option.catch_up = guard.drafter.catch_up_seconds(sequence) / steps_left
         return [list(row) for row in zip(*columns, strict=True)]

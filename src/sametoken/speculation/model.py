@@ -52,9 +52,12 @@ class ModelDrafter:
         state = self._states.get(sequence)
         num_seen = state.table.num_computed + len(state.guesses) if state else self.runner.pool.num_cached(sequence)
         num_rows = len(sequence) - 1 - num_seen
+        reader, source = self.runner.reader, sequence.source
+        reading = reader.seconds if reader and source and not self.runner.pool.has_read(source) else 0.0
         if num_rows < 2:
-            return 0.0
-        return self._seconds(Load(1 + num_rows, 1, 0, num_rows * len(sequence) / 2)) - self._seconds(Load(1, 1, 0, 0))
+            return reading
+        load = Load(1 + num_rows, 1, 0, num_rows * (sequence.context - len(sequence) / 2))
+        return reading + self._seconds(load) - self._seconds(Load(1, 1, 0, 0))
 
     def release(self, sequence: TokenSequence) -> None:
         if state := self._states.pop(sequence, None):
@@ -81,6 +84,7 @@ class ModelDrafter:
             pool.reuse(state.table, len(sequence) - 1)
         if draft.limit and not pool.reserve(state.table, len(sequence) + draft.limit - 1):
             draft.limit = 0
+        self.runner.read_source(state.table)
         return draft.is_open
 
     def _advance(self, drafts: list[Draft]) -> list[Draft]:
@@ -94,7 +98,7 @@ class ModelDrafter:
             spans.append(self._next_span(draft, num_rows))
             num_rows -= len(spans[-1].token_ids)
             guessing += [draft] * spans[-1].num_logits
-        self._mean_length = sum(span.start + len(span.token_ids) for span in spans) / len(spans)
+        self._mean_length = Load.of(spans).context / len(spans)
         logits = self.runner.run(spans)
         choices = [
             draft.sequence.sampler.choice(row, draft.sequence.token_ids + draft.tokens, for_draft=True)

@@ -63,6 +63,10 @@ class Tokenizer:
         token_id: int | None = self._core.token_to_id(token)
         return token_id
 
+    def token_of(self, token_id: int) -> str | None:
+        token: str | None = self._core.id_to_token(token_id)
+        return token
+
     def first_conflict(self, other: "Tokenizer") -> tuple[int, str, str] | None:
         """An id that the two give to different tokens. Added tokens, which fine-tunes rename, do not count."""
         if self._source_digest == other._source_digest:

@@ -18,7 +18,9 @@ def choose():
 
     def choose(logits, policy, **fields):
         table = backend.load_matrix([np.float32([logits])])
-        run = backend.prepare(lambda ops: ops.embed_tokens(table), 1, Heads(1, 1, 2), Capacity(1, 1, 1, 1))
+        run = backend.prepare(
+            lambda ops: ops.embed_tokens(table), backend.new_cache(1, Heads(1, 1, 2), 1), Capacity(1, 1, 1, 1)
+        )
         return backend.choose(run([Span([0], [0], 0, [0], 0)]), [Choice(0, policy, **fields)])[0]
 
     return choose

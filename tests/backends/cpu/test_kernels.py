@@ -24,16 +24,16 @@ def normal(*shape):
 
 
 def as_array(result):
-    rows = result.logits
-    count = rows.count.cell[0]
-    return np.stack([rows.data[row * rows.stride :][: rows.width] for row in range(count)])
+    return result.logits.as_array().copy()
 
 
 def prepare(backend, x, operation, heads=ONE_HEAD):
     """Token i stands for row i of `x`."""
     table = backend.load_matrix([x])
     capacity = Capacity(num_rows=len(x), num_sequences=4, num_pages=64, sequence_length=1024)
-    return backend.prepare(lambda ops: operation(ops, ops.embed_tokens(table)), 1, heads, capacity)
+    return backend.prepare(
+        lambda ops: operation(ops, ops.embed_tokens(table)), backend.new_cache(1, heads, 64), capacity
+    )
 
 
 def apply(backend, x, operation, positions=None):

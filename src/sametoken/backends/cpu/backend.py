@@ -8,15 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..choice import Choice, Pick
-from ..interface import Capacity, Heads, Limits, Ops, Span
+from ..interface import BlockOps, Capacity, Heads, Limits, Ops, Span
 from . import limits
-from .batch import Batch, page_bytes
+from .batch import Batch
+from .batch_recorder import BatchRecorder
+from .block import Block
 from .buffers import Rows, place
+from .cache import PagedCache, page_bytes
 from .chooser import Chooser
 from .memory import Arena
 from .program import Program
 from .quantized import QuantizedMatrix, quantize_matrix
-from .recorder import Recorder
 from .team import Team
 from .weights import PackedMatrix, PaddedVector, pack_matrix, pad_vector
 
@@ -50,11 +52,14 @@ class CpuBackend:
     def page_bytes(self, num_layers: int, heads: Heads) -> int:
         return page_bytes(num_layers, heads, self._kv_dtype)
 
+    def new_cache(self, num_layers: int, heads: Heads, num_pages: int) -> PagedCache:
+        return PagedCache(num_layers, heads, num_pages, self._kv_dtype)
+
     def prepare(
-        self, forward: Callable[[Ops], Rows], num_layers: int, heads: Heads, capacity: Capacity
+        self, forward: Callable[[Ops], Rows], cache: PagedCache, capacity: Capacity
     ) -> Callable[[Sequence[Span]], Chooser]:
-        batch = Batch(num_layers, heads, capacity, self._kv_dtype)
-        recorder = Recorder(batch, self._team.num_threads)
+        batch = Batch(cache.heads, capacity)
+        recorder = BatchRecorder(batch, cache, self._team.num_threads)
         logits = forward(recorder)
         program = Program(place(recorder.steps, logits))
         chooser = Chooser(self._team, logits)
@@ -66,9 +71,13 @@ class CpuBackend:
 
         return run
 
+    def prepare_block(
+        self, forward: Callable[[BlockOps, Rows], Rows], shape: tuple[int, int], cache: PagedCache | None = None
+    ) -> Block:
+        return Block(forward, shape, cache, self._team)
+
     def read_logits(self, logits: Chooser, row: int) -> NDArray[Any]:
-        rows = logits.logits
-        return rows.data[row * rows.stride :][: rows.width].copy()
+        return np.array(logits.logits.as_array()[row])
 
     def choose(self, logits: Chooser, choices: Sequence[Choice]) -> list[Pick]:
         return logits.choose(choices) if choices else []

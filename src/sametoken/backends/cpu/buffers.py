@@ -33,6 +33,10 @@ class Rows:
         assert self.buffer.data is not None
         return self.buffer.data[self.offset :]
 
+    def as_array(self) -> NDArray[np.float32]:
+        """A view."""
+        return np.ndarray((self.count.value, self.width), np.float32, self.data, strides=(4 * self.stride, 4))
+
 
 def place(steps: Sequence[Step], result: Rows) -> list[Step]:
     """Give every buffer memory, reusing that of buffers which no later step reads, and resolve the arguments."""

@@ -25,7 +25,7 @@ class Chooser:
         self._grow(0, 0)
 
     def choose(self, choices: Sequence[Choice]) -> list[Pick]:
-        logits, num_rows = self.logits, int(self.logits.count.cell[0])
+        logits, num_rows = self.logits, self.logits.count.value
         tokens: list[int] = []
         biases: list[tuple[int, list[float]]] = []
         records, padded_rows = [], []

@@ -16,6 +16,10 @@ class Count:
     def __init__(self, value: int = 0) -> None:
         self.cell = np.array([value], np.int64)
 
+    @property
+    def value(self) -> int:
+        return int(self.cell[0])
+
     def set(self, value: int) -> None:
         self.cell[0] = value
 

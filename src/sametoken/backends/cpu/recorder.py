@@ -1,16 +1,13 @@
-"""`Ops` for the CPU. Each call adds steps to a program and computes nothing."""
+"""`RowOps` for the CPU. Each call adds steps to a program and computes nothing."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
-
-from ..interface import Activation, Linear, Norm, Rotary
-from .batch import Batch
+from ..interface import Activation, Linear, Norm
 from .buffers import Buffer, Rows
-from .kernels import attention, integer_matmul, matmul, quantize, rowwise
+from .kernels import integer_matmul, matmul, quantize, rowwise
 from .memory import round_up
 from .program import Count, Step
 from .quantized import QuantizedMatrix
@@ -24,19 +21,10 @@ _MAX_PART_WIDTH = 128
 
 
 class Recorder:
-    def __init__(self, batch: Batch, num_threads: int) -> None:
+    def __init__(self, max_rows: int, num_threads: int) -> None:
         self.steps: list[Step] = []
-        self._batch = batch
+        self._max_rows = max_rows
         self._num_threads = num_threads
-        self._angles: dict[Rotary, Rows] = {}
-
-    def embed_tokens(self, table: PackedMatrix) -> Rows:
-        self._batch.num_token_ids = min(self._batch.num_token_ids, table.num_outputs)
-        return self._embed(self._batch.token_ids, table)
-
-    def embed_positions(self, table: PackedMatrix) -> Rows:
-        self._batch.num_positions = min(self._batch.num_positions, table.num_outputs)
-        return self._embed(self._batch.positions, table)
 
     def linear(self, x: Rows, layer: Linear) -> Rows:
         assert x.width == layer.matrix.num_inputs
@@ -78,41 +66,6 @@ class Recorder:
         offsets = accumulate(widths, initial=x.offset)
         return [replace(x, width=width, offset=offset) for width, offset in zip(widths, offsets, strict=False)]
 
-    def rotate(self, x: Rows, head_width: int, rotary: Rotary) -> Rows:
-        num_pairs = len(rotary.frequencies)
-        if rotary not in self._angles:
-            angles = self._angles[rotary] = self._new(x.count, 2 * num_pairs)
-            frequencies = np.array(rotary.frequencies, np.float32)
-            self._by_row(
-                rowwise.rotary_angles, x, self._batch.positions, frequencies, num_pairs, angles, float(rotary.scale)
-            )
-        y = self._like(x)
-        self._by_row(rowwise.rotate, x, x, self._angles[rotary], y, x.width // head_width, head_width, num_pairs)
-        return y
-
-    def attend(self, queries: Rows, keys: Rows, values: Rows, layer: int, scale: float, window: int | None) -> Rows:
-        batch, heads, y = self._batch, self._batch.heads, self._like(queries)
-        length = batch.capacity.sequence_length
-        tables = (batch.indices, batch.table_starts, batch.page_tables)
-        cache = (*tables, batch.layer_cache(layer), batch.page_stride, heads.width)
-        # One task has all of a head's rows, because the rows of a page share their cache lines.
-        rows = (batch.num_rows, batch.capacity.num_rows)
-        self.steps.append(
-            Step(attention.write_cache.address(batch.cache.dtype), (keys, values, *cache), *rows, heads.num_kv)
-        )
-        options = (heads.num_queries // heads.num_kv, min(window or length, length), float(scale))
-        arguments = (queries, y, batch.bundle_starts, *cache, *options)
-        scratch = attention.scratch_floats(heads.width, length)
-        self.steps.append(
-            Step(attention.attend.address(batch.cache.dtype), arguments, batch.num_bundles, 1, heads.num_kv, scratch)
-        )
-        return y
-
-    def keep_logit_rows(self, x: Rows) -> Rows:
-        y = self._new(self._batch.num_logit_rows, x.width)
-        self._by_row(rowwise.gather, y, self._batch.logit_rows, x, y, x.width)
-        return y
-
     def _float_product(self, x: Rows, matrix: PackedMatrix, *output: Any) -> Step:
         staged = self._staging(x, matmul.SUM_BLOCK, matmul.SUM_BLOCK)
         self._by_row(matmul.stage, x, x, x.width, staged)
@@ -128,11 +81,11 @@ class Recorder:
 
     def _staging(self, x: Rows, block_inputs: int, floats_per_row: int) -> Rows:
         """[block of inputs][row][floats]. An odd number of rows keeps the blocks out of each other's cache sets."""
-        stride = (self._batch.capacity.num_rows | 1) * floats_per_row
+        stride = (self._max_rows | 1) * floats_per_row
         return Rows(Buffer(round_up(x.width, block_inputs) // block_inputs * stride), x.count, x.width, stride)
 
-    def _embed(self, ids: Any, table: PackedMatrix | QuantizedMatrix) -> Rows:
-        y = self._new(self._batch.num_rows, table.num_inputs)
+    def _embed(self, ids: Any, count: Count, table: PackedMatrix | QuantizedMatrix) -> Rows:
+        y = self._new(count, table.num_inputs)
         if isinstance(table, QuantizedMatrix):
             self.steps.append(table.lookup_step(ids, y.count, y))
         else:
@@ -141,7 +94,7 @@ class Recorder:
 
     def _new(self, count: Count, width: int) -> Rows:
         stride = round_up(width, matmul.PANEL) + LANES
-        return Rows(Buffer(self._batch.capacity.num_rows * stride), count, width, stride)
+        return Rows(Buffer(self._max_rows * stride), count, width, stride)
 
     def _like(self, x: Rows) -> Rows:
         return self._new(x.count, x.width)

@@ -6,11 +6,12 @@ from ..simd.compiler import Kernel
 from ..simd.pointers import Floats, Ints
 from ..simd.primitive import inline
 from ..simd.vectors import LANES, Vec, fma, lane_numbers, lane_sum, load, select, splat, square_root, store
-from .functions import cos_sin, gelu, gelu_tanh, maximum, silu
+from .functions import cos_sin, gelu, gelu_tanh, log, maximum, silu
 from .reductions import row_sum
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
-_SILU, _GELU, _GELU_TANH, _RELU = range(4)
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "square", "log10")
+_SILU, _GELU, _GELU_TANH, _RELU, _SQUARE, _LOG10 = range(6)
+_LOG10_E = 0.4342944819032518
 
 
 @Kernel
@@ -68,12 +69,39 @@ def gather(
             store(y + (row * y_stride + k), load(x + (rows[row] * x_stride + k)))
 
 
+@Kernel
+def neighbours(
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    x: Floats,
+    x_stride: int,
+    y: Floats,
+    y_stride: int,
+    width: int,
+    num_inputs: int,
+    step: int,
+) -> None:
+    """Each copy may spill over its end, and the next one mends that."""
+    for row in range(start, stop):
+        for place in range(3):
+            source = row * step + place - 1
+            for k in range(0, width, LANES):
+                values = load(x + (source * x_stride + k)) if 0 <= source < num_inputs else splat(0.0)
+                store(y + (row * y_stride + place * width + k), values)
+
+
 @inline
 def _activation(kind: int, x: Vec) -> Vec:
     if kind == _SILU:
         return silu(x)
     if kind == _GELU:
         return gelu(x)
+    if kind == _SQUARE:
+        return x * x
+    if kind == _LOG10:
+        return log(maximum(x, splat(1e-10))) * _LOG10_E
     return gelu_tanh(x) if kind == _GELU_TANH else maximum(splat(0.0), x)
 
 

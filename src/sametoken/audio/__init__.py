@@ -1,0 +1,1 @@
+"""From files and arrays to a stream of 16 kHz samples."""

@@ -1,0 +1,46 @@
+"""Whisper's control tokens. Text comes first, then the end token, the controls and the timestamps."""
+
+import hashlib
+import re
+
+from ..assembly.language import Language
+from ..checkpoints.config import Config
+from ..errors import ModelError
+
+TASKS = ("transcribe", "translate")
+_FIRST_MULTILINGUAL_SIZE = 51865
+_USUAL_INITIAL_TIMESTAMP = 50
+
+
+class Vocabulary:
+    def __init__(self, language: Language, size: int) -> None:
+        tokenizer, settings = language.tokenizer, language.generation_config
+
+        def find(*names: str) -> int:
+            found = (tokenizer.id_of(f"<|{name}|>") for name in names)
+            if (token := next((each for each in found if each is not None), size)) >= size:
+                raise ModelError(f"the model has no token <|{names[0]}|>, which Whisper needs")
+            return token
+
+        self.end, self.start, self.previous = find("endoftext"), find("startoftranscript"), find("startofprev")
+        self.no_speech, self.no_timestamps = find("nospeech", "nocaptions"), find("notimestamps")
+        self.first_timestamp = self.no_timestamps + 1
+        self.has_timestamps = self.first_timestamp < size
+        self.tasks = {task: find(task) for task in TASKS}
+        self.is_multilingual = settings.flag("is_multilingual", size >= _FIRST_MULTILINGUAL_SIZE)
+        controls = {token: tokenizer.token_of(token) for token in range(self.start + 1, self.no_timestamps)}
+        codes = {token: re.fullmatch(r"<\|([a-z]{2,3})\|>", text or "") for token, text in controls.items()}
+        self.languages = {match[1]: token for token, match in codes.items() if match}
+        self.suppressed = _ids(settings, "suppress_tokens", size)
+        self.suppressed_first = _ids(settings, "begin_suppress_tokens", size)
+        self.max_initial_timestamp = int(settings.number("max_initial_timestamp_index", _USUAL_INITIAL_TIMESTAMP))
+
+    def digest(self) -> bytes:
+        return hashlib.sha256(repr(sorted(vars(self).items())).encode()).digest()
+
+
+def _ids(settings: Config, key: str, size: int) -> list[int]:
+    ids = settings.items(key)
+    if not all(type(token) is int for token in ids):
+        settings.refuse(f"{key} must be a list of ids")
+    return [token for token in ids if 0 <= token < size]
