@@ -5,9 +5,10 @@ import shutil
 import pytest
 import transformers
 
-from sametoken import LLM
+from sametoken import LLM, Transcriber
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import SMOL
+from tests.support.whisper import TINY, write_whisper
 
 transformers.logging.disable_progress_bar()
 
@@ -21,6 +22,18 @@ def checkpoint(tmp_path_factory):
         return write_checkpoint(tmp_path_factory.mktemp(variant), variant, **options)
 
     return get
+
+
+@pytest.fixture(scope="session")
+def whisper(tmp_path_factory):
+    """The same for Whisper."""
+    return functools.cache(lambda **options: write_whisper(tmp_path_factory.mktemp("whisper"), **options))
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    with Transcriber(TINY, draft=None, prefix_cache=False) as transcriber:
+        yield transcriber
 
 
 @pytest.fixture

@@ -5,9 +5,10 @@ from collections import Counter
 
 import pytest
 
-from sametoken import LLM, Prompt, SamplingParams
+from sametoken import LLM, Prompt, SamplingParams, Transcriber
 from tests.support.checkpoints import VARIANTS
 from tests.support.engines import ScriptedDrafter, alone, assert_idle, with_drafter
+from tests.support.whisper import noise
 
 NUM_ROUNDS = 42
 DRAFTERS = ("none", "lookup", "model", "right", "wrong", "partly right")
@@ -121,6 +122,47 @@ def test_a_request_equals_its_run_alone(checkpoint, variant, options):
     wanted = ["preemptions", "cache_hits", "right accepted", "wrong rejected", "lookup rejected"]
     wanted += [f"{drafter} {fate}" for drafter in ("model", "partly right") for fate in ("accepted", "rejected")]
     assert [event for event in wanted if not seen[event]] == []
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [({}, {}), ({"english": True}, {"kv_dtype": "float16"}), ({}, {"quantize": "int8", "draft": "self"})],
+    ids=str,
+)
+def test_a_transcript_equals_its_run_alone(whisper, shape, options):
+    draw, seen = random.Random(f"{shape} {options}"), Counter()
+    with Transcriber(whisper(**shape), **{"draft": whisper(**shape, noise=0.05), **options}) as loaded:
+        for round_number in range(16):
+            clips = [noise(draw.choice([0.3, 1.2, 1.3, 3]), draw.randrange(6)) for _ in range(draw.randint(2, 5))]
+            settings = {
+                "language": draw.choice([None, "en"]),
+                "timestamps": draw.random() < 0.6,
+                "prompt": draw.choice([None, "one long prompt for them all"]),
+                "condition_on_previous_text": draw.random() < 0.5,
+                "temperatures": draw.choice([0, 0.9, (0, 0.3)]),
+                "seed": draw.randrange(3),
+            }
+            with loaded._variant(drafts=(), prefix_cache=False, threads=1) as reference:
+                expected = [reference.transcribe(clip, **settings)[0] for clip in clips]
+            varied = {
+                "drafts": draw.choice([None, None, ["lookup"]]),
+                "max_num_seqs": draw.choice([1, 3, 8]),
+                "max_num_batched_tokens": draw.choice([1, 5, 17, 512]),
+                "cache_tokens": draw.choice([128, 208, 4096]),
+                "prefix_cache": draw.random() < 0.7,
+                "threads": draw.choice([1, 2, 3]),
+                "draft_tokens": draw.choice([None, 1, 3, 7]),
+            }
+            with loaded._variant(**varied) as transcriber:
+                transcriber._max_open = len(clips)  # as when several threads call it: more than the cache holds
+                actual = transcriber.transcribe(clips, **settings)
+                assert actual == expected, f"round {round_number}"
+                assert_idle(transcriber)
+            for each in actual:
+                seen.update(errors=each.error is not None, tokens=len(each.token_ids), accepted=each.stats.accepted)
+                seen.update(preemptions=each.stats.preemptions, cache_hits=each.stats.cached_tokens)
+                seen.update(rejected=each.stats.drafted - each.stats.accepted)
+    assert [event for event, count in seen.items() if not count] == ["errors"]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

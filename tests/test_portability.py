@@ -20,7 +20,7 @@ DIGESTS = {
 
 
 @pytest.fixture(scope="module")
-def folders(checkpoint, tmp_path_factory):
+def folders(checkpoint, whisper, tmp_path_factory):
     """Every weight type, and a model whose result hangs on subnormal numbers."""
     subnormal = shutil.copytree(checkpoint("llama-tied-biased"), tmp_path_factory.mktemp("subnormal") / "model")
 
@@ -30,7 +30,11 @@ def folders(checkpoint, tmp_path_factory):
         tensors["model.layers.0.self_attn.o_proj.weight"] *= 2.0**127
 
     edit_tensors(subnormal, shrink_values)
-    return [subnormal, *map(checkpoint, ("llama", "llama3", "mistral", "gpt2", "gpt2-options"))]
+    return [
+        subnormal,
+        *map(checkpoint, ("llama", "llama3", "mistral", "gpt2", "gpt2-options")),
+        f"--whisper={whisper()}",
+    ]
 
 
 def digest(folders, *flags, **environment):

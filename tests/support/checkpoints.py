@@ -121,7 +121,10 @@ def build_model(variant, *, seed=0, noise=0.0, **overrides):
     """`noise` moves every weight a little, which makes a draft that is right only some of the time."""
     model_type, dtype, settings = VARIANTS[variant]
     config = transformers.AutoConfig.for_model(model_type, **{**_COMMON, **settings, **overrides})
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    return randomize(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32), dtype, seed, noise)
+
+
+def randomize(model, dtype, seed, noise):
     for name, parameter in model.named_parameters():
         # RandomState's integers are the same in every NumPy, which the recorded digest relies on.
         random = np.random.RandomState([seed, zlib.crc32(name.encode())])

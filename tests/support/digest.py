@@ -20,7 +20,9 @@ if "--wide-tiles" in sys.argv:  # AVX-512's, set before any kernel is defined. T
     spec.loader.exec_module(target)
     target.TILE_ROWS, target.TILE_VECTORS = 12, 2
 
-from sametoken import LLM, SamplingParams
+import numpy as np
+
+from sametoken import LLM, SamplingParams, Transcriber
 
 SETTINGS = [{}, {"quantize": "int8"}, {"quantize": "int4", "kv_dtype": "float16"}]
 PARAMS = [
@@ -36,4 +38,10 @@ for folder, (options, digest) in itertools.product(folders, zip(SETTINGS, digest
         for completion in llm.generate([list(range(5, 5 + length)) for length in (1, 19, 70)], PARAMS):
             assert not completion.error
             digest.update(repr((completion.token_ids, completion.logprobs, completion.top_logprobs)).encode())
+for folder in (argument.removeprefix("--whisper=") for argument in sys.argv if argument.startswith("--whisper=")):
+    digests.append(hashlib.sha256())
+    with Transcriber(folder, threads=2) as transcriber:
+        (heard,) = transcriber.transcribe(np.random.RandomState(0).randint(-999, 999, 50000).astype(np.int16))
+        assert heard.token_ids
+        digests[-1].update(repr((heard.token_ids, heard.logprobs)).encode())
 print(*(digest.hexdigest()[:16] for digest in digests))

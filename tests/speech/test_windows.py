@@ -1,0 +1,71 @@
+"""The timestamp rules, and what is made of a window's tokens."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from sametoken.assembly.language import Language
+from sametoken.backends.choice import Pick
+from sametoken.checkpoints.checkpoint import Checkpoint
+from sametoken.speech.rules import TranscriptRules
+from sametoken.speech.segments import Attempt
+from sametoken.speech.vocabulary import Vocabulary
+from tests.support.whisper import END, FIRST_TIMESTAMP, ROWS, build_whisper
+
+SIZE = FIRST_TIMESTAMP + ROWS + 1
+
+
+@pytest.fixture(scope="module")
+def vocabulary(whisper):
+    return Vocabulary(Language(Checkpoint(whisper()), SIZE), SIZE)
+
+
+def attempt(vocabulary, script, logprob=-0.1):
+    """Digits are timestamps, letters are text, and a full stop is the end token."""
+    ids = [END if each == "." else FIRST_TIMESTAMP + int(each) if each.isdigit() else ord(each) for each in script]
+    return Attempt([Pick(token, logprob, {}) for token in ids], 0.0, vocabulary)
+
+
+def test_the_rules_allow_what_transformers_allows(vocabulary):
+    config, random = build_whisper().generation_config, np.random.default_rng(0)
+    processors = transformers.LogitsProcessorList(
+        [
+            transformers.SuppressTokensAtBeginLogitsProcessor(config.begin_suppress_tokens, 1),
+            transformers.SuppressTokensLogitsProcessor(config.suppress_tokens),
+            transformers.WhisperTimeStampLogitsProcessor(config, 1),
+        ]
+    )
+    for _ in range(60):
+        rules, tokens = TranscriptRules(vocabulary, timestamps=True), [END + 1]
+        while len(tokens) < 30 and tokens[-1] != END:
+            logits = random.normal(0, 2, SIZE).astype(np.float32)
+            expected = processors(torch.tensor([tokens]), torch.tensor(logits)[None])[0].numpy()
+            assert np.array_equal(rules.adjust(logits), expected)
+            tokens.append(int(expected.argmax()))
+            rules.commit(tokens[-1])
+
+
+@pytest.mark.parametrize(
+    ("script", "spans", "done"),
+    [
+        ("0ab3.", [(0, 3)], 8),
+        ("1a33b5.", [(1, 3), (3, 5)], 8),
+        ("0a33b56.", [(0, 3), (3, 5)], 5),  # the window's end has cut a segment
+        ("0a34bc.", [(0, 3)], 3),
+        ("0a3", [(0, 3)], 3),  # the context ran out
+        ("2abc.", [(2, 8)], 8),
+        ("abc.", [(0, 8)], 8),
+        ("0a9.", [(0, 8)], 8),
+    ],
+)
+def test_a_window_is_done_up_to_its_last_whole_segment(vocabulary, script, spans, done):
+    pieces, num_samples = attempt(vocabulary, script).split(8 * 320)
+    assert ([(piece.start / 320, piece.end / 320) for piece in pieces], num_samples / 320) == (spans, done)
+
+
+def test_loops_and_low_confidence_are_noticed(vocabulary):
+    assert attempt(vocabulary, "so it goes " * 8).repeats_itself
+    assert not attempt(vocabulary, "no no no, he said, and he said it again").repeats_itself
+    assert attempt(vocabulary, "ab.", -0.9).is_confident
+    assert not attempt(vocabulary, "ab.", -1.1).is_confident
