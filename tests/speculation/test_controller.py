@@ -187,3 +187,17 @@ def test_with_nobody_waiting_rows_go_to_the_sequence_that_would_end_last():
     early, late = machine.sequences
     proposals = machine.speculator.propose({early: 20, late: 100}, 99, Load(2, 2, 0, 0), has_queue=False)
     assert len(proposals.get(early, [])) < len(proposals[late])
+
+
+def test_timings_of_prompts_do_not_outweigh_those_of_decoding():
+    costs, decoding = Costs(ARCHITECTURE, 2), Load(32, 32, 2500, 2500)
+    for rows, pairs, seconds in [
+        (512, 2e4, 2.21),
+        (512, 3e4, 2.02),
+        (512, 2e5, 1.97),
+        (512, 4e4, 2.01),
+        (400, 2e4, 2.1),
+    ]:
+        costs.record(Load(rows, 8, 600, pairs), seconds)
+    costs.record(decoding, 0.16)
+    assert costs.seconds(decoding) == pytest.approx(0.16, rel=0.15)

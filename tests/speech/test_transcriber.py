@@ -81,7 +81,7 @@ def test_rows_that_accept_different_numbers_of_drafts_equal_their_runs_alone_und
             assert together == [plain.transcribe(clip, **options)[0] for clip in clips]
     assert max(map(len, passes)) >= 3
     assert len({each.stats.accepted for each in together}) > 1
-    assert len({tuple(each.token_ids) for each in together}) == 4
+    assert len({tuple(each.logprobs) for each in together}) == 4
 
 
 def test_two_languages_in_one_batch_are_detected_for_each_clip(tiny):

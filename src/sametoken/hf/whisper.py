@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from transformers.generation.logits_process import WhisperNoSpeechDetection
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
 
@@ -22,8 +23,6 @@ from ..speech.rules import OneOf
 from . import refusals
 from .arguments import as_argument_errors, make_call, resolve
 from .generation import Loan, borrow, run_on
-
-_NO_SPEECH = transformers.generation.WhisperNoSpeechDetection
 
 
 def generate(model: Any, features: Any, draft_model: Any, own: dict[str, Any], kwargs: dict[str, Any]) -> Any:
@@ -71,7 +70,7 @@ class _Windows(transformers.GenerationMixin):  # type: ignore[misc]
     ) -> Any:
         model, own, sources = self._whisper, self._own, self._sources_of(features)
         del kwargs["attention_mask"]  # over the frames, which the model never masks
-        processors = [each for each in logits_processor or () if not isinstance(each, _NO_SPEECH)]
+        processors = [each for each in logits_processor or () if not isinstance(each, WhisperNoSpeechDetection)]
         kwargs["encoder_outputs"] = BaseModelOutput(features)  # with one given, transformers runs no encoder
         prepared = resolve(model, features, generation_config, processors, stopping_criteria, own["tokenizer"], kwargs)
         del prepared["encoder_outputs"]
@@ -80,7 +79,7 @@ class _Windows(transformers.GenerationMixin):  # type: ignore[misc]
         prepared["position_ids"] = self._positions_of(kwargs["decoder_input_ids"], sources)
         call = replace(make_call(model, None, own["seed"], own["streamer"], **prepared), features=features)
         self.is_running = True
-        for detector in (each for each in logits_processor or () if isinstance(each, _NO_SPEECH)):
+        for detector in (each for each in logits_processor or () if isinstance(each, WhisperNoSpeechDetection)):
             detector._no_speech_prob = self._no_speech(detector, call.input_ids, call.attention_mask, sources)
         result = run_on(self._loan, call, sources)
         self.is_running = False

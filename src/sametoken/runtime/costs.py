@@ -29,6 +29,14 @@ def _nearest_knot(num_rows: float) -> int:
     return int(np.abs(_KNOTS - num_rows).argmin())
 
 
+def _bounded(state: NDArray[np.float64], features: NDArray[np.float64], least_first: float) -> NDArray[np.float64]:
+    """No cost is negative. Raising one to zero must not raise the cost of the pass that has just been timed."""
+    bounded = np.maximum(state, 0)
+    bounded[0] = max(bounded[0], least_first)
+    bounded[features > 0] *= features @ state / (features @ bounded)
+    return bounded
+
+
 class Load(NamedTuple):
     rows: float
     logit_rows: float
@@ -113,8 +121,7 @@ class Costs:
         if self._timings_near.sum() > _TRUSTED_TIMINGS:  # a pass can be held up by anything
             surprise = min(surprise, 2.5 * variance**0.5)
         self._spread -= np.outer(gain, gain) / variance
-        self._state = np.maximum(state + gain * (surprise / variance), 0)
-        self._state[0] = max(self._state[0], state[0] / 4)
+        self._state = _bounded(state + gain * (surprise / variance), features, state[0] / 4)
         self._tabulate()
 
     def _tabulate(self) -> None:

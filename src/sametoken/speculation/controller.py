@@ -105,7 +105,7 @@ class Controller(Speculator):
         options = self._options(room, [1.0] * count if has_queue or count == 1 else self._worths(room, plain))
         chosen = [self._choose(each, prices, count) for each in options]
         is_behind = any(option.catch_up and option.draft.is_open for option in chosen)
-        if is_behind and (trial := self._trial(options, max_rows, load)) is not None:
+        if is_behind and (trial := self._trial(options, max_rows)) is not None:
             return trial
         is_probe, drafting = self._probe(options, chosen, prices)
         for guard in self._guards:
@@ -165,11 +165,11 @@ class Controller(Speculator):
                 option.catch_up = guard.drafter.catch_up_seconds(sequence) / steps_left
         return [list(row) for row in zip(*columns, strict=True)]
 
-    def _trial(self, options: list[list[_Option]], max_rows: int, load: Load) -> dict[TokenSequence, list[int]] | None:
+    def _trial(self, options: list[list[_Option]], max_rows: int) -> dict[TokenSequence, list[int]] | None:
         """Catching up cannot be taken back. So before it, time a step with no guesses and one with a guess each."""
-        if not self._costs.has_timed(load.rows):
+        if not self._costs.has_timed(len(options)):  # steps that also read prompts say little about those that do not
             return {}
-        if self._costs.has_timed(load.rows + min(len(options), max_rows)):
+        if self._costs.has_timed(len(options) + min(len(options), max_rows)):
             return None
         drafts = [_readiest(each).draft for each in options[:max_rows]]
         return {draft.sequence: draft.tokens[:1] or draft.sequence.token_ids[-1:] for draft in drafts}
