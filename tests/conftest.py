@@ -10,6 +10,7 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import SMOL
 from tests.support.whisper import TINY, write_whisper
 
+pytest_plugins = ["tests.support.cli"]
 transformers.logging.disable_progress_bar()
 
 

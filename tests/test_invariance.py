@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from sametoken import LLM, Prompt, SamplingParams, Transcriber
-from tests.support.checkpoints import VARIANTS
+from tests.support.checkpoints import SCHEMA, VARIANTS
 from tests.support.engines import ScriptedDrafter, alone, assert_idle, with_drafter
 from tests.support.whisper import noise
 
@@ -36,6 +36,8 @@ def draw_params(draw):
         return value if draw.random() < 0.3 else default
 
     max_tokens = draw.randint(1, 40)
+    if draw.random() < 0.1:
+        return SamplingParams(max_tokens=max_tokens, temperature=draw.choice([0, 1]), seed=1, json_schema=SCHEMA)
     return SamplingParams(
         max_tokens=max_tokens,
         temperature=draw.choice([0, 0, 0.7, 1.3]),

@@ -9,12 +9,16 @@ class ArgumentError(SametokenError, ValueError):
     """An option, a parameter or a prompt is invalid."""
 
 
+class ContextError(ArgumentError):
+    """A request does not fit in the model's context."""
+
+
 class ModelError(SametokenError, ValueError):
     """A model cannot be found, is damaged, or needs something that sametoken does not have."""
 
 
 class ResourceError(SametokenError):
-    """The machine has too little memory."""
+    """The machine has too little memory or disk space."""
 
 
 class MissingExtraError(SametokenError, ImportError):

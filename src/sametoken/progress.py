@@ -10,7 +10,7 @@ _one_bar = threading.Lock()  # a terminal has room for one
 
 
 @contextlib.contextmanager
-def progress_bar(total: int, description: str) -> Iterator[Callable[[float], None]]:
+def progress_bar(total: int, description: str, num_done: int = 0) -> Iterator[Callable[[float], None]]:
     """Yields a function to call with each amount that is finished."""
     if total < 2 or not (sys.stderr and sys.stderr.isatty()) or not _one_bar.acquire(blocking=False):
         yield lambda amount: None
@@ -21,7 +21,7 @@ def progress_bar(total: int, description: str) -> Iterator[Callable[[float], Non
 
         columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
         bar = progress.Progress(*columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False)
-        task = bar.add_task(description, total=total)
+        task = bar.add_task(description, total=total, completed=num_done)
         timer = threading.Timer(_DELAY_SECONDS, bar.start)
         timer.start()
         try:

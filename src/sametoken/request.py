@@ -1,5 +1,6 @@
 """What a caller asks for."""
 
+import json
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -53,6 +54,8 @@ class SamplingParams:
         top_logprobs: How many of the likeliest tokens to report at each step.
         logprobs_mode: "raw" reports the model's own log-probabilities; "processed" reports those that the token was
             sampled from. At temperature 0 these include the bias, the penalties and `min_tokens` only.
+        json_schema: The output is JSON that fits this schema, unless `max_tokens` cuts it short. A dict, its JSON
+            text, or a Pydantic model.
     """
 
     max_tokens: int | None = 256
@@ -72,6 +75,7 @@ class SamplingParams:
     ignore_eos: bool = False
     top_logprobs: int = 0
     logprobs_mode: Literal["raw", "processed"] = "raw"
+    json_schema: Any = None
 
     def __post_init__(self) -> None:
         checked = {
@@ -92,6 +96,7 @@ class SamplingParams:
             "ignore_eos": checks.flag("ignore_eos", self.ignore_eos),
             "top_logprobs": checks.integer("top_logprobs", self.top_logprobs, 0),
             "logprobs_mode": checks.one_of("logprobs_mode", self.logprobs_mode, ("raw", "processed")),
+            "json_schema": None if self.json_schema is None else _checked_schema(self.json_schema),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -115,6 +120,18 @@ def _checked_bias(bias: Any) -> dict[int, float]:
         )
         for token, amount in bias.items()
     }
+
+
+def _checked_schema(schema: Any) -> dict[str, Any]:
+    """A copy."""
+    try:
+        given = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
+        copy = json.loads(given if isinstance(given, str) else json.dumps(given, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ArgumentError(f"json_schema is not valid JSON: {error}") from None
+    if not isinstance(copy, dict):
+        raise ArgumentError(f"json_schema must be an object, not {checks.describe(copy)}")
+    return copy
 
 
 def _checked_stop(stop: Any) -> tuple[str, ...]:

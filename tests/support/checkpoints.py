@@ -15,6 +15,20 @@ TEMPLATE = (
     "{% if add_generation_prompt %}[assistant] {% endif %}"
 )
 
+SCHEMA = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}, "word": {"type": "string", "maxLength": 4}, "size": {"enum": [1, 22]}},
+    "required": ["ok", "word", "size"],
+    "additionalProperties": False,
+}
+_AGENT_TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}{# CALLS #}"
+    "{% for m in messages %}[{{ m.role }}] {{ m.content.split('</think>')[-1] }}"
+    "{% for call in m.tool_calls %}{{ call.function.name }}{{ call.function.arguments.ok }}{% endfor %}{% endfor %}"
+    "[assistant] {{ '<think>' if think }}{{ '<think></think>' if enable_thinking == false }}"
+)
+MARK_IDS = {"<think>": 285, "</think>": 286, "<tool_call>": 287, "</tool_call>": 288}
+
 _COMMON = {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS, "max_position_embeddings": 256}
 _LLAMA = {
     "hidden_size": 72,
@@ -155,6 +169,17 @@ def write_tokenizer(folder, *, reverse=False):
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "TokenizersBackend", "bos_token": "<s>", "eos_token": "</s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps({**settings, "chat_template": TEMPLATE}))
+
+
+def make_agent(folder, *, marks="added", calls="<tool_call>"):
+    """Gives a checkpoint a template with thinking and tools. Its marks are added tokens, special ones or text."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(
+        [tokenizers.AddedToken(mark, special=marks == "special") for mark in MARK_IDS if marks != "text"]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    edit_json(folder / "tokenizer_config.json", chat_template=_AGENT_TEMPLATE.replace("CALLS", calls))
+    return folder
 
 
 def write_sentencepiece_tokenizer(folder, *, legacy):

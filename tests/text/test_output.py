@@ -21,7 +21,7 @@ def tokenizer(request, folder):
 
 def pieces(tokenizer, prompt, tokens, stop=()):
     """What can be taken after each token, and at the end."""
-    output, taken = OutputText(tokenizer, prompt, stop), []
+    output, taken = OutputText(tokenizer.decode, prompt, stop), []
     for token in tokens:
         stopped = output.add(token, may_stop=True)
         taken.append(output.take())

@@ -3,19 +3,37 @@
 import secrets
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 from .. import checks
 from ..backends.interface import PAGE_SIZE, Capacity, pages_for
 from ..engine.request import Order, Request
-from ..errors import ArgumentError
+from ..errors import ArgumentError, ContextError
 from ..request import SamplingParams
 from ..runtime.source import Source
+from ..sampling.grammar import json_rule
 from ..text.output import OutputText
 from .language import Language
 from .prompts import Unpadded
 from .setup import Setup
 
 _SEED_BITS = 53  # a drawn seed survives JSON
+
+
+class Extras(NamedTuple):
+    """What the server and jobs ask of a generation besides its parameters."""
+
+    grammar: str | None = None
+    shown: tuple[str, ...] = ()  # tokens that stay in the text even if they are special
+    is_scored: bool = False  # whether the prompt's tokens get log-probabilities too
+    may_outgrow: bool = False  # whether to admit it, and fail it later, if it could outgrow the cache
+
+
+_NO_EXTRAS = Extras()
+
+
+def draw_seed() -> int:
+    return secrets.randbits(_SEED_BITS)
 
 
 class Intake:
@@ -25,29 +43,46 @@ class Intake:
         self._context_length = setup.context_length
         self._cache_tokens = max(capacity.num_pages - pages_for(capacity.source_length), 0) * PAGE_SIZE
 
-    def generation(self, prompt: Unpadded, params: SamplingParams, language: Language) -> list[Request]:
+    def generation(
+        self, prompt: Unpadded, params: SamplingParams, language: Language, extras: Extras = _NO_EXTRAS
+    ) -> list[Request]:
         """One request for each of the `n` completions."""
         # Special tokens are left out of the text, so a stop string that is one has to stop by id.
         special = (language.tokenizer.special_ids.get(stop, self._vocab_size) for stop in params.stop)
         stop_ids = {token for token in special if token < self._vocab_size}
-        order = self.order(prompt, params, stop_ids if params.ignore_eos else stop_ids | language.end_ids)
+        stop_ids |= set() if params.ignore_eos else language.end_ids
+        order = self.order(prompt, params, stop_ids, may_outgrow=extras.may_outgrow)
+        order = replace(order, num_scored=(len(prompt.token_ids) - 1) * extras.is_scored)
+        grammar = extras.grammar if params.json_schema is None else f"start: {json_rule(params.json_schema)}"
+        if grammar and (params.min_tokens or params.ignore_eos):
+            raise ArgumentError(
+                "a schema decides where the output ends, so min_tokens and ignore_eos cannot be honoured"
+            )
+        rules = language.grammars.compile(grammar, params.n) if grammar else [None] * params.n
+        decode = language.tokenizer.decoder_showing(extras.shown)
         return [
-            Request(replace(order, choice_number=number), OutputText(language.tokenizer, prompt.token_ids, params.stop))
-            for number in range(params.n)
+            Request(replace(order, choice_number=number), OutputText(decode, prompt.token_ids, params.stop), each)
+            for number, each in enumerate(rules)
         ]
 
-    def order(self, prompt: Unpadded, params: SamplingParams, more_stop_ids: Iterable[int] = ()) -> Order:
+    def order(
+        self, prompt: Unpadded, params: SamplingParams, more_stop_ids: Iterable[int] = (), *, may_outgrow: bool = False
+    ) -> Order:
         self._check_prompt(prompt)
         self.check_ids(params.stop_token_ids, "in stop_token_ids, the id")
         self.check_ids(params.logit_bias or (), "in logit_bias, the id")
-        max_new_tokens = self._max_new_tokens(prompt, params)
+        max_new_tokens, overflow = self._max_new_tokens(prompt, params), None
+        if may_outgrow and max_new_tokens > (room := max(self._cache_tokens + 1 - len(prompt.token_ids), 1)):
+            overflow = f"the output outgrew the whole cache of {self._cache_tokens} tokens. Raise cache_tokens"
+            max_new_tokens = room
         self._check_cache(len(prompt.token_ids), max_new_tokens)
         return Order(
             token_ids=prompt.token_ids,
             positions=prompt.positions,
             params=params,
             max_new_tokens=max_new_tokens,
-            seed=secrets.randbits(_SEED_BITS) if params.seed is None else params.seed,
+            overflow=overflow,
+            seed=draw_seed() if params.seed is None else params.seed,
             stop_ids=frozenset((*params.stop_token_ids, *more_stop_ids)),
         )
 
@@ -75,14 +110,14 @@ class Intake:
 
     def _check_prompt(self, prompt: Unpadded) -> None:
         if len(prompt.token_ids) > self._context_length:
-            raise ArgumentError(f"it has {len(prompt.token_ids)} tokens, and the context holds {self._context_length}")
+            raise ContextError(f"it has {len(prompt.token_ids)} tokens, and the context holds {self._context_length}")
         self.check_ids(prompt.token_ids)
         checks.within("the position", prompt.positions or (), self._num_positions, "the model has positions")
 
     def _max_new_tokens(self, prompt: Unpadded, params: SamplingParams) -> int:
         room = self._context_length - len(prompt.token_ids)
         if not room:
-            raise ArgumentError(f"its {len(prompt.token_ids)} tokens fill the context and leave no room for output")
+            raise ContextError(f"its {len(prompt.token_ids)} tokens fill the context and leave no room for output")
         if prompt.positions:
             room = min(room, self._num_positions - 1 - prompt.positions[-1])
             if not room:

@@ -1,19 +1,25 @@
 """The part of a checkpoint that deals in text."""
 
+import functools
 import hashlib
 from typing import Any
 
 from ..checkpoints.checkpoint import Checkpoint
+from ..sampling.grammar import Grammars
 from ..text.chat import ChatTemplates
 from ..text.tokenizer import Tokenizer
 
 
 class Language:
     def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
-        self.tokenizer = Tokenizer(checkpoint)
+        self.tokenizer, self._vocab_size = Tokenizer(checkpoint), vocab_size
         self.templates = ChatTemplates(checkpoint, self.tokenizer.named_tokens)
         self.generation_config = checkpoint.config.overridden(**checkpoint.read_json("generation_config.json").values)
         self.end_ids = frozenset(token for token in self._listed_end_ids(checkpoint) if 0 <= token < vocab_size)
+
+    @functools.cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.tokenizer.definition(), self._vocab_size, self.end_ids)
 
     def encode_chat(self, messages: Any, **options: Any) -> list[int]:
         """The template writes the special tokens, so the tokenizer adds none."""

@@ -8,7 +8,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import ArgumentError, MissingExtraError
+from ..errors import ArgumentError
+from ..extras import require_extra
 from ..models.mel import SAMPLE_RATE
 
 # A playlist names other files and addresses. With no protocol allowed, only the given file is ever read.
@@ -19,12 +20,9 @@ class SoundFile:
     """The first audio track. Its errors say what is wrong, and leave naming the file to the caller."""
 
     def __init__(self, file: BinaryIO) -> None:
-        try:
-            import av
-        except ImportError:
-            raise MissingExtraError(
-                "reading audio files needs PyAV: install sametoken with its `audio` extra"
-            ) from None
+        require_extra("reading audio files", "audio", "av")
+        import av
+
         self._av = av
         with self._errors("it is not audio in a known format, or it is damaged"):
             self._container = av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore")

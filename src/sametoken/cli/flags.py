@@ -6,6 +6,7 @@ import inspect
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +14,7 @@ import typer
 from ..assembly.options import MAX_NUM_BATCHED_TOKENS
 from ..llm import LLM
 from ..request import SamplingParams
+from ..text.lines import decode_lines
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face hub id or a folder.")]
 RawFlag = Annotated[bool, typer.Option("--raw", help="Do not use the model's chat template.")]
@@ -63,9 +65,21 @@ class SamplingFlags:
     stop: Annotated[list[str] | None, _flag("A string that ends the output. May be repeated.")] = None
     ignore_eos: Annotated[bool, _flag("Go on past the model's end tokens.", "--ignore-eos")] = False
     top_logprobs: Annotated[int, _flag("Report this many of the likeliest tokens at each step.")] = 0
+    json_schema: Annotated[str | None, _flag("A JSON schema for the output: its text, or a file.")] = None
 
     def params(self, **defaults: Any) -> SamplingParams:
-        return SamplingParams(**defaults | _given(self))
+        given = _given(self)
+        if self.json_schema is not None and not self.json_schema.lstrip().startswith("{"):
+            given["json_schema"] = "\n".join(
+                decode_lines(Path(self.json_schema).read_bytes(), self.json_schema).values()
+            )
+        return SamplingParams(**defaults | given)
+
+    def changed(self) -> dict[str, Any]:
+        """The checked values of the flags that are not at their defaults."""
+        params, defaults = self.params(max_tokens=None), _given(SamplingFlags())
+        values = {name: getattr(params, name) for name, value in _given(self).items() if defaults.get(name) != value}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
 def _given(flags: Any) -> dict[str, Any]:

@@ -60,6 +60,7 @@ class Engine:
         live = dict.fromkeys(request for request in requests if not request.finish_reason)
         self.scheduler.remove(live)
         for request in live:
+            request.was_aborted = True
             request.finish("error", reason)
             request.listener(request)
 

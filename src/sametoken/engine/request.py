@@ -29,6 +29,7 @@ class Order:
     stop_ids: frozenset[int] = frozenset()
     num_scored: int = 0  # how many of the prompt's last tokens get a log-probability
     source: Source | None = None
+    overflow: str | None = None  # the error, if `max_new_tokens` is only as many as the cache can hold
 
 
 class Request:
@@ -46,6 +47,7 @@ class Request:
         self.scores: list[Pick] = []
         self.finish_reason: FinishReason | None = None
         self.error: str | None = None
+        self.was_aborted = False  # whether the error came from outside the request
         self.listener: Callable[[Request], None] = lambda request: None
         """Called on the engine's thread after each step that added to the request or ended it."""
         self.cached_tokens = self.drafted = self.accepted = self.preemptions = 0
@@ -79,7 +81,7 @@ class Request:
 
     def add_token(self, pick: Pick) -> None:
         if pick.error:
-            self.finish("error", pick.error)
+            self.finish("error", (self.rules and self.rules.error) or pick.error)
             return
         if not self.picks:
             self._first_token_time = time.perf_counter()
@@ -93,7 +95,7 @@ class Request:
         if is_last:
             self.finish("stop")
         elif not self.num_tokens_left:
-            self.finish("length")
+            self.finish("error" if self.order.overflow else "length", self.order.overflow)
 
     def finish(self, reason: FinishReason, error: str | None = None) -> None:
         if not self.finish_reason:
@@ -115,7 +117,7 @@ class Request:
             finish_reason=self.finish_reason,
             error=self.error,
             seed=self.order.seed,
-            stats=self._stats(),
+            stats=self.stats(),
         )
 
     def score(self) -> Score:
@@ -129,10 +131,10 @@ class Request:
             top_logprobs=self.top_logprobs(picks),
             is_greedy=[pick.token_id for pick in picks] == scored,
             error=self.error,
-            stats=self._stats(),
+            stats=self.stats(),
         )
 
-    def _stats(self) -> Stats:
+    def stats(self) -> Stats:
         return Stats(
             cached_tokens=self.cached_tokens,
             drafted=self.drafted,

@@ -39,6 +39,10 @@ class EngineThread:
         self._start()
         _started.add(self)
 
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
     def submit(self, requests: Sequence[Request]) -> None:
         self._post(lambda: self._engine.submit(requests))
 
@@ -48,7 +52,11 @@ class EngineThread:
 
     def call(self, function: Callable[[Engine], T], *, when_idle: bool = False) -> T:
         """Run a function between two steps, or once all earlier requests have ended, and wait for its result."""
+        return self.start_call(function, when_idle=when_idle).result()
+
+    def start_call(self, function: Callable[[Engine], T], *, when_idle: bool = False) -> Future[T]:
         result: Future[T] = Future()
+        result.set_running_or_notify_cancel()
 
         def run() -> None:
             while when_idle and self._engine.has_work:
@@ -59,7 +67,7 @@ class EngineThread:
                 result.set_exception(error)
 
         self._post(run)
-        return result.result()
+        return result
 
     def stop(self) -> None:
         """For when no caller is left. It takes no lock and does not wait, so the garbage collector may call it."""

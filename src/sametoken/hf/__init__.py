@@ -1,12 +1,9 @@
 """A drop-in for transformers' `generate` that runs on sametoken's engine. It needs the `hf` extra."""
 
-from importlib.util import find_spec
+from ..extras import require_extra
 
-from ..errors import MissingExtraError
+require_extra("sametoken.hf", "hf", "torch", "transformers", "xxhash")
 
-if missing := [name for name in ("torch", "transformers", "xxhash") if find_spec(name) is None]:
-    raise MissingExtraError(f"sametoken.hf needs {', '.join(missing)}: install sametoken with its `hf` extra")
-
-from .entry import decode, generate
+from .entry import decode, generate  # noqa: E402
 
 __all__ = ["decode", "generate"]

@@ -12,6 +12,7 @@ import transformers
 from numpy.typing import NDArray
 
 from ..errors import ArgumentError
+from ..sampling.rules import Rules
 
 _CONSTRAINT = transformers.PrefixConstrainedLogitsProcessor
 _MIN_LENGTHS = (transformers.MinLengthLogitsProcessor, transformers.MinNewTokensLengthLogitsProcessor)
@@ -111,7 +112,7 @@ def _same(a: Any, b: Any) -> bool:
 
 
 @dataclass
-class RowRules:
+class RowRules(Rules):
     """Runs one row's processors and stopping criteria as the engine's `Rules`, and keeps what the output needs."""
 
     token_ids: Any  # [1, length], on the caller's device

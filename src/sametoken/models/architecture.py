@@ -1,7 +1,7 @@
 """What sets one decoder apart from another: its shape, and what its weights are called."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, Literal
 
 from ..backends.interface import Activation, Heads, Rotary
 from ..checkpoints.config import Config
@@ -107,6 +107,14 @@ class Architecture:
     @property
     def source_length(self) -> int:
         return self.encoder.length if self.encoder else 0
+
+
+def essentials(value: Any) -> Any:
+    """For fingerprints. Fields at their defaults are left out, so that adding one keeps stored jobs resumable."""
+    if not is_dataclass(value):
+        return list(map(essentials, value)) if isinstance(value, tuple) else value
+    values = ((field, getattr(value, field.name)) for field in fields(value))
+    return sorted((field.name, essentials(each)) for field, each in values if each != field.default)
 
 
 def read_activation(config: Config, key: str, default: str) -> Activation:

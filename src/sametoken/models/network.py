@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ..backends.interface import Backend
 from ..checkpoints.tensors import FLOAT_TYPES, StoredTensor, Tensors, in_memory
 from ..errors import ModelError
-from .architecture import Architecture
+from .architecture import Architecture, essentials
 from .decoder import Decoder
 from .encoder import Encoder
 from .layout import Layout, Weight
@@ -78,7 +78,7 @@ class Network:
         self._load(renamed, backend)
 
     def digest(self, backend: Backend) -> bytes:
-        parts = [ascii(self.architecture).encode(), *map(backend.digest, self._loaded.values())]
+        parts = [ascii(essentials(self.architecture)).encode(), *map(backend.digest, self._loaded.values())]
         return hashlib.sha256(b"".join(parts)).digest()
 
     def has_encoder_of(self, other: "Network") -> bool:

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 class Rules(Protocol):
     """The engine calls `adjust`, then `commit`, once for each token of the output, in order, and never for a draft."""
 
+    error: str | None = None
+    """Why they left no token to choose, if they did."""
+
     def adjust(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
         """The scores to choose from, before the request's bias and penalties. The logits are a copy."""
 

@@ -6,12 +6,13 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from ..sampling.rules import Rules
 from .vocabulary import Vocabulary
 
 _HALVINGS = 12
 
 
-class OneOf:
+class OneOf(Rules):
     def __init__(self, token_ids: Iterable[int]) -> None:
         self._token_ids = list(token_ids)
 
@@ -24,7 +25,7 @@ class OneOf:
         return False
 
 
-class TranscriptRules:
+class TranscriptRules(Rules):
     """With timestamps, the output is a run of segments, each a timestamp, text and a later timestamp."""
 
     def __init__(self, vocabulary: Vocabulary, *, timestamps: bool) -> None:

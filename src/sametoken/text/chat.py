@@ -42,7 +42,7 @@ class ChatTemplates:
         continue_final_message = checks.flag("continue_final_message", continue_final_message)
         if variables is not None and not isinstance(variables, Mapping):
             raise ArgumentError(f"chat_template_kwargs must be a dict, not {checks.describe(variables)}")
-        source = self._choose(template, bool(tools))
+        source = self.source(template, bool(tools))
         if tools and "tools" not in source:
             raise ArgumentError("tools were given, but the chat template has no place for them")
         if continue_final_message:
@@ -59,7 +59,7 @@ class ChatTemplates:
             raise ArgumentError(f"the chat template failed: {error}") from None
         return _cut_at_mark(text) if continue_final_message else text
 
-    def _choose(self, template: str | None, has_tools: bool) -> str:
+    def source(self, template: str | None, has_tools: bool) -> str:
         if template is not None:
             if not isinstance(template, str):
                 raise ArgumentError(f"chat_template must be a string, not {checks.describe(template)}")

@@ -13,11 +13,14 @@ _MARKS = (
 )
 
 
+def encoding_of(start: bytes) -> str:
+    return next((encoding for mark, encoding in _MARKS if start.startswith(mark)), "utf-8-sig")
+
+
 def decode_lines(data: bytes, name: str) -> dict[int, str]:
     """The lines that are not blank, by number. There is at least one."""
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ArgumentError(f"line {line} of {name} is not valid Unicode. Save it as UTF-8") from None

@@ -1,8 +1,6 @@
 """An output's text, built one token at a time so that it cannot depend on how many tokens a step commits."""
 
-from collections.abc import Sequence
-
-from .tokenizer import Tokenizer
+from collections.abc import Callable, Sequence
 
 _INCOMPLETE = "\ufffd"  # what the bytes of half a character decode to
 _MAX_CONTEXT_TOKENS = 8
@@ -12,8 +10,8 @@ _MAX_CHARACTER_BYTES = 4
 class Detokenizer:
     """A token's text depends on its neighbours, so each is decoded in a window that starts a little before it."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
-        self._decode = tokenizer.decode
+    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
+        self._decode = decode
         # The context is the prompt's last whole characters. The start of a character may follow it.
         ends = range(len(prompt), max(len(prompt) - _MAX_CHARACTER_BYTES, -1), -1)
         contexts = ((max(end - count, 0), end) for end in ends for count in range(1, _MAX_CONTEXT_TOKENS + 1))
@@ -60,8 +58,10 @@ class Detokenizer:
 class OutputText:
     """The text so far, cut at the first stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop_strings: Sequence[str]) -> None:
-        self._detokenizer = Detokenizer(tokenizer, prompt)
+    def __init__(
+        self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stop_strings: Sequence[str]
+    ) -> None:
+        self._detokenizer = Detokenizer(decode, prompt)
         self._stop_strings = stop_strings
         self._settled: list[str] = []
         self._held = ""  # it may be the start of a stop string

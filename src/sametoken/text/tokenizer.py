@@ -3,7 +3,8 @@
 import functools
 import hashlib
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tokenizers
@@ -15,6 +16,10 @@ from ..errors import ArgumentError, ModelError
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _END_OF_TEXT = "<|endoftext|>"
 _TRUST_THEIR_FILES = ("mistral", "phi3", "qwen2")  # transformers ignores the tokenizer class that these name
+# In a byte-level vocabulary, a byte that prints stands for itself, and the others take the characters from 256 on.
+_PRINTING = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTING}
+_BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTING)))}
 
 
 class Tokenizer:
@@ -39,6 +44,7 @@ class Tokenizer:
             raise ModelError(f"the tokenizer in {checkpoint.folder} cannot be read: {error}") from None
         self._source_digest = hashlib.sha256(f"{source} {sorted(named.items())}".encode()).digest()
         added = self._core.get_added_tokens_decoder()
+        self._added_ids, self._is_byte_level = frozenset(added), "ByteLevel" in repr(self._core.decoder)
         self.special_ids = {token.content: token_id for token_id, token in added.items() if token.special}
         inert = (t for _, t in sorted(added.items()) if t.special and not (t.rstrip or t.normalized or t.single_word))
         self._anchor: str | None = next((token.content for token in inert), None)
@@ -58,6 +64,30 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return str(self._core.decode(token_ids, skip_special_tokens=skip_special_tokens))
+
+    def decoder_showing(self, tokens: Sequence[str]) -> Callable[[Sequence[int]], str]:
+        """Like `decode`, which skips special tokens, but for these."""
+        if self.special_ids.keys().isdisjoint(tokens):
+            return self.decode
+        hidden = {token_id for token, token_id in self.special_ids.items() if token not in tokens}
+        return lambda ids: self.decode([each for each in ids if each not in hidden], skip_special_tokens=False)
+
+    def bytes_of(self, token_id: int) -> bytes:
+        """What a token stands for, which may be part of a character."""
+        token = self.token_of(token_id) or ""
+        if token_id in self._added_ids:
+            return token.encode()
+        if self._is_byte_level and set(token) <= _BYTE_OF.keys():
+            return bytes(map(_BYTE_OF.__getitem__, token))
+        return bytes.fromhex(token[3:5]) if re.fullmatch("<0x[0-9A-F]{2}>", token) else token.replace("▁", " ").encode()
+
+    def definition(self) -> str:
+        return str(self._core.to_str())
+
+    @functools.cached_property
+    def longest_token(self) -> int:
+        """In characters."""
+        return max(map(len, self._core.get_vocab()))
 
     def id_of(self, token: str) -> int | None:
         token_id: int | None = self._core.token_to_id(token)
@@ -80,7 +110,7 @@ class Tokenizer:
 
     @functools.cached_property
     def digest(self) -> bytes:
-        return hashlib.sha256(f"{self._core.to_str()} {sorted(self.named_tokens.items())}".encode()).digest()
+        return hashlib.sha256(f"{self.definition()} {sorted(self.named_tokens.items())}".encode()).digest()
 
     def _configure(self, settings: Config, special_tokens: list[Any]) -> None:
         core = self._core

@@ -1,0 +1,77 @@
+"""A callable for Ray Data's `map_batches`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .assembly.loading import Location
+from .errors import ArgumentError
+from .jobs.answers import Item, answer, failure
+from .jobs.tasks import Recipe
+from .llm import LLM
+from .request import SamplingParams
+
+__all__ = ["Generate"]
+
+
+class Generate:
+    """Adds `generated_text`, `generated_token_ids`, `logprobs`, `finish_reason` and `error` to each row of a batch.
+
+    Rows are read as `sametoken batch` reads JSON Lines: `prompt` or `messages`, and perhaps parameters such as `seed`.
+    A row's result depends on that row alone, so not on blocks, actors or retries. A bad row gets a message in `error`,
+    which is otherwise empty.
+
+    Args:
+        model: A hub id, or a folder that every worker can read.
+        params: For rows that give none of their own. A seed of None is taken as 0.
+        system: A system message.
+        template: Builds the prompt from columns, like "Summarise: {text}".
+        raw: Leave the chat template out.
+        **options: `LLM`'s. Give `threads` the actor's `num_cpus`.
+    """
+
+    def __init__(
+        self,
+        model: Location,
+        params: SamplingParams | None = None,
+        *,
+        system: str | None = None,
+        template: str | None = None,
+        raw: bool = False,
+        **options: Any,
+    ) -> None:
+        params = params or SamplingParams()
+        if params.n != 1:
+            raise ArgumentError("a row has one result, so n must be 1. Repeat the row with another seed")
+        values = {name: list(v) if isinstance(v, tuple) else v for name, v in dataclasses.asdict(params).items()}
+        values |= {
+            "seed": params.seed or 0,
+            "logit_bias": {str(k): max(v, -1e30) for k, v in (params.logit_bias or {}).items()},
+        }
+        self._recipe = Recipe(parameters=values, system=system, template=template, raw=raw)
+        self._llm = LLM(model, **options)
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        rows = (dict(zip(batch, map(_plain, values), strict=True)) for values in zip(*batch.values(), strict=True))
+        records = list(answer(self._llm, map(self._item, rows)))
+        return {
+            **batch,
+            "generated_text": [record.get("text", "") for record in records],
+            "generated_token_ids": [np.array(record.get("token_ids", ()), np.int64) for record in records],
+            "logprobs": [np.array(record.get("logprobs", ()), np.float64) for record in records],
+            "finish_reason": [record.get("finish_reason", "error") for record in records],
+            "error": [record["error"]["message"] if record["error"] else "" for record in records],
+        }
+
+    def _item(self, row: dict[str, Any]) -> Item:
+        has_template = "default" in self._llm._language.templates.sources
+        try:
+            return Item({}, 0, self._recipe.task(0, row, has_parameters=True, has_template=has_template))
+        except ArgumentError as error:
+            return Item(failure(0, error), 0, None)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

@@ -1,0 +1,142 @@
+import json
+
+import pytest
+
+from sametoken import LLM, SamplingParams
+
+CSV = 'id,prompt,topic\n1,"Hello, you",a\n2,"Two\nlines; ""quoted""",b\n3,Grüße,c\n'
+JSONL = '{"id": 1, "prompt": "Grüße"}\n{"messages": [{"role": "user", "content": "Hi"}], "temperature": 1}\n'
+SAVINGS = {
+    "a byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n", 1) + "\n\n").encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+}
+TABLES = {
+    "semicolons": 'id;prompt;topic\n1;Hello, you;a\n2;"Two\nlines; ""quoted""";b\n;;\n3;Grüße;c\n',
+    "tabs": 'id\tprompt\ttopic\n1\tHello, you\ta\n2\t"Two\nlines; ""quoted"""\tb\n3\tGrüße\tc\n',
+    "header case": CSV.replace("id,prompt", "ID, Prompt "),
+    "a title": "Prompts for Monday,,\n\n" + CSV,
+    "a title that is a column's name": "Prompt\n" + CSV,
+    "a separator line": "sep=,\n" + CSV,
+}
+
+
+@pytest.fixture
+def batch(run, checkpoint, tmp_path):
+    """Runs a job on a file with these contents, and gives the result with the records."""
+
+    def batch(name, data, *flags):
+        source, output = tmp_path / name, tmp_path / "out.jsonl"
+        source.write_bytes(data.encode() if isinstance(data, str) else data)
+        output.unlink(missing_ok=True)
+        result = run("batch", checkpoint(), source, "-o", output, "--max-tokens", 6, *flags)
+        return result, list(map(json.loads, output.read_bytes().splitlines())) if output.exists() else []
+
+    return batch
+
+
+def answer(checkpoint, messages, **params):
+    with LLM(checkpoint()) as llm:
+        return llm.chat(messages, SamplingParams(**{"max_tokens": 6, **params}))[0]
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.csv", CSV), ("a.jsonl", JSONL), ("a.txt", "One, two\nGrüße\n")])
+def test_however_a_file_is_saved_the_output_is_the_same(batch, name, text):
+    result, expected = batch(name, text, "--temperature", 1)
+    assert result.code == 0
+    for how, save in SAVINGS.items():
+        assert batch(name, save(text), "--temperature", 1)[1] == expected, how
+
+
+@pytest.mark.parametrize("how", TABLES)
+def test_however_a_table_is_laid_out_the_output_is_the_same(batch, how):
+    assert batch("a.csv", TABLES[how])[1] == batch("a.csv", CSV)[1] != []
+
+
+def test_a_table_of_one_column_keeps_its_commas(batch):
+    _, records = batch("a.csv", 'prompt\nOne, two; three\n"Four, five"\n')
+    assert [each["columns"]["prompt"] for each in records] == ["One, two; three", "Four, five"]
+
+
+def test_a_template_and_a_system_message_build_the_prompt_and_columns_are_carried(batch, checkpoint):
+    _, (record,) = batch("a.csv", "Text,n,ID\nA {long} day,7,x\n", "--template", "Sum {{up}}: {text}", "--system", "Hm")
+    messages = [{"role": "system", "content": "Hm"}, {"role": "user", "content": "Sum {up}: A {long} day"}]
+    expected = answer(checkpoint, messages)
+    assert (record["text"], record["logprobs"]) == (expected.text, expected.logprobs)
+    assert (record["id"], record["columns"]) == ("x", {"Text": "A {long} day", "n": "7"})
+
+
+def test_rows_have_their_own_parameters_and_seeds(batch, checkpoint):
+    rows = [
+        {},
+        {},
+        {"seed": 5, "max_tokens": 9, "top_logprobs": 2},
+        {"params": {"n": 2}},
+        {"json_schema": {"const": 12}},
+    ]
+    text = "".join(json.dumps({"prompt": "Hi", **row}) + "\n" for row in rows)
+    _, records = batch("a.jsonl", text, "--temperature", 1)
+    assert records[0]["text"] != records[1]["text"]
+    for record, options in zip(records, ({}, {}, {"max_tokens": 9}), strict=False):
+        expected = answer(
+            checkpoint, [{"role": "user", "content": "Hi"}], temperature=1, seed=record["seed"], **options
+        )
+        assert record["token_ids"] == expected.token_ids
+    assert (records[2]["seed"], len(records[2]["top_logprobs"][0]), len(records[3]["choices"])) == (5, 2, 2)
+    assert records[4]["text"] == "12"
+    assert batch("a.jsonl", text, "--temperature", 1, "--seed", 1)[1][0]["seed"] != records[0]["seed"]
+
+
+def test_openais_lines_get_openais_records(batch, checkpoint):
+    messages = [{"role": "user", "content": "Hi"}]
+    bodies = {"chat/completions": {"messages": messages, "seed": 3}, "completions": {"prompt": "Hi"}, "embeddings": {}}
+    lines = [{"custom_id": url, "method": "POST", "url": f"/v1/{url}", "body": body} for url, body in bodies.items()]
+    _, (chat, plain, other) = batch("a.jsonl", "\n".join(map(json.dumps, lines)))
+    expected = answer(checkpoint, messages, temperature=1, seed=3)
+    assert chat["response"]["body"]["choices"][0]["message"]["content"] == expected.text
+    assert (plain["custom_id"], plain["response"]["status_code"], plain["error"]) == ("completions", 200, None)
+    assert "url must be" in other["error"]["message"]
+
+
+def test_a_bad_row_gets_an_error_record_with_its_line_and_the_rest_go_on(batch):
+    bad = {
+        b'{"prompt": "cut': "not valid JSON",
+        b"7": "not an object",
+        b'{"text": "x"}': "neither prompt nor messages",
+        b'{"prompt": " "}': "empty",
+        b'{"prompt": "caf\xe9"}': "not valid Unicode",
+        b'{"prompt": "\\ud800"}': "not valid Unicode",
+        b'{"prompt": "x", "temperature": "hot"}': "temperature",
+        b'{"prompt": "x", "params": {"beams": 2}}': "beams is not supported",
+        b'{"prompt": "' + b"x" * 300 + b'"}': "context holds 256",
+    }
+    result, records = batch("a.jsonl", b"\n".join([b'{"prompt": "ok"}', b"", *bad, b'{"prompt": "ok"}']))
+    assert (result.code, records[0]["error"], records[-1]["text"]) == (1, None, records[0]["text"])
+    for line, (record, cause) in enumerate(zip(records[1:-1], bad.values(), strict=True), 3):
+        assert (record["error"]["line"], cause in record["error"]["message"]) == (line, True), record
+    _, records = batch("a.csv", 'id,prompt\n1,"a\nb"\n2,x,y\n3,ok\n4,"open\n5,lost\n')
+    assert [each["error"] and each["error"]["line"] for each in records] == [None, 4, None, 6]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "flags", "message"),
+    [
+        ("a.csv", "id,question\n1,x\n", [], "no header with the column 'prompt'"),
+        ("a.csv", "prompt,Prompt\n1,x\n", [], "2 columns called"),
+        ("a.csv", CSV, ["--template", "{text}"], "column 'text'"),
+        ("a.csv", CSV, ["--template", "{prompt"], "template is invalid"),
+        ("a.csv", CSV.encode("utf-16-le"), [], "NUL bytes"),
+        ("a.txt", CSV, [], "--format csv"),
+        ("a.json", '[{"prompt": "x"}]', [], "JSON Lines"),
+        ("a.txt", "\n", [], "no rows"),
+        ("a.txt", "x", ["--raw", "--system", "s"], "chat template"),
+        ("a.txt", "x", ["--workers", "2"], "needs --ray"),
+    ],
+)
+def test_a_file_that_cannot_be_read_as_meant_stops_the_job_with_the_cause(batch, name, data, flags, message):
+    result, records = batch(name, data, *flags)
+    assert (result.code, records) == (2, [])
+    assert message in result.err
