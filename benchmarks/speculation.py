@@ -18,9 +18,9 @@ import numpy as np
 from common import LARGE, MEDIUM, SMALL, kept, source_digest, verdict
 
 from sametoken import LLM, SamplingParams
+from sametoken.assembly.devices import new_backend
 from sametoken.assembly.loading import load
 from sametoken.assembly.options import Options
-from sametoken.assembly.setup import new_backend
 from sametoken.measuring.workloads import load_conversations
 
 NUM_TOKENS = 128

@@ -46,7 +46,7 @@ class LLM(Host):
         quantize: "int8" or "int4" rounds the weights on load. Outputs then differ from the unquantised model's,
             and the guarantee holds among themselves.
         kv_dtype: "float16" halves the KV cache. It too is a numeric setting that changes outputs.
-        device: Only "cpu".
+        device: "cpu", or "cuda" or "cuda:N" for an NVIDIA GPU, which needs the `cuda` extra.
         revision: A branch, tag or commit of `model` on the hub.
 
     Raises:

@@ -6,8 +6,10 @@ import torch
 import transformers
 
 from sametoken.assembly.language import Language
-from sametoken.backends.choice import Pick
+from sametoken.backends.choice import Choice, Pick, Policy
+from sametoken.backends.cpu.restriction import restricted
 from sametoken.checkpoints.checkpoint import Checkpoint
+from sametoken.sampling.rules import LogitRow
 from sametoken.speech.rules import TranscriptRules
 from sametoken.speech.segments import Attempt
 from sametoken.speech.vocabulary import Vocabulary
@@ -41,7 +43,9 @@ def test_the_rules_allow_what_transformers_allows(vocabulary):
         while len(tokens) < 30 and tokens[-1] != END:
             logits = random.normal(0, 2, SIZE).astype(np.float32)
             expected = processors(torch.tensor([tokens]), torch.tensor(logits)[None])[0].numpy()
-            assert np.array_equal(rules.adjust(logits), expected)
+            assert np.array_equal(
+                restricted(rules.restrict(Choice(0, Policy()), LogitRow(SIZE, None)), logits), expected
+            )
             tokens.append(int(expected.argmax()))
             rules.commit(tokens[-1])
 

@@ -1,5 +1,6 @@
 """Loads a model and its drafts. The cheapest checks come first, so that a fault shows before a long download."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -11,9 +12,11 @@ from ..models.architecture import Architecture
 from ..models.families import read_architecture
 from ..models.network import Network
 from ..text.tokenizer import Tokenizer
+from . import selfcheck
+from .devices import new_backend
 from .language import Language
 from .options import QUANTIZED_BITS, Options
-from .setup import Draft, Setup, new_backend
+from .setup import Draft, Setup
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -24,6 +27,7 @@ _CONTROL_TOKENS = ("<|endoftext|>", "<|startoftranscript|>", "<|notimestamps|>")
 def load(
     model: Location, draft: Any, revision: str | None, options: Options, *, for_speech: bool = False
 ) -> tuple[Setup, Language]:
+    new_backend(options).close()
     checkpoint = Checkpoint(model, revision)
     architecture = read_architecture(checkpoint.config)
     if for_speech and not architecture.encoder:
@@ -34,6 +38,8 @@ def load(
         raise ArgumentError(f"max_model_len is {options.max_model_len}, but {checkpoint.name} has {limit} positions")
     language = Language(checkpoint, architecture.vocab_size)
     sources = _draft_sources(draft)
+    if "self" in sources and options.is_on_gpu:
+        raise ArgumentError(f"draft='self' is a quantised copy, which device={options.device!r} does not have")
     if "self" in sources and options.quantize == "int4":
         raise ArgumentError("draft='self' is a 4-bit copy, which is no faster than a target with quantize='int4'")
     opened = {each: Checkpoint(each) for each in sources if each not in ("self", "auto", "lookup")}
@@ -42,7 +48,7 @@ def load(
             raise ModelError(f"{each.name} cannot draft for {checkpoint.name}, because {reason}")
     tensors, own_copy = checkpoint.open_tensors(), None
     target = Network(checkpoint.name, architecture, tensors, QUANTIZED_BITS.get(options.quantize or ""))
-    named: dict[Any, Draft] = {source: _draft_network(each, target) for source, each in opened.items()}
+    named: dict[Any, Draft] = {source: _draft_network(each, target, options) for source, each in opened.items()}
     if "self" in sources:
         name = f"the 4-bit copy of {checkpoint.name}"
         own_copy = named["self"] = Network(name, architecture, tensors, _DRAFT_BITS, borrows=True)
@@ -64,16 +70,19 @@ def mismatch(draft: Architecture, target: Architecture) -> str | None:
 
 
 def load_networks(networks: Sequence[Network], options: Options) -> None:
-    needed, available = sum(network.num_bytes for network in networks), machine.available_bytes()
-    if needed > available:
-        raise ResourceError(
-            f"the weights of {' and '.join(network.name for network in networks)} need {machine.format_bytes(needed)}"
-            f" of memory, and {machine.format_bytes(available)} is available"
-        )
-    backend = new_backend(options)
-    for network in networks:
-        network.load(backend)
-    backend.close()
+    """The first is the target. A draft needs no check, since it cannot change an output."""
+    with contextlib.closing(new_backend(options)) as backend:
+        needed = sum(min(each.num_bytes, each.num_values * backend.max_weight_bytes) for each in networks)
+        if needed > (available := backend.available_bytes()):
+            raise ResourceError(
+                f"the weights of {' and '.join(each.name for each in networks)} need {machine.format_bytes(needed)}"
+                f" of {backend.memory_name}, and {machine.format_bytes(available)} is available"
+            )
+        for network in networks:
+            network.load(backend)
+        if options.is_on_gpu:
+            with contextlib.closing(new_backend(Options())) as reference:
+                selfcheck.check(networks[0], backend, reference)
 
 
 def _draft_sources(draft: Any) -> list[Any]:
@@ -96,9 +105,9 @@ def _conflict(draft: Checkpoint, language: Language, for_speech: bool) -> str | 
     return None
 
 
-def _draft_network(checkpoint: Checkpoint, target: Network) -> Network:
+def _draft_network(checkpoint: Checkpoint, target: Network, options: Options) -> Network:
     architecture, tensors = read_architecture(checkpoint.config), checkpoint.open_tensors()
-    bits = _SPEECH_DRAFT_BITS if architecture.encoder else _DRAFT_BITS
+    bits = None if options.is_on_gpu else _SPEECH_DRAFT_BITS if architecture.encoder else _DRAFT_BITS
     network = Network(checkpoint.name, architecture, tensors, bits)
     if network.has_encoder_of(target):
         return Network(checkpoint.name, architecture, tensors, bits, borrows=True)

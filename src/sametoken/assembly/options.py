@@ -1,10 +1,12 @@
 """The options that shape an engine."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 from .. import checks
+from ..errors import ArgumentError
 
 MAX_NUM_SEQS = 64
 MAX_NUM_BATCHED_TOKENS = 512
@@ -42,7 +44,15 @@ class Options:
             "threads": None if self.threads is None else checks.integer("threads", self.threads, 1, _MAX_THREADS),
             "quantize": checks.one_of("quantize", self.quantize, (None, *QUANTIZED_BITS)),
             "kv_dtype": checks.one_of("kv_dtype", self.kv_dtype, ("float32", "float16")),
-            "device": checks.one_of("device", self.device, ("cpu",)),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+        if not isinstance(self.device, str) or not re.fullmatch(r"cpu|cuda(:[0-9]{1,4})?", self.device):
+            raise ArgumentError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {checks.describe(self.device)}")
+        for name in ("quantize", "threads") if self.is_on_gpu else ():
+            if getattr(self, name) is not None:
+                raise ArgumentError(f"{name} is for device='cpu'. Leave it out with device={self.device!r}")
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.device != "cpu"

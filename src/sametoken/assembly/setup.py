@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from .. import machine
-from ..backends.cpu.backend import CpuBackend
 from ..backends.interface import PAGE_SIZE, Backend, Capacity, pages_for
 from ..engine.engine import Engine
 from ..errors import ResourceError
@@ -18,6 +17,7 @@ from ..speculation.drafter import Drafter
 from ..speculation.lookup import LookupDrafter
 from ..speculation.model import ModelDrafter
 from ..speculation.speculator import Speculator
+from .devices import new_backend
 from .options import Options
 
 Draft: TypeAlias = Network | Literal["lookup"]
@@ -25,10 +25,6 @@ Draft: TypeAlias = Network | Literal["lookup"]
 _CACHE_SHARE_OF_FREE_MEMORY = 0.5
 _IDLE_SHARE_OF_CACHE = 0.25
 _MIN_CACHED_CONTEXTS = 16  # with few sequences at a time, the rest is room for prefixes
-
-
-def new_backend(options: Options) -> Backend:
-    return CpuBackend(options.threads or machine.default_num_threads(), options.kv_dtype)
 
 
 @dataclass(frozen=True)
@@ -86,9 +82,9 @@ class Setup:
         return Engine(target, Speculator(drafters, vocab_size, options.draft_tokens))
 
     def _num_pages(self, backend: Backend, useful_pages: int) -> int:
-        """The target and each draft model have this many. A page costs memory only once it has been used."""
+        """The target and each draft model have this many. On the CPU, a page costs memory only once it is used."""
         page_bytes = sum(backend.page_bytes(len(n.architecture.layers), n.architecture.heads) for n in self.networks)
-        available = machine.available_bytes()
+        available = backend.available_bytes()
         if self.options.cache_tokens is None:
             num_pages = max(1, min(int(available * _CACHE_SHARE_OF_FREE_MEMORY) // page_bytes, useful_pages))
         else:
@@ -96,6 +92,7 @@ class Setup:
         if num_pages * page_bytes > available:
             raise ResourceError(
                 f"a cache of {num_pages * PAGE_SIZE} tokens needs {machine.format_bytes(num_pages * page_bytes)} of"
-                f" memory, and {machine.format_bytes(available)} is available. Lower cache_tokens, or free some memory"
+                f" {backend.memory_name}, and {machine.format_bytes(available)} is available."
+                " Lower cache_tokens, or free some memory"
             )
         return num_pages

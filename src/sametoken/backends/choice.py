@@ -4,7 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
+
+BAD_LOGITS, NO_TOKEN_LEFT = -1, -2  # what a kernel gives in place of a token
+ERRORS = {
+    BAD_LOGITS: "the model's logits are NaN or infinite",
+    NO_TOKEN_LEFT: "no token can be chosen: the bias, penalties and masks leave no finite score",
+}
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,10 @@ class Choice(NamedTuple):
     history: Sequence[int] = ()  # for penalties: the prompt, then `output_index` tokens of output
     bias: Mapping[int, float] | None = None  # -inf forbids a token
     scored_token: int | None = None  # report this token's log-probability in place of the chosen one's
-    adjusted: NDArray[Any] | None = None  # choose from these scores; raw log-probabilities still come from the row
+    # A sequence's rules set these, and they apply in this order before the bias. Raw log-probabilities ignore them.
+    adjusted: NDArray[Any] | None = None  # scores to choose from, in place of the row
+    allowed: NDArray[np.bool_] | None = None
+    tail: int = 0  # if the tokens from here on are together likelier than any one before, only they may be chosen
 
 
 class Pick(NamedTuple):

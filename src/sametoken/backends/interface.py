@@ -61,6 +61,11 @@ class Heads:
     width: int
 
     @property
+    def group(self) -> int:
+        """How many heads of queries read one head of keys and values."""
+        return self.num_queries // self.num_kv
+
+    @property
     def qkv_widths(self) -> tuple[int, int, int]:
         return self.num_queries * self.width, self.num_kv * self.width, self.num_kv * self.width
 
@@ -153,14 +158,19 @@ class BlockPass(Protocol):
 
 class Backend(Protocol):
     name: str
+    """For fingerprints: all about the machine that the bits depend on."""
+    memory_name: str
+    max_weight_bytes: int
+
+    def available_bytes(self) -> int: ...
 
     def load_matrix(
         self, parts: Sequence[NDArray[Any]], replacing: Matrix | None = None, bits: int | None = None
     ) -> Matrix:
         """Copy [outputs, inputs] arrays into one matrix, stacked along the outputs.
 
-        With `bits`, 8 or 4, it is quantised, and so are the inputs of products with it. It may take the memory
-        of the matrix that it replaces, which has the same shape and bits.
+        With 8 or 4 `bits` it is quantised, and so are the inputs of products with it. With 32, neither is rounded.
+        It may take the memory of the matrix that it replaces, which has the same shape and bits.
         """
 
     def load_vector(self, values: NDArray[Any], replacing: Vector | None = None) -> Vector: ...
@@ -169,7 +179,7 @@ class Backend(Protocol):
         """A copy of the values that were loaded."""
 
     def digest(self, weight: Matrix | Vector) -> bytes:
-        """A hash of a weight's contents that is the same on every machine."""
+        """A hash of a weight's contents that is the same wherever this backend runs."""
 
     def page_bytes(self, num_layers: int, heads: Heads) -> int: ...
 
@@ -178,11 +188,14 @@ class Backend(Protocol):
     def prepare(
         self, forward: Callable[[Ops], Tensor], cache: Cache, capacity: Capacity
     ) -> Callable[[Sequence[Span]], Logits]:
-        """The logits that the pass returns are valid until its next call."""
+        """The pass may return before it has ended. Its logits are valid until its next call."""
 
     def prepare_block(
         self, forward: Callable[[BlockOps, Tensor], Tensor], shape: tuple[int, int], cache: Cache | None = None
     ) -> BlockPass: ...
+
+    def seconds_taken(self, logits: Logits) -> float | None:
+        """By the pass that returned them, or None while it runs."""
 
     def read_logits(self, logits: Logits, row: int) -> NDArray[Any]:
         """A float32 copy of one row."""

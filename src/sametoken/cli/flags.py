@@ -39,6 +39,7 @@ class EngineFlags:
     threads: Annotated[int | None, _flag("By default, one for each physical core.")] = None
     quantize: Annotated[str | None, _flag("Round the weights on load: 'int8' or 'int4'.")] = None
     kv_dtype: Annotated[str, _flag("The KV cache's type: 'float32' or 'float16'.")] = "float32"
+    device: Annotated[str, _flag("'cpu', or 'cuda' or 'cuda:N' for an NVIDIA GPU.")] = "cpu"
     revision: Annotated[str | None, _flag("A branch, tag or commit on the hub.")] = None
 
     def options(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A step: schedule, draft, run, commit."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -7,6 +8,7 @@ from ..backends.choice import Choice
 from ..backends.interface import PAGE_SIZE, Logits, Span
 from ..runtime.costs import Load
 from ..runtime.runner import Runner, span_of
+from ..sampling.rules import LogitRow
 from ..speculation.model import ModelDrafter
 from ..speculation.speculator import Speculator
 from .request import Request
@@ -127,7 +129,7 @@ class Engine:
                     requests.append(work.request)
                     choices.append(sequence.sampler.scoring(row, token_id))
                 work.logit_rows = work.logit_rows[num_unscored:]
-        for request, pick in zip(requests, self.runner.backend.choose(logits, choices), strict=True):
+        for request, pick in zip(requests, self.runner.choose(logits, choices), strict=True):
             request.add_score(pick)
 
     def _commit_tokens(self, batch: list[_Work], logits: Logits) -> None:
@@ -140,7 +142,7 @@ class Engine:
         while active:
             choices = [self._choice(work.request, logits, work.logit_rows[depth]) for work in active]
             agreed = []
-            for work, pick in zip(active, self.runner.backend.choose(logits, choices), strict=True):
+            for work, pick in zip(active, self.runner.choose(logits, choices), strict=True):
                 work.request.add_token(pick)
                 if work.draft[depth : depth + 1] == [pick.token_id]:
                     work.request.accepted += 1
@@ -152,5 +154,6 @@ class Engine:
     def _choice(self, request: Request, logits: Logits, row: int) -> Choice:
         choice = request.sequence.sampler.choice(row, request.sequence.token_ids)
         if request.rules:
-            return choice._replace(adjusted=request.rules.adjust(self.runner.backend.read_logits(logits, row)))
+            read = functools.partial(self.runner.backend.read_logits, logits, row)
+            return request.rules.restrict(choice, LogitRow(self.runner.architecture.vocab_size, read))
         return choice

@@ -24,7 +24,7 @@ from ..models.network import Network
 from ..request import Prompt, SamplingParams
 from ..runtime.source import Source
 from . import outputs
-from .mirror import borrow_engine, mirror_of
+from .mirror import borrow_engine, device_of, mirror_of
 from .processors import Processors, RowRules
 
 
@@ -68,13 +68,14 @@ def run(call: Call) -> Any:
 
 @contextlib.contextmanager
 def borrow(model: Any, draft_model: Any, config: Any, num_rows: int, longest: int | None) -> Iterator[Loan]:
-    mirrors = [mirror_of(model)]
+    device = device_of(model)
+    mirrors = [mirror_of(model, device)]
     if draft_model is not None:
-        mirrors.append(mirrors[0] if draft_model is model else mirror_of(draft_model))
+        mirrors.append(mirrors[0] if draft_model is model else mirror_of(draft_model, device))
     target, *draft_networks = (mirror.network for mirror in mirrors if mirror.network)
     _check_pair(target, draft_networks)
     drafts: list[Draft] = [*draft_networks, "lookup"]
-    setup = Setup(target, drafts, Options(draft_tokens=_draft_tokens(config, draft_model is not None)))
+    setup = Setup(target, drafts, Options(draft_tokens=_draft_tokens(config, draft_model is not None), device=device))
     length = min(longest or setup.context_length, setup.context_length)
     pages_each = pages_for(length) + pages_for(target.architecture.source_length)
     with borrow_engine(setup, mirrors, min(num_rows, setup.options.max_num_seqs) * pages_each) as engine:

@@ -7,9 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
+from ..assembly.devices import new_backend
 from ..assembly.loading import load_networks
 from ..assembly.options import Options
-from ..assembly.setup import Setup, new_backend
+from ..assembly.setup import Setup
 from ..checkpoints.config import Config
 from ..engine.engine import Engine
 from ..models.architecture import Architecture
@@ -26,6 +29,7 @@ _lock = threading.Lock()
 @dataclass(eq=False)
 class Mirror:
     architecture: Architecture
+    options: Options
     types: dict[str, type]
     network: Network | None = None
     checksums: dict[str, bytes] = field(default_factory=dict)
@@ -33,14 +37,19 @@ class Mirror:
     idle_engines: dict[Any, tuple[Engine, int]] = field(default_factory=dict)  # the last one used, and its pages
 
 
-def mirror_of(model: Any) -> Mirror:
+def device_of(model: Any) -> str:
+    """That of its first weight, if it is an NVIDIA GPU."""
+    return str(model.device) if model.device.type == "cuda" and torch.version.cuda else "cpu"
+
+
+def mirror_of(model: Any, device: str) -> Mirror:
     """Converts the model, or those of its tensors that have changed since the last call."""
     name = type(model).__name__
     architecture = read_architecture(Config({**model.config.to_dict(), "architectures": None}, name))
     with _lock:
         mirror = _mirrors.pop(model, None)  # it stays out if it is interrupted half updated
-        if mirror is None or mirror.architecture != architecture:
-            mirror = Mirror(architecture, expected_types(model))
+        if mirror is None or (mirror.architecture, mirror.options.device) != (architecture, device):
+            mirror = Mirror(architecture, Options(device=device), expected_types(model))
         _synchronize(mirror, model, name)
         _mirrors[model] = mirror
     return mirror
@@ -58,9 +67,9 @@ def _synchronize(mirror: Mirror, model: Any, name: str) -> None:
         mirror.idle_engines.clear()
         stored = {key: live.stored for key, live in tensors.items()}
         mirror.network = Network(name, replace(mirror.architecture, tied=is_tied), stored, borrows=not of_encoder)
-        load_networks([mirror.network], Options())
+        load_networks([mirror.network], mirror.options)
     elif changed:
-        mirror.network.update(changed, new_backend(Options()))
+        mirror.network.update(changed, new_backend(mirror.options))
     else:
         return
     mirror.network.encoder_checksum = b"".join(of_encoder)

@@ -12,6 +12,8 @@ from ..checkpoints.tensors import StoredTensor, in_memory
 from ..errors import ModelError
 
 _LIBRARIES = ("torch.", "transformers.", "peft.")
+_FOLDED_BYTES = 1 << 26  # at a time
+_ODD_NUMBERS = (0x2545F4914F6CDD1D, 0x369DEA0F31A53F85, 0x5851F42D4C957F2D)
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ def live_tensors(model: Any, types: dict[str, type]) -> dict[str, LiveTensor]:
         if id(tensor) not in checksums:
             described = in_memory(name, tensor)
             digest = xxhash.xxh3_128(f"{described.shape} {described.type_name}".encode())
-            digest.update(tensor.detach().cpu().contiguous().view(torch.uint8).numpy())
+            data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+            digest.update((data if data.is_cpu else fold(data)).cpu().numpy())
             checksums[id(tensor)] = digest.digest()
         return checksums[id(tensor)]
 
@@ -57,6 +60,18 @@ def live_tensors(model: Any, types: dict[str, type]) -> dict[str, LiveTensor]:
     if unseen:
         raise ModelError(f"{next(iter(unseen))} was removed, which is not supported")
     return tensors
+
+
+def fold(data: Any) -> Any:
+    """A few words that depend on every byte and its place, computed where the bytes are: copying them out is slow."""
+    sums = []
+    for part in data.split(_FOLDED_BYTES):
+        words = torch.nn.functional.pad(part, (0, -len(part) % 8)).view(torch.int64)  # a copy, so it is aligned
+        words.add_(torch.arange(len(words), device=words.device), alpha=_ODD_NUMBERS[0])
+        for odd in _ODD_NUMBERS[1:]:
+            words.bitwise_xor_(words >> 32 & 0xFFFFFFFF).mul_(odd)
+        sums.append(words.bitwise_xor_(words >> 32 & 0xFFFFFFFF).sum())
+    return torch.stack(sums)
 
 
 def _walk(path: str, module: Any) -> Iterator[tuple[str, Any, Any]]:

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
-from numpy.typing import NDArray
 
+from ..backends.choice import Choice
 from ..errors import ArgumentError
-from ..sampling.rules import Rules
+from ..sampling.rules import LogitRow, Rules
 
 _CONSTRAINT = transformers.PrefixConstrainedLogitsProcessor
 _MIN_LENGTHS = (transformers.MinLengthLogitsProcessor, transformers.MinNewTokensLengthLogitsProcessor)
@@ -127,14 +126,16 @@ class RowRules(Rules):
     def is_needed(self) -> bool:
         return bool(self.processors.deciding or self.criteria or self.keeps_scores or self.keeps_logits)
 
-    def adjust(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
-        scores = torch.from_numpy(logits)[None].to(self.token_ids.device)
+    def restrict(self, choice: Choice, row: LogitRow) -> Choice:
+        if not (self.processors.deciding or self.keeps_scores or self.keeps_logits):
+            return choice
+        scores = torch.from_numpy(row.read())[None].to(self.token_ids.device)
         if self.keeps_logits:
             self.logits.append(scores.clone())
         scores = self._apply(self.processors.deciding, scores)
         if self.keeps_scores:
             self.scores.append(self._apply(self.processors.native, scores.clone()))
-        return np.asarray(scores[0].float().cpu().numpy())
+        return choice._replace(adjusted=scores[0].float().cpu().numpy())
 
     def commit(self, token_id: int) -> bool:
         self.token_ids = torch.cat([self.token_ids, self.token_ids.new_tensor([[token_id]])], dim=1)

@@ -10,7 +10,7 @@ from typing import Any
 from unittest import mock
 
 from .. import machine
-from ..errors import ArgumentError, SametokenError
+from ..errors import ArgumentError, ResourceError, SametokenError
 from ..llm import LLM
 from .answers import Item, answer
 
@@ -35,18 +35,22 @@ def run_on_ray(
     address: str, num_workers: int, worker: dict[str, Any], items: Iterator[Item], num_items: int
 ) -> Generator[dict[str, Any], None, None]:
     """Items go through Ray's object store, which spills to disk, so workers need no access to the input."""
-    with _connected(address, num_workers, worker["options"].get("threads")) as num_threads:
+    options = worker["options"]
+    num_gpus = int(options["device"] != "cpu")
+    with _connected(address, num_workers, 1 if num_gpus else options.get("threads"), num_gpus) as num_threads:
         import pyarrow
         import ray
 
         size = max(1, min(_MAX_BLOCK_ROWS, num_items // (_BLOCKS_PER_WORKER * num_workers)))
         blocks = iter(lambda: list(itertools.islice(items, size)), [])
         dataset = ray.data.from_arrow_refs([ray.put(pyarrow.table({"items": [pickle.dumps(b)]})) for b in blocks])
+        share = {"device": "cuda"} if num_gpus else {"threads": num_threads}  # Ray shows an actor its own GPU alone
         answered = dataset.map_batches(
             Worker,
-            fn_constructor_kwargs=worker | {"options": worker["options"] | {"threads": num_threads}},
+            fn_constructor_kwargs=worker | {"options": options | share},
             compute=ray.data.ActorPoolStrategy(size=num_workers),
             num_cpus=num_threads,
+            num_gpus=num_gpus,
             batch_size=1,
         )
         try:
@@ -69,7 +73,7 @@ def start_local_ray(num_cpus: int) -> None:
 
 
 @contextlib.contextmanager
-def _connected(address: str, num_workers: int, num_threads: int | None) -> Iterator[int]:
+def _connected(address: str, num_workers: int, num_threads: int | None, num_gpus: int) -> Iterator[int]:
     """Yields each worker's threads: by default its share of the cluster, if a node has that many."""
     if address == LOCAL:
         start_local_ray(max(machine.default_num_threads(), num_workers * (num_threads or 1)))
@@ -84,6 +88,8 @@ def _connected(address: str, num_workers: int, num_threads: int | None) -> Itera
         context.execution_options.preserve_order = True
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        if (found := int(ray.cluster_resources().get("GPU", 0))) < num_workers * num_gpus:
+            raise ResourceError(f"each of {num_workers} workers needs a GPU, and Ray has {found}")
         sizes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
         fitting = (count for count in range(max(sizes), 0, -1) if sum(size // count for size in sizes) >= num_workers)
         yield num_threads or next(fitting, 1)

@@ -17,9 +17,9 @@ _RANGE = 8.0  # decades of power below the window's peak
 class LogMel:
     def __init__(self, backend: Backend, num_bands: int, num_frames: int) -> None:
         self._num_frames = num_frames
-        transform = Linear(backend.load_matrix([_fourier_matrix().astype(np.float32)]))
+        transform = Linear(backend.load_matrix([_fourier_matrix().astype(np.float32)], bits=32))
         # Each filter is there twice, so it adds the squares of the real and the imaginary parts.
-        filters = Linear(backend.load_matrix([np.tile(_filters(num_bands), 2).astype(np.float32)]))
+        filters = Linear(backend.load_matrix([np.tile(_filters(num_bands), 2).astype(np.float32)], bits=32))
 
         def forward(ops: BlockOps, frames: Tensor) -> Tensor:
             return ops.activate(ops.linear(ops.activate(ops.linear(frames, transform), "square"), filters), "log10")

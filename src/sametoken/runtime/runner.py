@@ -1,8 +1,9 @@
 """A model together with its cache."""
 
-import time
+from collections import deque
 from collections.abc import Sequence
 
+from ..backends.choice import Choice, Pick
 from ..backends.interface import Backend, Capacity, Logits, Span
 from ..models.network import Network
 from .costs import Costs, Load
@@ -21,12 +22,14 @@ class Runner:
         self.capacity = capacity
         self.pool = pool
         self.costs = Costs(self.architecture, network.num_bytes / network.num_values)
+        self.pass_seconds = 0.0  # of the last pass that is known to have ended
+        self._untimed: deque[tuple[Load, Logits]] = deque()
+        self._cache = backend.new_cache(len(self.architecture.layers), self.architecture.heads, capacity.num_pages)
         self.prepare()
 
     def prepare(self) -> None:
-        """Bind the network's present weights to a new, empty cache."""
-        model, backend = self.architecture, self.backend
-        cache = backend.new_cache(len(model.layers), model.heads, self.capacity.num_pages)
+        """Bind the network's present weights. What the cache holds from other weights must be forgotten."""
+        model, backend, cache = self.architecture, self.backend, self._cache
         self._forward = backend.prepare(self.network.decoder.forward, cache, self.capacity)
         self.reader: SourceReader | None = None
         if model.encoder:
@@ -39,14 +42,24 @@ class Runner:
             table.source.is_written = True
 
     def run(self, spans: Sequence[Span]) -> Logits:
-        start = time.perf_counter()
         try:
             logits = self._forward(spans)
         except BaseException:
             self.pool.forget_prefixes()  # pages were published on the promise of this pass
             raise
-        self.costs.record(Load.of(spans), time.perf_counter() - start)
+        self._untimed.append((Load.of(spans), logits))
+        self._record_costs()
         return logits
+
+    def choose(self, logits: Logits, choices: Sequence[Choice]) -> list[Pick]:
+        picks = self.backend.choose(logits, choices)
+        self._record_costs()
+        return picks
+
+    def _record_costs(self) -> None:
+        while self._untimed and (seconds := self.backend.seconds_taken(self._untimed[0][1])) is not None:
+            self.costs.record(self._untimed.popleft()[0], seconds)
+            self.pass_seconds = seconds
 
 
 def span_of(table: PageTable, start: int, token_ids: Sequence[int], num_logits: int) -> Span:

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from ..backends.choice import Choice
 from ..errors import ArgumentError
-from .rules import Rules
+from .rules import LogitRow, Rules
 
 # With free white space, a weak model writes line breaks until its tokens run out.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -52,12 +52,12 @@ class GrammarRules(Rules):
     def __init__(self, matcher: Any) -> None:
         self._matcher = matcher
 
-    def adjust(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    def restrict(self, choice: Choice, row: LogitRow) -> Choice:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        is_allowed = np.unpackbits(mask, count=len(logits), bitorder="little").view(bool)
+        is_allowed = np.unpackbits(mask, count=row.width, bitorder="little").view(bool)
         if self._matcher.is_error():
             self.error, is_allowed[:] = f"the JSON schema cannot be followed: {_summary(self._matcher.get_error())}", 0
-        return np.where(is_allowed, logits, np.float32(-np.inf))
+        return choice._replace(allowed=is_allowed)
 
     def commit(self, token_id: int) -> bool:
         return bool(self._matcher.consume_token(token_id) and self._matcher.is_stopped())

@@ -99,15 +99,16 @@ class ModelDrafter:
             num_rows -= len(spans[-1].token_ids)
             guessing += [draft] * spans[-1].num_logits
         self._mean_length = Load.of(spans).context / len(spans)
+        start = time.perf_counter()
         logits = self.runner.run(spans)
         choices = [
             draft.sequence.sampler.choice(row, draft.sequence.token_ids + draft.tokens, for_draft=True)
             for row, draft in enumerate(guessing)
         ]
-        start = time.perf_counter()
-        picks = self.runner.backend.choose(logits, choices)
+        picks = self.runner.choose(logits, choices)
         if picks:
-            self._choice_seconds += 0.1 * ((time.perf_counter() - start) / len(picks) - self._choice_seconds)
+            seconds = max(0.0, time.perf_counter() - start - self.runner.pass_seconds)
+            self._choice_seconds += 0.1 * (seconds / len(picks) - self._choice_seconds)
         for draft, pick in zip(guessing, picks, strict=True):
             if pick.error or pick.token_id >= self._vocab_size:
                 draft.limit = len(draft.tokens)

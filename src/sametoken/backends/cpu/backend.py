@@ -1,12 +1,14 @@
 """`Backend` for the CPU."""
 
 import hashlib
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ... import machine
 from ..choice import Choice, Pick
 from ..interface import BlockOps, Capacity, Heads, Limits, Ops, Span
 from . import limits
@@ -25,16 +27,21 @@ from .weights import PackedMatrix, PaddedVector, pack_matrix, pad_vector
 
 class CpuBackend:
     name = "cpu"
+    memory_name = "memory"
+    max_weight_bytes = 4
 
     def __init__(self, num_threads: int, kv_dtype: str = "float32") -> None:
         self._kv_dtype = np.dtype(kv_dtype)
         self._team = Team(num_threads)
         self._arena = Arena()
 
+    def available_bytes(self) -> int:
+        return machine.available_bytes()
+
     def load_matrix(
         self, parts: Sequence[NDArray[Any]], replacing: Any = None, bits: int | None = None
     ) -> PackedMatrix | QuantizedMatrix:
-        if bits is None:
+        if bits is None or bits == 32:
             return pack_matrix(parts, self._arena, replacing)
         return quantize_matrix(pack_matrix(parts, Arena(), None), bits, self._team, self._arena, replacing)
 
@@ -65,8 +72,10 @@ class CpuBackend:
         chooser = Chooser(self._team, logits)
 
         def run(spans: Sequence[Span]) -> Chooser:
+            start = time.perf_counter()
             batch.fill(spans)
             self._team.run(program)
+            chooser.pass_seconds = time.perf_counter() - start
             return chooser
 
         return run
@@ -75,6 +84,9 @@ class CpuBackend:
         self, forward: Callable[[BlockOps, Rows], Rows], shape: tuple[int, int], cache: PagedCache | None = None
     ) -> Block:
         return Block(forward, shape, cache, self._team)
+
+    def seconds_taken(self, logits: Chooser) -> float:
+        return logits.pass_seconds
 
     def read_logits(self, logits: Chooser, row: int) -> NDArray[Any]:
         return np.array(logits.logits.as_array()[row])

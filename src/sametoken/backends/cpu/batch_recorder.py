@@ -18,11 +18,11 @@ class BatchRecorder(Recorder):
         self._angles: dict[Rotary, Rows] = {}
 
     def embed_tokens(self, table: PackedMatrix) -> Rows:
-        self._batch.num_token_ids = min(self._batch.num_token_ids, table.num_outputs)
+        self._batch.flattener.limit(token_ids=table.num_outputs)
         return self._embed(self._batch.token_ids, self._batch.num_rows, table)
 
     def embed_positions(self, table: PackedMatrix) -> Rows:
-        self._batch.num_positions = min(self._batch.num_positions, table.num_outputs)
+        self._batch.flattener.limit(positions=table.num_outputs)
         return self._embed(self._batch.positions, self._batch.num_rows, table)
 
     def rotate(self, x: Rows, head_width: int, rotary: Rotary) -> Rows:

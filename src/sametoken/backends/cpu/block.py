@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..interface import BlockOps, Heads, pages_for
-from .batch import require
+from ..ragged import check_pages
 from .buffers import Rows, place
 from .cache import Bundles, PagedCache, Places
 from .kernels import rowwise
@@ -31,7 +31,7 @@ class Block:
         self._program = Program(place(recorder.steps, self._result))
 
     def __call__(self, values: NDArray[Any], pages: Sequence[int] = ()) -> NDArray[Any]:
-        require(len(pages) == len(self._pages) and all(0 <= page < self._num_pages for page in pages), "a page number")
+        check_pages(pages, len(self._pages), self._num_pages)
         self._pages[:], self._input.as_array()[:] = pages, values
         self._team.run(self._program)
         return self._result.as_array().copy()
@@ -62,7 +62,7 @@ class _BlockRecorder(Recorder):
         cache = self._scratch_cache(1, heads, pages_for(length), np.dtype(np.float32))
         places = _in_order(length, np.arange(cache.num_pages, dtype=np.int32))
         seeing_all = places._replace(indices=np.full(length, length - 1, np.int32))
-        num_queries = length * heads.num_queries // heads.num_kv
+        num_queries = length * heads.group
         starts = np.array([*range(0, num_queries, BUNDLE), num_queries], np.int32)
         self.steps += (
             cache.write_step(keys, values, 0, places),

@@ -54,7 +54,7 @@ class PagedCache:
     ) -> Step:
         """`lengths` are the longest sequence's, and perhaps a window's."""
         heads, entry = self.heads, attention.attend.address(self._data.dtype)
-        options = (heads.num_queries // heads.num_kv, min(lengths), float(scale))
+        options = (heads.group, min(lengths), float(scale))
         arguments = (queries, y, bundles.starts, *places, *self._layer(layer), *options)
         return Step(
             entry, arguments, bundles.num_bundles, 1, heads.num_kv, attention.scratch_floats(heads.width, lengths[0])

@@ -4,17 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..choice import Choice, Pick
+from ..choice import ERRORS, Choice, Pick
 from .buffers import Rows
 from .kernels import sampling
 from .memory import address_of
 from .program import Count, Program, Step
+from .restriction import restricted
 from .team import Team
-
-_ERRORS = {
-    sampling.BAD_LOGITS: "the model's logits are NaN or infinite",
-    sampling.NO_TOKEN_LEFT: "no token can be chosen: the bias, penalties and masks leave no finite score",
-}
 
 
 class Chooser:
@@ -22,6 +18,7 @@ class Chooser:
 
     def __init__(self, team: Team, logits: Rows) -> None:
         self.logits, self._team, self._count = logits, team, Count()
+        self.pass_seconds = 0.0
         self._grow(0, 0)
 
     def choose(self, choices: Sequence[Choice]) -> list[Pick]:
@@ -29,13 +26,14 @@ class Chooser:
         tokens: list[int] = []
         biases: list[tuple[int, list[float]]] = []
         records, padded_rows = [], []
-        for row, policy, output_index, history, bias, scored_token, adjusted in choices:
+        for choice in choices:
+            row, policy, output_index, history, bias, scored_token, adjusted, allowed, tail = choice
             if not 0 <= row < num_rows or not 0 <= (scored_token or 0) < logits.width:
                 raise IndexError("a row of logits or a scored token is out of range")
             offset = adjusted_offset = row * logits.stride
-            if adjusted is not None:
+            if adjusted is not None or allowed is not None or tail:
                 padded_rows.append(np.zeros(logits.stride, np.float32))
-                padded_rows[-1][: logits.width] = adjusted
+                padded_rows[-1][: logits.width] = restricted(choice, logits.as_array()[row])
                 adjusted_offset = (address_of(padded_rows[-1]) - address_of(logits.data)) // 4
             history_start = len(tokens)
             tokens += history if policy.has_penalties else ()
@@ -69,9 +67,9 @@ class Chooser:
 
     def _pick(self, start: int, stop: int, token: int, logprob: float) -> Pick:
         if start == stop:
-            return Pick(token, logprob, {}, _ERRORS.get(token))
+            return Pick(token, logprob, {}, ERRORS.get(token))
         top = zip(self._ids[start:stop].tolist(), self._values[start:stop].tolist(), strict=True)
-        return Pick(token, logprob, dict(sorted(top, key=lambda pair: -pair[1])), _ERRORS.get(token))
+        return Pick(token, logprob, dict(sorted(top, key=lambda pair: -pair[1])), ERRORS.get(token))
 
     def _grow(self, num_tasks: int, num_tokens: int) -> None:
         self._tasks = np.zeros(num_tasks, sampling.TASK)

@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..floats import FLOAT16, FLOAT32, chunks, narrowest
 from .kernels.matmul import PANEL
 from .memory import Arena, round_up
-from .simd.pointers import BFLOAT16, FLOAT16, FLOAT32
 from .simd.vectors import LANES
-
-_CHUNK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +40,7 @@ class PaddedVector:
 
 
 def pack_matrix(parts: Sequence[NDArray[Any]], arena: Arena, replacing: PackedMatrix | None) -> PackedMatrix:
-    dtype = _narrowest(parts)
+    dtype = narrowest(parts)
     num_outputs, num_inputs = sum(len(part) for part in parts), parts[0].shape[1]
     depth = round_up(num_inputs, 2)
     shape = (round_up(num_outputs, PANEL) // PANEL, depth * PANEL)
@@ -50,7 +48,7 @@ def pack_matrix(parts: Sequence[NDArray[Any]], arena: Arena, replacing: PackedMa
     if any(len(part) % PANEL for part in parts[:-1]):
         parts = [np.concatenate([part.astype(dtype) for part in parts])]
     panels, panel = _panels(data), 0
-    for chunk in _chunks(parts):
+    for chunk in chunks(parts, PANEL):
         if len(chunk) % PANEL or num_inputs < depth:
             chunk = np.pad(chunk, ((0, -len(chunk) % PANEL), (0, depth - num_inputs)))
         rows = (
@@ -71,25 +69,3 @@ def _panels(data: NDArray[Any]) -> NDArray[Any]:
     """[panel, pair of inputs, half, input, lane]. A pair of bfloat16 is one word, which interleaves the two."""
     words = data.view(np.uint16 if data.dtype == FLOAT16 else np.uint32)
     return words.reshape(len(data), data.shape[1] // (2 * PANEL), 2, -1, LANES)
-
-
-def _chunks(parts: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-    """Whole panels at a time, few enough to stay in the cache and to need no large temporary."""
-    step = round_up(_CHUNK_BYTES // parts[0][0].nbytes + 1, PANEL)
-    return [part[first : first + step] for part in parts for first in range(0, len(part), step)]
-
-
-def _narrowest(parts: Sequence[NDArray[Any]]) -> np.dtype[Any]:
-    """A 16-bit type if it holds every value exactly: half the memory traffic, and the same bits out."""
-    for dtype in (BFLOAT16, FLOAT16):
-        if all(part.dtype == dtype for part in parts):
-            return dtype
-    for dtype in (BFLOAT16, FLOAT16):
-        if all(_survives(chunk.astype(FLOAT32), dtype) for chunk in _chunks(parts)):
-            return dtype
-    return FLOAT32
-
-
-def _survives(values: NDArray[np.float32], dtype: np.dtype[Any]) -> bool:
-    with np.errstate(all="ignore"):
-        return np.array_equal(values.astype(dtype).astype(FLOAT32).view(np.uint32), values.view(np.uint32))

@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
+from ...choice import BAD_LOGITS, NO_TOKEN_LEFT
 from ..simd.compiler import Kernel
 from ..simd.pointers import Doubles, Floats, Ints, PointerType
 from ..simd.primitive import inline
@@ -45,8 +46,6 @@ The last four fields hold the answer."""
 
 Tasks = Annotated[Any, PointerType(TASK)]
 Task: TypeAlias = Any
-
-BAD_LOGITS, NO_TOKEN_LEFT = -1, -2  # in place of a token
 
 _SMALLEST_TEMPERATURE = 1e-30  # a float32 that can still be divided by
 

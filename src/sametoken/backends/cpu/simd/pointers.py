@@ -3,15 +3,13 @@
 import operator
 from typing import Annotated, Any
 
-import ml_dtypes
 import numpy as np
 from llvmlite import ir
 from numba import from_dtype, types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
+from ...floats import BFLOAT16, FLOAT16
 from .primitive import I8, I32, call_llvm, primitive
-
-BFLOAT16, FLOAT16, FLOAT32 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16), np.dtype(np.float32)
 
 
 class PointerType(types.Type):

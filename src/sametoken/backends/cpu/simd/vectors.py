@@ -15,7 +15,7 @@ from numba.core.errors import RequireLiteralValue
 from numba.core.typeconv import Conversion
 from numba.extending import lower_builtin, lower_cast, models, register_model, type_callable
 
-from .pointers import FLOAT32
+from ...floats import FLOAT32
 from .primitive import I32, I64, call_llvm, primitive
 
 LANES = 16
