@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint speech
+.PHONY: demo test gpu lint speech
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -9,6 +9,19 @@ demo: .venv/.core
 test: lint speech
 	$(BIN)/pytest --numprocesses 2
 	$(BIN)/python tests/check_install.py
+
+# It needs no network if a Python already has the packages: make gpu GPU_PYTHON=python3
+GPU_PYTHON ?= .venv-gpu/bin/python
+gpu: $(if $(filter .venv-gpu/%,$(GPU_PYTHON)),.venv-gpu/.ready)
+	PYTHONPATH=src $(GPU_PYTHON) -c "from sametoken.backends.cuda.device import find_gpu; print(find_gpu('cuda').model)"
+	PYTHONPATH=src $(GPU_PYTHON) -m pytest -m gpu tests/backends/cuda tests/test_invariance.py
+	PYTHONPATH=src $(GPU_PYTHON) benchmarks/gpu.py
+
+# Apart from .venv, whose pinned torch may be a CPU build.
+.venv-gpu/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/pip install --quiet --editable '.[audio,cuda,hf]' pytest
+	touch $@
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

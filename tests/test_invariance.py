@@ -7,7 +7,8 @@ import pytest
 
 from sametoken import LLM, Prompt, SamplingParams, Transcriber
 from tests.support.checkpoints import SCHEMA, VARIANTS
-from tests.support.engines import ScriptedDrafter, alone, assert_idle, with_drafter
+from tests.support.engines import ScriptedDrafter, alone, assert_idle, threads, with_drafter
+from tests.support.gpu import on_gpu
 from tests.support.whisper import noise
 
 NUM_ROUNDS = 42
@@ -18,6 +19,8 @@ CASES = [
     ("gpt2", {"quantize": "int8", "kv_dtype": "float16"}),
     ("gemma3", {"quantize": "int4"}),
     ("mistral", {"kv_dtype": "float16", "draft": ["lookup", "self"]}),
+    *(on_gpu(variant, {"device": "cuda"}) for variant in VARIANTS),
+    *(on_gpu(variant, {"device": "cuda", "kv_dtype": "float16"}) for variant in ("llama", "gemma3", "gpt2")),
 ]
 
 
@@ -73,7 +76,7 @@ def draw_engine(draw, llm, drafter, expected):
         "max_num_batched_tokens": draw.choice([1, 5, 17, 64, 512]),
         "cache_tokens": draw.choice([112, 112, 160, 4096]),
         "prefix_cache": draw.random() < 0.7,
-        "threads": draw.choice([1, 2, 3]),
+        **threads(llm, draw.choice([1, 2, 3])),
         "draft_tokens": draw.choice([None, 1, 3, 7]),
     }
     if drafter in ("none", "lookup", "model"):
@@ -128,7 +131,13 @@ def test_a_request_equals_its_run_alone(checkpoint, variant, options):
 
 @pytest.mark.parametrize(
     ("shape", "options"),
-    [({}, {}), ({"english": True}, {"kv_dtype": "float16"}), ({}, {"quantize": "int8", "draft": "self"})],
+    [
+        ({}, {}),
+        ({"english": True}, {"kv_dtype": "float16"}),
+        ({}, {"quantize": "int8", "draft": "self"}),
+        on_gpu({}, {"device": "cuda"}),
+        on_gpu({"english": True}, {"device": "cuda", "kv_dtype": "float16"}),
+    ],
     ids=str,
 )
 def test_a_transcript_equals_its_run_alone(whisper, shape, options):
@@ -144,7 +153,7 @@ def test_a_transcript_equals_its_run_alone(whisper, shape, options):
                 "temperatures": draw.choice([0, 0.9, (0, 0.3)]),
                 "seed": draw.randrange(3),
             }
-            with loaded._variant(drafts=(), prefix_cache=False, threads=1) as reference:
+            with loaded._variant(drafts=(), prefix_cache=False, **threads(loaded, 1)) as reference:
                 expected = [reference.transcribe(clip, **settings)[0] for clip in clips]
             varied = {
                 "drafts": draw.choice([None, None, ["lookup"]]),
@@ -152,7 +161,7 @@ def test_a_transcript_equals_its_run_alone(whisper, shape, options):
                 "max_num_batched_tokens": draw.choice([1, 5, 17, 512]),
                 "cache_tokens": draw.choice([128, 208, 4096]),
                 "prefix_cache": draw.random() < 0.7,
-                "threads": draw.choice([1, 2, 3]),
+                **threads(loaded, draw.choice([1, 2, 3])),
                 "draft_tokens": draw.choice([None, 1, 3, 7]),
             }
             with loaded._variant(**varied) as transcriber:

@@ -13,9 +13,14 @@ import torch
 from sametoken.backends.cuda import device
 
 HAS_GPU = torch.cuda.is_available()
-needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")]
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when it is imported, which transformers may do
+
+
+def on_gpu(*values):
+    """A test's case that is too slow for the interpreter, or would prove nothing there."""
+    return pytest.param(*values, marks=NEEDS_GPU)
 
 
 class HostDevice(device.Device):

@@ -12,6 +12,7 @@ from sametoken.assembly.options import Options
 from sametoken.backends.choice import Choice, Policy
 from sametoken.backends.interface import Capacity, Heads, Linear, Norm, Rotary, Span
 
+pytestmark = pytest.mark.gpu
 ONE_HEAD = Heads(1, 1, 2)
 KV_TYPES = pytest.mark.parametrize(("kv_dtype", "tolerance"), [("float32", 2e-5), ("float16", 5e-3)])
 

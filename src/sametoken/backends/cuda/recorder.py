@@ -27,7 +27,7 @@ class Recorder:
     def linear(self, x: Rows, layer: Linear) -> Rows:
         matrix, y = layer.matrix, self._new(x.count, layer.matrix.num_outputs)
         assert x.width == matrix.num_inputs
-        columns, depth = _matmul_tile(matrix)
+        columns, depth, num_stages = _matmul_tile(matrix)
         shape = {
             "NUM_OUTPUTS": y.width,
             "NUM_INPUTS": x.width,
@@ -35,7 +35,7 @@ class Recorder:
             "COLUMNS": columns,
             "DEPTH": depth,
         }
-        arguments, constants = (x, y, matrix.data, layer.bias and layer.bias.data), {**shape, "num_stages": 3}
+        arguments, constants = (x, y, matrix.data, layer.bias and layer.bias.data), {**shape, "num_stages": num_stages}
         num_parts = cdiv(y.width, columns)
         self.launches.append(Launch(matmul, x.count, _MATMUL_ROWS, num_parts, arguments, constants, matrix.data.dtype))
         return y
@@ -80,8 +80,10 @@ class Recorder:
         return y
 
 
-def _matmul_tile(matrix: Weight) -> tuple[int, int]:
-    """Columns and depth. Without split-k, only narrow tiles spread a narrow matrix over the whole GPU."""
+def _matmul_tile(matrix: Weight) -> tuple[int, int, int]:
+    """Columns, depth and stages. Without split-k, only narrow tiles spread a narrow matrix over the whole GPU."""
     if matrix.data.dtype == torch.float32:
-        return 32, 32
-    return (32, 128) if matrix.num_outputs < 8192 else (64, 128) if matrix.num_outputs < 32768 else (128, 64)
+        return 32, 32, 3
+    if matrix.num_outputs < 8192:
+        return 32, 128, 4
+    return (64, 128, 3) if matrix.num_outputs < 32768 else (128, 64, 3)

@@ -113,7 +113,7 @@ def _restrict(
     task: tl.tensor, source: tl.tensor, masks: tl.tensor, scores: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr
 ) -> None:
     """Fill the scores, and apply what the sequence's rules asked for."""
-    mask, tail = tl.load(task + ALLOWED), tl.load(task + TAIL)
+    mask, tail = tl.load(task + ALLOWED), tl.load(task + TAIL).to(tl.int32)
     rivals = tl.full((LANES,), -_INFINITY, tl.float32)
     for first in range(0, WIDTH, LANES):
         ids = first + tl.arange(0, LANES)

@@ -1,0 +1,102 @@
+"""The GPU backend against transformers, on a random Llama of 1.2 billion parameters that it makes offline.
+
+    python benchmarks/gpu.py
+
+Random weights give drafts nothing to guess, so this times plain batched decoding, prefill included. The prompts'
+log-probabilities are also compared with float32, beside transformers' own in bfloat16.
+"""
+
+import argparse
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+from common import verdict
+
+from sametoken import LLM, SamplingParams
+
+SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
+HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8}
+BATCH_SIZES, PROMPT_TOKENS, NEW_TOKENS, BAR = (1, 8, 32), 128, 128, 2.0
+
+
+def write_model(folder: Path, device: str) -> None:
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**SIZES, **HEADS, tie_word_embeddings=True, max_position_embeddings=2048)
+    with torch.device(device):
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    words = tokenizers.models.WordLevel({f"w{number}": number for number in range(config.vocab_size)}, "w0")
+    tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
+
+
+def race(llm: LLM, model: Any, prompts: list[list[int]], repeats: int) -> None:
+    params = SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True)
+
+    def ours(prompts: list[list[int]]) -> list[Any]:
+        return [(each.token_ids, each.logprobs) for each in llm.generate(prompts, params)]
+
+    def theirs(prompts: list[list[int]]) -> list[Any]:
+        ids = torch.tensor(prompts, device=model.device)
+        options = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+        return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[:, PROMPT_TOKENS:].tolist()
+
+    engines: dict[str, Callable[[list[list[int]]], list[Any]]] = {"sametoken": ours, "transformers": theirs}
+    alone = {name: [generate([prompt])[0] for prompt in prompts] for name, generate in engines.items()}
+    for size in BATCH_SIZES:
+        rates: dict[str, list[float]] = {name: [] for name in engines}
+        same = dict.fromkeys(engines, 0)
+        for _ in range(repeats):
+            for name, generate in engines.items():
+                start = time.perf_counter()
+                outputs = generate(prompts[:size])
+                rates[name].append(size * NEW_TOKENS / (time.perf_counter() - start))
+                same[name] += sum(a == b for a, b in zip(outputs, alone[name], strict=False))
+        medians = {name: statistics.median(each) for name, each in rates.items()}
+        print(f"batch {size}")
+        for name, rate in medians.items():
+            print(f"    {name}: {rate:.0f} tokens/s, {same[name]} of {size * repeats} as alone")
+        ratio, is_same = medians["sametoken"] / medians["transformers"], same["sametoken"] == size * repeats
+        print(f"    {ratio:.2f}x {verdict(f'{BAR}x', ratio >= BAR)} {verdict('all as alone', is_same)}", flush=True)
+
+
+@torch.no_grad()
+def compare(llm: LLM, model: Any, prompts: list[list[int]]) -> None:
+    """The log-probabilities of the prompts' own tokens. It leaves the model in float32."""
+    ids = torch.tensor(prompts, device=model.device)
+
+    def logprobs() -> Any:
+        return model(ids).logits[:, :-1].float().log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0].cpu()
+
+    ours, theirs = torch.tensor([score.logprobs for score in llm.score(prompts)]), logprobs()
+    model.float()
+    errors = [float((each - logprobs()).square().mean().sqrt()) for each in (ours, theirs)]
+    shown = "sametoken {:.4f}, transformers {:.4f}".format(*errors)
+    print(f"RMS error against float32: {shown} {verdict('no larger', errors[0] <= errors[1])}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    draw = random.Random(0)
+    prompts = [draw.choices(range(3, SIZES["vocab_size"]), k=PROMPT_TOKENS) for _ in range(max(BATCH_SIZES))]
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(Path(folder), arguments.device)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(arguments.device)
+        options = {"draft": None, "prefix_cache": False, "cache_tokens": len(prompts) * (PROMPT_TOKENS + NEW_TOKENS)}
+        with LLM(folder, device=arguments.device, **options) as llm:
+            print(f"{model.num_parameters() / 1e9:.2f} billion parameters", flush=True)
+            race(llm, model, prompts, arguments.repeats)
+            compare(llm, model, prompts[:4])
+
+
+if __name__ == "__main__":
+    main()
