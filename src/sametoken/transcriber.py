@@ -83,7 +83,7 @@ class Transcriber(Host):
 
         Raises:
             SametokenError: Before any work, for a bad argument or a recording whose start cannot be read. Damage
-                further on ends that transcript alone, with a message in its `error`.
+                further on is reported in that transcript's `error`.
         """
         settings = self._settings(
             language=language,

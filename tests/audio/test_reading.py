@@ -2,6 +2,7 @@ import io
 import os
 import threading
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -46,11 +47,43 @@ def test_streams_joined_end_to_end_may_differ_in_rate(tmp_path):
     assert len(read_all(io.BytesIO(b"".join(parts)))) == pytest.approx(2 * len(TONE), rel=0.08)
 
 
-def test_a_pipe_is_read_once(tmp_path):
-    data = write_audio(tmp_path / "a.wav", TONE).read_bytes()
+def test_tags_and_padding_within_an_mp3_lose_nothing(tmp_path):
+    data = write_audio(tmp_path / "a.mp3", TONE, "mp3", 44100).read_bytes()
+    clip = Clip(io.BytesIO(data + data + bytes(2000)), "audio")
+    assert (len(clip.peek(9 * RATE)), clip.error) == (pytest.approx(2 * len(TONE), rel=0.05), None)
+
+
+def test_a_file_that_is_cut_short_gives_what_is_there_and_an_error(tmp_path):
+    data = write_audio(tmp_path / "a.flac", np.tile(TONE, 5), "flac").read_bytes()
+    clip = Clip(io.BytesIO(data[: len(data) * 3 // 4]), "audio")
+    assert 5 * RATE < len(clip.peek(30 * RATE)) < 8 * RATE
+    assert "promises 10 s" in str(clip.error)
+
+
+def test_a_gap_in_the_timestamps_is_silence(tmp_path):
+    with av.open(str(tmp_path / "a.mkv"), "w") as container:
+        stream = container.add_stream("pcm_f32le", rate=RATE, layout="mono")
+        for start in (0, 5):
+            frame = av.AudioFrame.from_ndarray(TONE[None], "flt", "mono")
+            frame.sample_rate, frame.pts = RATE, start * RATE
+            container.mux(stream.encode(frame))
+    assert np.array_equal(read_all(tmp_path / "a.mkv"), np.concatenate([TONE, np.zeros(3 * RATE), TONE]))
+
+
+def test_a_file_object_that_cannot_be_read_again_is_refused(tmp_path):
+    file = io.BytesIO(write_audio(tmp_path / "a.wav", TONE).read_bytes())
+    with pytest.raises(SametokenError, match="given twice"):
+        as_clips([file, file])
+    file.read()
+    with pytest.raises(SametokenError, match="Rewind"):
+        as_clips(file)
+
+
+def test_a_pipe_is_read_once_although_its_index_comes_last(tmp_path):
+    data = write_audio(tmp_path / "a.m4a", np.tile(TONE, 20), "aac").read_bytes()
     os.mkfifo(tmp_path / "pipe")
     threading.Thread(target=(tmp_path / "pipe").write_bytes, args=(data,)).start()
-    assert np.array_equal(read_all(tmp_path / "pipe"), read_all(tmp_path / "a.wav"))
+    assert np.array_equal(read_all(tmp_path / "pipe"), read_all(tmp_path / "a.m4a"))
 
 
 def test_only_a_little_is_read_ahead(tmp_path):
@@ -91,6 +124,7 @@ def test_a_playlist_cannot_make_it_read_another_file(tmp_path, monkeypatch):
         (np.zeros((2, 100)), "one channel"),
         (np.zeros(0), "no sound"),
         (np.full(100, np.nan), "NaN"),
+        (32768 * TONE, "Full scale is 1"),
         (np.zeros(100, np.int32), "int16"),
         (b"RIFF", "must be a path"),
         (None, "must be a path"),

@@ -111,10 +111,15 @@ def test_silence_gives_no_text_and_is_skipped(tiny, reads):
     (silence,) = tiny.transcribe(np.zeros(70 * RATE))
     assert (silence.text, silence.segments, silence.language, silence.duration, reads) == ("", [], None, 70, {})
     hiss, late = tiny.transcribe(
-        [np.random.default_rng(0).normal(0, 1e-3, 5 * RATE), np.pad(speak(FOX), (60 * RATE, 0))]
+        [np.random.default_rng(0).normal(0, 1e-3, 5 * RATE), np.pad(speak(FOX), (59 * RATE, 0))]
     )
     assert hiss.text == ""
-    assert (late.language, late.segments[0].start) == ("en", pytest.approx(60, abs=1))
+    assert (late.language, late.segments[0].start) == ("en", pytest.approx(59, abs=1))
+
+
+def test_words_at_the_end_of_a_window_of_noise_are_kept(tiny):
+    hiss = np.random.default_rng(0).normal(0, 3e-3, 57 * RATE // 2)
+    assert "tomorrow" in words(tiny.transcribe(np.append(hiss, speak(WEATHER)), language="en")[0].text)
 
 
 def test_a_window_is_encoded_once_for_its_language_and_all_its_fallbacks(whisper, reads):
@@ -176,7 +181,7 @@ def test_damage_further_on_ends_that_transcript_alone(whisper):
         broken, whole = transcriber.transcribe([np.append(noise(11), np.nan), noise(1)], temperatures=0)
         assert [whole] == transcriber.transcribe(noise(1), temperatures=0)
         assert_idle(transcriber)
-    assert re.fullmatch(r"audio 0: .*NaN.*after \d+ s", broken.error)
+    assert re.fullmatch(r"audio 0: .*NaN.*after 10 s", broken.error)
     assert broken.segments
 
 

@@ -4,8 +4,10 @@ import contextlib
 import io
 import numbers
 import os
+import shutil
 import stat
-from collections.abc import Generator
+import tempfile
+from collections.abc import Generator, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -17,7 +19,7 @@ from ..models.mel import SAMPLE_RATE
 from .files import SoundFile
 
 _ARRAY_CHUNK = 10 * SAMPLE_RATE
-_LOUDEST = 2.0**31  # far above full scale, and still finite when squared and summed
+_LOUDEST = 100  # far above full scale: floats that still have the range of int16
 
 
 def as_clips(audios: Any) -> list["Clip"]:
@@ -26,6 +28,9 @@ def as_clips(audios: Any) -> list["Clip"]:
     batch = [audios] if is_lone else checks.items("audios", audios)
     if batch and isinstance(batch[0], numbers.Number):
         batch = [batch]
+    files = [id(audio) for audio in batch if hasattr(audio, "read")]
+    if len(set(files)) < len(files):
+        raise ArgumentError("a file object is given twice, and can be read only once")
     return [Clip(audio, f"audio {index}") for index, audio in enumerate(batch)]
 
 
@@ -37,10 +42,11 @@ class Clip:
         self.name = os.fspath(path) if path and isinstance(path, str | os.PathLike) else default_name
         self.expected_seconds = 0.0  # as the file's header has it
         self.position = 0  # in samples
+        self.error: ArgumentError | None = None  # why the samples end early
         self._audio, self._can_reopen = audio, False
         self._chunks, self._buffer = self._read(), np.zeros(0, np.float32)
         if not len(self.peek(1)):
-            raise ArgumentError(f"{self.name}: it holds no sound")
+            raise self.error or ArgumentError(f"{self.name}: it holds no sound")
         if self._can_reopen:
             self.close()
             self._chunks = self._read()
@@ -48,12 +54,15 @@ class Clip:
     def peek(self, count: int) -> NDArray[np.float32]:
         """The next `count` samples, or all that are left."""
         parts, total = [self._buffer], len(self._buffer)
-        with checks.naming(self.name):
-            while total < count and (chunk := next(self._chunks, None)) is not None:
-                if not (np.abs(chunk) <= _LOUDEST).all():
-                    raise ArgumentError("it has samples that are NaN, infinite or huge. Full scale is 1")
-                parts.append(chunk)
-                total += len(chunk)
+        try:
+            with checks.naming(self.name):
+                while not self.error and total < count and (chunk := next(self._chunks, None)) is not None:
+                    if not (np.abs(chunk) <= _LOUDEST).all():
+                        raise ArgumentError("it has samples that are NaN, infinite or huge. Full scale is 1")
+                    parts.append(chunk)
+                    total += len(chunk)
+        except ArgumentError as error:
+            self.error = error
         self._buffer = np.concatenate(parts)
         return self._buffer[:count]
 
@@ -66,7 +75,7 @@ class Clip:
 
     def _read(self) -> Generator[NDArray[np.float32], None, None]:
         if isinstance(self._audio, str | os.PathLike) or hasattr(self._audio, "read"):
-            with self._open() as file:
+            with self._open() as given, _seekable(given) as file:
                 sound = SoundFile(file)
                 self.expected_seconds = sound.expected_seconds
                 yield from sound.chunks()
@@ -86,11 +95,31 @@ class Clip:
         try:
             status = os.stat(self._audio)
             self._can_reopen = stat.S_ISREG(status.st_mode)  # a pipe cannot be
-            if not self._can_reopen or status.st_size:
-                return open(self._audio, "rb")
+            return open(self._audio, "rb")
         except (OSError, ValueError) as error:
-            raise ArgumentError(f"it cannot be read ({getattr(error, 'strerror', error)})") from None
-        raise ArgumentError("it is empty")
+            raise _unreadable(error) from None
+
+
+@contextlib.contextmanager
+def _seekable(file: BinaryIO) -> Iterator[BinaryIO]:
+    """A pipe is copied to disk, since an MP4 may have its index at the end."""
+    with contextlib.ExitStack() as stack:
+        try:
+            if not (hasattr(file, "seekable") and file.seekable()):
+                pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(pipe, file)
+                file.seek(0)
+            start, is_empty = file.tell(), not file.read(1)
+            file.seek(start)
+        except (OSError, ValueError) as error:
+            raise _unreadable(error) from None
+        if is_empty:
+            raise ArgumentError("it has been read to its end. Rewind it" if start else "it is empty")
+        yield file
+
+
+def _unreadable(error: Exception) -> ArgumentError:
+    return ArgumentError(f"it cannot be read ({getattr(error, 'strerror', None) or error})")
 
 
 def _checked_array(audio: Any) -> NDArray[Any]:

@@ -48,7 +48,7 @@ def transcribe(
     targets = _targets(files, output_dir, form) if output_dir else {}
     clips = {file: clip for file in files if (clip := _open(file))}
     if not clips:
-        raise typer.Exit(2)
+        raise typer.Exit(1)
     with Transcriber(model, **engine.options()) as transcriber:
         settings = transcriber._settings(
             language=language,
@@ -59,16 +59,19 @@ def transcribe(
             temperatures=temperature or TEMPERATURES,
             seed=seed,
         )
-        start, names, num_done, seconds, unprinted = time.perf_counter(), list(clips), 0, 0.0, {}
+        start, names, num_done, seconds = time.perf_counter(), list(clips), 0, 0.0
+        unprinted, num_printed = dict[int, str](), 0
         for index, transcript in transcriber._as_they_end(list(clips.values()), settings):
             file, text = names[index], _render(names[index], transcript, form)
             if not output_dir:
                 unprinted[index] = f">>> {file}\n{text}\n" if form == "txt" and len(files) > 1 else text
+            while num_printed in unprinted:
+                print(unprinted.pop(num_printed), end="", flush=True)
+                num_printed += 1
             is_written = not output_dir or _write(targets[file], text)
             if transcript.error:
-                _report(f"{transcript.error}. The transcript ends there")
+                _report(transcript.error)
             num_done, seconds = num_done + (is_written and not transcript.error), seconds + transcript.duration
-    print(*(text for _, text in sorted(unprinted.items())), sep="", end="", flush=True)
     summary = f"{num_done} of {len(files)} files, {seconds:.0f} s of audio in {time.perf_counter() - start:.1f} s"
     print(summary, file=sys.stderr)
     raise typer.Exit(num_done < len(files))
@@ -82,7 +85,10 @@ def _targets(files: list[str], folder: Path, form: str) -> dict[str, Path]:
         targets[file] = folder / f"{path.stem if stems[path.stem.casefold()] == 1 else path.name}.{form}"
         if (owner := owners.setdefault(targets[file].name.casefold(), file)) != file:
             raise ArgumentError(f"{owner} and {file} would both be written to {targets[file]}. Run them apart")
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ArgumentError(f"--output-dir {folder} cannot be made a folder ({error.strerror})") from None
     return targets
 
 

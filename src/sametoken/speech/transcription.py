@@ -33,6 +33,8 @@ _Steps: TypeAlias = Generator[Sequence[Request], None, T]
 _SILENT_PEAK = 2e-4  # -74 dB: a few steps of 16-bit dither
 _SHORTEST_TAIL = SAMPLE_RATE // 4  # less than this after a window holds no word, and the model would invent one
 _LIKELY_NO_SPEECH, _SURELY_NO_SPEECH = math.log(0.6), math.log(0.85)
+_LONG_SILENCE, _LEAD_IN = SAMPLE_RATE, SAMPLE_RATE // 5
+_REHEARD_PART = 10  # a few words at the end of a window do not stop the model from calling it empty
 _HOTTEST_HISTORY = 0.5
 _COUNTS = ("cached_tokens", "drafted", "accepted", "preemptions")
 
@@ -65,10 +67,11 @@ class Transcription:
         try:
             while len(samples := clip.peek(window)):
                 is_tail = clip.position > 0 and len(samples) < _SHORTEST_TAIL
-                is_skipped = is_tail or np.abs(samples).max() < _SILENT_PEAK
-                num_done = len(samples) if is_skipped else (yield from self._window(samples))
+                num_done = len(samples) if is_tail else _num_silent(samples) or (yield from self._window(samples))
                 clip.advance(num_done)
                 self._on_progress(num_done / SAMPLE_RATE)
+            if clip.error:
+                raise clip.error
         except SametokenError as error:
             return self._transcript(f"{error}, after {clip.position / SAMPLE_RATE:.0f} s")
         finally:
@@ -95,12 +98,13 @@ class Transcription:
         finally:
             source.close()
         if attempt is None:
-            return len(samples)
-        self._language = language
+            has_more = len(self._clip.peek(len(samples) + 1)) > len(samples)
+            return len(samples) - has_more * self._model.window_rows // _REHEARD_PART * SAMPLES_PER_ROW
         pieces, num_done = attempt.split(len(samples))
         for piece in pieces:
             if piece.start < len(samples):  # others lie in the silence that fills the window up
                 self._add(piece, attempt, no_speech)
+        self._language = language if self._segments else self._language
         if attempt.temperature > _HOTTEST_HISTORY:
             self._history_start = len(self._picks)
         return num_done
@@ -178,3 +182,11 @@ class Transcription:
             error=error,
             stats=Stats(**counts, first_token_seconds=self._first_seconds or seconds, total_seconds=seconds),
         )
+
+
+def _num_silent(samples: NDArray[np.float32]) -> int:
+    """How many to skip at the start. The model fills a long silence with words of its own."""
+    is_heard = np.abs(samples) >= _SILENT_PEAK
+    if not is_heard[first := int(is_heard.argmax())]:
+        return len(samples)
+    return (first - _LEAD_IN) // SAMPLES_PER_ROW * SAMPLES_PER_ROW if first >= _LONG_SILENCE else 0
