@@ -34,7 +34,7 @@ def main() -> None:
         seconds: list[list[float]] = [[], []]
         for _ in range(NUM_REPEATS):
             for generate, times in zip(runs, seconds, strict=True):
-                mirror.mirror_of(model).idle_engines.clear()  # no cached prefixes
+                mirror.mirror_of(model, "cpu").idle_engines.clear()  # no cached prefixes
                 start = time.perf_counter()
                 generate(model, **options)
                 times.append(time.perf_counter() - start)

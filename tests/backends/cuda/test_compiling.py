@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[3]
-SHARED_BYTES = 99 * 1024  # the least that any supported GPU gives a program
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 get the code of sm_80, and have less than it
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -26,7 +26,7 @@ def test_every_kernel_compiles_and_no_option_changes_its_code(capability, tmp_pa
         name for path in sources for name in re.findall(r"^def ([a-z]\w+)\(.*?\) -> (?:None)", _flat(path), re.M)
     }
     assert {each["name"] for each in kernels} == written
-    assert all(each["code"] and each["shared"] <= SHARED_BYTES for each in kernels)
+    assert all(each["code"] and each["shared"] <= SHARED_BYTES[capability] for each in kernels)
     assert report["counts"] == [len(kernels)] * 3
     # The two products of the log-mel features are the only ones in float32.
     assert [each["name"] for each in kernels if each["name"] in ("matmul", "attend") and not each["mma"]] == 2 * [

@@ -43,6 +43,8 @@ class BlockPass:
                 self._device.send(np.array(pages, np.int32), self._pages)
             self._device.send(np.array(values, np.float32), self._input.data)
             self.program.launch(0)
+            if self._result is self._input:  # the pass only stores, and there is nothing to wait for
+                return np.array(values, np.float32)
             return self._device.fetch(self._result.data[: _height(self._result)])
 
 

@@ -10,7 +10,7 @@ from .device import Device
 from .kernels import attention, rowwise
 from .program import Count, Launch, Rows
 
-_BLOCK_BYTES = 8192  # of keys. With the values, TF32's split and the pipeline, shared memory holds several times that
+_BLOCK_BYTES = 16384  # of keys. With the values and TF32's split, shared memory holds about four times that
 
 
 class Places(NamedTuple):
@@ -41,7 +41,9 @@ class PagedCache:
     def attend(
         self, queries: Rows, y: Rows, layer: int, places: Places, bundles: Bundles, scale: float, window: int | None
     ) -> Launch:
-        block = min(max(_BLOCK_BYTES // (self._lanes * self._data.dtype.itemsize), PAGE_SIZE), 64)
+        block = min(
+            max(_BLOCK_BYTES // (self._lanes * self._data.dtype.itemsize), PAGE_SIZE), 64 if bundles.size == 16 else 32
+        )
         arguments = (queries, y, bundles.starts, *places, self._data[layer], float(scale))
         constants = {"WINDOW": window, "GROUP": self.heads.group, "BUNDLE": bundles.size, "BLOCK": block}
         return Launch(attention.attend, bundles.num_bundles, 1, self.heads.num_kv, arguments, constants | self._shape)

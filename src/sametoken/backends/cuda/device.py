@@ -73,7 +73,12 @@ class Device:
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         """A function that repeats the launches without Python between them. The kernels must have been compiled."""
         graph = torch.cuda.CUDAGraph()
-        with _capture_lock, _no_collection(), torch.cuda.stream(torch.cuda.Stream(self.where)):
+        with (
+            _capture_lock,
+            _no_collection(),
+            torch.inference_mode(False),
+            torch.cuda.stream(torch.cuda.Stream(self.where)),
+        ):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 launch()

@@ -52,6 +52,7 @@ class Launch:
     arguments: Sequence[Any]
     constants: Mapping[str, Any] = field(default_factory=dict)
     reads_as: torch.dtype = torch.float32
+    if_wider: Mapping[str, Any] = field(default_factory=dict)  # other constants, for an input that is not of that type
 
 
 class Program:
@@ -74,7 +75,7 @@ class Program:
             for buffer in _buffers(launch):
                 if last_use[buffer] is launch:
                     free[buffer.shape, buffer.data.dtype].append(buffer.data)
-        self.launches = [replace(launch, arguments=_resolved(launch)) for launch in launches]
+        self.launches = list(map(_resolved, launches))
 
     def launch(self, max_rows: int) -> None:
         for each in self.launches:
@@ -86,6 +87,8 @@ def _buffers(launch: Launch) -> dict[Buffer, None]:
     return dict.fromkeys(value.buffer for value in launch.arguments if isinstance(value, Rows))
 
 
-def _resolved(launch: Launch) -> list[Any]:
+def _resolved(launch: Launch) -> Launch:
     parts = ((each.data, each.buffer.shape[1]) if isinstance(each, Rows) else (each,) for each in launch.arguments)
-    return [launch.count.cell, *(value for part in parts for value in part)]
+    arguments: list[Any] = [launch.count.cell, *(value for part in parts for value in part)]
+    is_wider = launch.if_wider and arguments[1].dtype != launch.reads_as
+    return replace(launch, arguments=arguments, constants={**launch.constants, **(launch.if_wider if is_wider else {})})

@@ -37,7 +37,8 @@ class Recorder:
         }
         arguments, constants = (x, y, matrix.data, layer.bias and layer.bias.data), {**shape, "num_stages": num_stages}
         num_parts = cdiv(y.width, columns)
-        self.launches.append(Launch(matmul, x.count, _MATMUL_ROWS, num_parts, arguments, constants, matrix.data.dtype))
+        launch = Launch(matmul, x.count, _MATMUL_ROWS, num_parts, arguments, constants, matrix.data.dtype)
+        self.launches.append(replace(launch, if_wider={"num_stages": 2}))  # more would not fit in shared memory
         return y
 
     def normalize(self, x: Rows, norm: Norm) -> Rows:
