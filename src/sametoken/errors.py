@@ -13,6 +13,10 @@ class ContextError(ArgumentError):
     """A request does not fit in the model's context."""
 
 
+class CacheError(ArgumentError):
+    """A request might not fit in the KV cache."""
+
+
 class ModelError(SametokenError, ValueError):
     """A model cannot be found, is damaged, or needs something that sametoken does not have."""
 

@@ -1,6 +1,7 @@
 """A callable for Ray Data's `map_batches`."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,8 +44,7 @@ class Generate:
         **options: Any,
     ) -> None:
         params = params or SamplingParams()
-        if params.n != 1:
-            raise ArgumentError("a row has one result, so n must be 1. Repeat the row with another seed")
+        _check_single(params.n)
         values = {name: list(v) if isinstance(v, tuple) else v for name, v in dataclasses.asdict(params).items()}
         values |= {
             "seed": params.seed or 0,
@@ -68,10 +68,19 @@ class Generate:
     def _item(self, row: dict[str, Any]) -> Item:
         has_template = "default" in self._llm._language.templates.sources
         try:
-            return Item({}, 0, self._recipe.task(0, row, has_parameters=True, has_template=has_template))
+            task = self._recipe.task(0, row, has_parameters=True, has_template=has_template)
+            _check_single(task.body.get("n", 1))
+            return Item({}, 0, task)
         except ArgumentError as error:
             return Item(failure(0, error), 0, None)
 
 
+def _check_single(n: Any) -> None:
+    if n != 1:
+        raise ArgumentError("a row has one result, so n must be 1. Repeat the row with another seed")
+
+
 def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    """In a column of numbers, NaN stands for a null."""
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    return None if isinstance(value, float) and math.isnan(value) else value

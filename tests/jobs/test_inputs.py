@@ -56,9 +56,20 @@ def test_however_a_table_is_laid_out_the_output_is_the_same(batch, how):
     assert batch("a.csv", TABLES[how])[1] == batch("a.csv", CSV)[1] != []
 
 
-def test_a_table_of_one_column_keeps_its_commas(batch):
-    _, records = batch("a.csv", 'prompt\nOne, two; three\n"Four, five"\n')
-    assert [each["columns"]["prompt"] for each in records] == ["One, two; three", "Four, five"]
+@pytest.mark.parametrize(
+    "first", ["One, two; three", '"Call, prompt, or not"', "prompt, answer", '"To be" is?', "prompt"]
+)
+def test_a_table_of_one_column_keeps_every_row_as_it_is(batch, first):
+    _, records = batch("a.csv", f'prompt\n{first}\n"Four, five"\n')
+    expected = first[1:-1] if first.endswith('"') else first
+    assert [each["columns"]["prompt"] for each in records] == [expected, "Four, five"]
+
+
+def test_a_row_too_large_for_the_cache_stops_a_job_that_then_resumes(run, checkpoint, tmp_path):
+    (tmp_path / "a.txt").write_text("Hello\n")
+    arguments = ("batch", checkpoint(), tmp_path / "a.txt", "-o", tmp_path / "out", "--max-tokens", 40)
+    assert "line 1: " in run(*arguments, "--cache-tokens", 48).err
+    assert run(*arguments, "--cache-tokens", 512).code == 0
 
 
 def test_a_template_and_a_system_message_build_the_prompt_and_columns_are_carried(batch, checkpoint):
@@ -73,7 +84,7 @@ def test_rows_have_their_own_parameters_and_seeds(batch, checkpoint):
     rows = [
         {},
         {},
-        {"seed": 5, "max_tokens": 9, "top_logprobs": 2},
+        {"seed": 5, "max_tokens": 9.0, "top_logprobs": 2},
         {"params": {"n": 2}},
         {"json_schema": {"const": 12}},
     ]
@@ -98,7 +109,7 @@ def test_openais_lines_get_openais_records(batch, checkpoint):
     expected = answer(checkpoint, messages, temperature=1, seed=3)
     assert chat["response"]["body"]["choices"][0]["message"]["content"] == expected.text
     assert (plain["custom_id"], plain["response"]["status_code"], plain["error"]) == ("completions", 200, None)
-    assert "url must be" in other["error"]["message"]
+    assert ("url must be" in other["error"]["message"], other["response"]) == (True, None)
 
 
 def test_a_bad_row_gets_an_error_record_with_its_line_and_the_rest_go_on(batch):
@@ -106,6 +117,7 @@ def test_a_bad_row_gets_an_error_record_with_its_line_and_the_rest_go_on(batch):
         b'{"prompt": "cut': "not valid JSON",
         b"7": "not an object",
         b'{"text": "x"}': "neither prompt nor messages",
+        b'{"prompt": "x", "size": 1e999}': "not a finite number",
         b'{"prompt": " "}': "empty",
         b'{"prompt": "caf\xe9"}': "not valid Unicode",
         b'{"prompt": "\\ud800"}': "not valid Unicode",
@@ -117,8 +129,8 @@ def test_a_bad_row_gets_an_error_record_with_its_line_and_the_rest_go_on(batch):
     assert (result.code, records[0]["error"], records[-1]["text"]) == (1, None, records[0]["text"])
     for line, (record, cause) in enumerate(zip(records[1:-1], bad.values(), strict=True), 3):
         assert (record["error"]["line"], cause in record["error"]["message"]) == (line, True), record
-    _, records = batch("a.csv", 'id,prompt\n1,"a\nb"\n2,x,y\n3,ok\n4,"open\n5,lost\n')
-    assert [each["error"] and each["error"]["line"] for each in records] == [None, 4, None, 6]
+    _, records = batch("a.csv", 'id,prompt\n1,"a\nb"\n2,x,y\n3,ok\n4,"open\n5,kept\n6,"a, b"\n')
+    assert [each["error"] and each["error"]["line"] for each in records] == [None, 4, None, 6, None, None]
 
 
 @pytest.mark.parametrize(
@@ -130,6 +142,9 @@ def test_a_bad_row_gets_an_error_record_with_its_line_and_the_rest_go_on(batch):
         ("a.csv", CSV, ["--template", "{prompt"], "template is invalid"),
         ("a.csv", CSV.encode("utf-16-le"), [], "NUL bytes"),
         ("a.txt", CSV, [], "--format csv"),
+        ("a", "id,text\n1,x\n", ["--template", "{text}"], "--format csv"),
+        ("a.csv", "prompt\nprompt, answer\nOne, two\nThree\n", [], "may be line 1 or line 2"),
+        ("a.txt", "x", ["-n", "200"], "n: Input should be less"),
         ("a.json", '[{"prompt": "x"}]', [], "JSON Lines"),
         ("a.txt", "\n", [], "no rows"),
         ("a.txt", "x", ["--raw", "--system", "s"], "chat template"),

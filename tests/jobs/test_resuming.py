@@ -158,7 +158,8 @@ def test_two_ray_workers_give_the_same_bytes_although_one_is_killed(job, output)
 
 def test_the_callable_for_map_batches_answers_as_the_library_does(checkpoint):
     params = SamplingParams(max_tokens=5, temperature=1, stop=["zz"], logit_bias={4: 1.0})
-    batch = {"text": np.array(["a", "b" * 300, "c"]), "seed": np.array([1, 2, 3])}
+    batch = {"text": np.array(["a", "b" * 300, "c"]), "seed": np.array([np.nan, 2, 3])}
+    batch["day"] = np.array(["2001-02-03"] * 3, "datetime64[D]")
     result = Generate(checkpoint(), params, template="Say {text}", threads=1)(batch)
     with LLM(checkpoint()) as llm:
         (expected,) = llm.chat([{"role": "user", "content": "Say c"}], SamplingParams(**vars(params) | {"seed": 3}))

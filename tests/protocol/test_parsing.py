@@ -27,6 +27,8 @@ CALLS = [("f", '{"a": "é"}'), ("g", "{}")]
         (Shape(functions=FUNCTIONS, style="tagged", may_call_several=False), F + G, "", "", CALLS[:1]),
         (BARE, '{"name": "f", "parameters": {"a": "é"}}; {"name": "g", "parameters": {}}', "", "", CALLS),
         (BARE, '{"name": "Ada"}', "", '{"name": "Ada"}', []),
+        (BARE, '{"name": "f", "age": 3}', "", '{"name": "f", "age": 3}', []),
+        (TAGGED, F.replace('"é"', "NaN"), "", F.replace('"é"', "NaN"), []),
         (BARE, 'Try {"name": "f"}', "", 'Try {"name": "f"}', []),
     ],
 )

@@ -47,6 +47,7 @@ def test_a_real_model_fills_a_pydantic_model(smol):
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "not supported.*uniqueItems"),
         ({"json_schema": {"$ref": "#/$defs/missing"}}, "not supported"),
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "not supported"),
+        ({"json_schema": {"$ref": "#"}}, "not supported"),
         ({"json_schema": "{"}, "not valid JSON"),
         ({"json_schema": [1]}, "must be an object"),
         ({"json_schema": SCHEMA, "min_tokens": 3}, "min_tokens"),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .. import checks
 from ..backends.interface import PAGE_SIZE, Capacity, pages_for
 from ..engine.request import Order, Request
-from ..errors import ArgumentError, ContextError
+from ..errors import ArgumentError, CacheError, ContextError
 from ..request import SamplingParams
 from ..runtime.source import Source
 from ..sampling.grammar import json_rule
@@ -130,7 +130,7 @@ class Intake:
 
     def _check_cache(self, num_prompt_tokens: int, max_new_tokens: int) -> None:
         if num_prompt_tokens + max_new_tokens - 1 > self._cache_tokens:  # the last token is never computed
-            raise ArgumentError(
+            raise CacheError(
                 f"its {num_prompt_tokens} tokens and up to {max_new_tokens} more could outgrow the whole cache of"
                 f" {self._cache_tokens}. Raise cache_tokens or lower max_tokens"
             )

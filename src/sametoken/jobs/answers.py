@@ -6,7 +6,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from ..engine.request import Request
-from ..errors import ArgumentError, SametokenError
+from ..errors import ArgumentError, CacheError, SametokenError
 from ..llm import LLM
 from ..protocol.bodies import validate
 from ..protocol.endpoints import ENDPOINTS
@@ -66,6 +66,8 @@ def _start(llm: LLM, item: Item) -> tuple[Item, Exchange | None]:
     body_type, exchange_type = ENDPOINTS[task.path]
     try:
         return item, exchange_type(llm, validate(body_type, task.body), may_shorten=not task.is_openai)
+    except CacheError as error:
+        raise _stop(item, error) from None
     except ArgumentError as error:
         return item._replace(record=item.record | failure(item.line, error)), None
 
@@ -76,8 +78,8 @@ def _record(llm: LLM, item: Item, exchange: Exchange | None) -> dict[str, Any]:
     try:
         choices = exchange.choices()
     except ApiError as error:
-        if error.status >= 500:  # not the row's fault, so it must not become its record
-            raise SametokenError(f"line {item.line}: {error}. Run the command again to resume") from None
+        if error.status >= 500 or any(str(error) == each.order.overflow for each in exchange.requests):
+            raise _stop(item, error) from None
         return item.record | failure(item.line, error)
     seed, usage = exchange.seed if item.task.is_sampled else None, exchange.usage(with_cache=False)
     if item.task.is_openai:
@@ -88,6 +90,11 @@ def _record(llm: LLM, item: Item, exchange: Exchange | None) -> dict[str, Any]:
     completions = [_completion(request, choice) for request, choice in zip(exchange.requests, choices, strict=True)]
     several = {"choices": completions} if len(completions) > 1 else {}
     return item.record | completions[0] | several | {"seed": seed, "usage": usage, "error": None}
+
+
+def _stop(item: Item, error: Exception) -> SametokenError:
+    """For what another machine would have answered, which must not become the row's record."""
+    return SametokenError(f"line {item.line}: {error}. Run the command again to resume" if item.line else str(error))
 
 
 def _completion(request: Request, choice: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from ..llm import LLM
 from .answers import Item, answer
 
 LOCAL = "local"
+_log = logging.getLogger("sametoken")
 _MAX_BLOCK_ROWS = 512
 _BLOCKS_PER_WORKER = 4
 _LOCAL_ENVIRONMENT = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -88,10 +89,13 @@ def _connected(address: str, num_workers: int, num_threads: int | None, num_gpus
         context.execution_options.preserve_order = True
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-        if (found := int(ray.cluster_resources().get("GPU", 0))) < num_workers * num_gpus:
-            raise ResourceError(f"each of {num_workers} workers needs a GPU, and Ray has {found}")
         sizes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
         fitting = (count for count in range(max(sizes), 0, -1) if sum(size // count for size in sizes) >= num_workers)
-        yield num_threads or next(fitting, 1)
+        most_threads, found = next(fitting, 0), int(ray.cluster_resources().get("GPU", 0))
+        if address == LOCAL and found < num_workers * num_gpus:
+            raise ResourceError(f"each of {num_workers} workers needs a GPU, and Ray has {found}")
+        if most_threads < (num_threads or 1) or found < num_workers * num_gpus:  # the cluster may grow
+            _log.warning("sametoken: the cluster has no room for %d such workers yet, so the job waits", num_workers)
+        yield num_threads or most_threads or 1
     finally:
         ray.shutdown()

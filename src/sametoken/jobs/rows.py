@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +31,7 @@ class Table:
 
     def __init__(self, path: Path, name: str, form: str | None, needed: Sequence[str]) -> None:
         self._path, self._name, self._needed = path, name, needed
+        csv.field_size_limit(1 << 26)
         head = list(itertools.islice(self._lines(), _HEADER_WITHIN))
         first = next((line.strip() for line in head if line.strip()), "")
         self.form = form or _BY_SUFFIX.get(Path(name).suffix.lower(), "jsonl" if first.startswith("{") else "text")
@@ -41,7 +42,7 @@ class Table:
         if (
             self.form == "text"
             and not form
-            and any("prompt" in _cells(first, each)[1:] + _cells(first, each)[:-1] for each in ",;\t")
+            and any(len(cells := _cells(first, each)) > 1 and needed[0] in cells for each in ",;\t")
         ):
             raise ArgumentError(f"{name} starts like a table. Say what it is with --format csv or --format text")
         self._header = self._find_header(head) if self.form == "csv" and first else (0, ",")
@@ -95,35 +96,28 @@ class Table:
                 f" {_HEADER_WITHIN} lines. It starts {describe(''.join(head).strip())}."
                 " Name other columns with --template"
             )
-        wide = next((each for each in found if each[1] != _NO_DELIMITER), found[0])
-        return found[0] if "".join(head[found[0][0] + 1 : wide[0]]).strip() else wide
+        first, wide = found[0], next((each for each in found if each[1] != _NO_DELIMITER), found[0])
+        if first == wide or "".join(head[first[0] + 1 : wide[0]]).strip():
+            return first
+        header, *rows = (cells for cells in csv.reader(head[wide[0] :], delimiter=wide[1]) if "".join(cells).strip())
+        fits = {len(cells) == len(header) for cells in rows}
+        if len(fits) != 1:
+            raise ArgumentError(f"the header of {self._name} may be line {first[0] + 1} or line {wide[0] + 1}. Fix one")
+        return wide if all(fits) else first
 
     def _csv_rows(self) -> Iterator[Row]:
         num_before, delimiter = self._header
-        csv.field_size_limit(1 << 26)
-        reader = csv.reader(
-            itertools.islice(self._lines(), num_before, None),
-            delimiter=delimiter,
-            strict=True,
-            skipinitialspace=delimiter != _NO_DELIMITER,
-        )
         names: list[str] = []
-        while True:
-            line = num_before + reader.line_num + 1
-            try:
-                cells = next(reader)
-            except StopIteration:
-                return
-            except csv.Error as error:
-                yield Row(line, {}, f"its quotes do not match, up to line {num_before + reader.line_num} ({error})")
-                continue
-            if not names:
+        for line, cells in _records(itertools.islice(self._lines(), num_before, None), num_before + 1, delimiter):
+            if cells is None:
+                yield Row(line, {}, "its quotes do not match")
+            elif not names:
                 names = self._names(cells)
             elif any(map(str.strip, cells[len(names) :])):
                 yield Row(
                     line, {}, f"it has more cells than the header. Put quotes around a cell that holds {delimiter!r}"
                 )
-            elif any(map(str.strip, cells)) and [cell.strip() for cell in cells] != names:
+            elif any(map(str.strip, cells)) and (len(names) == 1 or [cell.strip() for cell in cells] != names):
                 pairs = enumerate(itertools.zip_longest(names, cells[: len(names)], fillvalue=""), 1)
                 yield Row(line, {name or f"column {n}": cell for n, (name, cell) in pairs if name or cell})
 
@@ -135,5 +129,35 @@ class Table:
         return names
 
 
+def _records(lines: Iterator[str], number: int, delimiter: str) -> Iterator[tuple[int, list[str] | None]]:
+    """Each with its first line's number. A quote that is never closed spoils that line alone."""
+    taken, given_back = list[str](), deque[str]()
+
+    def take() -> Iterator[str]:
+        while (line := given_back.popleft() if given_back else next(lines, None)) is not None:
+            taken.append(line)
+            yield line
+
+    while True:
+        taken.clear()
+        try:
+            cells = next(
+                csv.reader(take(), delimiter=delimiter, strict=True, skipinitialspace=delimiter != _NO_DELIMITER), None
+            )
+        except csv.Error:
+            given_back.extendleft(reversed(taken[1:]))
+            # Where no cell needs quotes around it, people leave them as they are.
+            is_literal = delimiter in ("\t", _NO_DELIMITER) and taken[0].count('"') % 2 == 0
+            yield number, taken[0].removesuffix("\n").split(delimiter) if is_literal else None
+            number += 1
+            continue
+        if cells is None:
+            return
+        yield number, cells
+        number += len(taken)
+
+
 def _cells(line: str, delimiter: str) -> list[str]:
-    return [cell.strip().strip('"').strip().casefold() for cell in line.split(delimiter)]
+    return [
+        cell.strip().casefold() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), ())
+    ]

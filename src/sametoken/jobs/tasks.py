@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..checks import describe
 from ..errors import ArgumentError
-from ..protocol.bodies import ChatBody
+from ..protocol.bodies import ChatBody, validate
 from ..protocol.endpoints import CHAT, COMPLETIONS, ENDPOINTS
 from ..request import SamplingParams
 
@@ -56,6 +56,9 @@ class Recipe:
     template: str | None = None
     raw: bool = False
 
+    def __post_init__(self) -> None:
+        validate(ChatBody, {"messages": [{"role": "user"}], **self.parameters})
+
     @property
     def columns(self) -> list[str]:
         """Those that a prompt is built from, in lower case."""
@@ -67,7 +70,7 @@ class Recipe:
     def labels(self, fields: Mapping[str, Any], has_parameters: bool) -> dict[str, Any]:
         """What a row's record repeats of it."""
         if has_parameters and _is_openai(fields):
-            return {"custom_id": fields.get("custom_id")}
+            return {"custom_id": fields.get("custom_id"), "response": None}
         own = _PARAMETERS | {"params"} if has_parameters else set()
         dropped = {name for name in fields if _plain(name) == "id" or _plain(name) in own - set(self.columns)}
         carried = {
@@ -84,6 +87,7 @@ class Recipe:
         if has_parameters and not isinstance(nested := named.get("params", {}), dict):
             raise ArgumentError(f"params must be an object, not {describe(nested)}")
         given |= named.get("params", {}) if has_parameters else {}
+        given = {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in given.items()}  # pandas
         body = _merged({**_DEFAULTS, "seed": seed, **self.parameters}, given)
         if self.template is None and "messages" in named and has_parameters:
             if "prompt" in named:
@@ -111,7 +115,9 @@ class Recipe:
             if name not in named:
                 raise ArgumentError(f"it has no {name}" if self.template else "it has neither prompt nor messages")
         if self.template is not None:
-            values = {name: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for name, v in named.items()}
+            values = {name: _as_text(named[name]) for name in self.columns}
+            if not "".join(values.values()).strip():
+                raise ArgumentError(f"its {' and '.join(values)} is empty")
             return "".join(text + ("" if name is None else values[name]) for text, name in self._pieces())
         prompt = named["prompt"]
         if isinstance(prompt, str) and not prompt.strip():
@@ -139,6 +145,11 @@ class Recipe:
 
 def _plain(name: str) -> str:
     return name.strip().casefold()
+
+
+def _as_text(value: Any) -> str:
+    is_json = isinstance(value, bool | list | dict)
+    return json.dumps(value, ensure_ascii=False, default=str) if is_json else str(value)
 
 
 def _is_openai(fields: Mapping[str, Any]) -> bool:

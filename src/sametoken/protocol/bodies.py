@@ -1,6 +1,7 @@
 """The bodies of requests. A null is a missing field, and a field that is not listed is refused."""
 
 import json
+import math
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -77,6 +78,7 @@ class Message(_Open):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[dict[str, Any]] | None = None
     tool_calls: list[ToolCall] = []
+    function_call: None = None  # the form before `tool_calls`, which no template would show
 
 
 class Body(_Part):
@@ -135,12 +137,16 @@ class CompletionBody(Body):
     suffix: Literal[""] = ""
 
 
-def parse_json(data: bytes | str) -> Any:
-    def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is not a number")
+def finite_number(text: str) -> float:
+    """Python's JSON has NaN and infinities, and nobody else's does."""
+    if not math.isfinite(value := float(text)):
+        raise ValueError(f"{text[:30]} is not a finite number")
+    return value
 
+
+def parse_json(data: bytes | str) -> Any:
     try:
-        value = json.loads(data, parse_constant=refuse)
+        value = json.loads(data, parse_float=finite_number, parse_constant=finite_number)
     except ValueError as error:
         raise ApiError(f"it is not valid JSON: {error}") from None
     except RecursionError:
@@ -166,7 +172,7 @@ def validate(kind: type[Model], values: Any) -> Model:
             path.append(str(step))
             value = value[step]
     name = ".".join([*path, str(error["loc"][-1])] if error["type"] == "missing" else path)[:100]
-    if error["type"] == "extra_forbidden":
+    if error["type"] in ("extra_forbidden", "none_required"):
         raise ApiError(f"{name} is not supported", param=name, code="unsupported_parameter")
     raise ApiError(f"{name}: {error['msg']}", param=name)
 

@@ -5,7 +5,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from .bodies import finite_number
 from .markup import CALL, END_CALL, END_THINK, THINK, Shape
+
+_BARE_KEYS = ({"name", "parameters"}, {"name", "arguments"})
 
 
 class Call(NamedTuple):
@@ -93,7 +96,8 @@ class ReplyParser:
             return False
         values, rest = _leading_objects(self._held)
         names = [function.name for function in self._shape.functions]
-        is_calls = not rest and all(value.get("name") in names for value in values) and self._add_calls(values)
+        look_right = (value.get("name") in names and value.keys() - {"type"} in _BARE_KEYS for value in values)
+        is_calls = not rest and all(look_right) and self._add_calls(values)
         return False if is_calls else self._plain()
 
     def _add_calls(self, values: list[dict[str, Any]]) -> bool:
@@ -119,7 +123,7 @@ class ReplyParser:
 
 
 def _leading_objects(text: str) -> tuple[list[dict[str, Any]], str]:
-    values, decoder = [], json.JSONDecoder()
+    values, decoder = [], json.JSONDecoder(parse_float=finite_number, parse_constant=finite_number)
     while (text := re.sub(r"^[\s;]+", "", text)).startswith("{"):
         try:
             value, end = decoder.raw_decode(text)

@@ -42,9 +42,9 @@ class Grammars:
     def compile(self, grammar: str, count: int) -> list["GrammarRules"]:
         """Each has its own tables, so that what one request has explored never moves another's limits."""
         matcher = self._new_matcher(self._tokenizer, grammar)
-        matcher.deep_copy().compute_bitmask()
-        if matcher.is_error():
-            raise ArgumentError(f"the JSON schema is not supported: {_summary(matcher.get_error())}")
+        (probe := matcher.deep_copy()).compute_bitmask()
+        if probe.is_error():
+            raise ArgumentError(f"the JSON schema is not supported: {_summary(probe.get_error())}")
         return [GrammarRules(matcher.deep_copy()) for _ in range(count)]
 
 

@@ -20,7 +20,7 @@ def bind(host: str, port: int) -> socket.socket:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, sys.platform != "win32")
         bound.bind(address)
     except (OSError, UnicodeError) as error:
-        raise ArgumentError(f"cannot listen on {host}, port {port}: {getattr(error, 'strerror', error)}") from None
+        raise _refusal(host, port, error) from None
     return bound
 
 
@@ -29,7 +29,14 @@ def serve(app: fastapi.FastAPI, bound: socket.socket, name: str) -> None:
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS, timeout_keep_alive=75)
     server = uvicorn.Server(config)
     signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again once it has drained
-    bound.listen(config.backlog)
     host, port = bound.getsockname()[:2]
+    try:
+        bound.listen(config.backlog)
+    except OSError as error:  # another server has started while the model loaded
+        raise _refusal(host, port, error) from None
     print(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr, flush=True)
     server.run([bound])
+
+
+def _refusal(host: str, port: int, error: Exception) -> ArgumentError:
+    return ArgumentError(f"cannot listen on {host}, port {port}: {getattr(error, 'strerror', error)}")
