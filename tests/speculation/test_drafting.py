@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from sametoken import LLM, Prompt, SametokenError, SamplingParams
+from sametoken.runtime.costs import Load
 from sametoken.runtime.sequence import TokenSequence
 from sametoken.speculation import lookup
 from sametoken.speculation.drafter import Draft
@@ -189,3 +190,11 @@ def test_the_pages_of_a_rejected_draft_preempt_nobody(llm):
     with with_drafter(llm, drafter, cache_tokens=48, prefix_cache=False) as engine:
         first, second = engine.generate(prompts, params)
     assert (first.stats.drafted > 0, first.stats.preemptions, second.stats.preemptions) == (True, 0, 0)
+
+
+def test_a_draft_models_cold_first_pass_is_not_believed(checkpoint):
+    with LLM(checkpoint("llama"), draft=checkpoint("llama", noise=0.05), draft_tokens=1) as llm:
+        drafter = llm._engine.call(lambda engine: engine.speculator.drafters[0])
+        drafter.runner.costs.record(Load(1, 1, 1, 1), 60.0)
+        llm.generate(PROMPT, exactly(1))
+        assert 0 < drafter.extend_seconds(1) < 1

@@ -103,7 +103,7 @@ class Controller(Speculator):
         prices = _Prices(plain / count * min(self._steps / self._tokens, 1), rows)
 
         options = self._options(room, [1.0] * count if has_queue or count == 1 else self._worths(room, plain))
-        chosen = [self._choose(each, prices, count) for each in options]
+        chosen = [self._choose(each, prices, count, plain) for each in options]
         is_behind = any(option.catch_up and option.draft.is_open for option in chosen)
         if is_behind and (trial := self._trial(options, max_rows)) is not None:
             return trial
@@ -174,10 +174,13 @@ class Controller(Speculator):
         drafts = [_readiest(each).draft for each in options[:max_rows]]
         return {draft.sequence: draft.tokens[:1] or draft.sequence.token_ids[-1:] for draft in drafts}
 
-    def _choose(self, options: list[_Option], prices: _Prices, num_sequences: int) -> _Option:
+    def _choose(self, options: list[_Option], prices: _Prices, num_sequences: int, plain: float) -> _Option:
         """The most promising, be it that all sequences draft alike or that this one gets the only spare rows."""
         counts = {1, num_sequences}
         promises = [max(count * self._promise(option, prices, count) for count in counts) for option in options]
+        if max(promises) <= 0 and num_sequences == 1:  # not catching up means plain steps, whatever tokens cost lately
+            undrafted = replace(prices, token=plain)
+            promises = [self._promise(option, undrafted, 1) if option.catch_up else 0 for option in options]
         if max(promises) > 0:
             return options[promises.index(max(promises))]
         option = _readiest(options)

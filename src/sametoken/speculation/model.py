@@ -12,6 +12,9 @@ from ..runtime.runner import Runner, span_of
 from ..runtime.sequence import TokenSequence
 from .drafter import Draft
 
+# The first passes fault in memory. Believing them would end the drafting that could correct them.
+_COLD_PASSES = 8
+
 
 @dataclass(eq=False)
 class _State:
@@ -36,6 +39,7 @@ class ModelDrafter:
         self._target = target
         self._vocab_size = min(runner.architecture.vocab_size, target.architecture.vocab_size)
         self._states: dict[TokenSequence, _State] = {}
+        self._num_passes = 0
         self._mean_length = 0.0  # of the sequences in the last pass
         self._choice_seconds = 0.0  # lately, for one token
 
@@ -46,7 +50,9 @@ class ModelDrafter:
 
     def extend_seconds(self, num_drafts: int) -> float:
         context = num_drafts * self._mean_length
-        return self._seconds(Load(num_drafts, num_drafts, context, context)) + num_drafts * self._choice_seconds
+        load = Load(num_drafts, num_drafts, context, context)
+        seconds = self._seconds(load) + num_drafts * self._choice_seconds
+        return min(seconds, self._guessed_seconds(load)) if self._num_passes < _COLD_PASSES else seconds
 
     def catch_up_seconds(self, sequence: TokenSequence) -> float:
         state = self._states.get(sequence)
@@ -68,9 +74,11 @@ class ModelDrafter:
         self.runner.pool.forget_prefixes()
 
     def _seconds(self, load: Load) -> float:
-        """Until a pass has been timed, the target's time in proportion to the weights' bytes."""
-        share = self.runner.network.num_bytes / self._target.network.num_bytes
-        return self.runner.costs.seconds(load) or share * self._target.costs.seconds(load)
+        return self.runner.costs.seconds(load) or self._guessed_seconds(load)
+
+    def _guessed_seconds(self, load: Load) -> float:
+        """The target's time, in proportion to the weights' bytes."""
+        return self.runner.network.num_bytes / self._target.network.num_bytes * self._target.costs.seconds(load)
 
     def _start(self, draft: Draft) -> bool:
         """False if the draft model has no room for the sequence."""
@@ -101,6 +109,7 @@ class ModelDrafter:
         self._mean_length = Load.of(spans).context / len(spans)
         start = time.perf_counter()
         logits = self.runner.run(spans)
+        self._num_passes += 1
         choices = [
             draft.sequence.sampler.choice(row, draft.sequence.token_ids + draft.tokens, for_draft=True)
             for row, draft in enumerate(guessing)
