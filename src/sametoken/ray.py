@@ -66,7 +66,7 @@ class Generate:
         }
 
     def _item(self, row: dict[str, Any]) -> Item:
-        has_template = "default" in self._llm._language.templates.sources
+        has_template = self._llm._language.has_chat_template
         try:
             task = self._recipe.task(0, row, has_parameters=True, has_template=has_template)
             _check_single(task.body.get("n", 1))

@@ -17,6 +17,10 @@ class Language:
         self.generation_config = checkpoint.config.overridden(**checkpoint.read_json("generation_config.json").values)
         self.end_ids = frozenset(token for token in self._listed_end_ids(checkpoint) if 0 <= token < vocab_size)
 
+    @property
+    def has_chat_template(self) -> bool:
+        return "default" in self.templates.sources
+
     @functools.cached_property
     def grammars(self) -> Grammars:
         return Grammars(self.tokenizer.definition(), self._vocab_size, self.end_ids)

@@ -27,7 +27,7 @@ _CONTROL_TOKENS = ("<|endoftext|>", "<|startoftranscript|>", "<|notimestamps|>")
 def load(
     model: Location, draft: Any, revision: str | None, options: Options, *, for_speech: bool = False
 ) -> tuple[Setup, Language]:
-    new_backend(options).close()
+    new_backend(options).close()  # only to find a missing GPU or extra before any download
     checkpoint = Checkpoint(model, revision)
     architecture = read_architecture(checkpoint.config)
     if for_speech and not architecture.encoder:

@@ -17,7 +17,7 @@ def read_prompts(arguments: list[str]) -> list[str]:
 
 def encode_prompts(llm: LLM, prompts: Sequence[str | list[Any]], *, raw: bool) -> list[list[int]]:
     """A string is a user's message if the model has a chat template. Without one, a conversation must be one text."""
-    as_chat = not raw and "default" in llm._language.templates.sources
+    as_chat = not raw and llm._language.has_chat_template
     encoded = []
     for index, prompt in enumerate(prompts):
         with checks.naming(f"prompt {index}"):

@@ -45,7 +45,7 @@ class Job:
         self._input_digest = contents.hexdigest()[:16]
 
     def run(self, llm: LLM, output: Output, reuse: Path | None, runner: Runner) -> Summary:
-        has_template = "default" in llm._language.templates.sources
+        has_template = llm._language.has_chat_template
         if self._recipe.system is not None and (self._recipe.raw or not has_template):
             raise ArgumentError("--system needs the model's chat template")
         stamp = Stamp(self._input_digest, digest(dataclasses.asdict(self._recipe))[:16], llm.fingerprint)
