@@ -3,6 +3,7 @@ import sys
 from typing import NamedTuple
 
 import pytest
+import typer
 
 from sametoken import cli
 
@@ -11,6 +12,10 @@ class Result(NamedTuple):
     code: int
     out: str
     err: str
+
+
+def subcommands():
+    return typer.main.get_command(cli.app).commands
 
 
 @pytest.fixture
