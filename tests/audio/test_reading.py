@@ -42,6 +42,14 @@ def test_a_wav_file_at_16_khz_gives_exactly_its_samples(tmp_path):
     assert np.array_equal(read_all(write_audio(tmp_path / "a.wav", whole / np.float32(32768))), read_all(whole))
 
 
+def test_a_tag_that_is_not_utf8_is_no_obstacle(tmp_path):
+    path = write_audio(tmp_path / "tagged.wav", TONE)
+    expected, data = read_all(path), path.read_bytes()
+    assert b"Lavf" in data  # the encoder's name, in a tag
+    path.write_bytes(data.replace(b"Lavf", "Größ".encode("cp1252")))
+    assert np.array_equal(read_all(path), expected)
+
+
 def test_streams_joined_end_to_end_may_differ_in_rate(tmp_path):
     parts = [write_audio(tmp_path / f"{rate}.aac", TONE, "aac", rate).read_bytes() for rate in (44100, 22050)]
     assert len(read_all(io.BytesIO(b"".join(parts)))) == pytest.approx(2 * len(TONE), rel=0.08)

@@ -27,8 +27,10 @@ class SoundFile:
         import av
 
         self._av = av
+        # Before version 19, PyAV fails on a tag that is not UTF-8 unless it is told not to. 19 has no such option.
+        tags: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
         with self._errors("it is not audio in a known format, or it is damaged"):
-            self._container = av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore")
+            self._container = av.open(file, "r", container_options=_OPTIONS, **tags)
         self.expected_seconds = max(self._container.duration or 0, 0) / av.time_base
         self._seconds = self._lost_seconds = self._first_loss = 0.0
 
