@@ -1,5 +1,6 @@
 """What the benchmarks share: the models, a file of finished runs, and how a bar is reported."""
 
+import copy
 import functools
 import hashlib
 import json
@@ -15,6 +16,13 @@ SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1
 def verdict(bar: str, is_met: bool) -> str:
     """The bars were set for the prompts that docs/performance.md names."""
     return f"[bar: {bar}, {'met' if is_met else 'MISSED'}]"
+
+
+def vary(model: Any, **changes: Any) -> Any:
+    """Another `LLM` or `Transcriber` on the same weights, with empty caches and other options or `drafts`."""
+    varied = copy.copy(model)
+    varied._engine = model._engine.variant(**changes)
+    return varied
 
 
 @functools.cache

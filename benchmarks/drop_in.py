@@ -12,8 +12,8 @@ from common import SMALL, verdict
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sametoken.hf
-from sametoken.hf import mirror
-from sametoken.measuring.workloads import load_conversations
+from sametoken.entrypoints.measuring.workloads import load_conversations
+from sametoken.hf import converted
 
 NUM_REPEATS = 3
 NUM_NEW_TOKENS = 128
@@ -34,7 +34,7 @@ def main() -> None:
         seconds: list[list[float]] = [[], []]
         for _ in range(NUM_REPEATS):
             for generate, times in zip(runs, seconds, strict=True):
-                mirror.mirror_of(model, "cpu").idle_engines.clear()  # no cached prefixes
+                converted.convert(model, "cpu").idle_cores.clear()  # no cached prefixes
                 start = time.perf_counter()
                 generate(model, **options)
                 times.append(time.perf_counter() - start)

@@ -13,13 +13,14 @@ import sys
 import time
 from typing import Any
 
-from common import LARGE, MEDIUM, SMALL, verdict
+from common import LARGE, MEDIUM, SMALL, vary, verdict
 
-from sametoken import LLM, Completion, SamplingParams, machine
+from sametoken import LLM, Completion, SamplingParams
 from sametoken.backends.cpu import limits
-from sametoken.backends.cpu.team import Team
-from sametoken.measuring.speed import matrix_sizes
-from sametoken.measuring.workloads import load_conversations
+from sametoken.backends.cpu.thread_pool import ThreadPool
+from sametoken.entrypoints.measuring.speed import matrix_sizes
+from sametoken.entrypoints.measuring.workloads import load_conversations
+from sametoken.utils import machine
 
 NUM_REPEATS = 7
 NUM_NEW_TOKENS = 128
@@ -36,9 +37,15 @@ def decode_seconds(completion: Completion) -> float:
 
 def against_limits(llm: LLM) -> None:
     """The probes and the model take short turns, since a shared machine's limits drift from second to second."""
-    for_all_rows, for_last_row, num_bytes = matrix_sizes(llm._setup.target)
-    probes, bandwidths, rates, peaks, prefills = limits.Probes(Team(machine.default_num_threads())), [], [], [], []
-    with llm._variant(drafts=(), prefix_cache=False) as plain:
+    for_all_rows, for_last_row, num_bytes = matrix_sizes(llm._engine.models.target)
+    probes, bandwidths, rates, peaks, prefills = (
+        limits.Probes(ThreadPool(machine.default_num_threads())),
+        [],
+        [],
+        [],
+        [],
+    )
+    with vary(llm, drafts=(), prefix_cache=False) as plain:
         plain.generate(list(range(PREFILL_TOKENS)), SamplingParams(max_tokens=2))
         for _ in range(5 * NUM_REPEATS):
             bandwidths.append(probes.bandwidths())
@@ -63,10 +70,10 @@ def against_limits(llm: LLM) -> None:
 def drafting(llm: LLM, conversations: list[Any]) -> None:
     """One prompt at a time, with and without the draft by turns."""
     params, runs = SamplingParams(max_tokens=NUM_NEW_TOKENS), []
-    with llm._variant(drafts=(), prefix_cache=False) as plain, llm._variant(prefix_cache=False) as drafted:
+    with vary(llm, drafts=(), prefix_cache=False) as plain, vary(llm, prefix_cache=False) as drafted:
         for conversation in conversations:
             runs.append([each.chat(conversation, params)[0] for each in (plain, drafted)])
-            drafted._engine.call(lambda engine: engine.clear_caches())
+            drafted._engine.client.call(lambda core: core.clear_caches())
     num_tokens = sum(len(alone.token_ids) - 1 for alone, _ in runs)
     slow, fast = (num_tokens / sum(map(decode_seconds, side)) for side in zip(*runs, strict=True))
     acceptance = sum(each.stats.accepted for _, each in runs) / sum(each.stats.drafted for _, each in runs)
@@ -79,11 +86,10 @@ def memory(conversations: list[Any]) -> None:
     """In this process, so it comes first. The batch of 8 ends with all its pages still cached."""
     with LLM(LARGE, draft=SMALL, max_num_seqs=8) as llm:
         completions = llm.chat(conversations[:8], SamplingParams(max_tokens=16))
-        models = llm._setup.networks
+        models = llm._engine.models.all
         weights = sum(model.num_bytes for model in models)
-        shapes = [(len(model.architecture.layers), model.architecture.heads) for model in models]
     num_tokens = sum(len(each.prompt_token_ids) + len(each.token_ids) for each in completions)
-    cache = num_tokens * sum(8 * num_layers * heads.num_kv * heads.width for num_layers, heads in shapes)
+    cache = num_tokens * sum(4 * each.model.cost().cached_values for each in models)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     allowed = 1.15 * weights + cache + 400e6
     text = f"memory: {peak / 1e9:.2f} GB at the peak, with {weights / 1e9:.2f} of weights and {cache / 1e9:.2f} of KV"
@@ -108,7 +114,7 @@ def identity(conversations: list[Any]) -> None:
     with LLM(MEDIUM, draft=SMALL, max_num_seqs=8, draft_tokens=4) as llm:
         for temperature in (0.0, 0.8):
             params = SamplingParams(max_tokens=NUM_NEW_TOKENS, temperature=temperature, seed=0)
-            with llm._variant() as batched, llm._variant(drafts=(), prefix_cache=False) as alone:
+            with vary(llm) as batched, vary(llm, drafts=(), prefix_cache=False) as alone:
                 together = batched.chat(conversations, params)
                 num_same = sum([each] == alone.chat(c, params) for c, each in zip(conversations, together, strict=True))
             accepted = sum(each.stats.accepted for each in together)

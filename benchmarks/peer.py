@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from sametoken import machine
+from sametoken.utils import machine
 
 _START_SECONDS = 120
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -17,9 +17,10 @@ from common import LARGE
 from peer import gguf_path
 
 from sametoken import LLM
-from sametoken.backends.interface import PAGE_SIZE, Span
-from sametoken.engine.engine import Engine
-from sametoken.measuring.workloads import load_conversations
+from sametoken.backends.cache_spec import PAGE_SIZE
+from sametoken.backends.interface import Span
+from sametoken.engine.core import EngineCore
+from sametoken.entrypoints.measuring.workloads import load_conversations
 
 CHUNK = 512
 _HEADER_BYTES = 20  # of the file of base logits, before its token ids
@@ -27,12 +28,14 @@ SETTINGS = ({"quantize": "int8"}, {"quantize": "int4"}, {"kv_dtype": "float16"})
 
 
 def logprobs(model: str, chunks: list[list[int]], **options: str) -> np.ndarray:
-    def logits(engine: Engine, chunk: list[int]) -> list[np.ndarray]:
-        result = engine.runner.run([Span(chunk, range(CHUNK), 0, range(CHUNK // PAGE_SIZE), CHUNK // 2)])
-        return [engine.runner.backend.read_logits(result, row) for row in range(CHUNK // 2 - 1)]
+    def logits(core: EngineCore, chunk: list[int]) -> list[np.ndarray]:
+        result = core.runner.run(
+            [Span(chunk, range(CHUNK), 0, [range(CHUNK // PAGE_SIZE)] * len(core.runner.cache.pools), CHUNK // 2)]
+        )
+        return [result.read("logits", row) for row in range(CHUNK // 2 - 1)]
 
     with LLM(model, draft=None, **options) as llm:
-        rows = llm._engine.call(lambda engine: [logits(engine, chunk) for chunk in chunks])
+        rows = llm._engine.client.call(lambda core: [logits(core, chunk) for chunk in chunks])
     rows = np.concatenate(rows).astype(float)
     rows -= rows.max(-1, keepdims=True)
     return rows - np.log(np.exp(rows).sum(-1, keepdims=True))

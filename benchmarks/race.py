@@ -18,11 +18,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common import LARGE, MEDIUM, SMALL, kept, source_digest, verdict
+from common import LARGE, MEDIUM, SMALL, kept, source_digest, vary, verdict
 from peer import LlamaServer, gguf_path
 
 from sametoken import LLM, SamplingParams
-from sametoken.measuring.workloads import load_conversations
+from sametoken.entrypoints.measuring.workloads import load_conversations
 
 NUM_PROMPTS, NUM_TOKENS, TRIAL_TOKENS = 8, 128, 32
 
@@ -76,7 +76,7 @@ class Standing(NamedTuple):
 
 class Ours:
     def __init__(self, llm: LLM, **options: Any) -> None:
-        self._llm = llm._variant(**options)
+        self._llm = vary(llm, **options)
         self.close = self._llm.close
 
     def generate(self, prompts: Sequence[list[int]], num_tokens: int, temperature: float) -> list[Any]:
@@ -115,7 +115,9 @@ class Race:
         self._arguments, self._case = arguments, CASES[name]
         source = arguments.long_prompts if self._case.is_long else arguments.prompts
         self._llm = load(self._case.model, self._case.quantize)
-        self._prompts = [self._llm._encode_chat(each).token_ids for each in load_conversations(source)[:NUM_PROMPTS]]
+        self._prompts = [
+            self._llm._engine.encode_chat(each).token_ids for each in load_conversations(source)[:NUM_PROMPTS]
+        ]
 
     def run(self) -> list[Standing]:
         """Ours first, then the fastest of llama-server's."""

@@ -11,8 +11,9 @@ import time
 import numpy as np
 from common import SMALL, verdict
 
-from sametoken import LLM, SamplingParams, machine
-from sametoken.measuring.speed import matrix_sizes
+from sametoken import LLM, SamplingParams
+from sametoken.entrypoints.measuring.speed import matrix_sizes
+from sametoken.utils import machine
 
 NUM_NEW_TOKENS = 8
 CASES = {"requests": ((100, 16), (1000, 16)), "prompt tokens": ((1, 400), (1, 4000))}  # requests, and tokens in each
@@ -22,13 +23,13 @@ def measure(num_requests: int, length: int) -> tuple[float, float, float]:
     """Multiplications, seconds, and bytes beyond those of the loaded model. An engine gives none back."""
     with LLM(SMALL) as llm:
         llm.generate([1], SamplingParams(max_tokens=2))
-        network, loaded = llm._setup.target, machine.resident_bytes()
+        target, loaded = llm._engine.models.target, machine.resident_bytes()
         prompts = np.random.default_rng(0).integers(100, 40000, (num_requests, length)).tolist()
         start = time.perf_counter()
         llm.generate(prompts, SamplingParams(max_tokens=NUM_NEW_TOKENS, ignore_eos=True))
         seconds, memory = time.perf_counter() - start, machine.resident_bytes() - loaded
-    (every_row, logit_row, _), model, rows = matrix_sizes(network), network.architecture, length + NUM_NEW_TOKENS - 1
-    attention = rows * (rows + 1) * len(model.layers) * model.heads.qkv_widths[0]
+    (every_row, logit_row, _), model, rows = matrix_sizes(target), target.model, length + NUM_NEW_TOKENS - 1
+    attention = rows * (rows + 1) // 2 * model.cost().per_key
     multiplications = num_requests * (rows * every_row + NUM_NEW_TOKENS * logit_row + attention)
     return multiplications, seconds, memory
 

@@ -24,7 +24,7 @@ from typing import Any
 from common import SMALL, verdict
 
 from sametoken import LLM, SamplingParams
-from sametoken.measuring.workloads import load_conversations
+from sametoken.entrypoints.measuring.workloads import load_conversations
 
 NUM_CLIENTS, NUM_TOKENS, NUM_REPEATS = 8, 128, 7
 COMMAND = (sys.executable, "-m", "sametoken")

@@ -18,10 +18,10 @@ import numpy as np
 from common import LARGE, MEDIUM, SMALL, kept, source_digest, verdict
 
 from sametoken import LLM, SamplingParams
-from sametoken.assembly.devices import new_backend
-from sametoken.assembly.loading import load
-from sametoken.assembly.options import Options
-from sametoken.measuring.workloads import load_conversations
+from sametoken.backends.devices import create_backend
+from sametoken.engine.output_processor import join_outputs, to_completion
+from sametoken.engine.request import EngineRequest, RequestOutput
+from sametoken.entrypoints.measuring.workloads import load_conversations
 
 NUM_TOKENS = 128
 TURN_SECONDS = 0.2
@@ -32,26 +32,27 @@ class Run:
     """An engine that is stepped by hand through one batch after another."""
 
     def __init__(self, llm: LLM, options: Any, conversations: list[Any], concurrency: int, params: Any) -> None:
-        self._engine, self._concurrency = llm._setup.varied(**options).build_engine(), concurrency
-        self.close = self._engine.runner.backend.close
-        self.requests = llm._requests("conversation", conversations, params, llm._encode_chat)
-        self._unsent = list(self.requests)
+        self._core, self._concurrency = llm._engine.models.varied(**options).build_core(), concurrency
+        self.close = self._core.runner.backend.close
+        self._unsent = llm._engine.chat_requests(conversations, params)
+        self.outputs: dict[EngineRequest, list[RequestOutput]] = {request: [] for request in self._unsent}
         self.seconds = self.decode_seconds = 0.0
 
     def progress(self) -> float:
-        if all(request.finish_reason for request in self.requests):
+        if not self._core.has_work and not self._unsent:
             return np.inf
-        return sum(len(request.picks) for request in self.requests)
+        return sum(parts[-1].num_generated for parts in self.outputs.values() if parts)
 
     def take_turn(self) -> None:
         time.sleep(0.005)  # until the last engine's threads have stopped spinning
-        engine, end = self._engine, self.seconds + TURN_SECONDS
-        while self.seconds < end and (engine.has_work or self._unsent):
-            start, is_decoding = time.perf_counter(), engine.has_work
-            if not engine.has_work:
-                engine.submit(self._unsent[: self._concurrency])
+        core, end = self._core, self.seconds + TURN_SECONDS
+        while self.seconds < end and (core.has_work or self._unsent):
+            start, is_decoding = time.perf_counter(), core.has_work
+            if not core.has_work:
+                core.add_requests(self._unsent[: self._concurrency], stream=True)
                 del self._unsent[: self._concurrency]
-            engine.step()
+            for output in core.step():
+                self.outputs[output.request].append(output)
             self.seconds += (seconds := time.perf_counter() - start)
             self.decode_seconds += seconds * is_decoding
 
@@ -62,7 +63,7 @@ def take_turns(llm: LLM, settings: dict[str, Any], *work: Any) -> dict[str, tupl
         runs = {name: stack.enter_context(contextlib.closing(Run(llm, each, *work))) for name, each in settings.items()}
         while (last := min(runs.values(), key=Run.progress)).progress() < np.inf:
             last.take_turn()
-    outputs = [[request.completion() for request in run.requests] for run in runs.values()]
+    outputs = [[to_completion(join_outputs(parts)) for parts in run.outputs.values()] for run in runs.values()]
     if any(each != outputs[0] for each in outputs):
         raise RuntimeError("the outputs differ")
     return {name: (run.seconds, run.decode_seconds) for name, run in runs.items()}
@@ -70,14 +71,20 @@ def take_turns(llm: LLM, settings: dict[str, Any], *work: Any) -> dict[str, tupl
 
 def useless_draft() -> Any:
     """Every logit is zero."""
-    (draft,) = load(SMALL, None, None, Options(quantize="int4"))[0].networks
-    new_backend(Options()).load_vector(np.zeros(draft.architecture.width), draft.decoder.final_norm.weight)
+    with LLM(SMALL, draft=None, quantize="int4") as llm:
+        draft = llm._engine.models.target
+    (final_gain,) = draft.model.norm.weights()
+    create_backend().load_vector(np.zeros(final_gain.shape), draft.weights[final_gain])
     return draft
 
 
 def controller(arguments: argparse.Namespace) -> None:
     llm = LLM(MEDIUM, draft=SMALL)
-    drafts = {"lookup": ["lookup"], "model": llm._setup.networks[1:], "both": ["lookup", *llm._setup.networks[1:]]}
+    drafts = {
+        "lookup": ["lookup"],
+        "model": llm._engine.models.all[1:],
+        "both": ["lookup", *llm._engine.models.all[1:]],
+    }
     fixed = {"no draft": {"drafts": ()}} | {f"{k} {n}": {"drafts": drafts[k], "draft_tokens": n} for k, n in FIXED}
     settings = fixed | {"controller": {}, "useless": {"drafts": [useless_draft()]}}
     prompts = load_conversations(arguments.prompts) * 4

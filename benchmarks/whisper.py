@@ -21,11 +21,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import kept, source_digest, verdict
+from common import kept, source_digest, vary, verdict
 
-from sametoken import Transcriber, machine
-from sametoken.audio.clip import Clip
-from sametoken.measuring.workloads import load_conversations
+from sametoken import Transcriber
+from sametoken.entrypoints.measuring.workloads import load_conversations
+from sametoken.speech.clip import Clip
+from sametoken.utils import machine
 
 MODEL, DRAFT = "openai/whisper-small", "openai/whisper-tiny"
 RATE, SPEECH_SECONDS = 16000, 300
@@ -66,7 +67,7 @@ def ours(quantize: str | None) -> Engine:
     loaded = Transcriber(MODEL, draft=DRAFT, quantize=quantize)
 
     def run(audios: list[Any]) -> list[str]:
-        with loaded._variant() as fresh:
+        with vary(loaded) as fresh:
             return [each.text for each in fresh.transcribe(audios, language="en", temperatures=0)]
 
     return run
@@ -173,19 +174,19 @@ def drafting(arguments: argparse.Namespace, clips: list[Any], truths: list[str])
     settings = {"no draft": {"drafts": ()}, "controller": {}, "always 4": {"draft_tokens": 4}}
 
     def decoder_seconds(audios: list[Any], options: dict[str, Any]) -> float:
-        with loaded._variant(**options) as fresh:
-            reader, spent = fresh._engine.call(lambda engine: engine.runner.reader), []
-            encode, read = reader._encode, reader.read
+        with vary(loaded, **options) as fresh:
+            encoder, spent = fresh._engine.client.call(lambda core: core.runner.encoder), []
+            encode, run = encoder._encode, encoder.run
 
-            def timed_read(source: Any, pages: Any) -> None:
-                start = time.perf_counter()
-                reader._encode = lambda values: encoded[source.key][0] if source.key in encoded else encode(values)
-                reader._is_borrowed_from = True
-                read(source, pages)
-                reader._seconds = encoded.setdefault(source.key, (source.encoded, reader.seconds))[1]
+            def timed_run(window: Any, pages: Any) -> None:
+                start, known = time.perf_counter(), encoded.get(window.key)
+                encoder._encode = lambda values: {"hidden_states": known[0]} if known else encode(values)
+                encoder.keeps_outputs = True
+                run(window, pages)
+                encoder._seconds = encoded.setdefault(window.key, (window.encoder_output, encoder.seconds))[1]
                 spent.append(time.perf_counter() - start)
 
-            reader.read, start = timed_read, time.perf_counter()
+            encoder.run, start = timed_run, time.perf_counter()
             fresh.transcribe(audios, language="en", temperatures=0)
             return time.perf_counter() - start - sum(spent)
 
@@ -225,7 +226,7 @@ def memory(arguments: argparse.Namespace, clips: list[Any], truths: list[str]) -
 def identity(arguments: argparse.Namespace, clips: list[Any], truths: list[str]) -> None:
     with Transcriber(MODEL, draft=DRAFT, draft_tokens=4) as batched:
         together, untimed = batched.transcribe(clips), batched.transcribe(clips, timestamps=False, temperatures=0)
-        with batched._variant(drafts=(), prefix_cache=False) as alone:
+        with vary(batched, drafts=(), prefix_cache=False) as alone:
             num_same = sum([each] == alone.transcribe(clip) for clip, each in zip(clips, together, strict=True))
     accepted, drafted = (sum(getattr(each.stats, name) for each in together) for name in ("accepted", "drafted"))
     print(

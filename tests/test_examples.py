@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from sametoken.jobs.cluster import start_local_ray
+from sametoken.entrypoints.batch.cluster import start_local_ray
 from tests.support.engines import SMOL
 from tests.support.server import serving
 from tests.support.whisper import speak, write_audio

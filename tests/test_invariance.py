@@ -6,8 +6,9 @@ from collections import Counter
 import pytest
 
 from sametoken import LLM, Prompt, SamplingParams, Transcriber
+from sametoken.engine.output_processor import to_completion
 from tests.support.checkpoints import SCHEMA, VARIANTS
-from tests.support.engines import ScriptedDrafter, alone, assert_idle, threads, with_drafter
+from tests.support.engines import ScriptedDrafter, alone, assert_idle, threads, vary, with_drafter
 from tests.support.gpu import on_gpu
 from tests.support.whisper import noise
 
@@ -80,26 +81,27 @@ def draw_engine(draw, llm, drafter, expected):
         "draft_tokens": draw.choice([None, 1, 3, 7]),
     }
     if drafter in ("none", "lookup", "model"):
-        return llm._variant(drafts={"none": (), "lookup": ["lookup"], "model": None}[drafter], **options)
+        return vary(llm, drafts={"none": (), "lookup": ["lookup"], "model": None}[drafter], **options)
     wrong = {"right": 0, "wrong": 1, "partly right": 0.3}[drafter]
     return with_drafter(llm, ScriptedDrafter(expected, wrong), **options)
 
 
 def run_with_arrivals(draw, llm, prompts, params):
     """Steps the engine by hand, so that the step at which each request arrives is drawn too."""
-    requests = llm._requests("prompt", prompts, params, llm._unpad)
+    requests = llm._engine.prompt_requests(prompts, params)
 
-    def drive(engine):
+    def drive(core):
+        outputs = []
         for request in draw.sample(requests, len(requests)):
-            engine.submit([request])
+            outputs += core.add_requests([request])
             for _ in range(draw.choice([0, 0, 1, 6])):
-                if engine.has_work:
-                    engine.step()
-        while engine.has_work:
-            engine.step()
+                outputs += core.step() if core.has_work else []
+        while core.has_work:
+            outputs += core.step()
+        return {output.request: output for output in outputs}
 
-    llm._engine.call(drive)
-    return [request.completion() for request in requests]
+    outputs = llm._engine.client.call(drive)
+    return [to_completion(outputs[request]) for request in requests]
 
 
 @pytest.mark.parametrize(("variant", "options"), CASES, ids=str)
@@ -153,7 +155,7 @@ def test_a_transcript_equals_its_run_alone(whisper, shape, options):
                 "temperatures": draw.choice([0, 0.9, (0, 0.3)]),
                 "seed": draw.randrange(3),
             }
-            with loaded._variant(drafts=(), prefix_cache=False, **threads(loaded, 1)) as reference:
+            with vary(loaded, drafts=(), prefix_cache=False, **threads(loaded, 1)) as reference:
                 expected = [reference.transcribe(clip, **settings)[0] for clip in clips]
             varied = {
                 "drafts": draw.choice([None, None, ["lookup"]]),
@@ -164,8 +166,8 @@ def test_a_transcript_equals_its_run_alone(whisper, shape, options):
                 **threads(loaded, draw.choice([1, 2, 3])),
                 "draft_tokens": draw.choice([None, 1, 3, 7]),
             }
-            with loaded._variant(**varied) as transcriber:
-                transcriber._max_open = len(clips)  # as when several threads call it: more than the cache holds
+            with vary(loaded, **varied) as transcriber:
+                transcriber._engine.max_open = len(clips)  # as when several threads call it: more than the cache holds
                 actual = transcriber.transcribe(clips, **settings)
                 assert actual == expected, f"round {round_number}"
                 assert_idle(transcriber)
@@ -184,7 +186,7 @@ def test_score_returns_the_log_probabilities_that_generation_reported(checkpoint
     params = [SamplingParams(max_tokens=30, temperature=i % 2, seed=i, top_logprobs=2) for i in range(8)]
     with LLM(checkpoint(variant), draft=checkpoint(variant, noise=0.08), draft_tokens=3) as llm:
         completions = llm.generate(prompts, params)
-        with llm._variant(max_num_batched_tokens=11, cache_tokens=128) as chunked:
+        with vary(llm, max_num_batched_tokens=11, cache_tokens=128) as chunked:
             for scorer in (llm, chunked):
                 scores = scorer.score(prompts, [c.token_ids for c in completions], top_logprobs=2)
                 assert [(s.token_ids, s.logprobs, s.top_logprobs) for s in scores] == [

@@ -12,7 +12,7 @@ from sametoken.backends.cpu.simd.target import CPU_FEATURES, IS_X86
 from sametoken.backends.interface import NUMERICS_VERSION
 from tests.support.checkpoints import edit_tensors
 
-# When a change alters a bit, raise NUMERICS_VERSION and add its digest. Never edit one that is here.
+# Never edit a digest that is here.
 DIGESTS = {
     1: "56b712e03e9b5c90 a30fee310be6bebf 35542ccb5cf00812",
     2: "56b712e03e9b5c90 b755f51c4b32bde1 c376add7659c7da2 3237f2c86e719bb3",

@@ -1,17 +1,22 @@
 """Batched speculative decoding that never changes a token.
 
-The names in `__all__` are the public API. Every submodule is private.
+The names in `__all__` are the public API. Every submodule is private, apart from `hf` and `ray`.
 """
 
-from .conversation import Conversation
+import sys
+
+from . import inputs, outputs
+from .entrypoints.async_llm import AsyncLLM
+from .entrypoints.conversation import Conversation
+from .entrypoints.llm import LLM
+from .entrypoints.transcriber import Transcriber
 from .errors import SametokenError
-from .llm import LLM
-from .request import Prompt, SamplingParams
-from .results import Completion, Delta, Score, Segment, Stats, Transcript
-from .transcriber import Transcriber
+from .inputs import Prompt, SamplingParams
+from .outputs import Completion, Delta, Score, Segment, Stats, Transcript
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "Completion",
     "Conversation",
     "Delta",
@@ -24,3 +29,6 @@ __all__ = [
     "Transcriber",
     "Transcript",
 ]
+
+# Pickles that the first release wrote name these modules.
+sys.modules.update({f"{__name__}.request": inputs, f"{__name__}.results": outputs})

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from .assembly.loading import Location
+from .config import EngineConfig, Location
+from .entrypoints.batch.answers import Item, answer, failure
+from .entrypoints.batch.tasks import JobConfig
+from .entrypoints.engines.text import TextEngine
 from .errors import ArgumentError
-from .jobs.answers import Item, answer, failure
-from .jobs.tasks import Recipe
-from .llm import LLM
-from .request import SamplingParams
+from .inputs import SamplingParams
 
 __all__ = ["Generate"]
 
@@ -50,12 +50,12 @@ class Generate:
             "seed": params.seed or 0,
             "logit_bias": {str(k): max(v, -1e30) for k, v in (params.logit_bias or {}).items()},
         }
-        self._recipe = Recipe(parameters=values, system=system, template=template, raw=raw)
-        self._llm = LLM(model, **options)
+        self._config = JobConfig(parameters=values, system=system, template=template, raw=raw)
+        self._engine = TextEngine.load(EngineConfig(model, **options))
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         rows = (dict(zip(batch, map(_plain, values), strict=True)) for values in zip(*batch.values(), strict=True))
-        records = list(answer(self._llm, map(self._item, rows)))
+        records = list(answer(self._engine, map(self._item, rows)))
         return {
             **batch,
             "generated_text": [record.get("text", "") for record in records],
@@ -66,9 +66,9 @@ class Generate:
         }
 
     def _item(self, row: dict[str, Any]) -> Item:
-        has_template = self._llm._language.has_chat_template
+        has_template = self._engine.text.has_chat_template
         try:
-            task = self._recipe.task(0, row, has_parameters=True, has_template=has_template)
+            task = self._config.task(0, row, has_parameters=True, has_template=has_template)
             _check_single(task.body.get("n", 1))
             return Item({}, 0, task)
         except ArgumentError as error:

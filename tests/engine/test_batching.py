@@ -4,7 +4,7 @@ import torch
 
 from sametoken import LLM, Prompt, SamplingParams
 from tests.support.checkpoints import edit_tensors
-from tests.support.engines import alone, assert_idle, exactly, random_prompt, record_spans
+from tests.support.engines import alone, assert_idle, exactly, random_prompt, record_spans, vary
 
 
 @pytest.mark.parametrize("penalties", [{}, {"repetition_penalty": 1.4, "presence_penalty": 1, "frequency_penalty": 1}])
@@ -26,14 +26,14 @@ def test_padding_anywhere_equals_the_unpadded_prompt(llm):
 
 
 def test_a_long_prompt_is_read_in_chunks_with_logits_for_its_last_row_only(llm):
-    with llm._variant(max_num_batched_tokens=16) as chunked:
+    with vary(llm, max_num_batched_tokens=16) as chunked:
         passes = record_spans(chunked)
         chunked.generate(random_prompt(40), exactly(2))
     assert [(len(span.token_ids), span.num_logits) for (span,) in passes] == [(16, 0), (16, 0), (8, 1), (1, 1)]
 
 
 def test_a_waiting_request_joins_as_soon_as_another_ends(llm):
-    with llm._variant(max_num_seqs=2) as narrow:
+    with vary(llm, max_num_seqs=2) as narrow:
         passes = record_spans(narrow)
         narrow.generate([[5], [6], [7]], [exactly(6), exactly(2), exactly(2)])
     assert [len(spans) for spans in passes] == [2, 2, 2, 2, 1, 1]
@@ -41,7 +41,7 @@ def test_a_waiting_request_joins_as_soon_as_another_ends(llm):
 
 def test_cache_pressure_preempts_and_never_shortens(llm):
     prompts = [random_prompt(10, seed) for seed in range(6)]
-    with llm._variant(cache_tokens=64) as small:
+    with vary(llm, cache_tokens=64) as small:
         completions = small.generate(prompts, exactly(55))
         assert_idle(small)
     assert completions == alone(llm, prompts, exactly(55))

@@ -242,3 +242,8 @@ def test_a_streamer_is_refused_and_ended_through_custom_generate(model):
     with pytest.raises(SametokenError, match="streamer"):
         model.generate(**padded(ROWS), streamer=streamer, custom_generate=hf.decode)
     assert streamer.calls[-1] == "end"
+
+
+def test_the_number_of_assistant_tokens_that_counts_as_no_choice_is_transformers_default():
+    defaults = transformers.GenerationConfig._get_default_generation_params()
+    assert defaults["num_assistant_tokens"] == hf.generation.DEFAULT_NUM_ASSISTANT_TOKENS

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from sametoken import SametokenError, hf
-from sametoken.models.network import Network
+from sametoken.models.loaded_model import LoadedModel
 from tests.support.checkpoints import build_model
 from tests.support.engines import random_prompt
 
@@ -30,12 +30,12 @@ def assert_follows(model):
 def test_a_model_is_converted_once_and_freed_with_it(monkeypatch):
     model = build_model("llama")
     first = logits(model)
-    monkeypatch.setattr(Network, "_load", None)
+    monkeypatch.setattr(LoadedModel, "_load", None)
     assert torch.equal(logits(model), first)
-    network = weakref.ref(hf.mirror._mirrors[model].network)
+    loaded = weakref.ref(hf.converted._converted[model].loaded)
     del model
     gc.collect()
-    assert network() is None
+    assert loaded() is None
 
 
 @pytest.mark.parametrize("variant", ["llama", "gpt2"])

@@ -50,7 +50,7 @@ def test_pads_anywhere_change_no_bit_of_gpt_neos_scores():
     for row in tokenizer(texts)["input_ids"]:
         plain = torch.cat(hf.generate(model, torch.tensor([row]), **options).scores)
         for side in ("left", "middle", "right"):
-            hf.mirror._mirrors[model].idle_engines.clear()
+            hf.converted._converted[model].idle_cores.clear()
             inputs = {key: rows[:1] for key, rows in padded([row, row + [0] * 7], side, end).items()}
             assert torch.equal(torch.cat(hf.generate(model, **inputs, **options).scores), plain)
     assert len(row) > model.config.window_size
@@ -68,9 +68,9 @@ def test_batched_assistance_returns_the_unassisted_outputs(assistant, monkeypatc
     monkeypatch.setattr(hf.outputs, "assemble", lambda *args: requests.extend(args[5]) or assemble(*args))
     draft = model if assistant == "itself" else build_model("llama", noise=0.08)
     assisted = hf.generate(model, **padded(rows), assistant_model=draft, num_assistant_tokens=3, **options)
-    lengths = [len(request.picks) for request in requests]
+    lengths = [len(request.tokens) for request in requests]
     assert len(set(lengths)) == 3
-    assert sum(request.accepted for request in requests) > 5
+    assert sum(request.stats.accepted for request in requests) > 5
     assert torch.equal(assisted.sequences, plain.sequences)
     assert torch.equal(torch.stack(assisted.scores), torch.stack(plain.scores))
 

@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from sametoken import SametokenError, hf
-from sametoken.runtime.reader import SourceReader
+from sametoken.engine.encoder_runner import EncoderRunner
 from tests.support.whisper import END, IDS, ROWS, build_whisper, features, noise
 
 FEATURES = features([noise(1.2, seed) for seed in range(3)])
@@ -101,8 +101,8 @@ def test_a_distilled_assistant_borrows_the_encoder_and_torch_runs_nothing(
     if is_decoder_only:
         distilled.save_pretrained(tmp_path)
         distilled = transformers.WhisperForCausalLM.from_pretrained(tmp_path)
-    expected, encodes, read = model.generate(FEATURES, **ONCE), [], SourceReader.read
-    monkeypatch.setattr(SourceReader, "read", lambda *args: encodes.append(bool(args[0]._encode)) or read(*args))
+    expected, encodes, read = model.generate(FEATURES, **ONCE), [], EncoderRunner.run
+    monkeypatch.setattr(EncoderRunner, "run", lambda *args: encodes.append(bool(args[0]._encode)) or read(*args))
     monkeypatch.setattr(torch.nn.functional, "conv1d", None)
     assert hf.generate(model, FEATURES, assistant_model=distilled, num_assistant_tokens=3, **ONCE).equal(expected)
     assert sorted(encodes) == [False] * 3 + [True] * 3

@@ -12,11 +12,11 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from sametoken import LLM, SametokenError, Transcriber
 from sametoken.backends.cpu.backend import CpuBackend
-from sametoken.models.encoder import Encoder
-from sametoken.models.mel import LogMel
-from sametoken.runtime.reader import SourceReader
+from sametoken.engine.encoder_runner import EncoderRunner
+from sametoken.models.families.whisper import WhisperEncoder
 from sametoken.speech.languages import NAMES
-from tests.support.engines import assert_idle, record_spans
+from sametoken.speech.log_mel import LogMel
+from tests.support.engines import assert_idle, record_spans, vary
 from tests.support.whisper import END, IDS, RATE, TINY, build_whisper, features, noise, speak
 
 FOX = "The quick brown fox jumps over the lazy dog."
@@ -30,16 +30,16 @@ def words(text):
 
 @pytest.fixture
 def reads(monkeypatch):
-    """How often each reader has read each source."""
-    counts, read = collections.Counter(), SourceReader.read
-    monkeypatch.setattr(SourceReader, "read", lambda *args: counts.update([args[:2]]) or read(*args))
+    """How often each encoder runner has run on each input."""
+    counts, read = collections.Counter(), EncoderRunner.run
+    monkeypatch.setattr(EncoderRunner, "run", lambda *args: counts.update([args[:2]]) or read(*args))
     return counts
 
 
 @pytest.mark.parametrize("num_bands", [80, 128])
 def test_features_are_transformers(num_bands):
     backend, extractor = CpuBackend(1), transformers.WhisperFeatureExtractor(feature_size=num_bands)
-    log_mel = LogMel(backend, num_bands, 3000)
+    log_mel = LogMel(3000, num_bands).compile(backend)
     for samples in (speak(FOX), noise(30), noise(0.005)):
         assert np.abs(log_mel(samples).T - extractor(samples, sampling_rate=RATE).input_features[0]).max() < 5e-4
 
@@ -77,7 +77,7 @@ def test_rows_that_accept_different_numbers_of_drafts_equal_their_runs_alone_und
     options = {"prompt": "a prompt of over one page", "language": "de", "timestamps": False, "temperatures": 0}
     with Transcriber(whisper(), draft=whisper(noise=0.05), draft_tokens=4) as drafted:
         passes, together = record_spans(drafted), drafted.transcribe(clips, **options)
-        with drafted._variant(drafts=(), prefix_cache=False) as plain:
+        with vary(drafted, drafts=(), prefix_cache=False) as plain:
             assert together == [plain.transcribe(clip, **options)[0] for clip in clips]
     assert max(map(len, passes)) >= 3
     assert len({each.stats.accepted for each in together}) > 1
@@ -135,7 +135,7 @@ def test_the_cache_does_not_grow_with_the_length_of_the_audio(whisper):
     def pages_used(seconds):
         with Transcriber(whisper()) as transcriber:
             transcriber.transcribe(noise(seconds), temperatures=0, timestamps=False)
-            return transcriber._engine.call(lambda engine: engine.runner.pool._num_touched)
+            return transcriber._engine.client.call(lambda core: core.runner.cache.pools[0]._num_touched)
 
     assert pages_used(60) <= pages_used(6) + 2
 
@@ -143,7 +143,7 @@ def test_the_cache_does_not_grow_with_the_length_of_the_audio(whisper):
 @pytest.mark.parametrize(("draft", "num_encoders"), [({"distilled": True}, 1), ("self", 1), ({}, 2)], ids=str)
 def test_an_encoder_that_a_draft_shares_runs_once(whisper, draft, num_encoders):
     draft = draft if draft == "self" else whisper(noise=0.05, decoder_layers=1, **draft)
-    with mock.patch.object(Encoder, "forward", autospec=True, side_effect=Encoder.forward) as recorded:
+    with mock.patch.object(WhisperEncoder, "forward", autospec=True, side_effect=WhisperEncoder.forward) as recorded:
         transcriber = Transcriber(whisper(), draft=draft, draft_tokens=3)
     with transcriber:
         assert transcriber.transcribe(noise(3), timestamps=False)[0].stats.accepted
@@ -151,15 +151,15 @@ def test_an_encoder_that_a_draft_shares_runs_once(whisper, draft, num_encoders):
 
 
 def test_the_controller_counts_a_drafts_encoder(whisper, monkeypatch, reads):
-    monkeypatch.setattr(SourceReader, "seconds", 60.0)
+    monkeypatch.setattr(EncoderRunner, "seconds", 60.0)
     with Transcriber(whisper(), draft=whisper(noise=0.05)) as transcriber:
         transcriber.transcribe(noise(1.2), temperatures=0, timestamps=False)
-        drafter = transcriber._engine.call(lambda engine: engine.speculator.drafters[0])
+        drafter = transcriber._engine.client.call(lambda core: core.proposer.drafters[0])
         costs, catch_up = [], drafter.catch_up_seconds
         monkeypatch.setattr(drafter, "catch_up_seconds", lambda each: costs.append(catch_up(each)) or costs[-1])
         transcriber.transcribe(noise(1.2, 1), temperatures=0, timestamps=False)
     assert min(costs) >= 60
-    assert drafter.runner.reader not in {reader for reader, _ in reads}
+    assert drafter.runner.encoder not in {reader for reader, _ in reads}
 
 
 def test_earlier_text_follows_the_prompt_when_asked_for(whisper):
@@ -188,7 +188,7 @@ def test_damage_further_on_ends_that_transcript_alone(whisper):
 def test_an_interrupted_call_frees_its_pages(whisper):
     with Transcriber(whisper()) as transcriber:
         with (
-            mock.patch("sametoken.audio.clip.Clip.advance", side_effect=KeyboardInterrupt),
+            mock.patch("sametoken.speech.clip.Clip.advance", side_effect=KeyboardInterrupt),
             pytest.raises(KeyboardInterrupt),
         ):
             transcriber.transcribe([noise(3, seed) for seed in range(4)])

@@ -5,14 +5,14 @@ import pytest
 import torch
 import transformers
 
-from sametoken.assembly.language import Language
-from sametoken.backends.choice import Choice, Pick, Policy
-from sametoken.backends.cpu.restriction import restricted
-from sametoken.checkpoints.checkpoint import Checkpoint
-from sametoken.sampling.rules import LogitRow
-from sametoken.speech.rules import TranscriptRules
+from sametoken.backends.cpu.sampler import restricted
+from sametoken.backends.sampling import SampledToken, SamplingMetadata, SamplingSettings
+from sametoken.loader.checkpoint import Checkpoint
+from sametoken.sampling.logits_processor import LogitsRow
+from sametoken.speech.logits_processors import TimestampLogitsProcessor
 from sametoken.speech.segments import Attempt
 from sametoken.speech.vocabulary import Vocabulary
+from sametoken.text.processor import TextProcessor
 from tests.support.whisper import END, FIRST_TIMESTAMP, ROWS, build_whisper
 
 SIZE = FIRST_TIMESTAMP + ROWS + 1
@@ -20,13 +20,13 @@ SIZE = FIRST_TIMESTAMP + ROWS + 1
 
 @pytest.fixture(scope="module")
 def vocabulary(whisper):
-    return Vocabulary(Language(Checkpoint(whisper()), SIZE), SIZE)
+    return Vocabulary(TextProcessor(Checkpoint(whisper()), SIZE), SIZE)
 
 
 def attempt(vocabulary, script, logprob=-0.1):
     """Digits are timestamps, letters are text, and a full stop is the end token."""
     ids = [END if each == "." else FIRST_TIMESTAMP + int(each) if each.isdigit() else ord(each) for each in script]
-    return Attempt([Pick(token, logprob, {}) for token in ids], 0.0, vocabulary)
+    return Attempt([SampledToken(token, logprob, {}) for token in ids], 0.0, vocabulary)
 
 
 def test_the_rules_allow_what_transformers_allows(vocabulary):
@@ -39,12 +39,13 @@ def test_the_rules_allow_what_transformers_allows(vocabulary):
         ]
     )
     for _ in range(60):
-        rules, tokens = TranscriptRules(vocabulary, timestamps=True), [END + 1]
+        rules, tokens = TimestampLogitsProcessor(vocabulary, timestamps=True), [END + 1]
         while len(tokens) < 30 and tokens[-1] != END:
             logits = random.normal(0, 2, SIZE).astype(np.float32)
             expected = processors(torch.tensor([tokens]), torch.tensor(logits)[None])[0].numpy()
             assert np.array_equal(
-                restricted(rules.restrict(Choice(0, Policy()), LogitRow(SIZE, None)), logits), expected
+                restricted(rules.process(SamplingMetadata(0, SamplingSettings()), LogitsRow(SIZE, None)), logits),
+                expected,
             )
             tokens.append(int(expected.argmax()))
             rules.commit(tokens[-1])

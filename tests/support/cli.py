@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 import typer
 
-from sametoken import cli
+from sametoken.entrypoints import cli
 
 
 class Result(NamedTuple):

@@ -1,7 +1,6 @@
 """Compiles, with no GPU, what models of real sizes would launch. Prints what it compiled, as JSON."""
 
 import json
-import math
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -11,15 +10,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sametoken.backends.choice import Choice, Policy
+from sametoken.backends.cache_spec import pages_for
 from sametoken.backends.cuda import device, weights
 from sametoken.backends.cuda.backend import CudaBackend
 from sametoken.backends.floats import BFLOAT16, FLOAT16, FLOAT32
-from sametoken.backends.interface import Capacity, Span, pages_for
-from sametoken.checkpoints.config import Config
-from sametoken.models.families import read_architecture
-from sametoken.models.layout import Layout
-from sametoken.models.mel import LogMel
+from sametoken.backends.interface import Capacity, KVCache, Span
+from sametoken.backends.sampling import SamplingMetadata, SamplingSettings
+from sametoken.loader.config import Config
+from sametoken.models.families import build_model
+from sametoken.speech.log_mel import LogMel
 from tests.support.gpu import HostDevice
 
 
@@ -56,20 +55,20 @@ class BlankDevice(HostDevice):
         return np.zeros(tensor.shape, str(tensor.dtype).removeprefix("torch."))
 
 
-def launch_all(model, dtype, backend, capacity):
+def launch_all(model, dtype, backend, capacity, num_pages):
     def blank(weight):
-        shape = [sum(each[0] for each in weight.shapes), math.prod(weight.shapes[0][1:])][: 2 - weight.is_vector]
         kind = FLOAT32 if weight.is_vector else dtype
-        return weights.Weight(torch.empty(shape, dtype=weights.TORCH_TYPES[kind]), kind)
+        return weights.Weight(torch.empty(weight.shape, dtype=weights.TORCH_TYPES[kind]), kind)
 
-    layout, cache = Layout(model, blank), backend.new_cache(1, model.heads, capacity.num_pages)
-    decoder, source_pages = layout.decoder(shares_head=True), range(pages_for(model.source_length))
-    logits = backend.prepare(decoder.forward, cache, capacity)([Span([0], [0], 0, [0], 1, source_pages)])
-    backend.choose(logits, [Choice(0, Policy(), bias={1: 1})] * capacity.num_sequences)
+    loaded, layout = {weight: blank(weight) for weight in model.weights()}, model.cache_layout
+    cache, encoder_pages = KVCache.allocate(backend, layout, [num_pages]), range(pages_for(layout.encoder_length))
+    run = backend.compile(model.graph.select("logits"), loaded, cache, capacity)
+    result = run([Span([0], [0], 0, [[0]], 1, encoder_pages)])
+    result.sample([SamplingMetadata(0, SamplingSettings(), bias={1: 1})] * capacity.num_sequences)
     if model.encoder:
-        frames = LogMel(backend, 80, 3000)(np.zeros(1, np.float32))
-        encoded = backend.prepare_block(layout.encoder(model.encoder).forward, frames.shape)(frames)
-        backend.prepare_block(decoder.store_source, encoded.shape, cache)(encoded, source_pages)
+        frames = LogMel(3000, 80).compile(backend)(np.zeros(1, np.float32))
+        encoded = backend.compile_fixed(model.encoder.graph, loaded)(frames)["hidden_states"]
+        backend.compile_fixed(model.cross_attention_graph, loaded, cache)(encoded, encoder_pages)
 
 
 def main(capability):
@@ -85,10 +84,10 @@ def main(capability):
     with mock.patch.object(triton.JITFunction, "run", compile_only), mock.patch.object(device, "find_gpu", BlankDevice):
         for num_rows, num_sequences, num_pages, length in [(512, 64, 256, 4096), (1, 1, 99, 1), (37, 3, 101, 333)]:
             for config, dtype, kv_dtypes in MODELS:
-                model = read_architecture(Config(config, "a model"))
-                capacity = Capacity(num_rows, num_sequences, num_pages, length, model.source_length)
+                model = build_model(Config(config, "a model"))
+                capacity = Capacity(num_rows, num_sequences, length)
                 for kv_dtype in kv_dtypes:
-                    launch_all(model, dtype, CudaBackend("cuda", kv_dtype), capacity)
+                    launch_all(model, dtype, CudaBackend("cuda", kv_dtype), capacity, num_pages)
             counts.append(len(compiled))
     kernels = [
         {

@@ -1,5 +1,6 @@
 """Ways to run requests, and to look inside an engine."""
 
+import copy
 import random
 from unittest import mock
 
@@ -17,15 +18,22 @@ def exactly(num_tokens, **options):
     return SamplingParams(max_tokens=num_tokens, ignore_eos=True, **options)
 
 
+def vary(llm, **changes):
+    """Another `LLM` or `Transcriber` on the same weights, with empty caches and other options or `drafts`."""
+    varied = copy.copy(llm)
+    varied._engine = llm._engine.variant(**changes)
+    return varied
+
+
 def threads(llm, count):
     """The option, where there is one."""
-    return {} if llm._setup.options.is_on_gpu else {"threads": count}
+    return {} if llm._engine.config.is_on_gpu else {"threads": count}
 
 
 def alone(llm, prompts, params):
     """The reference: one at a time, with no draft and no cache."""
     each = params if isinstance(params, list) else [params] * len(prompts)
-    with llm._variant(drafts=(), prefix_cache=False, max_num_seqs=1, **threads(llm, 1)) as reference:
+    with vary(llm, drafts=(), prefix_cache=False, max_num_seqs=1, **threads(llm, 1)) as reference:
         return [c for prompt, p in zip(prompts, each, strict=True) for c in reference.generate([prompt], p)]
 
 
@@ -60,17 +68,21 @@ class ScriptedDrafter:
 
 
 def with_drafter(llm, drafter, **options):
-    with mock.patch("sametoken.assembly.setup.LookupDrafter", return_value=drafter):
-        return llm._variant(**{"draft_tokens": 5, **options, "drafts": ["lookup"]})
+    with mock.patch("sametoken.entrypoints.engines.loaded_models.LookupDrafter", return_value=drafter):
+        return vary(llm, **{"draft_tokens": 5, **options, "drafts": ["lookup"]})
 
 
 def assert_idle(llm):
     """Nothing is queued and every page is accounted for, the draft models' too."""
 
-    def inspect(engine):
-        return engine.has_work, [runner.pool.num_pages - runner.pool.num_available for runner in engine.runners]
+    def inspect(core):
+        caches = [runner.cache for runner in core.model_runners]
+        in_use = [
+            pool.num_pages - each.num_available(group) for each in caches for group, pool in enumerate(each.pools)
+        ]
+        return core.has_work or any(core.stats()[:2]), in_use
 
-    has_work, pages_in_use = llm._engine.call(inspect)
+    has_work, pages_in_use = llm._engine.client.call(inspect)
     assert not has_work
     assert not any(pages_in_use)
 
@@ -79,15 +91,15 @@ def record_spans(llm, before_pass=lambda spans: None):
     """A list that receives the spans of each of the target's passes."""
     passes = []
 
-    def install(engine):
-        forward = engine.runner._forward
+    def install(core):
+        forward = core.runner._forward
 
         def recording(spans):
             before_pass(spans)
             passes.append(spans)
             return forward(spans)
 
-        engine.runner._forward = recording
+        core.runner._forward = recording
 
-    llm._engine.call(install)
+    llm._engine.client.call(install)
     return passes

@@ -101,5 +101,5 @@ def gpu():
 @pytest.fixture
 def unchecked_gpu(gpu):
     """The self-check takes the interpreter several seconds for each load."""
-    with contextlib.nullcontext() if HAS_GPU else mock.patch("sametoken.assembly.selfcheck.check"):
+    with contextlib.nullcontext() if HAS_GPU else mock.patch("sametoken.engine.self_check.check"):
         yield gpu

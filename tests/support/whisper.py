@@ -10,7 +10,7 @@ import numpy as np
 import tokenizers
 import transformers
 
-from sametoken.audio.clip import Clip
+from sametoken.speech.clip import Clip
 from tests.support.checkpoints import randomize
 
 TINY, RATE = "openai/whisper-tiny", 16000

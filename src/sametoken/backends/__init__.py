@@ -1,1 +1,1 @@
-"""The operations that models are written in, and the hardware that runs them."""
+"""The op graph that models are traced into, and the hardware that runs it."""

@@ -1,84 +1,46 @@
 """What a backend provides. Its duty is that a row's result never depends on the other rows of a batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
-from .choice import Choice, Pick
+from .cache_spec import CacheGroup, CacheLayout
+from .graph import Graph
+from .ops import Param
+from .sampling import SampledToken, SamplingMetadata
 
 NUMERICS_VERSION = 2
-"""Raised by every change that alters a bit of any output."""
+"""Part of every fingerprint. Released bits are frozen, so new arithmetic comes under a new model type or option."""
 
-PAGE_SIZE = 16
-"""The number of tokens whose keys and values one page of the cache holds."""
+DeviceWeight: TypeAlias = Any
+"""A loaded vector or matrix, which only the kind of backend that made it can read."""
 
-
-def pages_for(num_tokens: int) -> int:
-    return -(-num_tokens // PAGE_SIZE)
-
-
-# Handles that only the backend that made them can read.
-Tensor: TypeAlias = Any  # [rows, width], float32
-Matrix: TypeAlias = Any  # [outputs, inputs]
-Vector: TypeAlias = Any
-Logits: TypeAlias = Any  # [rows that asked for them, vocabulary]
-Cache: TypeAlias = Any  # pages of keys and values
-
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "square", "log10"]
-"""`log10` takes anything below 1e-10 as 1e-10."""
+Weights: TypeAlias = Mapping[Param, DeviceWeight]
 
 
 @dataclass(frozen=True)
-class Linear:
-    matrix: Matrix
-    bias: Vector | None = None
+class KVCache:
+    """For each group of the layout, its number of pages and the backend's memory for them."""
 
+    layout: CacheLayout
+    num_pages: tuple[int, ...]
+    storage: tuple[Any, ...]
 
-@dataclass(frozen=True)
-class Norm:
-    """RMS norm, or layer norm when `centered`. A weight narrower than the row is applied to each head."""
-
-    weight: Vector
-    bias: Vector | None
-    epsilon: float
-    centered: bool
-
-
-@dataclass(frozen=True)
-class Rotary:
-    """Turns each head's first `len(frequencies)` pairs (i, i + len(frequencies)) by position times frequency."""
-
-    frequencies: tuple[float, ...]
-    scale: float = 1.0  # of the turned pairs
-
-
-@dataclass(frozen=True)
-class Heads:
-    num_queries: int
-    num_kv: int
-    width: int
-
-    @property
-    def group(self) -> int:
-        """How many heads of queries read one head of keys and values."""
-        return self.num_queries // self.num_kv
-
-    @property
-    def qkv_widths(self) -> tuple[int, int, int]:
-        return self.num_queries * self.width, self.num_kv * self.width, self.num_kv * self.width
+    @classmethod
+    def allocate(cls, backend: "Backend", layout: CacheLayout, num_pages: Sequence[int]) -> "KVCache":
+        storage = (backend.allocate_pages(*each) for each in zip(layout.groups, num_pages, strict=True))
+        return cls(layout, tuple(num_pages), tuple(storage))
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """The largest batch and cache that a forward pass must take."""
+    """The largest batch that a forward pass must take."""
 
     num_rows: int
     num_sequences: int
-    num_pages: int
     sequence_length: int
-    source_length: int = 0  # the encoder's rows that each sequence attends to
 
 
 class Limits(NamedTuple):
@@ -93,67 +55,32 @@ class Span(NamedTuple):
 
     token_ids: Sequence[int]
     positions: Sequence[int]
-    start: int  # the index of the first of them in the sequence; everything before it is in `pages`
-    pages: Sequence[int]
+    start: int  # the index of the first of them in the sequence; those before it are in the cache
+    page_tables: Sequence[Sequence[int]]  # one for each cache group
     num_logits: int  # how many of the last tokens need logits
-    source_pages: Sequence[int] = ()  # the keys and values of the encoder's rows
+    encoder_pages: Sequence[int] = ()
 
 
-class RowOps(Protocol):
-    """The operations that treat each row by itself."""
+class PassResult(Protocol):
+    """The outputs of a forward pass, which may still be running. They are valid until the next pass."""
 
-    def linear(self, x: Tensor, layer: Linear) -> Tensor: ...
+    def seconds(self) -> float | None:
+        """How long the pass took, or None while it runs."""
 
-    def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
+    def read(self, output: str, row: int) -> NDArray[Any]:
+        """A float32 copy of one row."""
 
-    def activate(self, x: Tensor, activation: Activation, factor: Tensor | None = None) -> Tensor:
-        """`activation(x)`, times `factor` if there is one."""
-
-    def add(self, a: Tensor, b: Tensor) -> Tensor: ...
-
-    def scale(self, x: Tensor, factor: float) -> Tensor: ...
-
-    def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]: ...
+    def sample(self, metadata: Sequence[SamplingMetadata]) -> list[SampledToken]:
+        """From the output called "logits"."""
 
 
-class Ops(RowOps, Protocol):
-    """The operations of a decoder's pass. A tensor has one row for each token of the batch."""
-
-    def embed_tokens(self, table: Matrix) -> Tensor: ...
-
-    def embed_positions(self, table: Matrix) -> Tensor: ...
-
-    def rotate(self, x: Tensor, head_width: int, rotary: Rotary) -> Tensor: ...
-
-    def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, layer: int, scale: float, window: int | None
-    ) -> Tensor:
-        """Write the keys and values to the layer's cache, then attend to the last `window` tokens of it, or to all."""
-
-    def attend_source(self, queries: Tensor, layer: int, scale: float) -> Tensor:
-        """Attend to all that the layer has in the sequence's source pages."""
-
-    def keep_logit_rows(self, x: Tensor) -> Tensor:
-        """Drop the rows that need no logits."""
+class BatchPass(Protocol):
+    def __call__(self, spans: Sequence[Span]) -> PassResult: ...
 
 
-class BlockOps(RowOps, Protocol):
-    """The operations of a pass over one input of a fixed shape, such as a window of sound."""
-
-    def table(self, matrix: Matrix) -> Tensor: ...
-
-    def neighbours(self, x: Tensor, stride: int) -> Tensor:
-        """Every `stride`th row, between the rows before and after it: a convolution's inputs. Zeros lie outside."""
-
-    def attend_all(self, queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, scale: float) -> Tensor: ...
-
-    def store(self, keys: Tensor, values: Tensor, layer: int) -> None:
-        """Write them to the layer's cache, in the pages that the pass was given."""
-
-
-class BlockPass(Protocol):
-    def __call__(self, values: NDArray[Any], pages: Sequence[int] = ()) -> NDArray[Any]:
-        """A copy of the result, in float32."""
+class FixedPass(Protocol):
+    def __call__(self, values: NDArray[Any], encoder_pages: Sequence[int] = ()) -> dict[str, NDArray[Any]]:
+        """A float32 copy of each output. The pass writes any keys and values to the given pages."""
 
 
 class Backend(Protocol):
@@ -165,42 +92,31 @@ class Backend(Protocol):
     def available_bytes(self) -> int: ...
 
     def load_matrix(
-        self, parts: Sequence[NDArray[Any]], replacing: Matrix | None = None, bits: int | None = None
-    ) -> Matrix:
+        self, parts: Sequence[NDArray[Any]], replacing: DeviceWeight | None = None, bits: int | None = None
+    ) -> DeviceWeight:
         """Copy [outputs, inputs] arrays into one matrix, stacked along the outputs.
 
         With 8 or 4 `bits` it is quantised, and so are the inputs of products with it. With 32, neither is rounded.
         It may take the memory of the matrix that it replaces, which has the same shape and bits.
         """
 
-    def load_vector(self, values: NDArray[Any], replacing: Vector | None = None) -> Vector: ...
+    def load_vector(self, values: NDArray[Any], replacing: DeviceWeight | None = None) -> DeviceWeight: ...
 
-    def read_weight(self, weight: Matrix | Vector) -> NDArray[Any]:
+    def read_weight(self, weight: DeviceWeight) -> NDArray[Any]:
         """A copy of the values that were loaded."""
 
-    def digest(self, weight: Matrix | Vector) -> bytes:
+    def digest(self, weight: DeviceWeight) -> bytes:
         """A hash of a weight's contents that is the same wherever this backend runs."""
 
-    def page_bytes(self, num_layers: int, heads: Heads) -> int: ...
+    def page_bytes(self, group: CacheGroup) -> int: ...
 
-    def new_cache(self, num_layers: int, heads: Heads, num_pages: int) -> Cache: ...
+    def allocate_pages(self, group: CacheGroup, num_pages: int) -> Any: ...
 
-    def prepare(
-        self, forward: Callable[[Ops], Tensor], cache: Cache, capacity: Capacity
-    ) -> Callable[[Sequence[Span]], Logits]:
-        """The pass may return before it has ended. Its logits are valid until its next call."""
+    def compile(self, graph: Graph, weights: Weights, cache: KVCache, capacity: Capacity) -> BatchPass:
+        """For a graph that runs on a batch of tokens."""
 
-    def prepare_block(
-        self, forward: Callable[[BlockOps, Tensor], Tensor], shape: tuple[int, int], cache: Cache | None = None
-    ) -> BlockPass: ...
-
-    def seconds_taken(self, logits: Logits) -> float | None:
-        """By the pass that returned them, or None while it runs."""
-
-    def read_logits(self, logits: Logits, row: int) -> NDArray[Any]:
-        """A float32 copy of one row."""
-
-    def choose(self, logits: Logits, choices: Sequence[Choice]) -> list[Pick]: ...
+    def compile_fixed(self, graph: Graph, weights: Weights, cache: KVCache | None = None) -> FixedPass:
+        """For a graph with one input of a fixed shape, such as an encoder's."""
 
     def measure_limits(self) -> Limits: ...
 

@@ -1,1 +1,1 @@
-"""The one generation loop: schedule, draft, run, commit."""
+"""The one request path: an `InputProcessor` makes requests, an `EngineCore` runs them, a client collects outputs."""

@@ -1,145 +1,90 @@
-"""One completion in progress."""
+"""What goes into the engine and what comes out. Front ends see these, and never a request in progress."""
 
-import math
+import hashlib
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeAlias
 
-from ..backends.choice import Pick
-from ..request import SamplingParams
-from ..results import Completion, FinishReason, Score, Stats
-from ..runtime.pages import PageTable
-from ..runtime.sequence import TokenSequence
-from ..runtime.source import Source
-from ..sampling.rules import Rules
-from ..sampling.sampler import Sampler
-from ..text.output import OutputText
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backends.interface import Backend
+from ..backends.sampling import SampledToken
+from ..inputs import SamplingParams
+from ..outputs import FinishReason, Stats
+from ..sampling.logits_processor import LogitsProcessor
+
+ErrorKind: TypeAlias = Literal["request", "cache overflow", "aborted"]
+"""Only an error of the first kind follows from the request alone, and would recur on any machine."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Order:
-    """A request as validated: whatever the engine does with it is within every limit."""
+class FeatureExtractor(Hashable, Protocol):
+    def compile(self, backend: Backend) -> Callable[[NDArray[np.float32]], NDArray[np.float32]]:
+        """A function from raw values to an encoder's input, on the backend's kernels."""
+
+
+class EncoderInput:
+    """What a sequence attends to besides its own tokens. Requests that are given the same object share its pages."""
+
+    def __init__(
+        self, values: NDArray[np.float32], expected_tokens: int, feature_extractor: FeatureExtractor | None = None
+    ) -> None:
+        self.key = hashlib.sha256(f"{values.shape}".encode() + values.tobytes()).digest()
+        self.expected_tokens = expected_tokens  # an estimate of the output's length, for the draft controller
+        self.may_recur = True
+        """While it is set, its pages outlast its requests, unless others need the room."""
+        # The rest belongs to the engine once a request has been submitted.
+        self.values, self.feature_extractor = values, feature_extractor
+        self.encoder_output: NDArray[Any] | None = None  # the target's, kept only if a draft model shares it
+
+    def close(self) -> None:
+        """No further request will use it. Any thread may say so."""
+        self.may_recur = False
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class EngineRequest:
+    """One sequence to generate or score, within every limit of the model and the cache.
+
+    Only an `InputProcessor` makes one. It is submitted once, and the engine then owns its logits processor.
+    """
 
     token_ids: list[int]
     positions: list[int] | None
     params: SamplingParams
     max_new_tokens: int
     seed: int = 0
-    choice_number: int = 0
-    stop_ids: frozenset[int] = frozenset()
+    sample_index: int = 0  # which of a prompt's `n` samples it is
+    stop_token_ids: frozenset[int] = frozenset()
     num_scored: int = 0  # how many of the prompt's last tokens get a log-probability
-    source: Source | None = None
-    overflow: str | None = None  # the error, if `max_new_tokens` is only as many as the cache can hold
+    encoder_input: EncoderInput | None = None
+    logits_processor: LogitsProcessor | None = None
+    decode: Callable[[Sequence[int]], str] | None = None  # without it, there is no text and no stop string
+    overflow_error: str | None = None  # set if `max_new_tokens` is only as many as the cache can hold
+    arrival_time: float = field(default_factory=time.perf_counter)
 
 
-class Request:
-    """Only the engine's thread touches one between submission and its end."""
+@dataclass(frozen=True, kw_only=True)
+class RequestOutput:
+    """What a request has produced since its last output. One that is not streamed has a single output, at its end."""
 
-    def __init__(self, order: Order, text: OutputText | None = None, rules: Rules | None = None) -> None:
-        self.order = order
-        self.rules = rules
-        self.text = text
-        source_key = order.source.key if order.source else b""
-        sampler = Sampler(order.params, order.token_ids, order.seed, order.choice_number, order.stop_ids, source_key)
-        self.sequence = TokenSequence(order.token_ids, order.positions, sampler, order.source)
-        self.table = PageTable(self.sequence)
-        self.picks: list[Pick] = []
-        self.scores: list[Pick] = []
-        self.finish_reason: FinishReason | None = None
-        self.error: str | None = None
-        self.was_aborted = False  # whether the error came from outside the request
-        self.listener: Callable[[Request], None] = lambda request: None
-        """Called on the engine's thread after each step that added to the request or ended it."""
-        self.cached_tokens = self.drafted = self.accepted = self.preemptions = 0
-        self._start_time = self._first_token_time = self._end_time = time.perf_counter()
+    request: EngineRequest
+    first_index: int  # how many tokens came in earlier outputs
+    tokens: tuple[SampledToken, ...]
+    text: str
+    prompt_scores: tuple[SampledToken, ...]  # all are in the first output
+    # These are set in the last output.
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+    error_kind: ErrorKind | None = None
+    stats: Stats | None = None
 
     @property
-    def num_to_compute(self) -> int:
-        """What `table.num_computed` is chasing. The last token of a request that only scores predicts nothing."""
-        return len(self.sequence) - (self.order.max_new_tokens == 0)
+    def token_ids(self) -> list[int]:
+        return [token.token_id for token in self.tokens]
 
     @property
-    def first_logit_index(self) -> int:
-        """The first token whose logits are still needed."""
-        return len(self.sequence) - 1 - self.num_unscored
-
-    @property
-    def num_unscored(self) -> int:
-        return self.order.num_scored - len(self.scores)
-
-    @property
-    def num_tokens_left(self) -> int:
-        return self.order.max_new_tokens - len(self.picks)
-
-    def add_score(self, pick: Pick) -> None:
-        if pick.error:
-            self.finish("error", pick.error)
-        elif not self.finish_reason:
-            self.scores.append(pick)
-            if not self.num_unscored and not self.order.max_new_tokens:
-                self.finish("length")
-
-    def add_token(self, pick: Pick) -> None:
-        if pick.error:
-            self.finish("error", (self.rules and self.rules.error) or pick.error)
-            return
-        if not self.picks:
-            self._first_token_time = time.perf_counter()
-        self.picks.append(pick)
-        self.sequence.token_ids.append(pick.token_id)
-        is_last = bool(self.rules and self.rules.commit(pick.token_id))
-        if pick.token_id in self.order.stop_ids:
-            is_last = True
-        elif self.text:
-            is_last |= self.text.add(pick.token_id, may_stop=len(self.picks) >= self.order.params.min_tokens)
-        if is_last:
-            self.finish("stop")
-        elif not self.num_tokens_left:
-            self.finish("error" if self.order.overflow else "length", self.order.overflow)
-
-    def finish(self, reason: FinishReason, error: str | None = None) -> None:
-        if not self.finish_reason:
-            self.finish_reason, self.error, self._end_time = reason, error, time.perf_counter()
-            if self.text:
-                self.text.finish()
-
-    def top_logprobs(self, picks: list[Pick]) -> list[dict[int, float]]:
-        return [pick.top_logprobs for pick in picks] if self.order.params.top_logprobs else []
-
-    def completion(self) -> Completion:
-        assert self.finish_reason
-        return Completion(
-            text=self.text.whole() if self.text else "",
-            token_ids=[pick.token_id for pick in self.picks],
-            logprobs=[pick.logprob for pick in self.picks],
-            top_logprobs=self.top_logprobs(self.picks),
-            prompt_token_ids=list(self.order.token_ids),
-            finish_reason=self.finish_reason,
-            error=self.error,
-            seed=self.order.seed,
-            stats=self.stats(),
-        )
-
-    def score(self) -> Score:
-        num_context = len(self.order.token_ids) - self.order.num_scored
-        scored = self.order.token_ids[num_context:]
-        picks = self.scores + [Pick(-1, math.nan, {})] * self.num_unscored
-        return Score(
-            prompt_token_ids=self.order.token_ids[:num_context],
-            token_ids=scored,
-            logprobs=[pick.logprob for pick in picks],
-            top_logprobs=self.top_logprobs(picks),
-            is_greedy=[pick.token_id for pick in picks] == scored,
-            error=self.error,
-            stats=self.stats(),
-        )
-
-    def stats(self) -> Stats:
-        return Stats(
-            cached_tokens=self.cached_tokens,
-            drafted=self.drafted,
-            accepted=self.accepted,
-            preemptions=self.preemptions,
-            first_token_seconds=(self._first_token_time if self.picks else self._end_time) - self._start_time,
-            total_seconds=self._end_time - self._start_time,
-        )
+    def num_generated(self) -> int:
+        """In all its request's outputs so far."""
+        return self.first_index + len(self.tokens)

@@ -1,6 +1,6 @@
 """A drop-in for transformers' `generate` that runs on sametoken's engine. It needs the `hf` extra."""
 
-from ..extras import require_extra
+from ..utils.extras import require_extra
 
 require_extra("sametoken.hf", "hf", "torch", "transformers", "xxhash")
 

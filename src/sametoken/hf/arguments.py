@@ -1,6 +1,7 @@
 """Lets transformers resolve its own arguments, so that its defaults and precedence hold."""
 
 import contextlib
+import copy
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,8 +29,7 @@ def resolve(
         prepared.update(arguments, input_ids=input_ids)
 
     with as_argument_errors(), _without_padding_warning():
-        own = {name: value for name, value in kwargs.items() if name != "prefix_allowed_tokens_fn"}
-        config, _ = model._prepare_generation_config(generation_config, **own)
+        config = merged_config(model, generation_config, kwargs)
         refusals.check_config(config)
         criteria = transformers.StoppingCriteriaList(stopping_criteria or [])
         if config.stop_strings is not None:
@@ -45,6 +45,14 @@ def resolve(
         )
     prepared["generation_config"].prompt_lookup_num_tokens = config.prompt_lookup_num_tokens
     return prepared
+
+
+def merged_config(model: Any, generation_config: Any, kwargs: dict[str, Any]) -> Any:
+    """The settings that the caller or the model asks for, in transformers' order of precedence. The rest are None."""
+    config = transformers.GenerationConfig() if generation_config is None else copy.deepcopy(generation_config)
+    config.update(**model.generation_config.to_dict(), defaults_only=True, allow_custom_entries=True)
+    config.update(**kwargs)
+    return config
 
 
 def make_call(
@@ -78,11 +86,12 @@ def make_call(
 
 
 @contextlib.contextmanager
-def as_argument_errors(unless: Callable[[], bool] = bool) -> Iterator[None]:
+def as_argument_errors(is_generating: Callable[[], bool] | None = None) -> Iterator[None]:
+    """An error that is raised while generating comes from the caller's own callbacks, and passes as it is."""
     try:
         yield
     except (ValueError, TypeError, AttributeError, IndexError) as error:
-        if isinstance(error, SametokenError) or unless():
+        if isinstance(error, SametokenError) or (is_generating and is_generating()):
             raise
         raise ArgumentError(f"transformers refused the arguments: {error}") from error
 

@@ -1,6 +1,6 @@
-"""The two ways in."""
+"""The drop-in's two public functions."""
 
-import sys
+import inspect
 from typing import Any
 
 import torch
@@ -73,11 +73,17 @@ def decode(model: Any, input_ids: Any, *, draft_model: Any = None, seed: int | N
     transformers passes no `assistant_model`, `streamer` or `tokenizer` to such a function. Give the first as
     `draft_model`; for the other two, use `generate`.
     """
-    # transformers has already sent its streamer the prompt, and a reader would wait for the end for ever.
-    if (streamer := sys._getframe(1).f_locals.get("streamer")) is not None:
-        streamer.end()
+    if (streamer := _streamer_of_caller()) is not None:
+        streamer.end()  # it has been sent the prompt, and a reader would wait for the end for ever
         raise ArgumentError("streamer does not work through custom_generate. Use sametoken.hf.generate")
     if model.config.is_encoder_decoder:
         raise ArgumentError("through custom_generate, transformers would run the encoder. Use sametoken.hf.generate")
     draft_model = None if draft_model is None else refusals.unwrap(draft_model)
     return run(make_call(refusals.unwrap(model), draft_model, seed, None, input_ids, **kwargs))
+
+
+def _streamer_of_caller() -> Any:
+    """transformers drops the streamer before it calls a `custom_generate`, so only its frame shows one."""
+    frame = inspect.currentframe()
+    caller = frame and frame.f_back and frame.f_back.f_back
+    return caller.f_locals.get("streamer") if caller else None

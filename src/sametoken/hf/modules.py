@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import xxhash
 
-from ..checkpoints.tensors import StoredTensor, in_memory
 from ..errors import ModelError
+from ..loader.tensors import StoredTensor, in_memory
 
 _LIBRARIES = ("torch.", "transformers.", "peft.")
 _FOLDED_BYTES = 1 << 26  # at a time
@@ -62,6 +62,10 @@ def live_tensors(model: Any, types: dict[str, type]) -> dict[str, LiveTensor]:
     return tensors
 
 
+def attention_implementation(model: Any) -> Any:
+    return model.config._attn_implementation  # noqa: SLF001 (transformers has a setter, and no getter)
+
+
 def fold(data: Any) -> Any:
     """A few words that depend on every byte and its place, computed where the bytes are: copying them out is slow."""
     sums = []
@@ -86,16 +90,17 @@ def _walk(path: str, module: Any) -> Iterator[tuple[str, Any, Any]]:
         wrapper, module = module, module.base_layer
         _check_unhooked(path, module)
     yield path, module, wrapper
-    for name, child in module._modules.items():
-        if child is not None:
+    for name, child in module.named_modules(remove_duplicate=False):  # `named_children` skips a repeated child
+        if name and "." not in name:
             yield from _walk(f"{path}.{name}".lstrip("."), child)
 
 
 def _check_unhooked(path: str, module: Any) -> None:
     """transformers' own hooks only record outputs, and accelerate's wrappers only move or cast them."""
     everywhere = torch.nn.modules.module
-    tables = [module._forward_pre_hooks, module._forward_hooks]
-    tables += [] if path else [everywhere._global_forward_pre_hooks, everywhere._global_forward_hooks]
+    tables = [module._forward_pre_hooks, module._forward_hooks]  # noqa: SLF001 (torch has no public list)
+    if not path:
+        tables += [everywhere._global_forward_pre_hooks, everywhere._global_forward_hooks]  # noqa: SLF001
     for hook in (hook for table in tables for hook in table.values()):
         if not (getattr(hook, "__module__", None) or "").startswith("transformers."):
             name = getattr(hook, "__name__", type(hook).__name__)

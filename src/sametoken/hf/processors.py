@@ -1,4 +1,4 @@
-"""transformers builds its logits processors for the padded rectangle. These are the same ones for one unpadded row."""
+"""transformers builds its logits processors for the padded batch. These are the same ones for one unpadded row."""
 
 import copy
 import functools
@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import transformers
 
-from ..backends.choice import Choice
+from ..backends.sampling import SamplingMetadata
 from ..errors import ArgumentError
-from ..sampling.rules import LogitRow, Rules
+from ..sampling.logits_processor import LogitsProcessor, LogitsRow
 
 _CONSTRAINT = transformers.PrefixConstrainedLogitsProcessor
 _MIN_LENGTHS = (transformers.MinLengthLogitsProcessor, transformers.MinNewTokensLengthLogitsProcessor)
@@ -28,7 +28,7 @@ _NATIVE_STEPS = {
 
 @dataclass
 class RowProcessors:
-    deciding: list[Any]  # run in torch, before the engine chooses
+    deciding: list[Any]  # run in torch, before the engine samples
     native: list[Any]  # done by the engine, and run in torch only to report `scores`
     sampling: dict[str, Any]  # the engine's parameters for those
     min_tokens: int = 0  # set when that is all that there was to decide
@@ -41,7 +41,7 @@ class Processors:
         self._model, self._config, self._width = model, config, input_ids.shape[1]
         self._group = config.num_return_sequences or 1
         constraint = next((each for each in merged if type(each) is _CONSTRAINT), None)
-        self._allowed = constraint and constraint._prefix_allowed_tokens_fn
+        self._allowed = constraint and constraint._prefix_allowed_tokens_fn  # noqa: SLF001
         unexpanded = input_ids[:: self._group]
         defaults = self._build(config, unexpanded, self._allowed, [], {"attention_mask": mask})
         self._callers = [
@@ -72,7 +72,7 @@ class Processors:
         return any(step is each for each in self._callers)
 
     def _build(self, config: Any, token_ids: Any, allowed: Any, callers: list[Any], inputs: dict[str, Any]) -> Any:
-        return self._model._get_logits_processor(
+        return self._model._get_logits_processor(  # noqa: SLF001 (the only maker of a config's processors)
             generation_config=config,
             input_ids_seq_length=token_ids.shape[1],
             encoder_input_ids=token_ids,
@@ -111,8 +111,8 @@ def _same(a: Any, b: Any) -> bool:
 
 
 @dataclass
-class RowRules(Rules):
-    """Runs one row's processors and stopping criteria as the engine's `Rules`, and keeps what the output needs."""
+class RowLogitsProcessor(LogitsProcessor):
+    """Runs one row's processors and stopping criteria for the engine, and keeps what the output needs."""
 
     token_ids: Any  # [1, length], on the caller's device
     processors: RowProcessors
@@ -126,16 +126,16 @@ class RowRules(Rules):
     def is_needed(self) -> bool:
         return bool(self.processors.deciding or self.criteria or self.keeps_scores or self.keeps_logits)
 
-    def restrict(self, choice: Choice, row: LogitRow) -> Choice:
+    def process(self, metadata: SamplingMetadata, logits: LogitsRow) -> SamplingMetadata:
         if not (self.processors.deciding or self.keeps_scores or self.keeps_logits):
-            return choice
-        scores = torch.from_numpy(row.read())[None].to(self.token_ids.device)
+            return metadata
+        scores = torch.from_numpy(logits.read())[None].to(self.token_ids.device)
         if self.keeps_logits:
             self.logits.append(scores.clone())
         scores = self._apply(self.processors.deciding, scores)
         if self.keeps_scores:
             self.scores.append(self._apply(self.processors.native, scores.clone()))
-        return choice._replace(adjusted=scores[0].float().cpu().numpy())
+        return metadata._replace(adjusted=scores[0].float().cpu().numpy())
 
     def commit(self, token_id: int) -> bool:
         self.token_ids = torch.cat([self.token_ids, self.token_ids.new_tensor([[token_id]])], dim=1)

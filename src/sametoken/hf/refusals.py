@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import transformers
 
-from ..checks import describe
 from ..errors import ArgumentError, ModelError
+from ..utils.checks import describe
 
 CACHE_ARGUMENTS = ("cache", "past_key_values")
 """Accepted and never read: the full `input_ids` decide the result."""

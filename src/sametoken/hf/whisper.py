@@ -12,17 +12,18 @@ from transformers.generation.logits_process import WhisperNoSpeechDetection
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
 
-from .. import checks
-from ..assembly.prompts import Unpadded, unpad
-from ..engine.request import Request
-from ..errors import ArgumentError, SametokenError
-from ..models.mel import SAMPLE_RATE, SAMPLES_PER_ROW
-from ..request import Prompt, SamplingParams
-from ..runtime.source import TOKENS_PER_SECOND, Source
-from ..speech.rules import OneOf
+from ..engine.prompts import TokenizedPrompt, unpad
+from ..engine.request import EncoderInput, EngineRequest, RequestOutput
+from ..errors import ArgumentError
+from ..inputs import Prompt, SamplingParams
+from ..sampling.logits_processor import AllowedTokens
+from ..speech.log_mel import SAMPLE_RATE, SAMPLES_PER_ROW, TOKENS_PER_SECOND
+from ..utils import checks
 from . import refusals
-from .arguments import as_argument_errors, make_call, resolve
-from .generation import Loan, borrow, run_on
+from .arguments import as_argument_errors, make_call, merged_config, resolve
+from .converted import Lease
+from .generation import lease_for, raise_first_error, run_on
+from .modules import attention_implementation
 
 
 def generate(model: Any, features: Any, draft_model: Any, own: dict[str, Any], kwargs: dict[str, Any]) -> Any:
@@ -33,7 +34,7 @@ def generate(model: Any, features: Any, draft_model: Any, own: dict[str, Any], k
         raise ArgumentError(f"input_features must be a tensor of [batch, {num_bands}, frames], not {shown}")
     with as_argument_errors():
         settings = {name: value for name, value in kwargs.items() if hasattr(model.generation_config, name)}
-        config, _ = model._prepare_generation_config(kwargs["generation_config"], **settings)
+        config = merged_config(model, kwargs["generation_config"], settings)
     refusals.check_config(config)
     refusals.check_inputs(kwargs.get("decoder_input_ids"), kwargs, "decoder_")
     for name in ("decoder_attention_mask", "decoder_position_ids"):
@@ -42,24 +43,35 @@ def generate(model: Any, features: Any, draft_model: Any, own: dict[str, Any], k
     given = {name: value for name, value in kwargs.items() if value is not None}
     if len(given.get("decoder_input_ids", features)) != len(features):
         raise ArgumentError(f"decoder_input_ids must have a row for each of the {len(features)} in input_features")
-    implementation, num_rows = model.config._attn_implementation, len(features) * (config.num_return_sequences or 1)
-    with borrow(model, draft_model, config, num_rows, None) as loan, torch.no_grad():
-        stand_in = _StandIn(model, loan, given.get("decoder_input_ids"), given.pop("decoder_position_ids", None), own)
+    implementation, num_rows = attention_implementation(model), len(features) * (config.num_return_sequences or 1)
+    with lease_for(model, draft_model, config, num_rows, None) as lease, torch.no_grad():
+        stand_in = _StandIn(model, lease, given.get("decoder_input_ids"), given.pop("decoder_position_ids", None), own)
         try:
-            with contextlib.closing(stand_in), as_argument_errors(unless=lambda: stand_in.is_running):
+            with contextlib.closing(stand_in), as_argument_errors(lambda: stand_in.is_running):
                 return stand_in.generate(features, **given)
         finally:
-            model.config._attn_implementation = implementation  # token timestamps switch it
+            if attention_implementation(model) != implementation:  # token timestamps switch it
+                model.set_attn_implementation(implementation)
+
+
+class _NoSpeechDetection(WhisperNoSpeechDetection):  # type: ignore[misc]
+    """Reports what the engine has scored. transformers' own would run the torch model."""
+
+    no_speech_prob: Sequence[float] = ()
+
+    def __init__(self, original: Any) -> None:
+        super().__init__(original.no_speech_token, original.start_of_trans_offset)
+        self.set_begin_index(original.begin_index)
 
 
 class _Windows(transformers.GenerationMixin):  # type: ignore[misc]
     """Takes the calls that Whisper's `generate` makes to its base class."""
 
-    def __init__(self, model: Any, loan: Loan, first_ids: Any, first_positions: Any, own: dict[str, Any]) -> None:
-        self._whisper, self._loan, self._own = model, loan, own
+    def __init__(self, model: Any, lease: Lease, first_ids: Any, first_positions: Any, own: dict[str, Any]) -> None:
+        self._whisper, self._lease, self._own = model, lease, own
         self._first_ids, self._first_positions = first_ids, first_positions
         self._positions: dict[tuple[bytes, str], Any] = {}
-        self._sources: dict[bytes, Source] = {}
+        self._windows: dict[bytes, EncoderInput] = {}
         self.is_running = False
 
     def __getattr__(self, name: str) -> Any:
@@ -68,7 +80,7 @@ class _Windows(transformers.GenerationMixin):  # type: ignore[misc]
     def generate(
         self, features: Any, *, generation_config: Any, logits_processor: Any, stopping_criteria: Any, **kwargs: Any
     ) -> Any:
-        model, own, sources = self._whisper, self._own, self._sources_of(features)
+        model, own, windows = self._whisper, self._own, self._windows_of(features)
         del kwargs["attention_mask"]  # over the frames, which the model never masks
         processors = [each for each in logits_processor or () if not isinstance(each, WhisperNoSpeechDetection)]
         kwargs["encoder_outputs"] = BaseModelOutput(features)  # with one given, transformers runs no encoder
@@ -76,66 +88,71 @@ class _Windows(transformers.GenerationMixin):  # type: ignore[misc]
         del prepared["encoder_outputs"]
         prepared.pop("input_features", None)
         prepared["attention_mask"] = prepared.pop("decoder_attention_mask", None)
-        prepared["position_ids"] = self._positions_of(kwargs["decoder_input_ids"], sources)
+        prepared["position_ids"] = self._positions_of(kwargs["decoder_input_ids"], windows)
         call = replace(make_call(model, None, own["seed"], own["streamer"], **prepared), features=features)
         self.is_running = True
         for detector in (each for each in logits_processor or () if isinstance(each, WhisperNoSpeechDetection)):
-            detector._no_speech_prob = self._no_speech(detector, call.input_ids, call.attention_mask, sources)
-        result = run_on(self._loan, call, sources)
+            detector.no_speech_prob = self._no_speech(detector, call.input_ids, call.attention_mask, windows)
+        result = run_on(self._lease, call, windows)
         self.is_running = False
         return result
 
     def close(self) -> None:
-        for source in self._sources.values():
-            source.close()
+        for window in self._windows.values():
+            window.close()
 
-    def _sources_of(self, features: Any) -> list[Source]:
+    def _windows_of(self, features: Any) -> list[EncoderInput]:
         """Those of the last call stay, if they are wanted again: for the language, the text, and then fallbacks."""
         length = self._whisper.config.max_source_positions
         expected_tokens = round(TOKENS_PER_SECOND * length * SAMPLES_PER_ROW / SAMPLE_RATE / 2)
         padded = torch.nn.functional.pad(features[..., : 2 * length], (0, max(2 * length - features.shape[-1], 0)))
-        rows = [Source(np.ascontiguousarray(row.T), length, expected_tokens) for row in padded.float().cpu().numpy()]
-        earlier, self._sources = self._sources, {row.key: self._sources.get(row.key, row) for row in rows}
-        for key in earlier.keys() - self._sources.keys():
+        rows = [EncoderInput(np.ascontiguousarray(row.T), expected_tokens) for row in padded.float().cpu().numpy()]
+        earlier, self._windows = self._windows, {row.key: self._windows.get(row.key, row) for row in rows}
+        for key in earlier.keys() - self._windows.keys():
             earlier[key].close()
-        return [self._sources[row.key] for row in rows]
+        return [self._windows[row.key] for row in rows]
 
-    def _positions_of(self, ids: Any, sources: Sequence[Source]) -> Any:
+    def _positions_of(self, ids: Any, windows: Sequence[EncoderInput]) -> Any:
         """The caller's positions go with the caller's rows, of which a fallback repeats some."""
-        keys = [(source.key, repr(row)) for source, row in zip(sources, ids.tolist(), strict=True)]
+        keys = [(window.key, repr(row)) for window, row in zip(windows, ids.tolist(), strict=True)]
         if ids is self._first_ids and self._first_positions is not None:
             self._positions = dict(zip(keys, self._first_positions.expand(len(ids), -1), strict=True))
             return self._first_positions
         return torch.stack([self._positions[key] for key in keys]) if self._positions.keys() >= set(keys) else None
 
-    def _no_speech(self, detector: Any, ids: Any, mask: Any, sources: Sequence[Source]) -> list[float]:
+    def _no_speech(self, detector: Any, ids: Any, mask: Any, windows: Sequence[EncoderInput]) -> list[float]:
         end, requests = max(detector.begin_index - detector.start_of_trans_offset, 0) + 1, []
-        for row, source in enumerate(sources):
+        for row, window in enumerate(windows):
             prompt = unpad(Prompt(ids[row, :end], None if mask is None else mask[row, :end]))
-            requests.append(self._loan.intake.scoring(prompt, [detector.no_speech_token], SamplingParams(), source))
-        return [float(np.exp(request.scores[0].logprob)) for request in self._finished(requests)]
+            requests.append(
+                self._lease.inputs.scoring_request(prompt, [detector.no_speech_token], SamplingParams(), window)
+            )
+        return [float(np.exp(output.prompt_scores[0].logprob)) for output in self._run(requests)]
 
-    def _finished(self, requests: list[Request]) -> list[Request]:
-        engine = self._loan.engine
-        engine.submit(requests)
-        while engine.has_work:
-            engine.step()
-        for row, request in enumerate(requests):
-            if request.error:
-                raise SametokenError(f"row {row}: {request.error}")
-        return requests
+    def _run(self, requests: list[EngineRequest]) -> list[RequestOutput]:
+        outputs = self._lease.client.run(requests)
+        raise_first_error(outputs)
+        return outputs
 
 
 class _StandIn(WhisperGenerationMixin, _Windows):  # type: ignore[misc]
     """What Whisper's `generate` takes for the model."""
 
     def detect_language(self, input_features: Any, generation_config: Any, **_: Any) -> Any:
-        start, languages = Unpadded([generation_config.decoder_start_token_id]), generation_config.lang_to_id.values()
-        order = self._loan.intake.order(start, SamplingParams(max_tokens=1))
-        sources = self._sources_of(input_features)
-        requests = [Request(replace(order, source=source), rules=OneOf(languages)) for source in sources]
-        return torch.tensor([request.picks[0].token_id for request in self._finished(requests)])
+        start, languages = (
+            TokenizedPrompt([generation_config.decoder_start_token_id]),
+            generation_config.lang_to_id.values(),
+        )
+        requests = [
+            self._lease.inputs.token_request(
+                start, SamplingParams(max_tokens=1), encoder_input=window, logits_processor=AllowedTokens(languages)
+            )
+            for window in self._windows_of(input_features)
+        ]
+        return torch.tensor([output.token_ids[0] for output in self._run(requests)])
 
     @staticmethod
-    def _setup_no_speech_detection(*_: Any) -> None:
-        """It would prepare a pass of the torch model."""
+    def _setup_no_speech_detection(logits_processor: list[Any], *_: Any) -> None:
+        logits_processor[:] = [
+            _NoSpeechDetection(each) if type(each) is WhisperNoSpeechDetection else each for each in logits_processor
+        ]

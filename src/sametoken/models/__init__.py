@@ -1,1 +1,1 @@
-"""One decoder, and the families of checkpoints that it runs."""
+"""Models, composed of shared layer modules by one short file for each family."""

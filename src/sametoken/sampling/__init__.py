@@ -1,1 +1,1 @@
-"""The rules by which one sequence chooses its tokens."""
+"""What one sequence asks of the sampling kernels: its settings, its noise and its logits processors."""

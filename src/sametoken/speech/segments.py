@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..backends.choice import Pick
-from ..models.mel import SAMPLES_PER_ROW
+from ..backends.sampling import SampledToken
+from .log_mel import SAMPLES_PER_ROW
 from .vocabulary import Vocabulary
 
 _LEAST_MEAN_LOGPROB = -1.0
@@ -17,18 +17,18 @@ _RUN = 4  # tokens
 class Piece(NamedTuple):
     start: int  # in samples from the window's start
     end: int
-    picks: Sequence[Pick]
+    tokens: Sequence[SampledToken]
 
 
 @dataclass(frozen=True)
 class Attempt:
-    picks: Sequence[Pick]  # the end token included, unless the context ran out
+    tokens: Sequence[SampledToken]  # the end token included, unless the context ran out
     temperature: float
     vocabulary: Vocabulary
 
     @property
     def mean_logprob(self) -> float:
-        return math.fsum(pick.logprob for pick in self.picks) / len(self.picks)
+        return math.fsum(token.logprob for token in self.tokens) / len(self.tokens)
 
     @property
     def is_confident(self) -> bool:
@@ -37,21 +37,21 @@ class Attempt:
     @property
     def repeats_itself(self) -> bool:
         """Counted in runs of tokens. The usual measure, zlib's compression ratio, differs between builds of zlib."""
-        text = [pick.token_id for pick in self.picks if pick.token_id < self.vocabulary.end]
+        text = [token.token_id for token in self.tokens if token.token_id < self.vocabulary.end]
         runs = [tuple(text[index : index + _RUN]) for index in range(len(text) - _RUN + 1)]
         return len(runs) > _MOST_REPETITION * (len(set(runs)) + _RUN)
 
     def split(self, num_samples: int) -> tuple[list[Piece], int]:
         """The segments, and how many samples they account for. One that the window's end cuts is left to the next."""
-        has_ended = self.picks[-1].token_id == self.vocabulary.end
-        picks, first = self.picks[: len(self.picks) - has_ended], self.vocabulary.first_timestamp
+        has_ended = self.tokens[-1].token_id == self.vocabulary.end
+        tokens, first = self.tokens[: len(self.tokens) - has_ended], self.vocabulary.first_timestamp
         marks = [
-            (index, min((pick.token_id - first) * SAMPLES_PER_ROW, num_samples))
-            for index, pick in enumerate(picks)
-            if pick.token_id >= first
+            (index, min((token.token_id - first) * SAMPLES_PER_ROW, num_samples))
+            for index, token in enumerate(tokens)
+            if token.token_id >= first
         ]
         pairs = zip(marks[::2], marks[1::2], strict=False)
-        pieces = [Piece(start, end, picks[opening : closing + 1]) for (opening, start), (closing, end) in pairs]
+        pieces = [Piece(start, end, tokens[opening : closing + 1]) for (opening, start), (closing, end) in pairs]
         if not pieces:
-            return [Piece(marks[0][1] if marks else 0, num_samples, picks)], num_samples
+            return [Piece(marks[0][1] if marks else 0, num_samples, tokens)], num_samples
         return pieces, num_samples if has_ended and len(marks) % 2 == 0 else pieces[-1].end

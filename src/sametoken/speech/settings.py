@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .. import checks
 from ..errors import ArgumentError
-from ..request import SamplingParams
+from ..inputs import SamplingParams
 from ..text.tokenizer import Tokenizer
+from ..utils import checks
 from .languages import CODES
 from .vocabulary import TASKS, Vocabulary
 

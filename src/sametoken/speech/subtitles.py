@@ -3,7 +3,7 @@
 import html
 from collections.abc import Callable
 
-from ..results import Segment, Transcript
+from ..outputs import Segment, Transcript
 
 
 def as_text(transcript: Transcript) -> str:

@@ -10,25 +10,25 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ..assembly.intake import Intake
-from ..assembly.prompts import Unpadded
-from ..audio.clip import Clip
-from ..backends.choice import Pick
-from ..engine.request import Request
+from ..backends.sampling import SampledToken
+from ..engine.input_processor import InputProcessor
+from ..engine.prompts import TokenizedPrompt
+from ..engine.request import EncoderInput, EngineRequest, RequestOutput
 from ..errors import SametokenError
-from ..models.mel import SAMPLE_RATE, SAMPLES_PER_ROW
-from ..request import SamplingParams
-from ..results import Segment, Stats, Transcript
-from ..runtime.source import TOKENS_PER_SECOND, Source
-from ..sampling.rules import Rules
+from ..inputs import SamplingParams
+from ..outputs import Segment, Stats, Transcript
+from ..sampling.logits_processor import AllowedTokens, LogitsProcessor
 from ..text.tokenizer import Tokenizer
-from .rules import OneOf, TranscriptRules
+from .clip import Clip
+from .log_mel import SAMPLE_RATE, SAMPLES_PER_ROW, TOKENS_PER_SECOND, LogMel
+from .logits_processors import TimestampLogitsProcessor
 from .segments import Attempt, Piece
 from .settings import Settings
 from .vocabulary import Vocabulary
 
 T = TypeVar("T")
-_Steps: TypeAlias = Generator[Sequence[Request], None, T]
+Steps: TypeAlias = Generator[Sequence[EngineRequest], Sequence[RequestOutput], T]
+"""It yields requests, and is sent their outputs."""
 
 _SILENT_PEAK = 2e-4  # -74 dB: a few steps of 16-bit dither
 _SHORTEST_TAIL = SAMPLE_RATE // 4  # less than this after a window holds no word, and the model would invent one
@@ -43,12 +43,13 @@ _COUNTS = ("cached_tokens", "drafted", "accepted", "preemptions")
 class SpeechModel:
     vocabulary: Vocabulary
     tokenizer: Tokenizer
-    intake: Intake
+    inputs: InputProcessor
+    log_mel: LogMel
     window_rows: int
 
 
 class Transcription:
-    """`run` yields requests, and is resumed when they have ended."""
+    """`run` leaves the waiting to its caller, so it serves blocking and async callers alike."""
 
     def __init__(
         self, model: SpeechModel, settings: Settings, clip: Clip, on_progress: Callable[[float], None]
@@ -57,15 +58,15 @@ class Transcription:
         self._clip, self._on_progress = clip, on_progress
         self._language = settings.language
         self._segments: list[Segment] = []
-        self._picks: list[Pick] = []
+        self._tokens: list[SampledToken] = []
         self._history_start = 0
         self._counts: Counter[str] = Counter()
         self._start_time, self._first_seconds = time.perf_counter(), 0.0
 
-    def run(self) -> _Steps[Transcript]:
-        clip, window = self._clip, self._model.window_rows * SAMPLES_PER_ROW
+    def run(self) -> Steps[Transcript]:
+        clip, window_samples = self._clip, self._model.window_rows * SAMPLES_PER_ROW
         try:
-            while len(samples := clip.peek(window)):
+            while len(samples := clip.peek(window_samples)):
                 is_tail = clip.position > 0 and len(samples) < _SHORTEST_TAIL
                 num_done = len(samples) if is_tail else _num_silent(samples) or (yield from self._window(samples))
                 clip.advance(num_done)
@@ -78,25 +79,27 @@ class Transcription:
             clip.close()
         return self._transcript(None)
 
-    def _window(self, samples: NDArray[np.float32]) -> _Steps[int]:
+    def _window(self, samples: NDArray[np.float32]) -> Steps[int]:
         """Returns how many samples are done with."""
         vocabulary, language = self._vocabulary, self._language
         expected_tokens = round(TOKENS_PER_SECOND * len(samples) / SAMPLE_RATE)
-        source = Source(samples, self._model.window_rows, expected_tokens)
+        window = EncoderInput(samples, expected_tokens, self._model.log_mel)
         try:
-            start = Unpadded([vocabulary.start])
-            listening = self._model.intake.scoring(start, [vocabulary.no_speech], SamplingParams(), source)
+            start = TokenizedPrompt([vocabulary.start])
+            no_speech_check = self._model.inputs.scoring_request(
+                start, [vocabulary.no_speech], SamplingParams(), window
+            )
             if language:
-                yield from self._wait(listening)
+                (checked,) = yield from self._wait(no_speech_check)
             else:
                 codes = {token: code for code, token in vocabulary.languages.items()}
-                detection = self._request(source, start.token_ids, SamplingParams(max_tokens=1), OneOf(codes))
-                yield from self._wait(listening, detection)
-                language = codes[detection.picks[0].token_id]
-            no_speech = listening.scores[0].logprob
-            attempt = yield from self._decode(source, language, no_speech)
+                detection = self._request(window, start.token_ids, SamplingParams(max_tokens=1), AllowedTokens(codes))
+                checked, detected = yield from self._wait(no_speech_check, detection)
+                language = codes[detected.token_ids[0]]
+            no_speech = checked.prompt_scores[0].logprob
+            attempt = yield from self._decode(window, language, no_speech)
         finally:
-            source.close()
+            window.close()
         if attempt is None:
             has_more = len(self._clip.peek(len(samples) + 1)) > len(samples)
             return len(samples) - has_more * self._model.window_rows // _REHEARD_PART * SAMPLES_PER_ROW
@@ -106,19 +109,18 @@ class Transcription:
                 self._add(piece, attempt, no_speech)
         self._language = language if self._segments else self._language
         if attempt.temperature > _HOTTEST_HISTORY:
-            self._history_start = len(self._picks)
+            self._history_start = len(self._tokens)
         return num_done
 
-    def _decode(self, source: Source, language: str, no_speech: float) -> _Steps[Attempt | None]:
+    def _decode(self, window: EncoderInput, language: str, no_speech: float) -> Steps[Attempt | None]:
         """The first sound attempt, or else the best. None if there is no speech."""
         if no_speech > _SURELY_NO_SPEECH:
             return None
         attempts, prompt = [], self._prompt(language)
         for number, params in enumerate(self._settings.attempts):
-            rules = TranscriptRules(self._vocabulary, timestamps=self._settings.timestamps)
-            request = self._request(source, prompt, params, rules, number)
-            yield from self._wait(request)
-            attempt = Attempt(request.picks, params.temperature, self._vocabulary)
+            processor = TimestampLogitsProcessor(self._vocabulary, timestamps=self._settings.timestamps)
+            (output,) = yield from self._wait(self._request(window, prompt, params, processor, number))
+            attempt = Attempt(output.tokens, params.temperature, self._vocabulary)
             if attempt.is_confident and not attempt.repeats_itself:
                 return attempt
             if not attempt.is_confident and no_speech > _LIKELY_NO_SPEECH:
@@ -127,58 +129,70 @@ class Transcription:
         return max(attempts, key=lambda attempt: (not attempt.repeats_itself, attempt.mean_logprob))
 
     def _prompt(self, language: str) -> list[int]:
-        tokens, settings = self._vocabulary, self._settings
+        vocabulary, settings = self._vocabulary, self._settings
         room = (settings.max_earlier_tokens - len(settings.prompt)) * settings.keeps_history
-        history = self._picks[max(self._history_start, len(self._picks) - room) :]
-        earlier = [*settings.prompt, *(pick.token_id for pick in history)]
+        history = self._tokens[max(self._history_start, len(self._tokens) - room) :]
+        earlier = [*settings.prompt, *(token.token_id for token in history)]
         return [
-            *([tokens.previous, *earlier] if earlier else ()),
-            tokens.start,
-            *((tokens.languages[language], tokens.tasks[settings.task]) if tokens.is_multilingual else ()),
-            *(() if settings.timestamps else (tokens.no_timestamps,)),
+            *([vocabulary.previous, *earlier] if earlier else ()),
+            vocabulary.start,
+            *((vocabulary.languages[language], vocabulary.tasks[settings.task]) if vocabulary.is_multilingual else ()),
+            *(() if settings.timestamps else (vocabulary.no_timestamps,)),
         ]
 
     def _request(
-        self, source: Source, prompt: list[int], params: SamplingParams, rules: Rules, number: int = 0
-    ) -> Request:
-        order = self._model.intake.order(Unpadded(prompt), params, [self._vocabulary.end])
-        return Request(dataclasses.replace(order, source=source, choice_number=number), rules=rules)
+        self,
+        window: EncoderInput,
+        prompt: list[int],
+        params: SamplingParams,
+        processor: LogitsProcessor,
+        number: int = 0,
+    ) -> EngineRequest:
+        return self._model.inputs.token_request(
+            TokenizedPrompt(prompt),
+            params,
+            stop_token_ids=[self._vocabulary.end],
+            sample_index=number,
+            encoder_input=window,
+            logits_processor=processor,
+        )
 
-    def _wait(self, *requests: Request) -> _Steps[None]:
-        yield requests
-        for request in requests:
-            self._counts.update({name: getattr(request, name) for name in _COUNTS})
-            if request.error:
-                raise SametokenError(f"{self._clip.name}: {request.error}")
+    def _wait(self, *requests: EngineRequest) -> Steps[Sequence[RequestOutput]]:
+        outputs = yield requests
+        for output in outputs:
+            self._counts.update({name: getattr(output.stats, name) for name in _COUNTS})
+            if output.error:
+                raise SametokenError(f"{self._clip.name}: {output.error}")
+        return outputs
 
     def _add(self, piece: Piece, attempt: Attempt, no_speech: float) -> None:
-        if not (text := self._text(piece.picks)):
+        if not (text := self._text(piece.tokens)):
             return
         self._first_seconds = self._first_seconds or time.perf_counter() - self._start_time
-        self._picks += piece.picks
+        self._tokens += piece.tokens
         segment = Segment(
             start=(self._clip.position + piece.start) / SAMPLE_RATE,
             end=(self._clip.position + piece.end) / SAMPLE_RATE,
             text=text,
-            token_ids=[pick.token_id for pick in piece.picks],
+            token_ids=[token.token_id for token in piece.tokens],
             temperature=attempt.temperature,
             avg_logprob=attempt.mean_logprob,
             no_speech_logprob=no_speech,
         )
         self._segments.append(segment)
 
-    def _text(self, picks: Sequence[Pick]) -> str:
-        return self._model.tokenizer.decode([p.token_id for p in picks if p.token_id < self._vocabulary.end]).strip()
+    def _text(self, tokens: Sequence[SampledToken]) -> str:
+        return self._model.tokenizer.decode([p.token_id for p in tokens if p.token_id < self._vocabulary.end]).strip()
 
     def _transcript(self, error: str | None) -> Transcript:
         seconds, counts = time.perf_counter() - self._start_time, {name: self._counts[name] for name in _COUNTS}
         return Transcript(
-            text=self._text(self._picks),
+            text=self._text(self._tokens),
             language=self._language,
             duration=self._clip.position / SAMPLE_RATE,
             segments=self._segments,
-            token_ids=[pick.token_id for pick in self._picks],
-            logprobs=[pick.logprob for pick in self._picks],
+            token_ids=[token.token_id for token in self._tokens],
+            logprobs=[token.logprob for token in self._tokens],
             error=error,
             stats=Stats(**counts, first_token_seconds=self._first_seconds or seconds, total_seconds=seconds),
         )

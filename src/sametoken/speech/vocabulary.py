@@ -3,9 +3,9 @@
 import hashlib
 import re
 
-from ..assembly.language import Language
-from ..checkpoints.config import Config
 from ..errors import ModelError
+from ..loader.config import Config
+from ..text.processor import TextProcessor
 
 TASKS = ("transcribe", "translate")
 _FIRST_MULTILINGUAL_SIZE = 51865
@@ -13,8 +13,8 @@ _USUAL_INITIAL_TIMESTAMP = 50
 
 
 class Vocabulary:
-    def __init__(self, language: Language, size: int) -> None:
-        tokenizer, settings = language.tokenizer, language.generation_config
+    def __init__(self, text: TextProcessor, size: int) -> None:
+        tokenizer, settings = text.tokenizer, text.generation_config
 
         def find(*names: str) -> int:
             found = (tokenizer.id_of(f"<|{name}|>") for name in names)
@@ -29,14 +29,30 @@ class Vocabulary:
         self.tasks = {task: find(task) for task in TASKS}
         self.is_multilingual = settings.flag("is_multilingual", size >= _FIRST_MULTILINGUAL_SIZE)
         controls = {token: tokenizer.token_of(token) for token in range(self.start + 1, self.no_timestamps)}
-        codes = {token: re.fullmatch(r"<\|([a-z]{2,3})\|>", text or "") for token, text in controls.items()}
+        codes = {token: re.fullmatch(r"<\|([a-z]{2,3})\|>", name or "") for token, name in controls.items()}
         self.languages = {match[1]: token for token, match in codes.items() if match}
         self.suppressed = _ids(settings, "suppress_tokens", size)
         self.suppressed_first = _ids(settings, "begin_suppress_tokens", size)
         self.max_initial_timestamp = int(settings.number("max_initial_timestamp_index", _USUAL_INITIAL_TIMESTAMP))
 
     def digest(self) -> bytes:
-        return hashlib.sha256(repr(sorted(vars(self).items())).encode()).digest()
+        """For fingerprints, which users store: these labels stay, whatever the attributes are called."""
+        described = {
+            "end": self.end,
+            "first_timestamp": self.first_timestamp,
+            "has_timestamps": self.has_timestamps,
+            "is_multilingual": self.is_multilingual,
+            "languages": self.languages,
+            "max_initial_timestamp": self.max_initial_timestamp,
+            "no_speech": self.no_speech,
+            "no_timestamps": self.no_timestamps,
+            "previous": self.previous,
+            "start": self.start,
+            "suppressed": self.suppressed,
+            "suppressed_first": self.suppressed_first,
+            "tasks": self.tasks,
+        }
+        return hashlib.sha256(repr(list(described.items())).encode()).digest()
 
 
 def _ids(settings: Config, key: str, size: int) -> list[int]:

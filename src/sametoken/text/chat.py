@@ -9,9 +9,9 @@ from typing import Any, NoReturn, TypeAlias
 
 from jinja2 import Template, ext, nodes, parser, sandbox
 
-from .. import checks
-from ..checkpoints.checkpoint import Checkpoint
 from ..errors import ArgumentError, ModelError
+from ..loader.checkpoint import Checkpoint
+from ..utils import checks
 
 Message: TypeAlias = Mapping[str, Any]
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import tokenizers
 
-from ..checkpoints.checkpoint import Checkpoint
-from ..checkpoints.config import Config
 from ..errors import ArgumentError, ModelError
+from ..loader.checkpoint import Checkpoint
+from ..loader.config import Config
 
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _END_OF_TEXT = "<|endoftext|>"
@@ -42,12 +42,16 @@ class Tokenizer:
             raise
         except Exception as error:  # the library raises nothing more specific
             raise ModelError(f"the tokenizer in {checkpoint.folder} cannot be read: {error}") from None
-        self._source_digest = hashlib.sha256(f"{source} {sorted(named.items())}".encode()).digest()
+        self.files_digest = hashlib.sha256(f"{source} {sorted(named.items())}".encode()).digest()
         added = self._core.get_added_tokens_decoder()
-        self._added_ids, self._is_byte_level = frozenset(added), "ByteLevel" in repr(self._core.decoder)
+        self.added_ids, self._is_byte_level = frozenset(added), "ByteLevel" in repr(self._core.decoder)
         self.special_ids = {token.content: token_id for token_id, token in added.items() if token.special}
         inert = (t for _, t in sorted(added.items()) if t.special and not (t.rstrip or t.normalized or t.single_word))
         self._anchor: str | None = next((token.content for token in inert), None)
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self._core.get_vocab_size())
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -75,7 +79,7 @@ class Tokenizer:
     def bytes_of(self, token_id: int) -> bytes:
         """What a token stands for, which may be part of a character."""
         token = self.token_of(token_id) or ""
-        if token_id in self._added_ids:
+        if token_id in self.added_ids:
             return token.encode()
         if self._is_byte_level and set(token) <= _BYTE_OF.keys():
             return bytes(map(_BYTE_OF.__getitem__, token))
@@ -99,11 +103,11 @@ class Tokenizer:
 
     def first_conflict(self, other: "Tokenizer") -> tuple[int, str, str] | None:
         """An id that the two give to different tokens. Added tokens, which fine-tunes rename, do not count."""
-        if self._source_digest == other._source_digest:
+        if self.files_digest == other.files_digest:
             return None
-        added = self._core.get_added_tokens_decoder().keys() | other._core.get_added_tokens_decoder().keys()
-        for token_id in range(min(self._core.get_vocab_size(), other._core.get_vocab_size())):
-            ours, theirs = self._core.id_to_token(token_id), other._core.id_to_token(token_id)
+        added = self.added_ids | other.added_ids
+        for token_id in range(min(self.vocab_size, other.vocab_size)):
+            ours, theirs = self.token_of(token_id), other.token_of(token_id)
             if ours != theirs and token_id not in added:
                 return token_id, str(ours), str(theirs)
         return None

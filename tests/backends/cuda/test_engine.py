@@ -16,7 +16,7 @@ from sametoken.backends.cuda import device
 from sametoken.hf.modules import fold
 from tests.support.batches import padded
 from tests.support.checkpoints import SCHEMA, VARIANTS, VOCAB_SIZE, build_model
-from tests.support.engines import alone, assert_idle, exactly, random_prompt
+from tests.support.engines import alone, assert_idle, exactly, random_prompt, vary
 from tests.support.gpu import HAS_GPU, HostDevice, on_gpu
 from tests.support.oracle import load_oracle, oracle_logprobs
 from tests.support.whisper import build_whisper, features, noise
@@ -57,7 +57,7 @@ def test_drafted_transcripts_equal_their_runs_alone_and_the_cpus_text(unchecked_
     settings = {"temperatures": 0}
     with Transcriber(whisper(), draft=whisper(noise=0.02), draft_tokens=3, device=unchecked_gpu, **options) as loaded:
         transcripts = loaded.transcribe(clips, **settings)
-        with loaded._variant(drafts=(), prefix_cache=False) as reference:
+        with vary(loaded, drafts=(), prefix_cache=False) as reference:
             assert transcripts == [reference.transcribe(clip, **settings)[0] for clip in clips]
     assert sum(each.stats.accepted for each in transcripts)
     with Transcriber(whisper(), **options) as cpu:
@@ -100,7 +100,7 @@ def test_a_step_waits_for_the_gpu_once_and_reads_no_logits(unchecked_gpu, checkp
     ]
     with LLM(checkpoint("llama"), draft=None, device=unchecked_gpu) as llm, counting_waits() as fetch:
         llm.generate([random_prompt(3), random_prompt(4)], params)
-        assert llm._engine.call(lambda engine: engine.runner.costs.has_timed(2))
+        assert llm._engine.client.call(lambda core: core.runner.costs.has_timed(2))
     assert [call.args[1].numel() for call in fetch.call_args_list] == [8] * 4
 
 
@@ -227,5 +227,5 @@ def test_a_missing_extra_is_named():
     def find_spec(name):
         return None if name == "triton" else importlib.util.find_spec(name)
 
-    with mock.patch("sametoken.extras.find_spec", find_spec), pytest.raises(ImportError, match=r"triton.*`cuda` extra"):
+    with mock.patch("sametoken.utils.extras.find_spec", find_spec), pytest.raises(ImportError, match=r"triton.*`cuda` extra"):
         LLM("/no/such/model", device="cuda")

@@ -1,1 +1,1 @@
-"""The CPU backend: a forward pass is recorded once as a program of Numba kernels, which a team of threads runs."""
+"""The CPU backend: a graph is lowered once to a program of Numba kernels, which a pool of threads runs."""

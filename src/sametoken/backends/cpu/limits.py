@@ -9,7 +9,7 @@ from .memory import allocate
 from .program import Count, Program, Step
 from .simd.target import TILE_ROWS
 from .simd.tiles import TILE_COLUMNS
-from .team import Team
+from .thread_pool import ThreadPool
 
 _NUM_FLOATS = 1 << 28  # 1 GiB: past any CPU's caches
 _PATTERNS = ((1, 64), (1, 1024), (2, 64), (2, 128), (4, 64), (8, 64))  # streams a thread, floats prefetched ahead
@@ -18,11 +18,11 @@ _NUM_PASSES = 3
 
 
 class Probes:
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, pool: ThreadPool) -> None:
+        self._pool = pool
         data = allocate(_NUM_FLOATS, np.float32)
         data[:] = 1
-        num_parts = 16 * team.num_threads
+        num_parts = 16 * pool.num_threads
         part_floats = _NUM_FLOATS // num_parts // 1024 * 1024 - 384  # keeps the streams out of each other's cache sets
         entry = probes.read_memory.address()
         steps = [Step(entry, (data, part_floats, *pattern), Count(1), 1, num_parts, 16) for pattern in _PATTERNS]
@@ -48,7 +48,7 @@ class Probes:
 
     def _seconds(self, program: Program) -> float:
         start = time.perf_counter()
-        self._team.run(program)
+        self._pool.run(program)
         return time.perf_counter() - start
 
 

@@ -5,16 +5,24 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .kernels.dispatch import STEP_WORDS
 from .memory import address_of
 
 
 class Count:
-    """A number of items that is set anew before each run."""
+    """A number of items that a program reads from memory, so that it can be set anew before each run."""
 
     def __init__(self, value: int = 0) -> None:
         self.cell = np.array([value], np.int64)
+
+    @classmethod
+    def at(cls, integers: NDArray[np.int32]) -> "Count":
+        """A view of a batch's count. On a little-endian CPU, an int32 followed by a zero is an int64."""
+        count = cls()
+        count.cell = integers[:2].view(np.int64)
+        return count
 
     @property
     def value(self) -> int:
@@ -24,12 +32,27 @@ class Count:
         self.cell[0] = value
 
 
+@dataclass(frozen=True, eq=False)
+class Strided:
+    """A [count, width] tensor in memory. As a kernel's argument it stands for a pointer and a stride."""
+
+    data: NDArray[np.float32]
+    stride: int
+    width: int
+    count: Count
+    max_rows: int
+
+    def as_array(self) -> NDArray[np.float32]:
+        """A view."""
+        return np.ndarray((self.count.value, self.width), np.float32, self.data, strides=(4 * self.stride, 4))
+
+
 @dataclass(frozen=True)
 class Step:
     """A kernel over `count` items, cut into even blocks of at most `grain`, with `num_parts` tasks for each block."""
 
     entry: int
-    arguments: Sequence[Any]  # integers, floats, and arrays for pointers
+    arguments: Sequence[Any]  # integers, floats, tensors, and arrays for pointers
     count: Count
     grain: int = 1
     num_parts: int = 1
@@ -43,13 +66,14 @@ class Program:
         self.address = address_of(self.table)
         self.scratch_floats = max(step.scratch_floats for step in steps)
         for row, step in zip(self.table, steps, strict=True):
-            words = [
-                _word(value) for value in (step.entry, step.count.cell, step.grain, step.num_parts, *step.arguments)
-            ]
+            values = (step.entry, step.count.cell, step.grain, step.num_parts, *step.arguments)
+            words = [word for value in values for word in _words(value)]
             row[: len(words)] = words
 
 
-def _word(value: Any) -> int:
+def _words(value: Any) -> tuple[int, ...]:
+    if isinstance(value, Strided):
+        return address_of(value.data), value.stride
     if isinstance(value, np.ndarray):
-        return address_of(value)
-    return int(np.float64(value).view(np.int64)) if isinstance(value, float) else int(value)
+        return (address_of(value),)
+    return (int(np.float64(value).view(np.int64)) if isinstance(value, float) else int(value),)

@@ -10,7 +10,7 @@ from .kernels import quantize
 from .memory import Arena, round_up
 from .program import Count, Program, Step
 from .simd.vectors import LANES
-from .team import Team
+from .thread_pool import ThreadPool
 from .weights import PackedMatrix
 
 
@@ -27,15 +27,15 @@ class QuantizedMatrix:
         arguments = (ids, self.data, self.num_inputs, *target, self.data.shape[2], self.bits)
         return Step(quantize.embed_quantized.address(), arguments, count)
 
-    def unpack(self, team: Team) -> NDArray[np.float32]:
+    def unpack(self, pool: ThreadPool) -> NDArray[np.float32]:
         ids, stride = np.arange(self.num_outputs, dtype=np.int32), round_up(self.num_inputs, quantize.GROUP)
         values = np.empty((self.num_outputs, stride), np.float32)
-        team.run(Program([self.lookup_step(ids, Count(len(ids)), values, stride)]))
+        pool.run(Program([self.lookup_step(ids, Count(len(ids)), values, stride)]))
         return values[:, : self.num_inputs]
 
 
 def quantize_matrix(
-    source: PackedMatrix, bits: int, team: Team, arena: Arena, replacing: QuantizedMatrix | None
+    source: PackedMatrix, bits: int, pool: ThreadPool, arena: Arena, replacing: QuantizedMatrix | None
 ) -> QuantizedMatrix:
     shape = (len(source.data), round_up(source.depth, quantize.GROUP) // quantize.GROUP, quantize.group_words(bits))
     data = replacing.data if replacing else arena.take(shape, np.int32)
@@ -43,5 +43,5 @@ def quantize_matrix(
         quantize.quantize_weights.address(source.data.dtype),
         (source.data, source.depth, data, shape[2], bits),
     )
-    team.run(Program([Step(entry, arguments, Count(len(data)), scratch_floats=quantize.GROUP * LANES)]))
+    pool.run(Program([Step(entry, arguments, Count(len(data)), scratch_floats=quantize.GROUP * LANES)]))
     return QuantizedMatrix(data, source.num_outputs, source.num_inputs, bits)

@@ -1,21 +1,20 @@
 """`Backend` for an NVIDIA GPU."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import triton
 from numpy.typing import NDArray
 
-from ..choice import Choice, Pick
+from ..cache_spec import PAGE_SIZE, CacheGroup
 from ..floats import FLOAT32
-from ..interface import PAGE_SIZE, BlockOps, Capacity, Heads, Limits, Ops
-from . import chooser, device, limits
-from .batch import BatchPass, Logits
-from .block import BlockPass
-from .cache import PagedCache
-from .program import Rows
+from ..graph import Graph
+from ..interface import Capacity, KVCache, Limits, Weights
+from . import device, limits
+from .cache import Pages
+from .passes import CudaBatchPass, CudaFixedPass
 from .weights import TORCH_TYPES, Weight, half_type, upload
 
 
@@ -47,35 +46,20 @@ class CudaBackend:
         values = self.read_weight(weight)
         return hashlib.sha256(f"{values.dtype} {values.shape}".encode() + values.tobytes()).digest()
 
-    def page_bytes(self, num_layers: int, heads: Heads) -> int:
-        return int(num_layers * 2 * heads.num_kv * PAGE_SIZE * heads.width * self._kv_dtype.itemsize)
+    def page_bytes(self, group: CacheGroup) -> int:
+        return int(group.num_layers * 2 * group.num_kv_heads * PAGE_SIZE * group.head_dim * self._kv_dtype.itemsize)
 
-    def new_cache(self, num_layers: int, heads: Heads, num_pages: int) -> PagedCache:
+    def allocate_pages(self, group: CacheGroup, num_pages: int) -> Pages:
         with self._device.active():
-            return PagedCache(self._device, num_layers, heads, num_pages, self._kv_dtype)
+            return Pages(self._device, group, num_pages, self._kv_dtype)
 
-    def prepare(self, forward: Callable[[Ops], Rows], cache: PagedCache, capacity: Capacity) -> BatchPass:
+    def compile(self, graph: Graph, weights: Weights, cache: KVCache, capacity: Capacity) -> CudaBatchPass:
         with self._device.active():
-            return BatchPass(self._device, forward, cache, capacity)
+            return CudaBatchPass(self._device, graph, weights, cache, capacity)
 
-    def prepare_block(
-        self, forward: Callable[[BlockOps, Rows], Rows], shape: tuple[int, int], cache: PagedCache | None = None
-    ) -> BlockPass:
+    def compile_fixed(self, graph: Graph, weights: Weights, cache: KVCache | None = None) -> CudaFixedPass:
         with self._device.active():
-            return BlockPass(self._device, forward, shape, cache, self._kv_dtype)
-
-    def seconds_taken(self, logits: Logits) -> float | None:
-        return logits.started.elapsed_time(logits.ended) / 1e3 if logits.ended.query() else None
-
-    def read_logits(self, logits: Logits, row: int) -> NDArray[Any]:
-        with self._device.active():
-            return self._device.fetch(logits.rows[: logits.num_rows][row])
-
-    def choose(self, logits: Logits, choices: Sequence[Choice]) -> list[Pick]:
-        if not choices:
-            return []
-        with self._device.active():
-            return chooser.choose(self._device, logits, choices)
+            return CudaFixedPass(self._device, graph, weights, cache, self._kv_dtype)
 
     def measure_limits(self) -> Limits:
         with self._device.active():

@@ -1,49 +1,48 @@
-"""The paged cache of keys and values, and the launches that write and read it."""
+"""The pages of one cache group, and the launches that write and read them."""
 
-from typing import NamedTuple
+from collections.abc import Callable
 
 import torch
 from triton import next_power_of_2
 
-from ..interface import PAGE_SIZE, Heads
+from ..batch import QueryTiles, SlotMapping
+from ..cache_spec import PAGE_SIZE, CacheGroup
 from .device import Device
 from .kernels import attention, rowwise
-from .program import Count, Launch, Rows
+from .program import Count, Launch, Strided
 
 _BLOCK_BYTES = 16384  # of keys. With the values and TF32's split, shared memory holds about four times that
 
 
-class Places(NamedTuple):
-    """For each row, the slot that it writes, which is also the last that it sees, and where its page table starts."""
+class Pages:
+    def __init__(self, device: Device, group: CacheGroup, num_pages: int, dtype: torch.dtype) -> None:
+        self._group = group
+        self._data = device.empty(
+            (group.num_layers, num_pages, 2, group.num_kv_heads, PAGE_SIZE, group.head_dim), dtype
+        )
+        self._lanes = max(16, next_power_of_2(group.head_dim))
+        self._shape = {"NUM_KV_HEADS": group.num_kv_heads, "HEAD_DIM": group.head_dim, "LANES": self._lanes}
 
-    indices: torch.Tensor
-    table_starts: torch.Tensor
-    page_tables: torch.Tensor
-
-
-class Bundles(NamedTuple):
-    starts: torch.Tensor
-    num_bundles: Count
-    size: int
-
-
-class PagedCache:
-    def __init__(self, device: Device, num_layers: int, heads: Heads, num_pages: int, dtype: torch.dtype) -> None:
-        self.heads, self.num_pages = heads, num_pages
-        self._data = device.empty((num_layers, num_pages, 2, heads.num_kv, PAGE_SIZE, heads.width), dtype)
-        self._lanes = max(16, next_power_of_2(heads.width))
-        self._shape = {"NUM_KV": heads.num_kv, "WIDTH": heads.width, "LANES": self._lanes}
-
-    def write(self, keys: Rows, values: Rows, layer: int, places: Places) -> Launch:
-        arguments = (keys, values, *places, self._data[layer])
-        return Launch(attention.write_cache, keys.count, rowwise.ROWS.value, self.heads.num_kv, arguments, self._shape)
+    def write(self, keys: Strided, values: Strided, layer: int, slots: SlotMapping) -> Launch:
+        arguments, num_parts = (keys, values, *slots, self._data[layer]), self._group.num_kv_heads
+        return Launch(attention.write_cache, keys.count, rowwise.ROWS.value, num_parts, arguments, self._shape)
 
     def attend(
-        self, queries: Rows, y: Rows, layer: int, places: Places, bundles: Bundles, scale: float, window: int | None
+        self,
+        queries: Strided,
+        y: Strided,
+        layer: int,
+        slots: SlotMapping,
+        tiles: QueryTiles,
+        max_tiles: Callable[[int], int],
+        scale: float,
     ) -> Launch:
-        block = min(
-            max(_BLOCK_BYTES // (self._lanes * self._data.dtype.itemsize), PAGE_SIZE), 64 if bundles.size == 16 else 32
-        )
-        arguments = (queries, y, bundles.starts, *places, self._data[layer], float(scale))
-        constants = {"WINDOW": window, "GROUP": self.heads.group, "BUNDLE": bundles.size, "BLOCK": block}
-        return Launch(attention.attend, bundles.num_bundles, 1, self.heads.num_kv, arguments, constants | self._shape)
+        group, fitting_keys = self._group, _BLOCK_BYTES // (self._lanes * self._data.dtype.itemsize)
+        constants = self._shape | {
+            "WINDOW": group.sliding_window,
+            "QUERIES_PER_KV": queries.data.shape[1] // (group.num_kv_heads * group.head_dim),
+            "QUERY_TILE": tiles.size,
+            "BLOCK": min(max(fitting_keys, PAGE_SIZE), 64 if tiles.size == 16 else 32),
+        }
+        arguments = (queries, y, tiles.starts, *slots, self._data[layer], float(scale))
+        return Launch(attention.attend, Count(tiles.count, max_tiles), 1, group.num_kv_heads, arguments, constants)

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from ...errors import ResourceError
-from ...machine import format_bytes
+from ...utils.machine import format_bytes
 
 _MIN_CAPABILITY = (8, 0)  # for bfloat16 and TF32 on tensor cores
 _capture_lock = threading.Lock()

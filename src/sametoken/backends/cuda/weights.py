@@ -21,14 +21,6 @@ class Weight:
     data: torch.Tensor
     dtype: np.dtype[Any]
 
-    @property
-    def num_outputs(self) -> int:
-        return len(self.data)
-
-    @property
-    def num_inputs(self) -> int:
-        return int(self.data.shape[1])
-
     def read(self, device: Device) -> NDArray[Any]:
         return device.fetch(self.data.view(torch.uint8)).view(self.dtype)
 

@@ -2,31 +2,24 @@
 
 from dataclasses import replace
 
-from ...checkpoints.config import Config
-from ..architecture import Architecture, Attention, Storage
+from ...loader.config import Config
+from ..model import Model
 from . import gpt2
 
-NAMES = replace(
-    gpt2.NAMES,
-    qkv=("attn.attention.q_proj", "attn.attention.k_proj", "attn.attention.v_proj"),
-    attention_out="attn.attention.out_proj",
-)
 
-
-def read(config: Config) -> Architecture:
-    model = gpt2.read_shape(
-        config,
-        width="hidden_size",
-        num_heads="num_heads",
-        num_layers="num_layers",
-        mlp_width="intermediate_size",
-        num_positions=config.size("max_position_embeddings", 2048),
-    )
-    kinds = {"global": Attention(scale=1), "local": Attention(scale=1, window=config.size("window_size", 256))}
+def build(config: Config) -> Model:
+    num_positions = config.size("max_position_embeddings", 2048)
+    cfg = gpt2.read_config(config, num_positions, num_heads="num_heads", num_layers="num_layers")
+    window_by_type = {"global": None, "local": config.size("window_size", 256)}
     try:
-        layers = tuple(kinds[kind] for run, repeats in config.items("attention_types") for kind in run * repeats)
+        windows = [window_by_type[kind] for run, repeats in config.items("attention_types") for kind in run * repeats]
     except (KeyError, TypeError, ValueError):
-        layers = ()
-    if len(layers) != len(model.layers):
+        windows = []
+    if len(windows) != cfg.num_hidden_layers:
         config.refuse("attention_types must give 'global' or 'local' for each layer")
-    return replace(model, names=NAMES, storage=Storage(), layers=layers, qkv_bias=False)
+    layers = []
+    for index, window in enumerate(windows):
+        mixer = gpt2.attention(cfg, f"h.{index}.attn.attention", ["q_proj", "k_proj", "v_proj"], "out_proj")
+        mixer = replace(mixer, qkv_proj=replace(mixer.qkv_proj, bias=False), scale=1, sliding_window=window)
+        layers.append(gpt2.layer(cfg, index, mixer, gpt2.mlp(cfg, f"h.{index}.mlp.c_fc", f"h.{index}.mlp.c_proj")))
+    return gpt2.model(cfg, layers)

@@ -1,41 +1,47 @@
-"""GPT-NeoX and Pythia: rotary encoding on part of each head, and attention and MLP usually side by side."""
+"""GPT-NeoX and Pythia: rope on part of each head, and attention and MLP usually side by side."""
 
 from dataclasses import replace
 
-from ...checkpoints.config import Config
-from ..architecture import Architecture, Names, Storage, read_activation
-from ..rotary import read_rotary
+import numpy as np
+
+from ...loader.config import Config
+from ..config import read_activation
+from ..layers import Embedding, Linear, ParallelLayer, PreNormLayer
+from ..layers.rope import read_rope
+from ..model import Model
 from . import gpt2
 
-NAMES = Names(
-    base="gpt_neox.",
-    tokens="embed_in",
-    layers="layers",
-    attention_norm="input_layernorm",
-    qkv=("attention.query_key_value",),
-    attention_out="attention.dense",
-    mlp_norm="post_attention_layernorm",
-    mlp_in=("mlp.dense_h_to_4h",),
-    mlp_out="mlp.dense_4h_to_h",
-    final_norm="final_layer_norm",
-    head="embed_out",
-)
 
-
-def read(config: Config) -> Architecture:
-    model = gpt2.read_shape(config, mlp_width="intermediate_size")
+def build(config: Config) -> Model:
+    cfg = gpt2.read_config(config, 2048)
     older = {"rope_theta": config.get("rotary_emb_base"), "partial_rotary_factor": config.get("rotary_pct", 0.25)}
-    rotary, num_positions = read_rotary(config.overridden(**older), model.heads.width)
-    return replace(
-        model,
-        names=NAMES,
-        storage=Storage(qkv_by_head=True),
-        num_positions=num_positions,
-        layers=tuple(replace(layer, rotary=rotary) for layer in model.layers),
-        block="parallel" if config.flag("use_parallel_residual", True) else "norm first",
-        activation=read_activation(config, "hidden_act", "gelu"),
-        norm_epsilon=config.number("layer_norm_eps", 1e-5),
-        qkv_bias=config.flag("attention_bias", True),
-        attention_out_bias=config.flag("attention_bias", True),
-        tied=config.flag("tie_word_embeddings", False),
+    rope, max_position_embeddings = read_rope(config.overridden(**older), cfg.heads.head_dim)
+    cfg = replace(
+        cfg,
+        rope=rope,
+        hidden_act=read_activation(config, "hidden_act", "gelu"),
+        norm_eps=config.number("layer_norm_eps", 1e-5),
+        attention_bias=config.flag("attention_bias", True),
+    )
+    layer_type = ParallelLayer if config.flag("use_parallel_residual", True) else PreNormLayer
+    # Each head's query, key and value are stored side by side.
+    row_order = np.arange(3 * cfg.hidden_size).reshape(-1, 3, cfg.heads.head_dim).transpose(1, 0, 2).ravel()
+    layers = []
+    for name in (f"layers.{index}" for index in range(cfg.num_hidden_layers)):
+        mixer = gpt2.attention(cfg, f"{name}.attention", ["query_key_value"], "dense")
+        layer = layer_type(
+            mixer_norm=gpt2.norm(cfg, f"{name}.input_layernorm"),
+            mixer=replace(mixer, qkv_proj=replace(mixer.qkv_proj, row_order=row_order)),
+            ffn_norm=gpt2.norm(cfg, f"{name}.post_attention_layernorm"),
+            ffn=gpt2.mlp(cfg, f"{name}.mlp.dense_h_to_4h", f"{name}.mlp.dense_4h_to_h"),
+        )
+        layers.append(layer)
+    return Model(
+        embed_tokens=Embedding("embed_in", cfg.vocab_size, cfg.hidden_size),
+        lm_head=Linear.head("embed_out", cfg.vocab_size, cfg.hidden_size),
+        layers=tuple(layers),
+        norm=gpt2.norm(cfg, "final_layer_norm"),
+        base_model_prefix="gpt_neox.",
+        max_position_embeddings=max_position_embeddings,
+        tie_word_embeddings=config.flag("tie_word_embeddings", False),
     )

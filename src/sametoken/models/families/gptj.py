@@ -1,37 +1,43 @@
-"""GPT-J: attention and MLP side by side after one norm, and rotary encoding on part of each head."""
+"""GPT-J: attention and MLP side by side after one norm, and rope on part of each head."""
 
 from dataclasses import replace
 
-from ...backends.interface import Rotary
-from ...checkpoints.config import Config
-from ..architecture import Architecture, Storage
-from ..rotary import plain_frequencies
+import numpy as np
+from numpy.typing import NDArray
+
+from ...backends.cache_spec import Heads
+from ...backends.ops import Rope
+from ...loader.config import Config
+from ..layers import ParallelLayer
+from ..layers.rope import plain_frequencies
+from ..model import Model
 from . import gpt2
 
-NAMES = replace(
-    gpt2.NAMES,
-    positions=None,
-    qkv=("attn.q_proj", "attn.k_proj", "attn.v_proj"),
-    attention_out="attn.out_proj",
-    mlp_norm=None,
-    mlp_in=("mlp.fc_in",),
-    mlp_out="mlp.fc_out",
-)
 
-
-def read(config: Config) -> Architecture:
-    model = gpt2.read(config.with_defaults(n_positions=2048, tie_word_embeddings=False))
-    width = config.size("rotary_dim", 64)
-    if width % 2 or width > model.heads.width:
-        config.refuse(f"rotary_dim must be even and at most {model.heads.width}, not {width}")
-    rotary = Rotary(tuple(plain_frequencies(10000, width).tolist()))
-    return replace(
-        model,
-        names=NAMES,
-        storage=Storage(adjacent_rotary_pairs=True),
-        layers=(replace(model.layers[0], rotary=rotary),) * len(model.layers),
-        block="parallel",
-        qkv_bias=False,
-        attention_out_bias=False,
-        head_bias=True,
+def build(config: Config) -> Model:
+    config = config.with_defaults(n_positions=2048, tie_word_embeddings=False)
+    cfg, rotary_dim = (
+        gpt2.read_config(config, config.size("n_positions", 1024), **gpt2.KEYS),
+        config.size("rotary_dim", 64),
     )
+    if rotary_dim % 2 or rotary_dim > cfg.heads.head_dim:
+        config.refuse(f"rotary_dim must be even and at most {cfg.heads.head_dim}, not {rotary_dim}")
+    cfg = replace(cfg, rope=Rope(tuple(plain_frequencies(10000, rotary_dim).tolist())), attention_bias=False)
+    row_order, layers = _separated_pairs(cfg.heads, rotary_dim), []
+    for name in (f"h.{index}" for index in range(cfg.num_hidden_layers)):
+        mixer = gpt2.attention(cfg, f"{name}.attn", ["q_proj", "k_proj", "v_proj"], "out_proj")
+        mixer = replace(
+            mixer, qkv_proj=replace(mixer.qkv_proj, row_order=row_order), scale=gpt2.read_scale(config, cfg)
+        )
+        ffn = gpt2.mlp(cfg, f"{name}.mlp.fc_in", f"{name}.mlp.fc_out")
+        layers.append(ParallelLayer(mixer_norm=gpt2.norm(cfg, f"{name}.ln_1"), mixer=mixer, ffn=ffn))
+    model = gpt2.model(cfg, layers)
+    return replace(model, embed_positions=None, lm_head=replace(model.lm_head, bias=True))
+
+
+def _separated_pairs(heads: Heads, rotary_dim: int) -> NDArray[np.intp]:
+    """GPT-J rotates the pairs (2i, 2i + 1). This order of queries and keys makes them (i, i + rotary_dim / 2)."""
+    rows = np.arange(sum(heads.qkv_sizes)).reshape(-1, heads.head_dim)
+    rotated = rows[: -heads.num_kv_heads, :rotary_dim]
+    rotated[:] = np.concatenate([rotated[:, 0::2], rotated[:, 1::2]], axis=1)
+    return rows.ravel()

@@ -1,48 +1,84 @@
-"""Llama 1 to 3, TinyLlama, SmolLM and others of their layout."""
+"""Llama 1 to 3, TinyLlama, SmolLM and others of their layout. Other families start from these parts."""
 
 import math
+from collections.abc import Iterable
 
-from ...backends.interface import Heads
-from ...checkpoints.config import Config
-from ..architecture import Architecture, Attention, Names, read_activation
-from ..rotary import read_rotary
-
-NAMES = Names(
-    base="model.",
-    tokens="embed_tokens",
-    layers="layers",
-    attention_norm="input_layernorm",
-    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    attention_out="self_attn.o_proj",
-    mlp_norm="post_attention_layernorm",
-    mlp_in=("mlp.gate_proj", "mlp.up_proj"),
-    mlp_out="mlp.down_proj",
-    final_norm="norm",
-)
+from ...backends.cache_spec import Heads
+from ...loader.config import Config
+from ..config import ModelConfig, read_activation
+from ..layers import MLP, Attention, Embedding, Layer, Linear, PreNormLayer, RMSNorm
+from ..layers.rope import read_rope
+from ..model import Model
 
 
-def read(config: Config) -> Architecture:
-    width, num_queries = config.size("hidden_size"), config.size("num_attention_heads")
-    heads = Heads(
-        num_queries, config.size("num_key_value_heads", num_queries), config.size("head_dim", width // num_queries)
+def build(config: Config) -> Model:
+    cfg = read_config(config)
+    return model(cfg, (layer(cfg, index, attention(cfg, index)) for index in range(cfg.num_hidden_layers)))
+
+
+def read_config(config: Config) -> ModelConfig:
+    hidden_size, num_heads = config.size("hidden_size"), config.size("num_attention_heads")
+    num_kv_heads, head_dim = (
+        config.size("num_key_value_heads", num_heads),
+        config.size("head_dim", hidden_size // num_heads),
     )
-    if heads.num_queries % heads.num_kv:
-        config.refuse(f"num_key_value_heads ({heads.num_kv}) does not divide num_attention_heads ({num_queries})")
-    rotary, num_positions = read_rotary(config, heads.width)
-    return Architecture(
-        names=NAMES,
+    if num_heads % num_kv_heads:
+        config.refuse(f"num_key_value_heads ({num_kv_heads}) does not divide num_attention_heads ({num_heads})")
+    rope, max_position_embeddings = read_rope(config, head_dim)
+    return ModelConfig(
         vocab_size=config.size("vocab_size"),
-        num_positions=num_positions,
-        width=width,
-        mlp_width=config.size("intermediate_size"),
-        heads=heads,
-        layers=(Attention(scale=1 / math.sqrt(heads.width), rotary=rotary),) * config.size("num_hidden_layers"),
-        activation=read_activation(config, "hidden_act", "silu"),
-        gated=True,
-        layer_norm=False,
-        norm_epsilon=config.number("rms_norm_eps", 1e-6),
-        qkv_bias=config.flag("attention_bias", False),
-        attention_out_bias=config.flag("attention_bias", False),
+        max_position_embeddings=max_position_embeddings,
+        hidden_size=hidden_size,
+        intermediate_size=config.size("intermediate_size"),
+        num_hidden_layers=config.size("num_hidden_layers"),
+        heads=Heads(num_heads, num_kv_heads, head_dim),
+        hidden_act=read_activation(config, "hidden_act", "silu"),
+        norm_eps=config.number("rms_norm_eps", 1e-6),
+        rope=rope,
+        attention_bias=config.flag("attention_bias", False),
         mlp_bias=config.flag("mlp_bias", False),
-        tied=config.flag("tie_word_embeddings", False),
+        tie_word_embeddings=config.flag("tie_word_embeddings", False),
+    )
+
+
+def attention(cfg: ModelConfig, index: int) -> Attention:
+    name, (query_size, key_size, value_size) = f"layers.{index}.self_attn", cfg.heads.qkv_sizes
+    qkv = {f"{name}.q_proj": query_size, f"{name}.k_proj": key_size, f"{name}.v_proj": value_size}
+    return Attention(
+        qkv_proj=Linear(qkv, cfg.hidden_size, bias=cfg.attention_bias),
+        o_proj=Linear({f"{name}.o_proj": cfg.hidden_size}, query_size, bias=cfg.attention_bias),
+        heads=cfg.heads,
+        scale=1 / math.sqrt(cfg.heads.head_dim),
+        rope=cfg.rope,
+    )
+
+
+def mlp(cfg: ModelConfig, index: int) -> MLP:
+    name, size = f"layers.{index}.mlp", cfg.intermediate_size
+    return MLP(
+        up_proj=Linear({f"{name}.gate_proj": size, f"{name}.up_proj": size}, cfg.hidden_size, bias=cfg.mlp_bias),
+        down_proj=Linear({f"{name}.down_proj": cfg.hidden_size}, size, bias=cfg.mlp_bias),
+        activation=cfg.hidden_act,
+        gated=True,
+    )
+
+
+def layer(cfg: ModelConfig, index: int, mixer: Attention, ffn: MLP | None = None) -> PreNormLayer:
+    return PreNormLayer(
+        mixer_norm=RMSNorm(f"layers.{index}.input_layernorm", cfg.hidden_size, cfg.norm_eps),
+        mixer=mixer,
+        ffn_norm=RMSNorm(f"layers.{index}.post_attention_layernorm", cfg.hidden_size, cfg.norm_eps),
+        ffn=ffn or mlp(cfg, index),
+    )
+
+
+def model(cfg: ModelConfig, layers: Iterable[Layer]) -> Model:
+    return Model(
+        embed_tokens=Embedding("embed_tokens", cfg.vocab_size, cfg.hidden_size),
+        lm_head=Linear.head("lm_head", cfg.vocab_size, cfg.hidden_size),
+        layers=tuple(layers),
+        norm=RMSNorm("norm", cfg.hidden_size, cfg.norm_eps),
+        base_model_prefix="model.",
+        max_position_embeddings=cfg.max_position_embeddings,
+        tie_word_embeddings=cfg.tie_word_embeddings,
     )

@@ -1,46 +1,43 @@
-"""OPT: GPT-2 with ReLU. The 350m model has narrower embeddings, and each norm after its block."""
+"""OPT: GPT-2 with ReLU. The 350m model has narrower embeddings, and each norm after its residual."""
 
 from dataclasses import replace
 
-from ...checkpoints.config import Config
-from ..architecture import Architecture, Names, Storage, read_activation
+from ...loader.config import Config
+from ..config import read_activation
+from ..layers import Embedding, Linear, PostNormLayer, PreNormLayer
+from ..model import Model
 from . import gpt2
 
-NAMES = Names(
-    base="model.",
-    tokens="decoder.embed_tokens",
-    positions="decoder.embed_positions",
-    layers="decoder.layers",
-    attention_norm="self_attn_layer_norm",
-    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    attention_out="self_attn.out_proj",
-    mlp_norm="final_layer_norm",
-    mlp_in=("fc1",),
-    mlp_out="fc2",
-    final_norm="decoder.final_layer_norm",
-    projections=("decoder.project_in", "decoder.project_out"),
-)
 
-
-def read(config: Config) -> Architecture:
+def build(config: Config) -> Model:
     if not config.flag("layer_norm_elementwise_affine", True):
         config.refuse("layer_norm_elementwise_affine=false is not supported")
-    model = gpt2.read_shape(config, mlp_width="ffn_dim", num_positions=config.size("max_position_embeddings", 2048))
-    embedding_width = config.size("word_embed_proj_dim", model.width)
-    norm_first, has_bias = config.flag("do_layer_norm_before", True), config.flag("enable_bias", True)
-    names = replace(
-        NAMES,
-        final_norm=NAMES.final_norm if norm_first and not config.flag("_remove_final_layer_norm", False) else None,
-        projections=NAMES.projections if embedding_width != model.width else None,
+    cfg = gpt2.read_config(config, config.size("max_position_embeddings", 2048), intermediate_size="ffn_dim")
+    has_bias, activation = config.flag("enable_bias", True), read_activation(config, "activation_function", "relu")
+    cfg = replace(cfg, hidden_act=activation, attention_bias=has_bias, mlp_bias=has_bias)
+    is_pre_norm, size = config.flag("do_layer_norm_before", True), cfg.hidden_size
+    layers = tuple(
+        (PreNormLayer if is_pre_norm else PostNormLayer)(
+            mixer_norm=gpt2.norm(cfg, f"{name}.self_attn_layer_norm"),
+            mixer=gpt2.attention(cfg, f"{name}.self_attn", ["q_proj", "k_proj", "v_proj"], "out_proj"),
+            ffn_norm=gpt2.norm(cfg, f"{name}.final_layer_norm"),
+            ffn=gpt2.mlp(cfg, f"{name}.fc1", f"{name}.fc2"),
+        )
+        for name in (f"decoder.layers.{index}" for index in range(cfg.num_hidden_layers))
     )
-    return replace(
-        model,
-        names=names,
-        storage=Storage(num_unused_positions=2),
-        embedding_width=embedding_width,
-        block="norm first" if norm_first else "norm last",
-        activation=read_activation(config, "activation_function", "relu"),
-        qkv_bias=has_bias,
-        attention_out_bias=has_bias,
-        mlp_bias=has_bias,
+    embedding_dim = config.size("word_embed_proj_dim", size)
+    has_final_norm = is_pre_norm and not config.flag("_remove_final_layer_norm", False)
+    return Model(
+        embed_tokens=Embedding("decoder.embed_tokens", cfg.vocab_size, embedding_dim),
+        lm_head=Linear.head("lm_head", cfg.vocab_size, embedding_dim),
+        project_in=Linear({"decoder.project_in": size}, embedding_dim) if embedding_dim != size else None,
+        embed_positions=Embedding(
+            "decoder.embed_positions", cfg.max_position_embeddings, size, index="positions", num_unused=2
+        ),
+        layers=layers,
+        norm=gpt2.norm(cfg, "decoder.final_layer_norm") if has_final_norm else None,
+        project_out=Linear({"decoder.project_out": embedding_dim}, size) if embedding_dim != size else None,
+        base_model_prefix="model.",
+        max_position_embeddings=cfg.max_position_embeddings,
+        tie_word_embeddings=cfg.tie_word_embeddings,
     )

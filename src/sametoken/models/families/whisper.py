@@ -1,52 +1,128 @@
-"""Whisper: OPT's decoder with cross-attention, behind an encoder of sound. Keys have no bias."""
+"""Whisper: a decoder with cross-attention, behind an encoder of log-mel frames. Keys have no bias."""
 
-from dataclasses import replace
+import math
+from dataclasses import dataclass, replace
+from typing import Any
 
-from ...backends.interface import Heads
-from ...checkpoints.config import Config
-from ..architecture import Architecture, AudioEncoder, Storage, read_activation
-from . import gpt2, opt
-
-NAMES = replace(
-    opt.NAMES,
-    final_norm="decoder.layer_norm",
-    head="proj_out",
-    projections=None,
-    cross_attention=(
-        "encoder_attn_layer_norm",
-        *(f"encoder_attn.{name}_proj" for name in ("q", "k", "v", "out")),
-    ),
-)
+from ...backends.graph import Tracer
+from ...backends.ops import Tensor
+from ...loader.config import Config
+from ..config import ModelConfig, read_activation
+from ..layers import Attention, Conv1d, CrossAttention, Embedding, EncoderAttention, Linear, Norm, PreNormLayer
+from ..layers.module import Transform
+from ..model import Encoder, Model
+from . import gpt2
 
 
-def read(config: Config) -> Architecture:
-    model = gpt2.read_shape(
+@dataclass(frozen=True, kw_only=True)
+class WhisperEncoder(Encoder):
+    modality = "audio"
+
+    conv1: Conv1d
+    conv2: Conv1d  # of stride 2, so each row stands for two frames
+    embed_positions: Embedding
+    layers: tuple[PreNormLayer, ...]
+    norm: Norm
+
+    @property
+    def input_shape(self) -> tuple[int, int]:
+        return 2 * self.embed_positions.num_embeddings, self.conv1.in_channels
+
+    @property
+    def input_description(self) -> str:
+        num_frames, num_mel_bins = self.input_shape
+        return f"{num_mel_bins} mel bands in {num_frames} frames"
+
+    def with_one_layer(self) -> "WhisperEncoder":
+        return replace(self, layers=self.layers[:1])
+
+    def forward(self, graph: Tracer, x: Tensor) -> Tensor:
+        for convolution in (self.conv1, self.conv2):
+            x = graph.activate(convolution.forward(graph, x), "gelu")
+        x = graph.add(x, self.embed_positions.forward(graph))
+        for layer in self.layers:
+            x = layer.forward(graph, x)
+        return self.norm.forward(graph, x)
+
+    def describe(self) -> tuple[Any, ...]:
+        return ("whisper_encoder",)
+
+
+def build(config: Config) -> Model:
+    cfg = _read_config(config, "decoder", config.size("max_target_positions", 448))
+    encoder_cfg = _read_config(config, "encoder", config.size("max_source_positions", 1500))
+    layers = []
+    for name in (f"decoder.layers.{index}" for index in range(cfg.num_hidden_layers)):
+        layer = replace(
+            _layer(cfg, name, _attention(cfg, f"{name}.self_attn")),
+            cross_attention_norm=gpt2.norm(cfg, f"{name}.encoder_attn_layer_norm"),
+            cross_attention=_cross_attention(cfg, f"{name}.encoder_attn", encoder_cfg.max_position_embeddings),
+        )
+        layers.append(layer)
+    return Model(
+        embed_tokens=Embedding("decoder.embed_tokens", cfg.vocab_size, cfg.hidden_size),
+        lm_head=Linear.head("proj_out", cfg.vocab_size, cfg.hidden_size),
+        embed_positions=Embedding(
+            "decoder.embed_positions", cfg.max_position_embeddings, cfg.hidden_size, index="positions"
+        ),
+        layers=tuple(layers),
+        norm=gpt2.norm(cfg, "decoder.layer_norm"),
+        encoder=_encoder(encoder_cfg, config.size("num_mel_bins", 80)),
+        base_model_prefix="model.",
+        max_position_embeddings=cfg.max_position_embeddings,
+        tie_word_embeddings=cfg.tie_word_embeddings,
+        draft_bits=8,
+    )
+
+
+def _read_config(config: Config, side: str, max_position_embeddings: int) -> ModelConfig:
+    cfg = gpt2.read_config(
         config,
-        width="d_model",
-        num_heads="decoder_attention_heads",
-        num_layers="decoder_layers",
-        mlp_width="decoder_ffn_dim",
-        num_positions=config.size("max_target_positions", 448),
+        max_position_embeddings,
+        hidden_size="d_model",
+        num_heads=f"{side}_attention_heads",
+        num_layers=f"{side}_layers",
+        intermediate_size=f"{side}_ffn_dim",
     )
-    num_heads = config.size("encoder_attention_heads")
-    if model.width % num_heads:
-        config.refuse(f"encoder_attention_heads ({num_heads}) does not divide d_model ({model.width})")
-    encoder = AudioEncoder(
-        prefix="encoder.",
-        convolutions=("conv1", "conv2"),
-        positions="embed_positions",
-        layers="layers",
-        final_norm="layer_norm",
-        num_bands=config.size("num_mel_bins", 80),
-        length=config.size("max_source_positions", 1500),
-        num_layers=config.size("encoder_layers"),
-        heads=Heads(num_heads, num_heads, model.width // num_heads),
-        mlp_width=config.size("encoder_ffn_dim"),
+    return replace(cfg, hidden_act=read_activation(config, "activation_function", "gelu"))
+
+
+def _encoder(cfg: ModelConfig, num_mel_bins: int) -> WhisperEncoder:
+    layers, size = [], cfg.hidden_size
+    for name in (f"encoder.layers.{index}" for index in range(cfg.num_hidden_layers)):
+        causal = _attention(cfg, f"{name}.self_attn")
+        mixer = EncoderAttention(qkv_proj=causal.qkv_proj, o_proj=causal.o_proj, heads=cfg.heads, scale=causal.scale)
+        layers.append(_layer(cfg, name, mixer))
+    return WhisperEncoder(
+        conv1=Conv1d("encoder.conv1", num_mel_bins, size),
+        conv2=Conv1d("encoder.conv2", size, size, stride=2),
+        embed_positions=Embedding("encoder.embed_positions", cfg.max_position_embeddings, size, index="all"),
+        layers=tuple(layers),
+        norm=gpt2.norm(cfg, "encoder.layer_norm"),
     )
-    return replace(
-        model,
-        names=NAMES,
-        storage=Storage(absent_zeros=(".k_proj.bias",)),
-        activation=read_activation(config, "activation_function", "gelu"),
-        encoder=encoder,
+
+
+def _layer(cfg: ModelConfig, name: str, mixer: Transform) -> PreNormLayer:
+    return PreNormLayer(
+        mixer_norm=gpt2.norm(cfg, f"{name}.self_attn_layer_norm"),
+        mixer=mixer,
+        ffn_norm=gpt2.norm(cfg, f"{name}.final_layer_norm"),
+        ffn=gpt2.mlp(cfg, f"{name}.fc1", f"{name}.fc2"),
+    )
+
+
+def _attention(cfg: ModelConfig, name: str) -> Attention:
+    attention = gpt2.attention(cfg, name, ["q_proj", "k_proj", "v_proj"], "out_proj")
+    return replace(attention, qkv_proj=replace(attention.qkv_proj, unbiased=(f"{name}.k_proj",)))
+
+
+def _cross_attention(cfg: ModelConfig, name: str, encoder_length: int) -> CrossAttention:
+    size, keys = cfg.hidden_size, f"{name}.k_proj"
+    return CrossAttention(
+        q_proj=Linear({f"{name}.q_proj": size}, size, bias=True),
+        kv_proj=Linear({keys: size, f"{name}.v_proj": size}, size, bias=True, unbiased=(keys,)),
+        o_proj=Linear({f"{name}.out_proj": size}, size, bias=True),
+        heads=cfg.heads,
+        scale=1 / math.sqrt(cfg.heads.head_dim),
+        encoder_length=encoder_length,
     )

@@ -1,18 +1,18 @@
 """Causal attention over the paged cache.
 
-Order: a score is one chain of fused multiply-adds over the head's width, then scaled. The softmax's sum puts key i
-in lane i mod 16. An output is one chain over the keys, ascending, then divided by that sum.
+Order: a score is one chain of fused multiply-adds over `head_dim`, then scaled. The softmax's sum puts key i in lane
+i mod 16. An output is one chain over the keys, ascending, then divided by that sum.
 
-In a page, each head has its keys as [width][16] and then its values as [16][width]. A *query* is one head of one
-token, numbered `row * group + head within the group`, where a group is the heads that share their keys. A bundle is
-up to BUNDLE consecutive queries of one sequence, which share one reading of the pages. Slots that a query may not see
-can hold anything, so they are selected away or never read.
+In a page, each head has its keys as [head_dim][16] and then its values as [16][head_dim]. A *query* is one head of one
+token. A *query tile* is up to QUERY_TILE consecutive queries of one sequence, which share one reading of the pages; it
+is computed as several register tiles. Slots that a query may not see can hold anything, and a page that has left the
+window may belong to another sequence, so they are selected away or never read.
 """
 
 import math
 from typing import Any, TypeAlias
 
-from ...interface import PAGE_SIZE
+from ...cache_spec import PAGE_SIZE
 from ..simd.compiler import Kernel
 from ..simd.pointers import Floats, Ints, Weights, is_float16, prefetch
 from ..simd.primitive import inline
@@ -24,26 +24,26 @@ from .functions import exp, float16_bits, maximum
 assert PAGE_SIZE == LANES
 assert TILE_VECTORS <= 2  # any two pages are some stride apart; three are not
 
-BUNDLE = 24
+QUERY_TILE = 24
 _MIX_PAGES = 4  # whose values stay in the nearest cache while the tiles take their turns
 
 Pages: TypeAlias = Any
-"""In annotations: one head's keys or values in page 0, a page table, its last entry, the page stride and the width."""
+"""One head's keys or values in page 0, a page table, its last entry, the page stride, `head_dim`."""
 
 
-def scratch_floats(head_width: int, sequence_length: int) -> int:
-    return (BUNDLE + 1) * (2 + 2 * (head_width + TILE_COLUMNS) + sequence_length + TILE_COLUMNS)
+def scratch_floats(head_dim: int, sequence_length: int) -> int:
+    return (QUERY_TILE + 1) * (2 + 2 * (head_dim + TILE_COLUMNS) + sequence_length + TILE_COLUMNS)
 
 
 @inline
-def _write(target: Weights, stride: int, source: Floats, width: int) -> None:
+def _write(target: Weights, stride: int, source: Floats, head_dim: int) -> None:
     if is_float16(target):
-        for first in range(0, width, LANES):
+        for first in range(0, head_dim, LANES):
             bits = float16_bits(load(source + first))
-            for k in range(min(LANES, width - first)):
+            for k in range(min(LANES, head_dim - first)):
                 target[(first + k) * stride] = lane(bits, k)
     else:
-        for k in range(width):
+        for k in range(head_dim):
             target[k * stride] = source[k]
 
 
@@ -62,13 +62,13 @@ def write_cache(
     page_tables: Ints,
     cache: Weights,
     page_stride: int,
-    width: int,
+    head_dim: int,
 ) -> None:
     for row in range(start, stop):
         page, slot = page_tables[table_starts[row] + indices[row] // PAGE_SIZE], indices[row] % PAGE_SIZE
-        block = cache + (page * page_stride + head * 2 * PAGE_SIZE * width)
-        _write(block + slot, PAGE_SIZE, keys + (row * keys_stride + head * width), width)
-        _write(block + (PAGE_SIZE + slot) * width, 1, values + (row * values_stride + head * width), width)
+        block = cache + (page * page_stride + head * 2 * PAGE_SIZE * head_dim)
+        _write(block + slot, PAGE_SIZE, keys + (row * keys_stride + head * head_dim), head_dim)
+        _write(block + (PAGE_SIZE + slot) * head_dim, 1, values + (row * values_stride + head * head_dim), head_dim)
 
 
 @inline
@@ -98,14 +98,14 @@ def _score(
     apart: int,
     ahead: Weights,
     further: Weights,
-    width: int,
+    head_dim: int,
 ) -> None:
     sums = zeros
-    for k in range(width):
+    for k in range(head_dim):
         prefetch(ahead + k * PAGE_SIZE)
         if TILE_VECTORS == 2:
             prefetch(further + k * PAGE_SIZE)
-        sums = add_outer(sums, queries + k * BUNDLE, 1, load_row(keys + k * PAGE_SIZE, apart))
+        sums = add_outer(sums, queries + k * QUERY_TILE, 1, load_row(keys + k * PAGE_SIZE, apart))
     store_tile(scores, TILE_COLUMNS, sums)
 
 
@@ -129,8 +129,8 @@ def _exponentiate(scores: Floats, height: int, low: int, high: int, scale: float
 @inline
 def _mix(like: Tile, mixed: Floats, weights: Floats, height: int, values: Pages, low: int, high: int) -> None:
     """Continue the chains in `mixed` over the keys from `low` to `high`."""
-    cache, pages, last, stride, width = values
-    for column in range(0, width if low < high else 0, TILE_COLUMNS):
+    cache, pages, last, stride, head_dim = values
+    for column in range(0, head_dim if low < high else 0, TILE_COLUMNS):
         sums = load_tile(like, _cell(mixed, height, column), TILE_COLUMNS)
         for number in range(low // PAGE_SIZE, (high - 1) // PAGE_SIZE + 1):
             first, page = number * PAGE_SIZE, cache + (pages[number] * stride + column)
@@ -139,16 +139,16 @@ def _mix(like: Tile, mixed: Floats, weights: Floats, height: int, values: Pages,
             for slot in range(max(low - first, 0), min(high - first, PAGE_SIZE)):
                 for vector in range(TILE_VECTORS):
                     prefetch(ahead + (slot * TILE_VECTORS + vector) * LANES)
-                sums = add_outer(sums, page_weights + slot, TILE_COLUMNS, load_row(page + slot * width, LANES))
+                sums = add_outer(sums, page_weights + slot, TILE_COLUMNS, load_row(page + slot * head_dim, LANES))
         store_tile(_cell(mixed, height, column), TILE_COLUMNS, sums)
 
 
 @inline
-def _attend_bundle(scratch: Floats, count: int, keys: Pages, window: int, scale: float) -> None:
+def _attend_query_tile(scratch: Floats, count: int, keys: Pages, window: int, scale: float) -> None:
     """From the queries and their indices in `scratch` to their outputs and the sums that those are divided by."""
-    cache, pages, last, stride, width = keys
-    indices, totals, queries, mixed, scores = _regions(scratch, width)
-    values, height = (cache + PAGE_SIZE * width, pages, last, stride, width), count | 1
+    cache, pages, last, stride, head_dim = keys
+    indices, totals, queries, mixed, scores = _regions(scratch, head_dim)
+    values, height = (cache + PAGE_SIZE * head_dim, pages, last, stride, head_dim), count | 1
     num_tiles = (count + TILE_ROWS - 1) // TILE_ROWS
     rows = (count + num_tiles - 1) // num_tiles
     lowest, highest = _visible(indices, 0, window)[0], _visible(indices, count - 1, window)[1]
@@ -159,7 +159,7 @@ def _attend_bundle(scratch: Floats, count: int, keys: Pages, window: int, scale:
         ahead, further = _ahead(keys, number + 2, lowest), _ahead(keys, number + 3, lowest)
         for tile in range(num_tiles):
             target = _cell(scores, height, key) + tile * rows * TILE_COLUMNS
-            arguments = (queries + tile * rows, target, page, apart, ahead, further, width)
+            arguments = (queries + tile * rows, target, page, apart, ahead, further, head_dim)
             with_tile(min(rows, count - tile * rows), _score, arguments)
 
     # The keys that a whole tile sees are mixed as a tile; those before and after them, query by query.
@@ -190,18 +190,18 @@ def _attend_bundle(scratch: Floats, count: int, keys: Pages, window: int, scale:
 @inline
 def _ahead(keys: Pages, number: int, lowest: int) -> Weights:
     """A page's keys. Past the last page come the values that are read first."""
-    cache, pages, last, stride, width = keys
+    cache, pages, last, stride, head_dim = keys
     if number <= last:
         return cache + pages[number] * stride
-    return cache + (pages[min(lowest // PAGE_SIZE + number - last - 1, last)] * stride + PAGE_SIZE * width)
+    return cache + (pages[min(lowest // PAGE_SIZE + number - last - 1, last)] * stride + PAGE_SIZE * head_dim)
 
 
 @inline
-def _regions(scratch: Floats, width: int) -> tuple[Floats, Floats, Floats, Floats, Floats]:
-    """Indices, totals, queries as [k][BUNDLE], outputs and scores."""
-    size = (width + TILE_COLUMNS - 1) // TILE_COLUMNS * TILE_COLUMNS * (BUNDLE + 1)
-    queries = scratch + 2 * BUNDLE
-    return scratch, scratch + BUNDLE, queries, queries + size, queries + 2 * size
+def _regions(scratch: Floats, head_dim: int) -> tuple[Floats, Floats, Floats, Floats, Floats]:
+    """Indices, totals, queries as [k][QUERY_TILE], outputs and scores."""
+    size = (head_dim + TILE_COLUMNS - 1) // TILE_COLUMNS * TILE_COLUMNS * (QUERY_TILE + 1)
+    queries = scratch + 2 * QUERY_TILE
+    return scratch, scratch + QUERY_TILE, queries, queries + size, queries + 2 * size
 
 
 @Kernel
@@ -214,36 +214,43 @@ def attend(
     x_stride: int,
     y: Floats,
     y_stride: int,
-    bundle_starts: Ints,
+    tile_starts: Ints,
     row_indices: Ints,
     table_starts: Ints,
     page_tables: Ints,
     layer_cache: Weights,
     stride: int,
-    width: int,
-    group: int,
+    head_dim: int,
+    queries_per_kv: int,
     window: int,
     scale: float,
 ) -> None:
-    """Items are bundles, and a part is one key-value head."""
-    indices, totals, queries, mixed, _ = _regions(scratch, width)
-    for bundle in range(start, stop):
-        first, count = bundle_starts[bundle], bundle_starts[bundle + 1] - bundle_starts[bundle]
+    """Items are query tiles, and a part is one key-value head."""
+    indices, totals, queries, mixed, _ = _regions(scratch, head_dim)
+    for query_tile in range(start, stop):
+        first, count = tile_starts[query_tile], tile_starts[query_tile + 1] - tile_starts[query_tile]
         for query in range(count):
-            row, member = (first + query) // group, (first + query) % group
-            indices[query], source = row_indices[row], x + (row * x_stride + (head * group + member) * width)
-            for k in range(width):
-                queries[k * BUNDLE + query] = source[k]
-            for k in range(0, width, LANES):
+            row, member = (first + query) // queries_per_kv, (first + query) % queries_per_kv
+            indices[query], source = (
+                row_indices[row],
+                x + (row * x_stride + (head * queries_per_kv + member) * head_dim),
+            )
+            for k in range(head_dim):
+                queries[k * QUERY_TILE + query] = source[k]
+            for k in range(0, head_dim, LANES):
                 store(_cell(mixed, count | 1, k) + query * TILE_COLUMNS, 0.0)
-        pages, last = page_tables + table_starts[first // group], int(indices[count - 1]) // PAGE_SIZE
-        _attend_bundle(
-            scratch, count, (layer_cache + head * 2 * PAGE_SIZE * width, pages, last, stride, width), window, scale
+        pages, last = page_tables + table_starts[first // queries_per_kv], int(indices[count - 1]) // PAGE_SIZE
+        _attend_query_tile(
+            scratch,
+            count,
+            (layer_cache + head * 2 * PAGE_SIZE * head_dim, pages, last, stride, head_dim),
+            window,
+            scale,
         )
         for query in range(count):
-            row, member = (first + query) // group, (first + query) % group
-            target = y + (row * y_stride + (head * group + member) * width)
-            for column in range(0, width, TILE_COLUMNS):
+            row, member = (first + query) // queries_per_kv, (first + query) % queries_per_kv
+            target = y + (row * y_stride + (head * queries_per_kv + member) * head_dim)
+            for column in range(0, head_dim, TILE_COLUMNS):
                 source = _cell(mixed, count | 1, column) + query * TILE_COLUMNS
-                for k in range(min(TILE_COLUMNS, width - column)):
+                for k in range(min(TILE_COLUMNS, head_dim - column)):
                     target[column + k] = source[k] / totals[query]

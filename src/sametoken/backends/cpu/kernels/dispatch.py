@@ -23,7 +23,7 @@ from ..simd.threads import (
 ENTRY, COUNT_ADDRESS, GRAIN, NUM_PARTS, ARGUMENTS = range(5)
 STEP_WORDS = 28
 
-# The board that a team shares. Words written by different threads are on different cache lines.
+# The board that a pool shares. Words written by different threads are on different cache lines.
 NUM_THREADS, RUNNING, PROGRAM, NUM_STEPS, SCRATCH, SCRATCH_BYTES = range(6)
 LINE_WORDS = 16
 _UNFINISHED = LINE_WORDS

@@ -70,7 +70,7 @@ def gather(
 
 
 @Kernel
-def neighbours(
+def im2col(
     start: int,
     stop: int,
     part: int,
@@ -163,7 +163,7 @@ def normalize(
 
 
 @Kernel
-def rotary_angles(
+def rope_angles(
     start: int,
     stop: int,
     part: int,
@@ -184,7 +184,7 @@ def rotary_angles(
 
 
 @Kernel
-def rotate(
+def rope(
     start: int,
     stop: int,
     part: int,
@@ -196,7 +196,7 @@ def rotate(
     y: Floats,
     y_stride: int,
     num_heads: int,
-    head_width: int,
+    head_dim: int,
     num_pairs: int,
 ) -> None:
     """Each run of stores may spill over its end, so the runs go in ascending order and mend the spill."""
@@ -204,11 +204,11 @@ def rotate(
         cos = angles + row * angles_stride
         sin = cos + num_pairs
         for head in range(num_heads):
-            first, target = x + (row * x_stride + head * head_width), y + (row * y_stride + head * head_width)
+            first, target = x + (row * x_stride + head * head_dim), y + (row * y_stride + head * head_dim)
             second = first + num_pairs
             for k in range(0, num_pairs, LANES):
                 store(target + k, load(first + k) * load(cos + k) - load(second + k) * load(sin + k))
             for k in range(0, num_pairs, LANES):
                 store(target + (num_pairs + k), load(second + k) * load(cos + k) + load(first + k) * load(sin + k))
-            for k in range(2 * num_pairs, head_width, LANES):
+            for k in range(2 * num_pairs, head_dim, LANES):
                 store(target + k, load(first + k))

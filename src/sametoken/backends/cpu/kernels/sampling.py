@@ -1,4 +1,4 @@
-"""Token choice: bias, penalties, temperature, top-k, top-p and min-p, then the argmax with Gumbel noise.
+"""Sampling: bias, penalties, temperature, top-k, top-p and min-p, then the argmax with Gumbel noise.
 
 Order: every sum of probabilities is taken as in `reductions`. Ties go to the lowest id.
 """
@@ -8,22 +8,11 @@ from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
-from ...choice import BAD_LOGITS, NO_TOKEN_LEFT
+from ...sampling import BAD_LOGITS, NO_TOKEN_LEFT
 from ..simd.compiler import Kernel
 from ..simd.pointers import Doubles, Floats, Ints, PointerType
 from ..simd.primitive import inline
-from ..simd.vectors import (
-    LANES,
-    any_lane,
-    from_bits,
-    lane,
-    lane_numbers,
-    lane_sum,
-    load,
-    select,
-    splat,
-    store,
-)
+from ..simd.vectors import LANES, any_lane, from_bits, lane, lane_numbers, lane_sum, load, select, splat, store
 from .functions import exp, log
 from .noise import gumbel
 from .reductions import load_or, row_exp_sum, row_max, row_sum
@@ -41,7 +30,7 @@ TASK = np.dtype(
     ],
     align=True,
 )
-"""One choice. `logits` and `adjusted` are offsets; starts and stops index the kernel's lists.
+"""One row to sample from. `logits` and `adjusted` are offsets; starts and stops index the kernel's lists.
 The last four fields hold the answer."""
 
 Tasks = Annotated[Any, PointerType(TASK)]
@@ -173,7 +162,7 @@ def _log_softmax(source: Floats, target: Floats, width: int) -> bool:
 
 
 @inline
-def _choose(task: Task, logits: Floats, width: int, tokens: Ints, values: Doubles, scratch: Floats) -> int:
+def _run_task(task: Task, logits: Floats, width: int, tokens: Ints, values: Doubles, scratch: Floats) -> int:
     scores, spare = scratch, scratch + (width + LANES - 1) // LANES * LANES
     _copy(logits + (task.adjusted - task.logits), scores, width)
     for index in range(task.bias_start, task.bias_stop):
@@ -206,7 +195,7 @@ def _choose(task: Task, logits: Floats, width: int, tokens: Ints, values: Double
 
 
 @Kernel
-def choose(
+def sample(
     start: int,
     stop: int,
     part: int,
@@ -220,4 +209,4 @@ def choose(
     """`tokens` and `values` are parallel lists that hold histories, biases and room for the likeliest tokens."""
     for index in range(start, stop):
         task = tasks[index]
-        task.token = _choose(task, logits + task.logits, width, tokens, values, scratch)
+        task.token = _run_task(task, logits + task.logits, width, tokens, values, scratch)

@@ -41,7 +41,7 @@ def gather(
 
 
 @triton.jit
-def neighbours(
+def im2col(
     count: tl.tensor, x: tl.tensor, x_stride: int, num_inputs: int, step: int, y: tl.tensor, y_stride: int, width: int
 ) -> None:
     rows, columns, exists = tile(count, width)
@@ -89,7 +89,7 @@ def activate(
 
 
 @triton.jit
-def rotary_angles(
+def rope_angles(
     count: tl.tensor, positions: tl.tensor, frequencies: tl.tensor, factor: float, y: tl.tensor, stride: int, width: int
 ) -> None:
     """Each row's cosines, then its sines. The angle is rounded to float32 first, as it was in training."""
@@ -101,7 +101,7 @@ def rotary_angles(
 
 
 @triton.jit
-def rotate(
+def rope(
     count: tl.tensor,
     x: tl.tensor,
     x_stride: int,
@@ -110,11 +110,11 @@ def rotate(
     y: tl.tensor,
     y_stride: int,
     width: int,
-    HEAD_WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     NUM_PAIRS: tl.constexpr,
 ) -> None:
     rows, columns, exists = tile(count, width)
-    place = columns % HEAD_WIDTH
+    place = columns % HEAD_DIM
     is_first, is_turned = place < NUM_PAIRS, exists & (place < 2 * NUM_PAIRS)
     source, cosines = x + rows * x_stride + columns, angles + rows * angles_stride + place % NUM_PAIRS
     own, partner = tl.load(source, exists), tl.load(source + tl.where(is_first, NUM_PAIRS, -NUM_PAIRS), is_turned, 0.0)

@@ -1,4 +1,4 @@
-"""Token choice, as `backends.choice` describes it. One program makes one choice, in a row of scratch of its own.
+"""Sampling, as `backends.sampling` describes it. One program samples one token, in a row of scratch of its own.
 
 Order: a sum gives token i to lane i mod LANES, and folds the lanes in the tree that was compiled. Ties go to the
 lowest id. Barriers stand wherever a thread may read what another has written.
@@ -7,7 +7,7 @@ lowest id. Barriers stand wherever a thread may read what another has written.
 import triton
 import triton.language as tl
 
-from ... import choice
+from ...sampling import BAD_LOGITS, NO_TOKEN_LEFT
 from .noise import gumbel
 
 # A task is a row of 64-bit words. Those from REPETITION on are floats. An offset of -1 stands for none.
@@ -15,7 +15,7 @@ LOGITS, ADJUSTED, ALLOWED, TAIL, FIRST_EDIT, EDITS_STOP, OUTPUT_INDEX, NOISE_KEY
 SCORED, PROCESSED, NUM_TOP, ANSWER, REPETITION, PRESENCE, FREQUENCY, TEMPERATURE = map(tl.constexpr, range(9, 17))
 TOP_P, MIN_P, TASK_WORDS = map(tl.constexpr, range(17, 20))
 
-_BAD_LOGITS, _NO_TOKEN_LEFT = tl.constexpr(choice.BAD_LOGITS), tl.constexpr(choice.NO_TOKEN_LEFT)
+_BAD_LOGITS, _NO_TOKEN_LEFT = tl.constexpr(BAD_LOGITS), tl.constexpr(NO_TOKEN_LEFT)
 _INFINITY, _INFINITY_BITS = tl.constexpr(float("inf")), tl.constexpr(0x7F800000)
 
 
@@ -185,7 +185,7 @@ def _list_top(
 
 
 @triton.jit
-def choose(
+def sample(
     tasks: tl.tensor,
     logits: tl.tensor,
     adjusted: tl.tensor,

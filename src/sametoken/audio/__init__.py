@@ -1,1 +1,0 @@
-"""From files and arrays to a stream of 16 kHz samples."""

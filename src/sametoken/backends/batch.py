@@ -1,0 +1,176 @@
+"""Lays a batch's spans end to end, in the integer arrays that kernels read.
+
+This is the last check before kernels that have none. Requests were validated long before, so a failure here is a bug.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import ops
+from .cache_spec import pages_for
+from .graph import Graph
+from .interface import Capacity, KVCache, Span
+
+_ALIGNMENT = 4  # integers, which make the 16 bytes that Triton specialises pointers on
+_NO_LIMIT = 2**31 - 1
+
+
+class SlotMapping(NamedTuple):
+    """Where each row's keys and values go. That slot is also the last one that the row attends to."""
+
+    indices: Any  # [row]: the token's index in its sequence
+    table_starts: Any  # [row]: where its sequence's page table starts in `page_tables`
+    page_tables: Any
+
+
+class QueryTiles(NamedTuple):
+    """Runs of up to `size` consecutive queries of one sequence, which share one reading of its pages.
+
+    The queries that read one key-value head are numbered `row * queries_per_kv + head`.
+    """
+
+    starts: Any  # [tile], and then the number of queries
+    count: Any  # [1]
+    size: int
+
+
+@dataclass(frozen=True)
+class BatchArrays:
+    """Views of a `RaggedBatch`'s block, or of a device's copy of it. A count is one integer followed by zeros."""
+
+    num_rows: Any
+    num_logit_rows: Any
+    token_ids: Any
+    positions: Any
+    logit_rows: Any
+    slot_mappings: list[SlotMapping]  # by `CacheLocation.table`
+    query_tiles: dict[int, QueryTiles]  # by `Heads.queries_per_kv`
+
+
+class RaggedBatch:
+    """All that changes from step to step, in one block of int32 whose address never changes."""
+
+    def __init__(self, graph: Graph, cache: KVCache, capacity: Capacity, tile_size: int) -> None:
+        self.capacity, self._cache, self._tile_size = capacity, cache, tile_size
+        layout, max_rows = cache.layout, capacity.num_rows
+        self._heights = {"token_ids": _NO_LIMIT, "positions": _NO_LIMIT}  # of the tables that these index
+        for op in graph.ops:
+            if isinstance(op, ops.Embed) and op.index in self._heights:
+                self._heights[op.index] = min(self._heights[op.index], op.table.shape[0])
+        self._ratios = sorted({op.spec.heads.queries_per_kv for op in graph.ops if isinstance(op, ops.PagedAttention)})
+        self._num_encoder_pages = pages_for(layout.encoder_length)
+        pages_each = len(layout.groups) * pages_for(capacity.sequence_length) + self._num_encoder_pages
+
+        sizes: dict[Any, int] = {"num_rows": 1, "num_logit_rows": 1}
+        sizes |= dict.fromkeys(("token_ids", "positions", "indices", "logit_rows", "last_encoder_index"), max_rows)
+        sizes |= {("table_starts", table): max_rows for table in range(len(layout.groups) + 1)}
+        for ratio in self._ratios:
+            sizes |= {("num_tiles", ratio): 1, ("tile_starts", ratio): self.max_tiles(ratio, max_rows) + 1}
+        sizes["page_tables"] = capacity.num_sequences * pages_each  # last, because only its start is in use
+        self._starts: dict[Any, int] = {}
+        total = 0
+        for name, size in sizes.items():
+            self._starts[name], total = total, total + -(-size // _ALIGNMENT) * _ALIGNMENT
+        self.block = np.zeros(total, np.int32)
+        self.num_rows = self.num_logit_rows = self.num_used = 0
+        self._write("last_encoder_index", [layout.encoder_length - 1] * max_rows)
+
+    def max_tiles(self, queries_per_kv: int, num_rows: int) -> int:
+        return min(num_rows, self.capacity.num_sequences) + num_rows * queries_per_kv // self._tile_size
+
+    def arrays(self, block: Any) -> BatchArrays:
+        views = {name: block[start:] for name, start in self._starts.items()}
+        indices = [*[views["indices"]] * len(self._cache.num_pages), views["last_encoder_index"]]
+        return BatchArrays(
+            **{name: views[name] for name in ("num_rows", "num_logit_rows", "token_ids", "positions", "logit_rows")},
+            slot_mappings=[
+                SlotMapping(each, views["table_starts", table], views["page_tables"])
+                for table, each in enumerate(indices)
+            ],
+            query_tiles={
+                ratio: QueryTiles(views["tile_starts", ratio], views["num_tiles", ratio], self._tile_size)
+                for ratio in self._ratios
+            },
+        )
+
+    def fill(self, spans: Sequence[Span]) -> None:
+        self._fill_rows(spans)
+        self._fill_page_tables(spans)
+        for ratio in self._ratios:
+            starts = tile_starts([len(span.token_ids) * ratio for span in spans], self._tile_size)
+            self._write(("tile_starts", ratio), starts)
+            self.block[self._starts["num_tiles", ratio]] = len(starts) - 1
+
+    def _fill_rows(self, spans: Sequence[Span]) -> None:
+        token_ids, positions, indices, logit_rows = list[int](), list[int](), list[int](), list[int]()
+        for span in spans:
+            count = len(span.token_ids)
+            require(count > 0 and count == len(span.positions) and 0 <= span.num_logits <= count, "a span's size")
+            require(0 <= span.start <= self.capacity.sequence_length - count, "a token's index")
+            token_ids += span.token_ids
+            positions += span.positions
+            indices += range(span.start, span.start + count)
+            logit_rows += range(len(token_ids) - span.num_logits, len(token_ids))
+        require(len(token_ids) <= self.capacity.num_rows, "the number of rows")
+        require(len(spans) <= self.capacity.num_sequences, "the number of sequences")
+        require(min(token_ids) >= 0 and max(token_ids) < self._heights["token_ids"], "a token id")
+        require(min(positions) >= 0 and max(positions) < self._heights["positions"], "a position")
+        self._write("token_ids", token_ids)
+        self._write("positions", positions)
+        self._write("indices", indices)
+        self._write("logit_rows", logit_rows)
+        self.block[self._starts["num_rows"]] = self.num_rows = len(token_ids)
+        self.block[self._starts["num_logit_rows"]] = self.num_logit_rows = len(logit_rows)
+
+    def _fill_page_tables(self, spans: Sequence[Span]) -> None:
+        cache, pages = self._cache, list[int]()
+
+        def add_tables(number: int, tables: list[Sequence[int]], num_pages: int) -> None:
+            first, starts = len(pages), list[int]()
+            for span, table in zip(spans, tables, strict=True):
+                starts += [len(pages)] * len(span.token_ids)
+                pages.extend(table)
+            check_pages(pages[first:], num_pages)
+            self._write(("table_starts", number), starts)
+
+        lengths = [pages_for(span.start + len(span.token_ids)) for span in spans]
+        for group, num_pages in enumerate(cache.num_pages):
+            tables = [span.page_tables[group][:length] for span, length in zip(spans, lengths, strict=True)]
+            require(list(map(len, tables)) == lengths, "a page table's length")
+            add_tables(group, tables, num_pages)
+        if (encoder_group := cache.layout.encoder_group) is not None:
+            tables = [span.encoder_pages for span in spans]
+            require(set(map(len, tables)) == {self._num_encoder_pages}, "an encoder input's length")
+            add_tables(len(cache.num_pages), tables, cache.num_pages[encoder_group])
+        self._write("page_tables", pages)
+        self.num_used = self._starts["page_tables"] + len(pages)
+
+    def _write(self, name: Any, values: list[int]) -> None:
+        start = self._starts[name]
+        self.block[start : start + len(values)] = values
+
+
+def tile_starts(queries_by_sequence: Sequence[int], tile_size: int) -> list[int]:
+    starts, first = list[int](), 0
+    for count in queries_by_sequence:
+        starts += range(first, first + count, tile_size)
+        first += count
+    return [*starts, first]
+
+
+def check_encoder_pages(pages: Sequence[int], cache: KVCache | None) -> None:
+    require(len(pages) == (pages_for(cache.layout.encoder_length) if cache else 0), "an encoder input's length")
+    if cache and cache.layout.encoder_group is not None:
+        check_pages(pages, cache.num_pages[cache.layout.encoder_group])
+
+
+def check_pages(pages: Sequence[int], num_pages: int) -> None:
+    require(min(pages) >= 0 and max(pages) < num_pages, "a page number")
+
+
+def require(condition: bool, what: str) -> None:
+    if not condition:
+        raise IndexError(f"{what} is out of range")

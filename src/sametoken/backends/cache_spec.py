@@ -1,0 +1,111 @@
+"""What each layer keeps in the KV cache, and how layers are grouped into pages."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+PAGE_SIZE = 16
+"""The number of tokens whose keys and values one page holds."""
+
+
+def pages_for(num_tokens: int) -> int:
+    return -(-num_tokens // PAGE_SIZE)
+
+
+@dataclass(frozen=True)
+class Heads:
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+
+    @property
+    def queries_per_kv(self) -> int:
+        return self.num_heads // self.num_kv_heads
+
+    @property
+    def qkv_sizes(self) -> tuple[int, int, int]:
+        return self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim, self.num_kv_heads * self.head_dim
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """The keys and values of a sequence's own tokens: all of them, or the last `sliding_window`."""
+
+    name: str  # unique in its model
+    heads: Heads
+    sliding_window: int | None = None
+
+
+@dataclass(frozen=True)
+class CrossAttentionSpec:
+    """The keys and values of an encoder's output. Sequences with the same encoder input share them."""
+
+    name: str
+    heads: Heads
+    encoder_length: int
+
+
+CacheSpec: TypeAlias = AttentionSpec | CrossAttentionSpec
+
+
+class CacheGroup(NamedTuple):
+    """Layers that share a pool of pages. A page holds its tokens for every one of them."""
+
+    num_kv_heads: int
+    head_dim: int
+    sliding_window: int | None
+    num_layers: int
+
+    @property
+    def window_pages(self) -> int | None:
+        """The most pages that one token's window can touch."""
+        return None if self.sliding_window is None else pages_for(self.sliding_window - 1) + 1
+
+
+class CacheLocation(NamedTuple):
+    group: int
+    layer: int  # within the group's pages
+    table: int  # among a span's page tables
+
+
+class CacheLayout:
+    """Groups the layers whose pages have the same shape and are freed at the same time.
+
+    A sequence has a page table for each group, and then one for its encoder input. An encoder's pages come from the
+    pool of the full-attention layers of their shape.
+    """
+
+    def __init__(self, specs: Iterable[CacheSpec]) -> None:
+        shapes = {spec: (spec.heads.num_kv_heads, spec.heads.head_dim, _window_of(spec)) for spec in specs}
+        distinct = list(dict.fromkeys(shapes.values()))
+        self._locations: dict[CacheSpec, CacheLocation] = {}
+        num_layers = Counter[tuple[int, int]]()
+        encoders: set[tuple[int, int]] = set()
+        for spec, shape in shapes.items():
+            group = table = distinct.index(shape)
+            if isinstance(spec, CrossAttentionSpec):
+                table = len(distinct)
+                encoders.add((group, spec.encoder_length))
+            self._locations[spec] = CacheLocation(group, num_layers[group, table], table)
+            num_layers[group, table] += 1
+        assert len(encoders) <= 1, "all cross-attention layers must have one shape"
+        self.encoder_group: int | None = None
+        self.encoder_length = 0
+        if encoders:
+            self.encoder_group, self.encoder_length = encoders.pop()
+        self.groups = tuple(
+            CacheGroup(*shape, max(num_layers[group, group], num_layers[group, len(distinct)]))
+            for group, shape in enumerate(distinct)
+        )
+
+    def locate(self, spec: CacheSpec) -> CacheLocation:
+        return self._locations[spec]
+
+    def encoder_pages(self, group: int) -> int:
+        """How many of a group's pages one encoder input takes."""
+        return pages_for(self.encoder_length) if group == self.encoder_group else 0
+
+
+def _window_of(spec: CacheSpec) -> int | None:
+    return spec.sliding_window if isinstance(spec, AttentionSpec) else None

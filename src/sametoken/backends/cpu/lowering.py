@@ -1,0 +1,187 @@
+"""Turns each op of a graph into the steps of a program."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...errors import ModelError
+from .. import ops
+from ..batch import QueryTiles, RaggedBatch, SlotMapping, tile_starts
+from ..cache_spec import CacheGroup, CrossAttentionSpec, pages_for
+from ..graph import Graph
+from ..interface import KVCache, Weights
+from ..planner import plan_buffers
+from .cache import Pages
+from .kernels import integer_matmul, matmul, quantize, rowwise
+from .kernels.attention import QUERY_TILE
+from .memory import allocate, round_up
+from .program import Count, Program, Step, Strided
+from .quantized import QuantizedMatrix
+from .simd.compiler import Kernel
+from .simd.vectors import LANES
+
+_FLOATS_PER_TASK = 8192  # less work than this is not worth handing to another thread
+_MATMUL_TASKS_PER_THREAD = 8
+_MAX_PART_WIDTH = 128
+
+
+class Lowering:
+    """A graph with its memory. It needs a `batch`, unless its input has a fixed shape."""
+
+    def __init__(
+        self, graph: Graph, weights: Weights, cache: KVCache | None, batch: RaggedBatch | None, num_threads: int
+    ) -> None:
+        self._graph, self._weights, self._cache, self._num_threads = graph, weights, cache, num_threads
+        if batch:
+            self._capacity, self._batch = batch.capacity, batch.arrays(batch.block)
+        self.encoder_pages = np.zeros(pages_for(cache.layout.encoder_length) if cache else 0, np.int32)
+        """Where a graph of a fixed shape writes its keys and values."""
+        self._scratch_pages = functools.cache(Pages)  # an encoder's layers take turns in them
+        self._memory = plan_buffers(graph, self._buffer_floats, _allocate_floats, self._staging_floats)
+
+    def program(self) -> Program:
+        return Program([step for op in self._graph.ops for step in self._lower(op)])
+
+    def view(self, tensor: ops.Tensor) -> Strided:
+        data = self._memory[tensor.buffer][tensor.offset :]
+        rows = tensor.rows
+        if isinstance(rows, int):
+            count = Count(rows)
+        else:
+            count = Count.at(self._batch.num_rows if rows == "tokens" else self._batch.num_logit_rows)
+        return Strided(data, _stride(tensor.buffer), tensor.width, count, self._max_rows(rows))
+
+    def _lower(self, op: ops.Op) -> Iterator[Step]:
+        view, weights = self.view, self._weights
+        arguments: tuple[Any, ...]
+        match op:
+            case ops.Linear():
+                yield from self._linear(op)
+            case ops.Norm(out, x, weight, bias, eps, centered):
+                (size,) = weight.shape
+                vectors = (weights[weight].data, weights[bias or weight].data, bias is not None)
+                arguments = (view(x), view(out), x.width // size, size, *vectors, centered, float(eps))
+                yield self._by_row(rowwise.normalize, out, *arguments)
+            case ops.Activate(out, x, activation, factor):
+                options = (x.width, rowwise.ACTIVATIONS.index(activation), factor is not None)
+                yield self._by_row(rowwise.activate, out, view(x), view(factor or x), view(out), *options)
+            case ops.Add(out, a, b):
+                yield self._by_row(rowwise.add, out, view(a), view(b), view(out), out.width)
+            case ops.Scale(out, x, factor):
+                yield self._by_row(rowwise.scale, out, view(x), view(out), out.width, float(factor))
+            case ops.RopeAngles(out, rope):
+                frequencies = np.array(rope.frequencies, np.float32)
+                arguments = (self._batch.positions, frequencies, len(frequencies), view(out), float(rope.scale))
+                step = self._by_row(rowwise.rope_angles, out, *arguments)
+                yield replace(step, grain=max(1, step.grain // LANES))  # this kernel has no vectors
+            case ops.ApplyRope(out, x, angles, head_dim):
+                shape = (x.width // head_dim, head_dim, angles.width // 2)
+                yield self._by_row(rowwise.rope, out, view(x), view(angles), view(out), *shape)
+            case ops.Embed():
+                yield self._embed(op)
+            case ops.GatherLogitRows(out, x):
+                yield self._by_row(rowwise.gather, out, self._batch.logit_rows, view(x), view(out), out.width)
+            case ops.Im2col(out, x, stride):
+                yield self._by_row(rowwise.im2col, out, view(x), view(out), x.width, x.rows, stride)
+            case ops.WriteCache():
+                yield self._write_cache(op)
+            case ops.PagedAttention():
+                yield self._paged_attention(op)
+            case ops.BidirectionalAttention():
+                yield from self._bidirectional_attention(op)
+            case _:
+                raise ModelError(f"the CPU has no kernel for {type(op).__name__}")
+
+    def _linear(self, op: ops.Linear) -> Iterator[Step]:
+        matrix, x, y = self._weights[op.weight], self.view(op.x), self.view(op.out)
+        staged = replace(x, data=self._memory[op], stride=self._staging_shape(op)[1])
+        share = y.width // (_MATMUL_TASKS_PER_THREAD * self._num_threads)
+        part_width = min(max(share - share % matmul.PANEL, matmul.PANEL), _MAX_PART_WIDTH)
+        output, num_parts = (y.width, part_width, y), round_up(y.width, part_width) // part_width
+        if isinstance(matrix, QuantizedMatrix):
+            yield self._by_row(quantize.stage_quantized, op.x, x, x.width, staged, matrix.bits)
+            entry, scratch_floats = integer_matmul.BY_BITS[matrix.bits].address(), integer_matmul.SCRATCH_FLOATS
+            arguments = [staged, matrix.data, matrix.data.shape[1], integer_matmul.CHAIN_STEPS, *output]
+        else:
+            yield self._by_row(matmul.stage, op.x, x, x.width, staged)
+            entry, scratch_floats = matmul.matmul.address(matrix.data.dtype), 0
+            arguments = [staged, matrix.data, matrix.depth, *output]
+        yield Step(entry, arguments, x.count, matmul.ROWS_PER_TASK, num_parts, scratch_floats)
+        if op.bias:
+            yield self._by_row(rowwise.add, op.out, y, self._weights[op.bias].data, 0, y, y.width)
+
+    def _embed(self, op: ops.Embed) -> Step:
+        table, y = self._weights[op.table], self.view(op.out)
+        ids = np.arange(y.max_rows, dtype=np.int32) if op.index == "all" else getattr(self._batch, op.index)
+        if isinstance(table, QuantizedMatrix):
+            return table.lookup_step(ids, y.count, y)
+        return Step(matmul.embed.address(table.data.dtype), (ids, table.data, table.depth, y), y.count)
+
+    def _write_cache(self, op: ops.WriteCache) -> Step:
+        assert self._cache
+        group, layer, table = self._cache.layout.locate(op.spec)
+        if isinstance(op.spec, CrossAttentionSpec):
+            slots = _one_sequence(op.spec.encoder_length, self.encoder_pages)
+        else:
+            slots = self._batch.slot_mappings[table]
+        pages: Pages = self._cache.storage[group]
+        return pages.write_step(self.view(op.keys), self.view(op.values), layer, slots)
+
+    def _paged_attention(self, op: ops.PagedAttention) -> Step:
+        assert self._cache
+        group, layer, table = self._cache.layout.locate(op.spec)
+        slots, tiles = self._batch.slot_mappings[table], self._batch.query_tiles[op.spec.heads.queries_per_kv]
+        length = op.spec.encoder_length if isinstance(op.spec, CrossAttentionSpec) else self._capacity.sequence_length
+        pages: Pages = self._cache.storage[group]
+        return pages.attend_step(self.view(op.queries), self.view(op.out), layer, slots, tiles, op.scale, length)
+
+    def _bidirectional_attention(self, op: ops.BidirectionalAttention) -> Iterator[Step]:
+        """It is paged attention over scratch pages, with every query placed at the last index."""
+        heads, length = op.heads, self._max_rows(op.out.rows)
+        group = CacheGroup(heads.num_kv_heads, heads.head_dim, None, 1)
+        pages = self._scratch_pages(group, pages_for(length), np.dtype(np.float32))
+        slots = _one_sequence(length, np.arange(pages_for(length), dtype=np.int32))
+        starts = np.array(tile_starts([length * heads.queries_per_kv], QUERY_TILE), np.int32)
+        tiles = QueryTiles(starts, np.array([len(starts) - 1, 0], np.int32), QUERY_TILE)
+        yield pages.write_step(self.view(op.keys), self.view(op.values), 0, slots)
+        slots = slots._replace(indices=np.full(length, length - 1, np.int32))
+        yield pages.attend_step(self.view(op.queries), self.view(op.out), 0, slots, tiles, op.scale, length)
+
+    def _by_row(self, kernel: Kernel, like: ops.Tensor, *arguments: Any) -> Step:
+        return Step(kernel.address(), arguments, self.view(like).count, max(1, _FLOATS_PER_TASK // like.width))
+
+    def _max_rows(self, rows: ops.Rows) -> int:
+        return rows if isinstance(rows, int) else self._capacity.num_rows
+
+    def _buffer_floats(self, buffer: ops.Buffer) -> int:
+        return self._max_rows(buffer.rows) * _stride(buffer)
+
+    def _staging_floats(self, op: ops.Op) -> int | None:
+        if not isinstance(op, ops.Linear):
+            return None
+        num_blocks, block_floats = self._staging_shape(op)
+        return num_blocks * block_floats
+
+    def _staging_shape(self, op: ops.Linear) -> tuple[int, int]:
+        """[block of inputs][row][floats]. An odd number of rows keeps the blocks out of each other's cache sets."""
+        if isinstance(self._weights[op.weight], QuantizedMatrix):
+            block_inputs, floats_per_row = quantize.GROUP, quantize.INPUT_WORDS
+        else:
+            block_inputs = floats_per_row = matmul.SUM_BLOCK
+        return round_up(op.x.width, block_inputs) // block_inputs, (self._max_rows(op.x.rows) | 1) * floats_per_row
+
+
+def _stride(buffer: ops.Buffer) -> int:
+    """Kernels read and write whole vectors and panels past a row's width."""
+    return round_up(buffer.width, matmul.PANEL) + LANES
+
+
+def _allocate_floats(count: int) -> Any:
+    return allocate(count, np.float32)
+
+
+def _one_sequence(length: int, pages: Any) -> SlotMapping:
+    return SlotMapping(np.arange(length, dtype=np.int32), np.zeros(length, np.int32), pages)

@@ -1,0 +1,59 @@
+"""Compiled graphs. A call fills in the inputs and makes one native call, so a layer costs no Python."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ..batch import RaggedBatch, check_encoder_pages
+from ..graph import Graph
+from ..interface import Capacity, KVCache, Span, Weights
+from ..sampling import SampledToken, SamplingMetadata
+from .kernels.attention import QUERY_TILE
+from .lowering import Lowering
+from .sampler import Sampler
+from .thread_pool import ThreadPool
+
+
+class CpuBatchPass:
+    """It has ended when the call returns, and it is its own result."""
+
+    def __init__(self, graph: Graph, weights: Weights, cache: KVCache, capacity: Capacity, pool: ThreadPool) -> None:
+        self._pool, self._batch = pool, RaggedBatch(graph, cache, capacity, QUERY_TILE)
+        lowering = Lowering(graph, weights, cache, self._batch, pool.num_threads)
+        self._program = lowering.program()
+        self._outputs = {name: lowering.view(tensor) for name, tensor in graph.outputs.items()}
+        self._sampler, self._seconds = Sampler(pool, self._outputs["logits"]), 0.0
+
+    def __call__(self, spans: Sequence[Span]) -> "CpuBatchPass":
+        start = time.perf_counter()
+        self._batch.fill(spans)
+        self._pool.run(self._program)
+        self._seconds = time.perf_counter() - start
+        return self
+
+    def seconds(self) -> float:
+        return self._seconds
+
+    def read(self, output: str, row: int) -> NDArray[Any]:
+        values: NDArray[Any] = self._outputs[output].as_array()[row]
+        return values.copy()
+
+    def sample(self, metadata: Sequence[SamplingMetadata]) -> list[SampledToken]:
+        return self._sampler.sample(metadata) if metadata else []
+
+
+class CpuFixedPass:
+    def __init__(self, graph: Graph, weights: Weights, cache: KVCache | None, pool: ThreadPool) -> None:
+        assert graph.input
+        lowering = Lowering(graph, weights, cache, None, pool.num_threads)
+        self._pool, self._cache, self._program = pool, cache, lowering.program()
+        self._input, self._encoder_pages = lowering.view(graph.input), lowering.encoder_pages
+        self._outputs = {name: lowering.view(tensor) for name, tensor in graph.outputs.items()}
+
+    def __call__(self, values: NDArray[Any], encoder_pages: Sequence[int] = ()) -> dict[str, NDArray[Any]]:
+        check_encoder_pages(encoder_pages, self._cache)
+        self._encoder_pages[:], self._input.as_array()[:] = encoder_pages, values
+        self._pool.run(self._program)
+        return {name: output.as_array().copy() for name, output in self._outputs.items()}

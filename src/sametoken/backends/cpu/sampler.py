@@ -1,0 +1,99 @@
+"""Hands sampling metadata to the kernel and reads its answers."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..batch import require
+from ..sampling import ERRORS, SampledToken, SamplingMetadata
+from .kernels import sampling
+from .memory import address_of
+from .program import Count, Program, Step, Strided
+from .thread_pool import ThreadPool
+
+_HALVINGS = 12
+
+
+class Sampler:
+    """Samples from one tensor of logits. Its arrays and program last from call to call, and grow when they must."""
+
+    def __init__(self, pool: ThreadPool, logits: Strided) -> None:
+        self._logits, self._pool, self._count = logits, pool, Count()
+        self._grow(0, 0)
+
+    def sample(self, batch: Sequence[SamplingMetadata]) -> list[SampledToken]:
+        logits, num_rows = self._logits, self._logits.count.value
+        tokens: list[int] = []
+        biases: list[tuple[int, list[float]]] = []
+        records, padded_rows = [], []
+        for metadata in batch:
+            row, settings, output_index, history, bias, scored_token, adjusted, allowed, tail = metadata
+            require(0 <= row < num_rows and 0 <= (scored_token or 0) < logits.width, "a row or a scored token")
+            offset = adjusted_offset = row * logits.stride
+            if adjusted is not None or allowed is not None or tail:
+                padded_rows.append(np.zeros(logits.stride, np.float32))
+                padded_rows[-1][: logits.width] = restricted(metadata, logits.as_array()[row])
+                adjusted_offset = (address_of(padded_rows[-1]) - address_of(logits.data)) // 4
+            history_start = len(tokens)
+            tokens += history if settings.has_penalties else ()
+            bias_start = len(tokens)
+            if bias:
+                tokens += bias
+                biases.append((bias_start, list(bias.values())))
+            top_start = len(tokens)
+            tokens += [0] * min(settings.num_top_logprobs, logits.width)
+            records.append(
+                (
+                    *(offset, adjusted_offset, output_index, -1 if scored_token is None else scored_token),
+                    *(settings.noise_key, min(settings.top_k, logits.width), settings.processed_logprobs),
+                    *(history_start, bias_start, bias_start, top_start),
+                    *(settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty),
+                    *(settings.temperature, settings.top_p, settings.min_p, top_start, len(tokens), 0, 0.0),
+                )
+            )
+        if len(records) > len(self._tasks) or len(tokens) > len(self._ids):
+            self._grow(max(2 * len(records), len(self._tasks)), max(2 * len(tokens), len(self._ids)))
+        if tokens:
+            require(min(tokens) >= 0, "a token id")
+            self._ids[: len(tokens)] = tokens
+        for start, amounts in biases:
+            self._values[start : start + len(amounts)] = amounts
+        self._tasks[: len(records)] = records
+        self._count.set(len(records))
+        self._pool.run(self._program)
+        return [self._answer(*record[-4:]) for record in self._tasks[: len(records)].tolist()]
+
+    def _answer(self, start: int, stop: int, token: int, logprob: float) -> SampledToken:
+        if start == stop:
+            return SampledToken(token, logprob, {}, ERRORS.get(token))
+        top = zip(self._ids[start:stop].tolist(), self._values[start:stop].tolist(), strict=True)
+        return SampledToken(token, logprob, dict(sorted(top, key=lambda pair: -pair[1])), ERRORS.get(token))
+
+    def _grow(self, num_tasks: int, num_tokens: int) -> None:
+        self._tasks = np.zeros(num_tasks, sampling.TASK)
+        self._ids, self._values = np.zeros(num_tokens, np.int32), np.zeros(num_tokens)
+        arguments = (self._tasks, self._logits.data, self._logits.width, self._ids, self._values)
+        scratch = sampling.scratch_floats(self._logits.width)
+        self._program = Program([Step(sampling.sample.address(), arguments, self._count, scratch_floats=scratch)])
+
+
+def restricted(metadata: SamplingMetadata, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The scores that a logits processor leaves, by steps that are exact on every CPU."""
+    scores = logits if metadata.adjusted is None else metadata.adjusted
+    scores = np.where(True if metadata.allowed is None else metadata.allowed, scores, np.float32(-np.inf))
+    if 0 < metadata.tail < len(scores) and _outweigh(scores[metadata.tail :], float(scores[: metadata.tail].max())):
+        scores[: metadata.tail] = -np.inf
+    return scores
+
+
+def _outweigh(logits: NDArray[np.float32], rival: float) -> bool:
+    """Whether these are together likelier than one other token. `np.exp` and `np.sum` differ between CPUs."""
+    if not math.isfinite(rival) or not -30 < float(logits.max()) - rival <= 0:
+        return float(logits.max()) > rival
+    small = np.maximum(logits.astype(np.float64) - rival, -64) / 2**_HALVINGS
+    odds = 1 + small * (1 + small * (1 / 2 + small / 6))
+    for _ in range(_HALVINGS):
+        odds *= odds
+    return math.fsum(odds.tolist()) > 1

@@ -1,0 +1,70 @@
+"""The threads that run programs."""
+
+import ctypes
+import os
+import threading
+
+import numpy as np
+
+from .kernels import dispatch
+from .memory import address_of, allocate, round_up
+from .program import Program
+
+_Entry = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)  # ctypes releases the GIL during the call
+
+
+class ThreadPool:
+    """The calling thread and `num_threads - 1` helpers. One thread at a time may call `run`."""
+
+    def __init__(self, num_threads: int) -> None:
+        self.num_threads = num_threads
+        self._lead = _Entry(dispatch.lead.address())
+        self._assist = _Entry(dispatch.assist.address())
+        self._board = allocate(dispatch.QUEUES + num_threads * dispatch.LINE_WORDS, np.int64)
+        self._board[dispatch.NUM_THREADS] = num_threads
+        self._board_address = address_of(self._board)
+        self._scratch = np.empty(0, np.float32)
+        self._helpers: list[tuple[threading.Thread, threading.Event]] = []
+        self._helpers_process: int | None = None
+
+    def run(self, program: Program) -> None:
+        board = self._board
+        if self._helpers_process != os.getpid():  # the first run, or the first after a fork
+            self._start_helpers()
+        if program.scratch_floats * self.num_threads > len(self._scratch):
+            floats_each = round_up(program.scratch_floats, 1024)
+            self._scratch = allocate(floats_each * self.num_threads, np.float32)
+            board[dispatch.SCRATCH], board[dispatch.SCRATCH_BYTES] = address_of(self._scratch), 4 * floats_each
+        board[dispatch.PROGRAM], board[dispatch.NUM_STEPS] = program.address, len(program.table)
+        try:
+            board[dispatch.RUNNING] = 1
+            for _, awake in self._helpers:
+                if not awake.is_set():
+                    awake.set()
+            self._lead(0, 0, 0, self._board_address, 0)
+        finally:
+            board[dispatch.RUNNING] = 0
+
+    def close(self) -> None:
+        """Stop the helpers. A later `run` starts new ones."""
+        helpers, self._helpers, self._helpers_process = self._helpers, [], None
+        for _, awake in helpers:
+            awake.set()
+        for thread, _ in helpers:
+            if thread is not threading.current_thread():
+                thread.join()
+
+    def _start_helpers(self) -> None:
+        self._helpers, self._helpers_process = [], os.getpid()
+        for number in range(1, self.num_threads):
+            awake = threading.Event()
+            thread = threading.Thread(target=self._help, args=(number, awake), name="sametoken-helper", daemon=True)
+            self._helpers.append((thread, awake))
+            thread.start()
+
+    def _help(self, number: int, awake: threading.Event) -> None:
+        while self._helpers:
+            if not self._board[dispatch.RUNNING]:
+                awake.wait()
+            self._assist(0, 0, number, self._board_address, 0)
+            awake.clear()

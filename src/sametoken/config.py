@@ -1,0 +1,112 @@
+"""The options of an engine. `LLM`, `AsyncLLM`, `Transcriber` and the command line all take them from here."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import Field, PlainValidator
+
+from .errors import ArgumentError
+from .utils.checks import describe
+from .utils.fields import validate_fields
+
+Location: TypeAlias = str | os.PathLike[str]
+
+_MAX_THREADS = 1024
+_QUANTIZED_BITS = {"int8": 8, "int4": 4}
+
+
+def _checked_model(model: Any) -> Any:
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        raise ArgumentError(f"a model is a hub id or a folder, not {describe(model)}")
+    return model
+
+
+def _checked_drafts(draft: Any) -> tuple[Location, ...]:
+    drafts = () if draft is None else draft if isinstance(draft, list | tuple) else [draft]
+    if not all(isinstance(each, str | os.PathLike) for each in drafts):
+        raise ArgumentError(f"draft must be None, a name, a folder or a list of these, not {describe(draft)}")
+    return tuple(map(_checked_model, drafts))
+
+
+def _checked_device(device: Any) -> str:
+    if not isinstance(device, str) or not re.fullmatch(r"cpu|cuda(:[0-9]{1,4})?", device):
+        raise ArgumentError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {describe(device)}")
+    return device
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: Annotated[Location, PlainValidator(_checked_model), Field(description="A Hugging Face hub id or a folder.")]
+    _: KW_ONLY
+    draft: Annotated[
+        Location | Sequence[Location] | None,
+        PlainValidator(_checked_drafts),
+        Field(
+            description="What proposes draft tokens: 'lookup' (copies from the sequence and earlier outputs), 'self' (a"
+            " 4-bit copy of the model), a smaller model with the same tokenizer, several of these, or none. 'auto' is"
+            " lookup, which needs no download and next to no memory."
+        ),
+    ] = "auto"
+    draft_tokens: Annotated[
+        int | None,
+        Field(
+            ge=0,
+            description="Always draft up to this many tokens for a sequence in a step. By default the engine chooses"
+            " the drafter and the number, down to none, from what it measures.",
+        ),
+    ] = None
+    max_num_seqs: Annotated[int, Field(ge=1, description="The most sequences in a batch: 64, or 16 for speech.")] = 64
+    max_num_batched_tokens: Annotated[
+        int, Field(ge=1, description="The most tokens that a step computes. Longer prompts are read in chunks.")
+    ] = 512
+    max_model_len: Annotated[
+        int | None, Field(ge=2, description="A limit on prompt and output together, if lower than the model's.")
+    ] = None
+    cache_tokens: Annotated[
+        int | None,
+        Field(
+            ge=1,
+            le=2**50,
+            description="How many tokens each layer's KV cache holds. By default the cache may take half of the free"
+            " memory, as it needs it.",
+        ),
+    ] = None
+    prefix_cache: Annotated[bool, Field(description="Reuse the work on requests that start alike.")] = True
+    threads: Annotated[
+        int | None, Field(ge=1, le=_MAX_THREADS, description="By default, one for each physical core.")
+    ] = None
+    quantize: Annotated[
+        Literal["int8", "int4"] | None,
+        Field(description="'int8' or 'int4' rounds the weights on load. The guarantee holds within each setting."),
+    ] = None
+    kv_dtype: Annotated[
+        Literal["float32", "float16"],
+        Field(description="'float16' halves the KV cache. Like quantising, it changes the outputs."),
+    ] = "float32"
+    device: Annotated[
+        str,
+        PlainValidator(_checked_device),
+        Field(description="'cpu', or 'cuda' or 'cuda:N' for an NVIDIA GPU, which needs the `cuda` extra."),
+    ] = "cpu"
+    revision: Annotated[str | None, Field(description="A branch, tag or commit of the model on the hub.")] = None
+
+    def __post_init__(self) -> None:
+        validate_fields(self)
+        for name in ("quantize", "threads") if self.is_on_gpu else ():
+            if getattr(self, name) is not None:
+                raise ArgumentError(f"{name} is for device='cpu'. Leave it out with device={self.device!r}")
+
+    @property
+    def drafts(self) -> tuple[Location, ...]:
+        return _checked_drafts(self.draft)
+
+    @property
+    def weight_bits(self) -> int | None:
+        return _QUANTIZED_BITS.get(self.quantize or "")
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.device != "cpu"

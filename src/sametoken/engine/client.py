@@ -1,0 +1,297 @@
+"""How every front end submits requests, aborts them and collects their outputs, blocking or async.
+
+Callers never touch the core. They post messages, which run between its steps, and read outputs from a queue.
+"""
+
+import abc
+import asyncio
+import atexit
+import contextlib
+import functools
+import logging
+import os
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Self, TypeAlias, TypeVar
+
+from ..errors import SametokenError
+from .core import EngineCore
+from .request import EngineRequest, RequestOutput
+
+T = TypeVar("T")
+_Message: TypeAlias = Callable[[], None]
+
+CLOSED = "the model is closed"
+_log = logging.getLogger("sametoken")
+
+
+class Collector:
+    """One caller's requests, and the outputs that it has not read yet. The engine never waits for the reader.
+
+    Closing it, or leaving its `with` block, aborts the requests that have not ended.
+    """
+
+    def __init__(self, client: "EngineClient", *, stream: bool = False) -> None:
+        """With `stream`, a request has an output for each step that adds to it. Otherwise it has one, at its end."""
+        self.is_streamed = stream
+        self._client = client
+        self._unfinished: set[EngineRequest] = set()
+        self._outputs: SimpleQueue[list[RequestOutput]] = SimpleQueue()
+        self._wake_reader: Callable[[], object] | None = None
+
+    @property
+    def num_unfinished(self) -> int:
+        """The requests whose last output has not been read."""
+        return len(self._unfinished)
+
+    @property
+    def has_outputs(self) -> bool:
+        """Whether `get` would return at once."""
+        return not self._outputs.empty()
+
+    def add(self, requests: Sequence[EngineRequest]) -> None:
+        self._unfinished.update(requests)
+        self._client.submit(requests, self)
+
+    def get(self) -> list[RequestOutput]:
+        """Wait for the outputs of one step. There must be an unfinished request."""
+        return self._mark_read(self._client.wait_for(self._outputs))
+
+    def __iter__(self) -> Iterator[RequestOutput]:
+        while self._unfinished:
+            yield from self.get()
+
+    async def get_async(self) -> list[RequestOutput]:
+        is_ready = asyncio.Event()
+        self._wake_reader = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, is_ready.set)
+        while self._outputs.empty():
+            await is_ready.wait()
+            is_ready.clear()
+        return self._mark_read(self._outputs.get())
+
+    def deliver(self, outputs: list[RequestOutput]) -> None:
+        """For the client, on the thread that steps the core."""
+        self._outputs.put(outputs)
+        if self._wake_reader:
+            with contextlib.suppress(RuntimeError):  # the reader's event loop has closed
+                self._wake_reader()
+
+    def close(self) -> None:
+        if self._unfinished:
+            self._client.abort(list(self._unfinished))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _mark_read(self, outputs: list[RequestOutput]) -> list[RequestOutput]:
+        self._unfinished.difference_update(output.request for output in outputs if output.finish_reason)
+        return outputs
+
+
+class EngineClient(abc.ABC):
+    """Its two kinds differ only in which thread steps the core."""
+
+    def __init__(self, core: EngineCore) -> None:
+        self.on_finish: Callable[[RequestOutput], None] | None = None
+        """Called with the last output of every request, aborted ones too, on the thread that steps the core."""
+        self._core = core
+        self._inbox: SimpleQueue[_Message | None] = SimpleQueue()
+        self._collectors: dict[EngineRequest, Collector] = {}
+
+    def run(
+        self, requests: Sequence[EngineRequest], on_progress: Callable[[int], None] | None = None
+    ) -> list[RequestOutput]:
+        """The whole output of each request, in order. Leaving early, as on Ctrl-C, aborts them."""
+        outputs: dict[EngineRequest, RequestOutput] = {}
+        with Collector(self) as collector:
+            collector.add(requests)
+            for output in collector:
+                outputs[output.request] = output
+                if on_progress:
+                    on_progress(1)
+        return [outputs[request] for request in requests]
+
+    def stream(self, requests: Sequence[EngineRequest]) -> Generator[RequestOutput, None, None]:
+        """Outputs as they come. Closing or dropping the generator aborts the requests."""
+        with Collector(self, stream=True) as collector:
+            collector.add(requests)
+            yield from collector
+
+    def submit(self, requests: Sequence[EngineRequest], collector: Collector) -> None:
+        def add() -> None:
+            self._collectors |= dict.fromkeys(requests, collector)
+            self._deliver(self._core.add_requests(requests, stream=collector.is_streamed))
+
+        self._post(add)
+
+    def abort(self, requests: Sequence[EngineRequest]) -> None:
+        """It takes no lock, so the garbage collector may call it, on any thread."""
+        self._inbox.put(lambda: self._deliver(self._core.abort(requests, "the request was cancelled")))
+
+    @abc.abstractmethod
+    def wait_for(self, queue: "SimpleQueue[T]") -> T:
+        """The next item of a queue that the core's outputs fill."""
+
+    def _post(self, message: _Message) -> None:
+        self._inbox.put(message)
+
+    def _advance(self) -> bool:
+        """Run a message, or with none waiting a step. Returns False for the message that ends the client."""
+        if self._core.has_work and self._inbox.empty():
+            self._step()
+        elif message := self._inbox.get():
+            message()
+        else:
+            return False
+        return True
+
+    def _step(self) -> None:
+        self._deliver(self._core.step())
+
+    def _deliver(self, outputs: list[RequestOutput]) -> None:
+        by_collector: dict[Collector, list[RequestOutput]] = defaultdict(list)
+        for output in outputs:
+            by_collector[self._collectors[output.request]].append(output)
+            if output.finish_reason:
+                del self._collectors[output.request]
+                if self.on_finish:
+                    self.on_finish(output)
+        for collector, each in by_collector.items():
+            collector.deliver(each)
+
+
+class InlineClient(EngineClient):
+    """Steps the core on the caller's thread while it waits, so that logits processors run on that thread.
+
+    An exception in a step reaches the caller, who must then discard the core.
+    """
+
+    def wait_for(self, queue: "SimpleQueue[T]") -> T:
+        while queue.empty():
+            self._advance()
+        return queue.get()
+
+
+class ThreadedClient(EngineClient):
+    """Steps the core on a thread of its own.
+
+    So requests from many threads and tasks share batches, and Ctrl-C, which Python delivers to the main thread, can
+    never interrupt a step halfway.
+    """
+
+    def __init__(self, core: EngineCore) -> None:
+        super().__init__(core)
+        self._is_closed = False
+        self._start()
+        _started.add(self)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    async def run_async(self, requests: Sequence[EngineRequest]) -> list[RequestOutput]:
+        """As `run`. Cancelling the task aborts the requests."""
+        outputs: dict[EngineRequest, RequestOutput] = {}
+        with Collector(self) as collector:
+            collector.add(requests)
+            while collector.num_unfinished:
+                outputs |= {output.request: output for output in await collector.get_async()}
+        return [outputs[request] for request in requests]
+
+    async def stream_async(self, requests: Sequence[EngineRequest]) -> AsyncGenerator[RequestOutput, None]:
+        with Collector(self, stream=True) as collector:
+            collector.add(requests)
+            while collector.num_unfinished:
+                for output in await collector.get_async():
+                    yield output
+
+    def wait_for(self, queue: "SimpleQueue[T]") -> T:
+        return queue.get()
+
+    def call(self, function: Callable[[EngineCore], T], *, when_idle: bool = False) -> T:
+        """Run a function between two steps, or once all earlier requests have ended, and wait for its result."""
+        return self._start_call(function, when_idle).result()
+
+    async def call_async(self, function: Callable[[EngineCore], T]) -> T:
+        return await asyncio.wrap_future(self._start_call(function, when_idle=False))
+
+    def stop(self) -> None:
+        """For when no caller is left. It takes no lock and does not wait, so the garbage collector may call it."""
+        self._is_closed = True
+        self._inbox.put(None)
+
+    def close(self) -> None:
+        if self._process != os.getpid():
+            self._is_closed = True
+            return
+        with self._lock:
+            self.stop()
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _start_call(self, function: Callable[[EngineCore], T], when_idle: bool) -> Future[T]:
+        result: Future[T] = Future()
+        result.set_running_or_notify_cancel()
+
+        def run() -> None:
+            while when_idle and self._core.has_work:
+                self._step()
+            try:
+                result.set_result(function(self._core))
+            except Exception as error:
+                result.set_exception(error)
+
+        self._post(run)
+        return result
+
+    def _post(self, message: _Message) -> None:
+        if self._process != os.getpid() and not self._is_closed:
+            self._restart_after_fork()
+        with self._lock:
+            if self._is_closed:
+                raise SametokenError(CLOSED)
+            self._inbox.put(message)
+
+    def _restart_after_fork(self) -> None:
+        if self._core.has_work:
+            raise SametokenError("this process was forked while the model was generating. Load it anew here")
+        self._inbox = SimpleQueue()
+        self._start()
+
+    def _start(self) -> None:
+        self._lock = threading.RLock()  # no message may follow the last one
+        self._process = os.getpid()
+        self._thread = threading.Thread(target=self._serve, name="sametoken-engine", daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        while self._advance():
+            pass
+        self._deliver(self._core.abort(list(self._collectors), CLOSED))
+        self._core.runner.backend.close()
+        del self._core  # frees the weights and the cache, even if a stream still holds this client
+
+    def _step(self) -> None:
+        try:
+            outputs = self._core.step()
+        except Exception as error:
+            _log.exception("sametoken: a step failed, and the requests in it with it.")
+            outputs = self._core.recover(f"the engine failed: {error!r}")
+        self._deliver(outputs)
+
+
+_started: "weakref.WeakSet[ThreadedClient]" = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """No thread may be running a kernel while the interpreter frees its code."""
+    for client in list(_started):
+        client.close()

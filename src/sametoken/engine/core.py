@@ -1,0 +1,209 @@
+"""The one generation loop. A step schedules, drafts, runs and commits."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from ..backends.cache_spec import PAGE_SIZE
+from ..backends.interface import PassResult, Span
+from ..backends.sampling import SamplingMetadata
+from ..sampling.logits_processor import LogitsRow
+from .cost_model import Workload
+from .model_runner import ModelRunner, span_of
+from .request import EngineRequest, RequestOutput
+from .request_state import RequestState
+from .scheduler import Scheduler
+from .sequence import TokenSequence
+
+
+class Proposer(Protocol):
+    """Where draft tokens come from. Whatever it proposes can change the speed and nothing else."""
+
+    @property
+    def has_drafters(self) -> bool: ...
+
+    @property
+    def model_runners(self) -> list[ModelRunner]: ...
+
+    def propose(
+        self, room: Mapping[TokenSequence, int], max_rows: int, workload: Workload, *, has_queue: bool
+    ) -> dict[TokenSequence, list[int]]:
+        """Drafts for sequences that have `room` for so many more tokens, in a step that has `workload` without them."""
+
+    def release(self, sequence: TokenSequence) -> None:
+        """The sequence has ended or was preempted."""
+
+    def clear(self) -> None:
+        """Forget the contents of released sequences."""
+
+
+class EngineStats(NamedTuple):
+    num_running: int
+    num_waiting: int
+    cache_used_tokens: int  # of the largest cache group
+    cache_capacity_tokens: int
+
+
+@dataclass(eq=False)
+class _Scheduled:
+    """One request's rows in a step: `count` of its own tokens, then its draft."""
+
+    state: RequestState
+    count: int
+    draft: list[int] = field(default_factory=list)
+    logit_rows: range = range(0)
+
+    def span(self) -> Span:
+        table = self.state.table
+        start, stop = table.num_computed, table.num_computed + self.count
+        num_logits = max(0, stop - self.state.first_logit_index) + len(self.draft)
+        return span_of(table, start, table.sequence.token_ids[start:stop] + self.draft, num_logits)
+
+
+class EngineCore:
+    """For one thread at a time. An `EngineClient` drives it, and hands its outputs to those who wait for them."""
+
+    def __init__(self, runner: ModelRunner, proposer: Proposer) -> None:
+        self.runner, self.proposer = runner, proposer
+        self._cache = runner.cache
+        self._scheduler = Scheduler(runner.cache, runner.capacity, proposer.release)
+        self._states: dict[EngineRequest, RequestState] = {}
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._states)
+
+    @property
+    def model_runners(self) -> list[ModelRunner]:
+        """The target's, then each draft model's."""
+        return [self.runner, *self.proposer.model_runners]
+
+    def add_requests(self, requests: Iterable[EngineRequest], *, stream: bool = False) -> list[RequestOutput]:
+        """With `stream`, each step reports their new tokens. Returns the outputs of those with nothing to compute."""
+        outputs = []
+        for request in requests:
+            state = RequestState(request, self._cache, is_streamed=stream)
+            if state.num_tokens_left or state.num_unscored:
+                self._states[request] = state
+                self._scheduler.waiting.append(state)
+            else:
+                state.finish("length")
+                outputs.append(state.take_output())
+        return outputs
+
+    def step(self) -> list[RequestOutput]:
+        batch = [_Scheduled(state, count) for state, count in self._scheduler.schedule().items()]
+        for each in batch:
+            self.runner.run_encoder(each.state.table)
+        self._draft(batch)
+        spans = [each.span() for each in batch]
+        result = self.runner.run(spans)
+        num_logits = 0
+        for each, span in zip(batch, spans, strict=True):
+            each.state.table.num_computed += each.count
+            each.logit_rows = range(num_logits, num_logits + span.num_logits)
+            num_logits += span.num_logits
+        self._commit_scores(batch, result)
+        self._commit_tokens(batch, result)
+        for each in batch:
+            self._cache.trim(each.state.table, len(each.state.sequence))
+            self._cache.slide_windows(each.state.table)
+        return self._report([each.state for each in batch if each.state.has_output])
+
+    def abort(self, requests: Iterable[EngineRequest], reason: str) -> list[RequestOutput]:
+        """End those of the requests that are still under way, and free their pages."""
+        states = [self._states[request] for request in dict.fromkeys(requests) if request in self._states]
+        for state in states:
+            state.fail(reason, "aborted")
+        return self._report(states)
+
+    def recover(self, reason: str) -> list[RequestOutput]:
+        """After a step has raised: end the requests that were in it, and trust nothing that it cached."""
+        outputs = self.abort([state.request for state in self._scheduler.running], reason)
+        self.clear_caches()
+        return outputs
+
+    def clear_caches(self) -> None:
+        self._cache.forget_prefixes()
+        self.proposer.clear()
+
+    def weights_changed(self) -> None:
+        """Call it while there is no work."""
+        for runner in self.model_runners:
+            runner.compile()
+        self.clear_caches()
+
+    def stats(self) -> EngineStats:
+        capacity, used = max(
+            (pool.num_pages, pool.num_pages - self._cache.num_available(group))
+            for group, pool in enumerate(self._cache.pools)
+        )
+        num_running, num_waiting = len(self._scheduler.running), len(self._scheduler.waiting)
+        return EngineStats(num_running, num_waiting, used * PAGE_SIZE, capacity * PAGE_SIZE)
+
+    def _report(self, states: list[RequestState]) -> list[RequestOutput]:
+        if finished := {state for state in states if state.finish_reason}:
+            self._scheduler.remove(finished)
+            for state in finished:
+                del self._states[state.request]
+        return [state.take_output() for state in states]
+
+    def _draft(self, batch: list[_Scheduled]) -> None:
+        """Drafts get the rows and pages that are left over, so they never delay a prompt or preempt anyone."""
+        if not self.proposer.has_drafters:
+            return
+        room = {
+            state.sequence: state.num_tokens_left - 1
+            for state, count in ((each.state, each.count) for each in batch)
+            # Not before the first token, which should not wait for a draft model to read the prompt.
+            if state.tokens and state.num_tokens_left > 1 and state.table.num_computed + count == len(state.sequence)
+        }
+        if not room:
+            return
+        spare_rows = self.runner.capacity.num_rows - sum(each.count for each in batch)
+        workload = Workload.of([each.span() for each in batch])
+        drafts = self.proposer.propose(room, spare_rows, workload, has_queue=bool(self._scheduler.waiting))
+        for each in batch:
+            state, length = each.state, len(each.state.sequence)
+            if draft := drafts.get(state.sequence):
+                each.draft = draft[: self._cache.extend(state.table, length + len(draft)) - length]
+                state.drafted += len(each.draft)
+
+    def _commit_scores(self, batch: list[_Scheduled], result: PassResult) -> None:
+        states, metadata = [], []
+        for each in batch:
+            sequence, num_unscored = each.state.sequence, each.state.num_unscored
+            if num_unscored and each.logit_rows:
+                for row, token_id in zip(each.logit_rows, sequence.token_ids[-num_unscored:], strict=False):
+                    states.append(each.state)
+                    metadata.append(sequence.sampler.for_scoring(row, token_id))
+                each.logit_rows = each.logit_rows[num_unscored:]
+        for state, score in zip(states, self.runner.sample(result, metadata), strict=True):
+            state.add_score(score)
+
+    def _commit_tokens(self, batch: list[_Scheduled], result: PassResult) -> None:
+        """In each round, every request samples one token exactly as it would with no draft.
+
+        If that is the draft token, the next row was computed from the right input, and the request goes on to it.
+        """
+        active = [each for each in batch if each.logit_rows and not each.state.finish_reason]
+        depth = 0
+        while active:
+            metadata = [self._sampling_metadata(each.state, result, each.logit_rows[depth]) for each in active]
+            agreed = []
+            for each, token in zip(active, self.runner.sample(result, metadata), strict=True):
+                each.state.add_token(token)
+                if each.draft[depth : depth + 1] == [token.token_id]:
+                    each.state.accepted += 1
+                    if not each.state.finish_reason:
+                        each.state.table.num_computed += 1
+                        agreed.append(each)
+            active, depth = agreed, depth + 1
+
+    def _sampling_metadata(self, state: RequestState, result: PassResult, row: int) -> SamplingMetadata:
+        metadata = state.sequence.sampler.for_next_token(row, state.sequence.token_ids)
+        if processor := state.request.logits_processor:
+            logits = LogitsRow(self.runner.model.vocab_size, functools.partial(result.read, "logits", row))
+            return processor.process(metadata, logits)
+        return metadata

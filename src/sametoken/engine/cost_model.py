@@ -1,0 +1,142 @@
+"""Learns how long a model's forward pass takes on this machine."""
+
+import bisect
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backends.cache_spec import PAGE_SIZE
+from ..backends.interface import Span
+from ..models.model import Model
+
+# The cost is linear between these row counts. The last piece has no end.
+_KNOTS = np.array([1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256, 384, 1 << 30], float)
+_KNOT_LIST: list[float] = _KNOTS.tolist()
+_WIDTHS = np.diff(_KNOTS)
+_FEATURES_AT_KNOTS = np.pad(np.tri(len(_KNOTS), len(_WIDTHS), -1) * _WIDTHS, ((0, 0), (1, 1)))
+_ASSUMED_KNEE = 8
+_CACHE_VALUE_BYTES = 4
+_STEPPINESS = 0.5  # tiles make steps in the curve: the variance of one, in rows squared
+_OPTIMISM = 0.5  # in standard deviations
+_TRUSTED_TIMINGS = 4  # the first ones, before there is anything to call them outliers from
+_TIMINGS_TO_BELIEVE = 2
+_NOISE = 0.08  # of one timing, relative
+_DRIFT = 0.03  # of the whole machine's speed, from one pass to the next
+_RESHAPING = 0.005  # of the curve, likewise
+
+
+def _nearest_knot(num_rows: float) -> int:
+    return int(np.abs(_KNOTS - num_rows).argmin())
+
+
+def _bounded(state: NDArray[np.float64], features: NDArray[np.float64], least_first: float) -> NDArray[np.float64]:
+    """No cost is negative. Raising one to zero must not raise the cost of the pass that has just been timed."""
+    bounded = np.maximum(state, 0)
+    bounded[0] = max(bounded[0], least_first)
+    bounded[features > 0] *= features @ state / (features @ bounded)
+    return bounded
+
+
+class Workload(NamedTuple):
+    rows: float
+    logit_rows: float
+    context: float  # tokens whose keys and values are read
+    pairs: float  # of a query and a key
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> "Workload":
+        rows = logit_rows = context = pairs = 0.0
+        for span in spans:
+            count, before = len(span.token_ids), span.start + PAGE_SIZE * len(span.encoder_pages)
+            rows, logit_rows = rows + count, logit_rows + span.num_logits
+            context, pairs = context + before + count, pairs + count * (before + (count + 1) / 2)
+        return cls(rows, logit_rows, context, pairs)
+
+
+class CostModel:
+    """A Kalman filter over a curve: the cost of one row, the slope of each piece after it, and a cost of context.
+
+    Neighbouring slopes are believed to be alike, so a timing at one row count informs those around it. The
+    machine's speed may drift quickly, and the curve's shape only slowly.
+    """
+
+    def __init__(self, model: Model, bytes_per_weight: float) -> None:
+        cost = model.cost()
+        self._head_share = model.lm_head.cost().weights / cost.weights
+        self._rows_per_pair = cost.per_key / cost.weights
+        context_cost = _CACHE_VALUE_BYTES * cost.cached_values / (bytes_per_weight * cost.weights)
+        slopes = np.where(_KNOTS[:-1] < _ASSUMED_KNEE, 0.25, 1.0) / _ASSUMED_KNEE
+        # In units of a assumed time for one row. That unit is set by the first timing.
+        self._state = np.array([1.0, *slopes, context_cost])
+        distances = np.subtract.outer(np.log(_KNOTS[:-1]), np.log(_KNOTS[:-1]))
+        self._shape_spread = np.diag([0.25, *np.zeros(len(slopes)), (context_cost / 2) ** 2])
+        self._shape_spread[1:-1, 1:-1] = np.exp(-np.abs(distances) / 1.5) / _ASSUMED_KNEE**2
+        self._shape_spread[1:-1, 1:-1] += np.diag(_STEPPINESS / _WIDTHS**2) / _ASSUMED_KNEE**2
+        self._spread = self._shape_spread + np.outer(self._state, self._state)
+        self._unit_seconds = 0.0
+        self._tabulate()
+        self._timings_near = np.zeros(len(_KNOTS), int)
+
+    def seconds(self, workload: Workload) -> float:
+        """0 until a pass has been timed."""
+        rows = max(self._effective_rows(workload), 1)
+        piece = min(bisect.bisect(_KNOT_LIST, rows), len(_WIDTHS)) - 1
+        curve = self._at_knots[piece] + (rows - _KNOT_LIST[piece]) * self._plain_state[1 + piece]
+        return (curve + workload.context * self._plain_state[-1]) * self._unit_seconds
+
+    def has_timed(self, num_rows: float) -> bool:
+        """Whether passes of about this size have been seen often enough to be believed."""
+        return bool(self._timings_near[_nearest_knot(num_rows)] >= _TIMINGS_TO_BELIEVE)
+
+    def extra_seconds(self, workload: Workload, max_rows: int, context: float) -> NDArray[np.float64]:
+        """The cost of adding 0, 1, ..., `max_rows` rows that need logits and see `context` tokens each.
+
+        Each total is lowered by what is uncertain about it, so that a row count which may be cheap gets tried, be it
+        higher or lower than the usual one.
+        """
+        start = self._effective_rows(workload)
+        features = np.maximum(
+            _FEATURES_AT_KNOTS, self._features(workload)
+        )  # of this workload, then at each knot above it
+        doubt = np.sqrt(np.maximum((features @ self._spread * features).sum(axis=1), 0))
+        totals = np.maximum.accumulate(features @ self._state - _OPTIMISM * doubt)
+        rows = start + np.arange(max_rows + 1) * (1 + context * self._rows_per_pair)
+        extra = np.interp(rows, np.maximum(_KNOTS, start), totals) - totals[0]
+        return np.asarray(extra * self._unit_seconds, np.float64)
+
+    def record(self, workload: Workload, seconds: float) -> None:
+        features, state = self._features(workload), self._state
+        expected = float(features @ state)
+        if seconds <= 0:  # a clock too coarse to see a pass
+            return
+        if not self._unit_seconds:
+            self._unit_seconds = seconds / expected
+            self._spread[0, 0] += expected**2  # with a late knee, one row costs nearly as much as this pass did
+        self._timings_near[_nearest_knot(workload.rows)] += 1
+        self._spread += _DRIFT**2 * np.outer(state, state) + (_RESHAPING * state[0]) ** 2 * self._shape_spread
+        gain, measured = self._spread @ features, seconds / self._unit_seconds
+        variance = float(features @ gain) + (_NOISE * min(expected, measured)) ** 2
+        surprise = measured - expected
+        if self._timings_near.sum() > _TRUSTED_TIMINGS:  # a pass can be held up by anything
+            surprise = min(surprise, 2.5 * variance**0.5)
+        self._spread -= np.outer(gain, gain) / variance
+        self._state = _bounded(state + gain * (surprise / variance), features, state[0] / 4)
+        self._tabulate()
+
+    def _tabulate(self) -> None:
+        """`seconds` is called many times a step, and lists are quicker than arrays."""
+        self._plain_state: list[float] = self._state.tolist()
+        self._at_knots: list[float] = (self._state[0] + _FEATURES_AT_KNOTS @ self._state).tolist()
+
+    def _effective_rows(self, workload: Workload) -> float:
+        return (
+            workload.rows
+            + (workload.logit_rows - workload.rows) * self._head_share
+            + workload.pairs * self._rows_per_pair
+        )
+
+    def _features(self, workload: Workload) -> NDArray[np.float64]:
+        pieces = np.minimum(np.maximum(self._effective_rows(workload) - _KNOTS[:-1], 0), _WIDTHS)
+        return np.concatenate(((1.0,), pieces, (workload.context,)))

@@ -1,0 +1,162 @@
+"""The only maker of requests. Whatever passes here is within every limit of the model and the cache."""
+
+import secrets
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ..errors import ArgumentError, CacheError, ContextError
+from ..inputs import SamplingParams
+from ..models.model import Model
+from ..sampling.grammar import json_rule
+from ..sampling.logits_processor import LogitsProcessor
+from ..text.processor import TextProcessor
+from ..utils import checks
+from .prompts import TokenizedPrompt
+from .request import EncoderInput, EngineRequest
+
+_SEED_BITS = 53  # a drawn seed survives JSON
+
+
+def draw_seed() -> int:
+    return secrets.randbits(_SEED_BITS)
+
+
+class InputProcessor:
+    """Any thread may use it. Without a `TextProcessor`, it makes requests that have tokens and no text."""
+
+    def __init__(self, model: Model, context_length: int, cache_tokens: int, text: TextProcessor | None = None) -> None:
+        self.vocab_size, self.context_length = model.vocab_size, context_length
+        self._num_positions, self._cache_tokens, self._text = model.num_positions, cache_tokens, text
+
+    def text_requests(
+        self,
+        prompt: TokenizedPrompt,
+        params: SamplingParams,
+        *,
+        grammar: str | None = None,
+        shown_tokens: tuple[str, ...] = (),
+        scores_prompt: bool = False,
+        may_overflow: bool = False,
+    ) -> list[EngineRequest]:
+        """One request for each of the `n` completions.
+
+        Args:
+            prompt: The prompt.
+            params: How to generate.
+            grammar: In llguidance's Lark syntax, if `params` has no schema.
+            shown_tokens: Tokens that stay in the text even if they are special.
+            scores_prompt: Whether the prompt's tokens get log-probabilities too.
+            may_overflow: Whether to admit a request that could outgrow the cache, and fail it only if it does.
+        """
+        text = self._text
+        assert text
+        # Special tokens are left out of the text, so a stop string that is one has to stop by id.
+        special = (text.tokenizer.special_ids.get(stop, self.vocab_size) for stop in params.stop)
+        stop_ids = {token for token in special if token < self.vocab_size}
+        stop_ids |= set() if params.ignore_eos else text.eos_token_ids
+        request = replace(
+            self.token_request(prompt, params, stop_token_ids=stop_ids, may_overflow=may_overflow),
+            num_scored=len(prompt.token_ids) - 1 if scores_prompt else 0,
+            decode=text.tokenizer.decoder_showing(shown_tokens),
+        )
+        grammar = grammar if params.json_schema is None else f"start: {json_rule(params.json_schema)}"
+        if grammar and (params.min_tokens or params.ignore_eos):
+            raise ArgumentError(
+                "a schema decides where the output ends, so min_tokens and ignore_eos cannot be honoured"
+            )
+        processors = text.grammars.compile(grammar, params.n) if grammar else [None] * params.n
+        return [replace(request, sample_index=index, logits_processor=each) for index, each in enumerate(processors)]
+
+    def token_request(
+        self,
+        prompt: TokenizedPrompt,
+        params: SamplingParams,
+        *,
+        stop_token_ids: Iterable[int] = (),
+        sample_index: int = 0,
+        encoder_input: EncoderInput | None = None,
+        logits_processor: LogitsProcessor | None = None,
+        may_overflow: bool = False,
+    ) -> EngineRequest:
+        """One sample, with no text. It stops at `stop_token_ids` and those of `params`, and at no other end token."""
+        self._check_prompt(prompt)
+        self.check_ids(params.stop_token_ids, "in stop_token_ids, the id")
+        self.check_ids(params.logit_bias or (), "in logit_bias, the id")
+        room = self.room_after(prompt)
+        if params.min_tokens > room:
+            raise ArgumentError(f"min_tokens is {params.min_tokens}, but the context has room for {room} more")
+        max_new_tokens, overflow_error = min(room, params.max_tokens or room), None
+        if may_overflow and max_new_tokens > (cache_room := max(self._cache_tokens + 1 - len(prompt.token_ids), 1)):
+            overflow_error = f"the output outgrew the whole cache of {self._cache_tokens} tokens. Raise cache_tokens"
+            max_new_tokens = cache_room
+        self._check_cache(len(prompt.token_ids), max_new_tokens)
+        return EngineRequest(
+            token_ids=prompt.token_ids,
+            positions=prompt.positions,
+            params=params,
+            max_new_tokens=max_new_tokens,
+            overflow_error=overflow_error,
+            seed=draw_seed() if params.seed is None else params.seed,
+            sample_index=sample_index,
+            stop_token_ids=frozenset((*params.stop_token_ids, *stop_token_ids)),
+            encoder_input=encoder_input,
+            logits_processor=logits_processor,
+        )
+
+    def scoring_request(
+        self,
+        prompt: TokenizedPrompt,
+        continuation: list[int] | None,
+        params: SamplingParams,
+        encoder_input: EncoderInput | None = None,
+    ) -> EngineRequest:
+        """With no continuation, the prompt is scored from its second token on."""
+        num_scored = len(prompt.token_ids) - 1 if continuation is None else len(continuation)
+        if continuation:
+            positions = prompt.positions
+            if positions:
+                positions = [*positions, *range(positions[-1] + 1, positions[-1] + 1 + len(continuation))]
+            prompt = TokenizedPrompt(prompt.token_ids + continuation, positions)
+        self._check_prompt(prompt)
+        self._check_cache(len(prompt.token_ids), 0)
+        return EngineRequest(
+            token_ids=prompt.token_ids,
+            positions=prompt.positions,
+            params=params,
+            max_new_tokens=0,
+            num_scored=num_scored,
+            encoder_input=encoder_input,
+        )
+
+    def room_after(self, prompt: TokenizedPrompt) -> int:
+        """How many tokens can follow the prompt. It is refused if none can."""
+        self._check_length(prompt)
+        room = self.context_length - len(prompt.token_ids)
+        if not room:
+            raise ContextError(f"its {len(prompt.token_ids)} tokens fill the context and leave no room for output")
+        if prompt.positions:
+            room = min(room, self._num_positions - 1 - prompt.positions[-1])
+            if not room:
+                raise ArgumentError(
+                    f"it ends at the model's last position, {prompt.positions[-1]}, so nothing can follow"
+                )
+        return room
+
+    def check_ids(self, token_ids: Iterable[int], what: str = "the token id") -> None:
+        checks.within(what, token_ids, self.vocab_size, "the model has ids")
+
+    def _check_prompt(self, prompt: TokenizedPrompt) -> None:
+        self._check_length(prompt)
+        self.check_ids(prompt.token_ids)
+
+    def _check_length(self, prompt: TokenizedPrompt) -> None:
+        if len(prompt.token_ids) > self.context_length:
+            raise ContextError(f"it has {len(prompt.token_ids)} tokens, and the context holds {self.context_length}")
+        checks.within("the position", prompt.positions or (), self._num_positions, "the model has positions")
+
+    def _check_cache(self, num_prompt_tokens: int, max_new_tokens: int) -> None:
+        if num_prompt_tokens + max_new_tokens - 1 > self._cache_tokens:  # the last token is never computed
+            raise CacheError(
+                f"its {num_prompt_tokens} tokens and up to {max_new_tokens} more could outgrow the whole cache of"
+                f" {self._cache_tokens}. Raise cache_tokens or lower max_tokens"
+            )

@@ -1,0 +1,235 @@
+"""Gives sequences their pages in each cache group, shares prefixes, and frees what has left a sliding window.
+
+Full pages are shared and never written again. A sequence's last, partly filled page is kept when the sequence ends,
+and goes to the first that continues it, alone.
+"""
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..backends.cache_spec import PAGE_SIZE, CacheLayout, pages_for
+from .page_pool import PagePool
+from .request import EncoderInput
+from .sequence import TokenSequence
+
+_FREED = 0  # stands in a page table for a page that has left the window. Kernels need a valid number, and ignore it
+
+
+@dataclass(eq=False)
+class EncoderPages:
+    pages: list[int]
+    num_users: int = 0
+    is_written: bool = False
+
+
+@dataclass(eq=False)
+class PageTable:
+    """One sequence's place in one model's cache."""
+
+    sequence: TokenSequence
+    pages: list[list[int]]  # for each cache group
+    num_freed: list[int]  # for each cache group, how many of its first pages have left the window
+    num_computed: int = 0  # committed tokens that have their keys and values; later slots may hold anything
+    num_published: int = 0  # in pages
+    encoder: EncoderPages | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(self.pages)
+
+
+class KVCacheManager:
+    """An encoder input's pages come and go together. They are *parked* while nothing uses them and it may recur."""
+
+    def __init__(self, layout: CacheLayout, pools: Sequence[PagePool], *, prefix_cache: bool) -> None:
+        self.layout, self.pools, self._prefix_cache = layout, pools, prefix_cache
+        self._window_pages = [group.window_pages or sys.maxsize for group in layout.groups]
+        self._sliding = [number for number, group in enumerate(layout.groups) if group.sliding_window]
+        self._encoder_pages: dict[EncoderInput, EncoderPages] = {}
+        self._parked: dict[EncoderInput, EncoderPages] = {}  # the longest parked first
+
+    @property
+    def max_sequence_tokens(self) -> int:
+        """The most tokens that a sequence can compute when it has the cache to itself."""
+        limits = [
+            max(pool.num_pages - self.layout.encoder_pages(group), 0) * PAGE_SIZE
+            for group, pool in enumerate(self.pools)
+            if pool.num_pages < self._window_pages[group]  # a pool that holds a whole window sets no limit
+        ]
+        return min(limits, default=sys.maxsize)
+
+    def num_available(self, group: int) -> int:
+        return self.pools[group].num_available + len(self._parked) * self.layout.encoder_pages(group)
+
+    def new_table(self, sequence: TokenSequence) -> PageTable:
+        return PageTable(sequence, [[] for _ in self.pools], [0] * len(self.pools))
+
+    def has_encoded(self, encoder_input: EncoderInput) -> bool:
+        held = self._encoder_pages.get(encoder_input) or self._parked.get(encoder_input)
+        return bool(held and held.is_written)
+
+    def num_cached(self, sequence: TokenSequence) -> int:
+        """How many of a sequence's tokens `reuse_prefix` would find in full pages."""
+        return self._longest_hit(sequence, len(sequence), max_partial=0)
+
+    def reuse_prefix(self, table: PageTable, max_tokens: int) -> None:
+        """Start an empty table with the longest cached prefix of at most `max_tokens` tokens."""
+        sequence = table.sequence
+        length = self._longest_hit(sequence, max_tokens, max_partial=PAGE_SIZE - 1)
+        table.num_computed, table.num_published = length, length // PAGE_SIZE
+        for group, pool in enumerate(self.pools):
+            table.num_freed[group] = first = self._first_needed_page(group, length)
+            table.pages[group] = [_FREED] * first + [pool.acquire(key) for key in _page_keys(sequence, first, length)]
+            if length % PAGE_SIZE:
+                pool.unpublish(table.pages[group][-1])  # this sequence will write the rest of it
+
+    def reserve(self, table: PageTable, num_tokens: int) -> bool:
+        """Give the table what it needs on its way to `num_tokens`, or change nothing and return False.
+
+        That is all their pages, or in a sliding-window group one window's worth, and those of its encoder input.
+        """
+        encoder_input = None if table.encoder else table.sequence.encoder_input
+        needs_encoder_pages = encoder_input is not None and encoder_input not in self._encoder_pages
+        wanted, missing = pages_for(num_tokens), []
+        for group, pages in enumerate(table.pages):
+            missing.append(min(wanted, table.num_freed[group] + self._window_pages[group]) - len(pages))
+            needed = missing[group] + needs_encoder_pages * self.layout.encoder_pages(group)
+            if needed > 0 and needed > self.num_available(group):
+                return False
+        if encoder_input:
+            table.encoder = self._hold(encoder_input)
+        for group, count in enumerate(missing):
+            table.pages[group] += self._allocate(group, count)
+        return True
+
+    def extend(self, table: PageTable, num_tokens: int) -> int:
+        """Give the table room for as many of `num_tokens` as there are pages for, and return that number."""
+        wanted = pages_for(num_tokens)
+        if wanted <= min(map(len, table.pages)):
+            return num_tokens
+        wanted = min(wanted, *(len(pages) + self.num_available(group) for group, pages in enumerate(table.pages)))
+        for group, pages in enumerate(table.pages):
+            pages += self._allocate(group, wanted - len(pages))
+        return min(num_tokens, wanted * PAGE_SIZE)
+
+    def trim(self, table: PageTable, num_tokens: int) -> None:
+        """Take back the pages that only a rejected draft needed."""
+        for pool, pages in zip(self.pools, table.pages, strict=True):
+            while len(pages) > pages_for(num_tokens):
+                pool.release(pages.pop())
+
+    def slide_windows(self, table: PageTable) -> None:
+        """Release the pages that the next token will not attend to. Call it between passes.
+
+        Only committed tokens move a window, so a rejected draft never needs a page back. Published pages fall idle, and
+        can still serve a later request with the same prefix.
+        """
+        for group in self._sliding:
+            first, pages = self._first_needed_page(group, table.num_computed), table.pages[group]
+            if first > table.num_freed[group]:
+                self.publish(table, table.num_computed)
+                for index in range(table.num_freed[group], first):
+                    self.pools[group].release(pages[index])
+                    pages[index] = _FREED
+                table.num_freed[group] = first
+
+    def publish(self, table: PageTable, num_tokens: int) -> None:
+        """Offer the full pages among the first `num_tokens` tokens to other sequences.
+
+        They may be pages that the coming pass computes: in each layer, all rows write before any row attends.
+        """
+        while (table.num_published + 1) * PAGE_SIZE <= num_tokens:
+            table.num_published += 1
+            self._publish_last_page(table, table.num_published * PAGE_SIZE)
+
+    def release(self, table: PageTable) -> None:
+        self.publish(table, table.num_computed)
+        if table.num_computed % PAGE_SIZE:
+            self._publish_last_page(table, table.num_computed)
+        for group, pool in enumerate(self.pools):
+            # Last page first, so that a prefix outlives its continuations, which are useless without it.
+            for page in reversed(table.pages[group][table.num_freed[group] :]):
+                pool.release(page)
+            table.pages[group], table.num_freed[group] = [], 0
+        if table.encoder and table.sequence.encoder_input:
+            self._let_go(table.sequence.encoder_input)
+        table.num_computed, table.num_published, table.encoder = 0, 0, None
+
+    def forget_prefixes(self) -> None:
+        for pool in self.pools:
+            pool.forget_prefixes()
+        self._unpark(list(self._parked))
+
+    def _first_needed_page(self, group: int, num_computed: int) -> int:
+        window = self.layout.groups[group].sliding_window
+        return max(0, num_computed + 1 - window) // PAGE_SIZE if window else 0
+
+    def _longest_hit(self, sequence: TokenSequence, max_tokens: int, max_partial: int) -> int:
+        """A hit needs all its pages in the full-attention groups, and its last window's in the others."""
+        if not self._prefix_cache:
+            return 0
+        num_pages = max_tokens // PAGE_SIZE
+        for pool in (pool for group, pool in enumerate(self.pools) if group not in self._sliding):
+            misses = (index for index in range(num_pages) if sequence.key((index + 1) * PAGE_SIZE) not in pool)
+            num_pages = next(misses, num_pages)
+        for start in range(num_pages * PAGE_SIZE, -1, -PAGE_SIZE):
+            if start and not self._has_last_page(sequence, start):
+                continue
+            for length in range(min(start + max_partial, max_tokens), max(start - 1, 0), -1):
+                if self._has_last_page(sequence, length) and self._has_windows(sequence, length):
+                    return length
+        return 0
+
+    def _has_last_page(self, sequence: TokenSequence, length: int) -> bool:
+        key = sequence.key(length)
+        return all(key in pool for pool in self.pools)
+
+    def _has_windows(self, sequence: TokenSequence, length: int) -> bool:
+        return all(
+            key in self.pools[group]
+            for group in self._sliding
+            for key in _page_keys(sequence, self._first_needed_page(group, length), length)
+        )
+
+    def _publish_last_page(self, table: PageTable, num_tokens: int) -> None:
+        if self._prefix_cache:
+            key = table.sequence.key(num_tokens)
+            for pool, pages in zip(self.pools, table.pages, strict=True):
+                pool.publish(key, pages[pages_for(num_tokens) - 1])
+
+    def _allocate(self, group: int, count: int) -> list[int]:
+        pool = self.pools[group]
+        while count > pool.num_available:
+            self._unpark([next(iter(self._parked))])
+        return [pool.allocate() for _ in range(count)]
+
+    def _hold(self, encoder_input: EncoderInput) -> EncoderPages:
+        held = self._encoder_pages.get(encoder_input) or self._parked.pop(encoder_input, None)
+        if not held:
+            group = self.layout.encoder_group
+            assert group is not None
+            self._unpark([each for each in self._parked if not each.may_recur])
+            held = EncoderPages(self._allocate(group, self.layout.encoder_pages(group)))
+        self._encoder_pages[encoder_input] = held
+        held.num_users += 1
+        return held
+
+    def _let_go(self, encoder_input: EncoderInput) -> None:
+        held = self._encoder_pages[encoder_input]
+        held.num_users -= 1
+        if not held.num_users:
+            self._parked[encoder_input] = self._encoder_pages.pop(encoder_input)
+            if not encoder_input.may_recur or not held.is_written:
+                self._unpark([encoder_input])
+
+    def _unpark(self, encoder_inputs: list[EncoderInput]) -> None:
+        for encoder_input in encoder_inputs:
+            assert self.layout.encoder_group is not None
+            for page in reversed(self._parked.pop(encoder_input).pages):
+                self.pools[self.layout.encoder_group].release(page)
+
+
+def _page_keys(sequence: TokenSequence, first_page: int, length: int) -> Iterator[bytes]:
+    """Of the pages from `first_page` on that hold the first `length` tokens."""
+    return (sequence.key(min((index + 1) * PAGE_SIZE, length)) for index in range(first_page, pages_for(length)))

@@ -1,0 +1,79 @@
+"""The shapes in which callers give prompts. Padding is dropped here."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import ArgumentError
+from ..inputs import Prompt, SamplingParams
+from ..text.tokenizer import Tokenizer
+from ..utils import checks
+
+
+class TokenizedPrompt(NamedTuple):
+    token_ids: list[int]
+    positions: list[int] | None = None
+
+
+def as_batch(name: str, prompts: Any) -> list[Any]:
+    """A lone string, `Prompt`, id list or message list is a batch of one."""
+    if isinstance(prompts, str | Prompt):
+        return [prompts]
+    batch = checks.items(name, prompts)
+    return [batch] if batch and isinstance(batch[0], numbers.Number | Mapping) else batch
+
+
+def is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def params_for_each(params: Any, count: int) -> Sequence[SamplingParams]:
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * count
+    if not isinstance(params, list | tuple) or not all(isinstance(each, SamplingParams) for each in params):
+        raise ArgumentError(f"params must be a SamplingParams or a list of them, not {checks.describe(params)}")
+    if len(params) != count:
+        raise ArgumentError(f"there are {count} prompts but {len(params)} params")
+    return params
+
+
+def encode(prompt: Any, tokenizer: Tokenizer) -> TokenizedPrompt:
+    if is_conversation(prompt):
+        raise ArgumentError("it is a list of messages, which only `chat` and `stream` take")
+    if isinstance(prompt, str):
+        prompt = tokenizer.encode(prompt) if prompt else []
+    if not isinstance(prompt, Prompt):
+        prompt = Prompt(checks.items("a prompt that is not a string", prompt))
+    return unpad(prompt)
+
+
+def unpad(prompt: Prompt) -> TokenizedPrompt:
+    token_ids = checks.integers("token_ids", prompt.token_ids)
+    if not token_ids:
+        raise ArgumentError("it is empty")
+    positions = None if prompt.position_ids is None else checks.integers("position_ids", prompt.position_ids)
+    mask = None if prompt.attention_mask is None else checks.items("attention_mask", prompt.attention_mask)
+    for name, values in (("position_ids", positions), ("attention_mask", mask)):
+        if values is not None and len(values) != len(token_ids):
+            raise ArgumentError(f"{name} has {len(values)} entries for {len(token_ids)} tokens")
+    if mask is None:
+        return TokenizedPrompt(token_ids, positions)
+    if not all(isinstance(entry, numbers.Real | np.bool_) and entry in (0, 1) for entry in mask):
+        raise ArgumentError("attention_mask must hold only 0 and 1")
+    if not any(mask):
+        raise ArgumentError("attention_mask hides every token")
+    return TokenizedPrompt(list(compress(token_ids, mask)), positions and list(compress(positions, mask)))
+
+
+def continuation_ids(prompt: Any, context: TokenizedPrompt, continuation: Any, tokenizer: Tokenizer) -> list[int]:
+    """Text is tokenised together with its prompt, as the model saw text in training, unless a token spans the seam."""
+    if not isinstance(continuation, str):
+        return checks.integers("a continuation that is not a string", continuation)
+    if isinstance(prompt, str):
+        joined = tokenizer.encode(prompt + continuation)
+        if joined[: len(context.token_ids)] == context.token_ids:
+            return joined[len(context.token_ids) :]
+    return tokenizer.encode_continuation(continuation)

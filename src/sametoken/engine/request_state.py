@@ -1,0 +1,123 @@
+"""A request in progress. Only the engine's core and scheduler see one."""
+
+import time
+
+from ..backends.sampling import SampledToken
+from ..outputs import FinishReason, Stats
+from ..sampling.sampler import SequenceSampler
+from ..text.detokenizer import OutputText
+from .kv_cache import KVCacheManager
+from .request import EngineRequest, ErrorKind, RequestOutput
+from .sequence import TokenSequence
+
+
+class RequestState:
+    def __init__(self, request: EngineRequest, cache: KVCacheManager, *, is_streamed: bool) -> None:
+        self.request, self._is_streamed = request, is_streamed
+        prompt, encoder_input = request.token_ids, request.encoder_input
+        sampler = SequenceSampler(
+            request.params,
+            prompt,
+            request.seed,
+            request.sample_index,
+            request.stop_token_ids,
+            encoder_input.key if encoder_input else b"",
+        )
+        self.sequence = TokenSequence(prompt, request.positions, sampler, encoder_input, cache.layout.encoder_length)
+        self.table = cache.new_table(self.sequence)
+        self.tokens: list[SampledToken] = []
+        self.finish_reason: FinishReason | None = None
+        self.cached_tokens = self.drafted = self.accepted = self.preemptions = 0
+        self._text = OutputText(request.decode, prompt, request.params.stop) if request.decode else None
+        self._scores: list[SampledToken] = []
+        self._error: str | None = None
+        self._error_kind: ErrorKind | None = None
+        self._num_reported = 0
+        self._first_token_time = self._end_time = 0.0
+
+    @property
+    def num_to_compute(self) -> int:
+        """What `table.num_computed` must reach. The last token of a request that only scores predicts nothing."""
+        return len(self.sequence) - (self.request.max_new_tokens == 0)
+
+    @property
+    def first_logit_index(self) -> int:
+        """The first token whose logits are still needed."""
+        return len(self.sequence) - 1 - self.num_unscored
+
+    @property
+    def num_unscored(self) -> int:
+        return self.request.num_scored - len(self._scores)
+
+    @property
+    def num_tokens_left(self) -> int:
+        return self.request.max_new_tokens - len(self.tokens)
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self.finish_reason) or (self._is_streamed and len(self.tokens) > self._num_reported)
+
+    def add_score(self, score: SampledToken) -> None:
+        if score.error:
+            self.fail(score.error, "request")
+        elif not self.finish_reason:
+            self._scores.append(score)
+            if not self.num_unscored and not self.request.max_new_tokens:
+                self.finish("length")
+
+    def add_token(self, token: SampledToken) -> None:
+        request, processor = self.request, self.request.logits_processor
+        if token.error:
+            self.fail((processor and processor.error) or token.error, "request")
+            return
+        if not self.tokens:
+            self._first_token_time = time.perf_counter()
+        self.tokens.append(token)
+        self.sequence.token_ids.append(token.token_id)
+        is_last = bool(processor and processor.commit(token.token_id))
+        if token.token_id in request.stop_token_ids:
+            is_last = True
+        elif self._text:
+            is_last |= self._text.add(token.token_id, may_stop=len(self.tokens) >= request.params.min_tokens)
+        if is_last:
+            self.finish("stop")
+        elif not self.num_tokens_left and request.overflow_error:
+            self.fail(request.overflow_error, "cache overflow")
+        elif not self.num_tokens_left:
+            self.finish("length")
+
+    def finish(self, reason: FinishReason) -> None:
+        self.finish_reason, self._end_time = reason, time.perf_counter()
+        if self._text:
+            self._text.finish()
+
+    def fail(self, error: str, kind: ErrorKind) -> None:
+        """A request that has ended keeps its ending."""
+        if not self.finish_reason:
+            self._error, self._error_kind = error, kind
+            self.finish("error")
+
+    def take_output(self) -> RequestOutput:
+        first, self._num_reported = self._num_reported, len(self.tokens)
+        return RequestOutput(
+            request=self.request,
+            first_index=first,
+            tokens=tuple(self.tokens[first:]),
+            text=self._text.take() if self._text else "",
+            prompt_scores=() if first else tuple(self._scores),
+            finish_reason=self.finish_reason,
+            error=self._error,
+            error_kind=self._error_kind,
+            stats=self._stats() if self.finish_reason else None,
+        )
+
+    def _stats(self) -> Stats:
+        start = self.request.arrival_time
+        return Stats(
+            cached_tokens=self.cached_tokens,
+            drafted=self.drafted,
+            accepted=self.accepted,
+            preemptions=self.preemptions,
+            first_token_seconds=(self._first_token_time if self.tokens else self._end_time) - start,
+            total_seconds=self._end_time - start,
+        )

@@ -1,0 +1,54 @@
+"""A sequence is its tokens and their positions. There is no padding inside the engine."""
+
+import hashlib
+from array import array
+
+from ..backends.cache_spec import PAGE_SIZE
+from ..sampling.sampler import SequenceSampler
+from .request import EncoderInput
+
+
+class TokenSequence:
+    """All that drafters and the KV cache know of a request."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        prompt_positions: list[int] | None,
+        sampler: SequenceSampler,
+        encoder_input: EncoderInput | None = None,
+        encoder_length: int = 0,
+    ) -> None:
+        self.token_ids = list(prompt)
+        """The prompt and the committed output. It only grows, and never holds a draft."""
+        self.num_prompt_tokens = len(prompt)
+        self.sampler = sampler
+        self.encoder_input, self._encoder_length = encoder_input, encoder_length
+        self._given_positions = prompt_positions or []
+        self._position_shift = prompt_positions[-1] + 1 - len(prompt) if prompt_positions else 0
+        self._page_keys = [encoder_input.key if encoder_input else b""]  # before the first page, then after each
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def context(self) -> int:
+        """How many keys its next token attends to."""
+        return len(self.token_ids) + self._encoder_length
+
+    def positions(self, start: int, stop: int) -> list[int]:
+        """For the tokens at these indices, which may lie past the end."""
+        given = self._given_positions[start:stop]
+        return [*given, *range(start + len(given) + self._position_shift, stop + self._position_shift)]
+
+    def key(self, num_tokens: int) -> bytes:
+        """A digest of all that the first `num_tokens` tokens' keys and values depend on: it names their last page."""
+        num_pages, rest = divmod(num_tokens, PAGE_SIZE)
+        while len(self._page_keys) <= num_pages:
+            self._page_keys.append(self._extend_key(len(self._page_keys) - 1, PAGE_SIZE))
+        return self._extend_key(num_pages, rest) if rest else self._page_keys[num_pages]
+
+    def _extend_key(self, num_pages: int, count: int) -> bytes:
+        start = num_pages * PAGE_SIZE
+        content = array("i", [num_pages, *self.token_ids[start : start + count], *self.positions(start, start + count)])
+        return hashlib.sha256(content.tobytes() + self._page_keys[num_pages]).digest()

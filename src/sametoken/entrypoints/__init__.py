@@ -1,0 +1,1 @@
+"""The front ends: the Python API, the command line, the server and batch jobs."""

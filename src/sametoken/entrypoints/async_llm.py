@@ -1,0 +1,78 @@
+"""The public entry point for text, for asyncio."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any, Self
+
+from ..engine.output_processor import DeltaBuilder, to_completion, to_score
+from ..inputs import SamplingParams
+from ..outputs import Completion, Delta, Score
+from ..text.chat import Message
+from .llm import Continuations, NamedTensors, Params, PromptLike, TextModel, checked_tensors
+
+
+class AsyncLLM(TextModel):
+    """`LLM` for asyncio, with the same options and the same results, bit for bit.
+
+    Making one loads the model, which blocks. In a running service, use `await asyncio.to_thread(AsyncLLM, model)`.
+    After that, tokenising and generating happen on other threads, and the requests of all tasks share batches.
+    Cancelling a task frees its sequences at the next step.
+    """
+
+    async def generate(self, prompts: PromptLike | Sequence[PromptLike], params: Params = None) -> list[Completion]:
+        """As `LLM.generate`."""
+        requests = await asyncio.to_thread(self._engine.prompt_requests, prompts, params)
+        return list(map(to_completion, await self._engine.client.run_async(requests)))
+
+    async def chat(
+        self,
+        conversations: Sequence[Message] | Sequence[Sequence[Message]],
+        params: Params = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> list[Completion]:
+        """As `LLM.chat`."""
+        requests = await asyncio.to_thread(
+            self._engine.chat_requests,
+            conversations,
+            params,
+            tools=tools,
+            template=chat_template,
+            variables=chat_template_kwargs,
+            continue_final_message=continue_final_message,
+        )
+        return list(map(to_completion, await self._engine.client.run_async(requests)))
+
+    async def stream(
+        self, prompt: PromptLike | Sequence[Message], params: SamplingParams | None = None
+    ) -> AsyncGenerator[Delta, None]:
+        """As `LLM.stream`, for `async for`. The prompt is checked when the first delta is awaited."""
+        requests, deltas = await asyncio.to_thread(self._engine.stream_requests, prompt, params), DeltaBuilder()
+        async with contextlib.aclosing(self._engine.client.stream_async(requests)) as outputs:
+            async for output in outputs:
+                yield deltas.to_delta(output)
+
+    async def score(
+        self, prompts: PromptLike | Sequence[PromptLike], continuations: Continuations = None, *, top_logprobs: int = 0
+    ) -> list[Score]:
+        """As `LLM.score`."""
+        requests = await asyncio.to_thread(self._engine.scoring_requests, prompts, continuations, top_logprobs)
+        return list(map(to_score, await self._engine.client.run_async(requests)))
+
+    async def load_weights(self, named_tensors: NamedTensors) -> None:
+        """As `LLM.load_weights`. Once it has begun, cancelling the task does not stop it."""
+        await asyncio.to_thread(self._engine.update_weights, checked_tensors(named_tensors))
+
+    async def aclose(self) -> None:
+        """As `close`, without holding up the event loop for the rest of a step."""
+        await asyncio.to_thread(self.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()

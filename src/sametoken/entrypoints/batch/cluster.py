@@ -1,0 +1,110 @@
+"""Runs a job's items on Ray Data, with one engine in each actor. Ray restarts a lost actor and repeats its work."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import os
+import pickle
+from collections.abc import Generator, Iterator
+from typing import Any
+from unittest import mock
+
+from ...config import EngineConfig, Location
+from ...errors import ArgumentError, ResourceError, SametokenError
+from ...utils import machine
+from ..engines.loading import BUILT_IN_DRAFTS
+from ..engines.text import TextEngine
+from .answers import Item, answer
+
+LOCAL = "local"
+_log = logging.getLogger("sametoken")
+_MAX_BLOCK_ROWS = 512
+_BLOCKS_PER_WORKER = 4
+_LOCAL_ENVIRONMENT = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+
+
+class Worker:
+    def __init__(self, config: EngineConfig, fingerprint: str) -> None:
+        self._engine = TextEngine.load(config)
+        if (found := self._engine.fingerprint) != fingerprint:
+            raise SametokenError(f"a worker's {config.model} has the fingerprint {found}, not {fingerprint}")
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, list[bytes]]:
+        return {"records": [pickle.dumps(list(answer(self._engine, pickle.loads(block)))) for block in batch["items"]]}
+
+
+def run_on_ray(
+    address: str, num_workers: int, config: EngineConfig, fingerprint: str, items: Iterator[Item], num_items: int
+) -> Generator[dict[str, Any], None, None]:
+    """Items go through Ray's object store, which spills to disk, so workers need no access to the input."""
+    num_gpus = int(config.is_on_gpu)
+    with _connected(address, num_workers, 1 if num_gpus else config.threads, num_gpus) as num_threads:
+        import pyarrow
+        import ray
+
+        size = max(1, min(_MAX_BLOCK_ROWS, num_items // (_BLOCKS_PER_WORKER * num_workers)))
+        blocks = iter(lambda: list(itertools.islice(items, size)), [])
+        dataset = ray.data.from_arrow_refs([ray.put(pyarrow.table({"items": [pickle.dumps(b)]})) for b in blocks])
+        # Ray shows an actor its own GPU alone.
+        changes: dict[str, Any] = {"device": "cuda"} if num_gpus else {"threads": num_threads}
+        changes |= {"model": _for_workers(config.model), "draft": list(map(_for_workers, config.drafts))}
+        answered = dataset.map_batches(
+            Worker,
+            fn_constructor_args=(dataclasses.replace(config, **changes), fingerprint),
+            compute=ray.data.ActorPoolStrategy(size=num_workers),
+            num_cpus=num_threads,
+            num_gpus=num_gpus,
+            batch_size=1,
+        )
+        try:
+            for batch in answered.iter_batches(batch_size=None, prefetch_batches=0):
+                for block in batch["records"]:
+                    yield from pickle.loads(block)
+        except ray.exceptions.RayError as error:
+            raise SametokenError(f"Ray failed: {str(error).strip().splitlines()[-1]}") from None
+
+
+def start_local_ray(num_cpus: int) -> None:
+    """On the loopback address alone, if Ray has not been imported yet, and talking to nobody else."""
+    for name, value in _LOCAL_ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    import ray
+
+    # With no dashboard, that process only gathers usage statistics. Even told not to, it asks clouds' metadata servers.
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        ray.init(LOCAL, num_cpus=num_cpus, include_dashboard=False, **_QUIET)
+
+
+@contextlib.contextmanager
+def _connected(address: str, num_workers: int, num_threads: int | None, num_gpus: int) -> Iterator[int]:
+    """Yields each worker's threads: by default its share of the cluster, if a node has that many."""
+    if address == LOCAL:
+        start_local_ray(max(machine.default_num_threads(), num_workers * (num_threads or 1)))
+    import ray
+
+    try:
+        ray.init(address, ignore_reinit_error=True, **_QUIET)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise ArgumentError(f"cannot use Ray at {address}: {str(error).strip().partition(chr(10))[0]}") from None
+    try:
+        context = ray.data.DataContext.get_current()
+        context.execution_options.preserve_order = True
+        context.enable_progress_bars = context.print_on_execution_start = False
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        sizes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+        fitting = (count for count in range(max(sizes), 0, -1) if sum(size // count for size in sizes) >= num_workers)
+        most_threads, found = next(fitting, 0), int(ray.cluster_resources().get("GPU", 0))
+        if address == LOCAL and found < num_workers * num_gpus:
+            raise ResourceError(f"each of {num_workers} workers needs a GPU, and Ray has {found}")
+        if most_threads < (num_threads or 1) or found < num_workers * num_gpus:  # the cluster may grow
+            _log.warning("sametoken: the cluster has no room for %d such workers yet, so the job waits", num_workers)
+        yield num_threads or most_threads or 1
+    finally:
+        ray.shutdown()
+
+
+def _for_workers(model: Location) -> Location:
+    """A worker has another working directory."""
+    return os.path.abspath(model) if os.path.isdir(model) and model not in BUILT_IN_DRAFTS else model

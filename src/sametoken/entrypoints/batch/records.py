@@ -1,0 +1,153 @@
+"""A job's output file. Every record starts with the same provenance, so the file alone says whose it is."""
+
+import contextlib
+import json
+import os
+import sqlite3
+import stat
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...errors import ArgumentError, ResourceError
+
+VERSION = 1
+LABELS = ("sametoken", "row", "id", "custom_id", "columns")
+"""The fields that come from the job and the row. The others are the result."""
+
+_SYNC_SECONDS = 10
+_DIFFERENCES = {"input": "another input", "settings": "other settings", "fingerprint": "another model fingerprint"}
+
+
+class Provenance(NamedTuple):
+    input: str
+    settings: str
+    fingerprint: str
+
+    def on(self, request_key: str | None) -> dict[str, Any]:
+        return {"sametoken": {"version": VERSION, **self._asdict(), "request": request_key}}
+
+
+class Output:
+    """Opening it checks what is there. Nothing in it is changed until `resume` has found it to be this job's."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._last_sync = path, time.monotonic()
+        self.num_rows = self.num_errors = 0
+        try:
+            self._file = open(path, "ab", buffering=0)  # noqa: SIM115 (see `close`)
+        except OSError as error:
+            raise ArgumentError(f"{path} cannot be written ({error.strerror})") from None
+        self._is_regular = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
+        if self._is_regular and sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self._file.close()
+                raise ArgumentError(f"another job is writing {path}") from None
+            except OSError:  # some network file systems have no locks
+                pass
+
+    def resume(self, provenance: Provenance) -> None:
+        """Count the whole records, and drop one that was cut short."""
+        if not self._is_regular:
+            return
+        opening, size = json.dumps(provenance.on(None)).encode().removesuffix(b"null}}"), 0
+        with open(self._path, "rb") as lines:
+            for line in lines:
+                if not line.endswith(b"\n") and opening.startswith(line.rstrip(b"\0")[: len(opening)]):
+                    self._file.truncate(size)
+                    return
+                record = _parsed(line)
+                if not line.startswith(opening) or record.get("row") != self.num_rows + 1:
+                    raise ArgumentError(f"{self._path} {self._mismatch(record, provenance)}")
+                size, self.num_rows = size + len(line), self.num_rows + 1
+                self.num_errors += bool(record.get("error"))
+
+    def write(self, record: dict[str, Any]) -> None:
+        data = memoryview(json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+        with self._errors():
+            while data:
+                data = data[self._file.write(data) :]
+        self.num_rows, self.num_errors = self.num_rows + 1, self.num_errors + bool(record["error"])
+        if time.monotonic() > self._last_sync + _SYNC_SECONDS:
+            self.sync()
+
+    def sync(self) -> None:
+        with self._errors():
+            if self._is_regular:
+                os.fsync(self._file.fileno())
+        self._last_sync = time.monotonic()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _mismatch(self, record: dict[str, Any], provenance: Provenance) -> str:
+        found, advice = record.get("sametoken"), "Choose another output"
+        if not self.num_rows and not found:
+            return f"exists, and is not this job's output. {advice}"
+        if found and found.get("version") != VERSION:
+            return f"has the format version {found.get('version')}, and this sametoken writes {VERSION}"
+        if found and (
+            names := [text for name, text in _DIFFERENCES.items() if found.get(name) != getattr(provenance, name)]
+        ):
+            return (
+                f"was made with {' and '.join(names)}. {advice}, and pass this one as --reuse to keep what still holds"
+            )
+        return f"was edited or damaged at line {self.num_rows + 1}. {advice}, and pass this one as --reuse"
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ResourceError(
+                f"{self._path} cannot be written ({error.strerror}). It has {self.num_rows} whole rows."
+                " Make room, and run the command again to resume"
+            ) from None
+
+
+class EarlierResults:
+    """Those of an earlier output that this model would give again. The index is on disk, so any size will do."""
+
+    def __init__(self, path: Path, fingerprint: str) -> None:
+        self._index = sqlite3.connect("")
+        self._index.execute("create table results (request primary key, result) without rowid")
+        num_records = 0
+        try:
+            with open(path, "rb") as lines:
+                for record in filter(lambda each: "sametoken" in each, map(_parsed, lines)):
+                    provenance, num_records = record["sametoken"], num_records + 1
+                    if (provenance.get("version"), provenance.get("fingerprint"), record.get("error")) == (
+                        VERSION,
+                        fingerprint,
+                        None,
+                    ):
+                        result = json.dumps({name: value for name, value in record.items() if name not in LABELS})
+                        self._index.execute(
+                            "replace into results values (?, ?)", (str(provenance.get("request")), result)
+                        )
+        except (OSError, sqlite3.Error) as error:
+            raise ArgumentError(f"{path} cannot be reused ({getattr(error, 'strerror', error)})") from None
+        if not num_records:
+            raise ArgumentError(f"{path} holds no records of a job, so it cannot be reused")
+
+    def get(self, request_key: str) -> dict[str, Any] | None:
+        found = self._index.execute("select result from results where request = ?", (request_key,)).fetchone()
+        return json.loads(found[0]) if found else None
+
+    def close(self) -> None:
+        self._index.close()
+
+
+def _parsed(line: bytes) -> dict[str, Any]:
+    """Empty if it is no record."""
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return {}
+    return record if isinstance(record, dict) and isinstance(record.get("sametoken"), dict) else {}

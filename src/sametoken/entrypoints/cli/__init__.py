@@ -1,0 +1,37 @@
+"""The `sametoken` command."""
+
+import io
+import sys
+
+import typer
+
+from ...errors import SametokenError
+from . import batch, bench, chat, generate, serve, transcribe, verify
+
+app = typer.Typer(
+    help="Batched speculative decoding that never changes a token.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # the boxed layout cuts long flag names short
+)
+for command in (
+    generate.generate,
+    chat.chat,
+    transcribe.transcribe,
+    serve.serve,
+    batch.batch,
+    verify.verify,
+    bench.bench,
+):
+    app.command(no_args_is_help=True)(command)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
+    try:
+        app(batch.with_ray_address(sys.argv[1:]), prog_name="sametoken")
+    except (SametokenError, OSError) as error:  # the latter for a full disk behind standard output
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,111 @@
+"""The flags that the subcommands share. They are made from the fields of `EngineConfig` and `SamplingParams`."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import typer
+
+from ...config import EngineConfig
+from ...inputs import SamplingParams
+from ...text.lines import decode_lines
+from ...utils.fields import DeclaredField, declared_fields
+from ..engines.speech import DEFAULT_MAX_NUM_SEQS, SpeechEngine
+from ..engines.text import TextEngine
+
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=declared_fields(EngineConfig)["model"].description)]
+RawFlag = Annotated[bool, typer.Option("--raw", help="Do not use the model's chat template.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
+
+_SPELLINGS = {"n": ("-n", "--n"), "ignore_eos": ("--ignore-eos",)}
+
+
+def _flags_of(cls: Any, without: tuple[str, ...], unset: tuple[str, ...], repeated: str) -> dict[str, DeclaredField]:
+    """The flags in `unset` have no default, because each subcommand has its own."""
+    flags = {}
+    for name, field in declared_fields(cls).items():
+        if name == repeated:
+            flags[name] = DeclaredField(list[str] | None, None, f"{field.description} May be repeated.")
+        elif name not in without:
+            flag_type = field.type if field.type in (bool, int, float, int | None) else str
+            flags[name] = DeclaredField(flag_type | None, None if name in unset else field.default, field.description)
+    return flags
+
+
+class FlagGroup:
+    flags: ClassVar[Mapping[str, DeclaredField]]
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.values = {name: value for name, value in values.items() if value is not None}
+
+
+class EngineFlags(FlagGroup):
+    flags = _flags_of(EngineConfig, without=("model",), unset=("max_num_seqs",), repeated="draft")
+
+    def config(self, model: str, **defaults: Any) -> EngineConfig:
+        drafts = [draft for draft in self.values.get("draft") or ["auto"] if draft.lower() != "none"]
+        options: dict[str, Any] = {**defaults, **self.values, "draft": drafts}
+        return EngineConfig(model, **options)
+
+    def load(self, model: str) -> TextEngine:
+        return TextEngine.load(self.config(model))
+
+    def load_speech(self, model: str) -> SpeechEngine:
+        return SpeechEngine.load(self.config(model, max_num_seqs=DEFAULT_MAX_NUM_SEQS))
+
+
+class SamplingFlags(FlagGroup):
+    flags = _flags_of(
+        SamplingParams,
+        without=("logit_bias", "stop_token_ids", "logprobs_mode"),
+        unset=("max_tokens", "temperature"),
+        repeated="stop",
+    )
+    flags["json_schema"] = flags["json_schema"]._replace(
+        description="A JSON schema for the output: its text, or a file."
+    )
+
+    def params(self, **defaults: Any) -> SamplingParams:
+        """A default for `max_tokens` gives way to `--min-tokens`."""
+        values = defaults | self.values
+        if "max_tokens" not in self.values and defaults.get("max_tokens"):
+            values["max_tokens"] = max(defaults["max_tokens"], values["min_tokens"])
+        if (schema := values.get("json_schema")) is not None and not schema.lstrip().startswith("{"):
+            values["json_schema"] = "\n".join(decode_lines(Path(schema).read_bytes(), schema).values())
+        return SamplingParams(**values)
+
+    def changed(self) -> dict[str, Any]:
+        """The checked values of the flags that are not at their defaults. Jobs store a digest of them, in order."""
+        params = self.params(max_tokens=None)
+        values = {
+            name: getattr(params, name) for name, value in self.values.items() if value != self.flags[name].default
+        }
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the flags of each parameter that is a `FlagGroup`, and hand the command the filled group."""
+    groups: dict[str, type[FlagGroup]] = {}
+    parameters = []
+    for parameter in inspect.signature(command).parameters.values():
+        if parameter.annotation not in (EngineFlags, SamplingFlags):
+            parameters.append(parameter)
+            continue
+        groups[parameter.name] = parameter.annotation
+        for name, flag in parameter.annotation.flags.items():
+            annotation = Annotated[flag.type, typer.Option(*_SPELLINGS.get(name, ()), help=flag.description)]  # type: ignore[name-defined]
+            parameters.append(
+                inspect.Parameter(name, parameter.KEYWORD_ONLY, default=flag.default, annotation=annotation)
+            )
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group({flag: values.pop(flag) for flag in group.flags})
+        command(**values)
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

@@ -1,0 +1,46 @@
+"""`sametoken serve`."""
+
+from typing import Annotated
+
+import typer
+
+from ...errors import ArgumentError
+from ...loader.checkpoint import Checkpoint
+from ...models.families import build_model
+from ...utils import checks
+from ...utils.extras import require_extra
+from .flags import EngineFlags, ModelArgument, with_flag_groups
+
+_TEXT_BYTES, _AUDIO_BYTES = 4 << 20, 100 << 20
+
+
+@with_flag_groups
+def serve(
+    model: ModelArgument,
+    *,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 takes a free one.")] = 8000,
+    api_key: Annotated[str | None, typer.Option(envvar="SAMETOKEN_API_KEY", help="Clients must give this key.")] = None,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="What clients call the model. By default MODEL.")
+    ] = None,
+    max_queue: Annotated[int, typer.Option(help="The most sequences running or waiting.")] = 2048,
+    max_body_bytes: Annotated[int | None, typer.Option(help="By default 4 MiB, or 100 MiB for audio.")] = None,
+    engine_flags: EngineFlags,
+) -> None:
+    """Serve a text or Whisper model with OpenAI's API."""
+    from ..server import app, listening  # they need an extra, and are slow to import
+
+    checks.integer("--max-queue", max_queue, 1)
+    checks.optional_integer("--max-body-bytes", max_body_bytes, 1)
+    if api_key == "":
+        raise ArgumentError("--api-key is empty")
+    with listening.bind(host, checks.integer("--port", port, 0, 65535)) as bound:
+        is_speech = build_model(Checkpoint(model, engine_flags.config(model).revision).config).modality == "audio"
+        if is_speech:
+            require_extra("serving Whisper", "audio", "av")
+        loaded = engine_flags.load_speech(model) if is_speech else engine_flags.load(model)
+        with loaded:
+            name, limit = served_model_name or model, max_body_bytes or (_AUDIO_BYTES if is_speech else _TEXT_BYTES)
+            routes = app.create_app(loaded, name=name, api_key=api_key, max_queue=max_queue, max_body_bytes=limit)
+            listening.serve(routes, bound, name)

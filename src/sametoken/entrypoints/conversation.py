@@ -1,0 +1,106 @@
+"""A conversation that keeps its exact tokens."""
+
+import contextlib
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any
+
+from ..errors import ArgumentError
+from ..inputs import SamplingParams
+from ..outputs import Completion, Delta
+from ..text.chat import Message
+from ..utils import checks
+from .engines.text import TextEngine
+
+_Stream = Generator[Delta, None, None]
+_REPLY_MARK = "\ue000the reply\ue000"
+
+
+class Conversation:
+    """Made by `LLM.conversation`. Use it from one thread at a time.
+
+    Text that was generated may tokenise differently when it is sent back. Here it is never sent back: each turn is
+    appended to the tokens so far, so only what is new is computed. A turn that fails leaves the history as it was.
+    """
+
+    def __init__(self, history: "History") -> None:
+        self._history = history
+
+    @property
+    def token_ids(self) -> list[int]:
+        """A copy of the history: all that was given and all that was generated."""
+        return list(self._history.token_ids)
+
+    def generate(self, prompt: str | Sequence[int] = "", params: SamplingParams | None = None) -> Completion:
+        """Append text or token ids, which may be none after the first turn, and continue from there."""
+        return _last(self._history.stream_raw(prompt, params))
+
+    def chat(self, text: str, params: SamplingParams | None = None) -> Completion:
+        """Append a user's message, in the model's chat template, and answer it."""
+        return _last(self._history.stream_chat(text, params))
+
+
+class History:
+    """A conversation's tokens and messages. A turn is added when its stream ends."""
+
+    def __init__(self, engine: TextEngine, system: str | None, variables: Mapping[str, Any] | None = None) -> None:
+        self.token_ids: list[int] = []
+        self._engine, self._variables = engine, variables
+        self._messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+
+    def stream_raw(self, prompt: str | Sequence[int], params: SamplingParams | None) -> _Stream:
+        tokenizer = self._engine.text.tokenizer
+        if not isinstance(prompt, str):
+            new = checks.integers("a prompt that is not a string", prompt)
+        elif self.token_ids or not prompt:
+            new = tokenizer.encode_continuation(prompt)
+        else:
+            new = tokenizer.encode(prompt)
+        return self._turn(new, params, None)
+
+    def stream_chat(self, text: str, params: SamplingParams | None, *, keep_partial: bool = False) -> _Stream:
+        """With `keep_partial`, a reply that is closed early stays in the history as far as it was read."""
+        message = {"role": "user", "content": text}
+        return self._turn(self._encode_turn(message), params, message, keep_partial)
+
+    def _turn(
+        self, new: list[int], params: SamplingParams | None, message: Message | None, keep_partial: bool = False
+    ) -> _Stream:
+        if isinstance(params, SamplingParams) and params.n != 1:
+            raise ArgumentError("a conversation has one history, so n must be 1")
+        requests, seen = self._engine.stream_requests(self.token_ids + new, params, "the conversation"), list[Delta]()
+        try:
+            with contextlib.closing(self._engine.stream(requests)) as deltas:
+                for delta in deltas:
+                    seen.append(delta)
+                    yield delta
+        finally:
+            completion = seen[-1].completion if seen else None
+            is_kept = not completion.error if completion else keep_partial and bool(seen)
+            if is_kept:
+                self.token_ids += new + [token for delta in seen for token in delta.token_ids]
+                if message:
+                    self._messages += [message, {"role": "assistant", "content": "".join(d.text for d in seen)}]
+
+    def _encode_turn(self, message: Message) -> list[int]:
+        """What the template puts after the last reply. Earlier turns stay, even if it would rewrite them."""
+        text, history = self._engine.text, self.token_ids
+        if not self._messages or self._messages[-1]["role"] != "assistant":
+            new = text.encode_chat([*self._messages, message], variables=self._variables)
+            bos = text.tokenizer.id_of(text.tokenizer.named_tokens.get("bos_token", ""))
+            return new[1:] if history and new[:1] == history[:1] == [bos] else new
+        marked = [*self._messages[:-1], {"role": "assistant", "content": _REPLY_MARK}, message]
+        _, mark, rest = text.templates.render(marked, variables=self._variables).partition(_REPLY_MARK)
+        if not mark:
+            raise ArgumentError("the chat template leaves out the last reply, so the conversation cannot go on")
+        new = text.tokenizer.encode_continuation(rest)
+        if history[-1] in text.eos_token_ids and history[-1] in new:  # the model has closed its turn already
+            closing = new.index(history[-1])
+            if not text.tokenizer.decode(new[:closing], skip_special_tokens=False).strip():
+                return new[closing + 1 :]
+        return new
+
+
+def _last(deltas: _Stream) -> Completion:
+    *_, last = deltas
+    assert last.completion
+    return last.completion

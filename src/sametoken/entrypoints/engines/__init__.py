@@ -1,0 +1,1 @@
+"""What every front end starts from: loaded models, with an input processor and a client."""

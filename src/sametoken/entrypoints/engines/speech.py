@@ -1,0 +1,126 @@
+"""An engine for a Whisper model. It runs the windows of many recordings in its batches."""
+
+import contextlib
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, Self
+
+from ...backends.cache_spec import PAGE_SIZE
+from ...config import EngineConfig
+from ...engine.client import Collector
+from ...engine.request import EngineRequest, RequestOutput
+from ...errors import ArgumentError, ModelError
+from ...models.model import Model
+from ...outputs import Transcript
+from ...speech.clip import Clip
+from ...speech.log_mel import LogMel
+from ...speech.settings import Settings, check_settings
+from ...speech.transcription import SpeechModel, Steps, Transcription
+from ...speech.vocabulary import Vocabulary
+from ...text.processor import TextProcessor
+from ...utils.progress import progress_bar
+from .base import Engine
+from .loaded_models import LoadedModels
+from .loading import load_models
+
+DEFAULT_MAX_NUM_SEQS = 16  # each reads its own window's keys and values, so a larger batch only takes more memory
+_LEAST_CONTEXT = 16
+_CONTROL_TOKENS = ("<|endoftext|>", "<|startoftranscript|>", "<|notimestamps|>")
+
+
+class SpeechEngine(Engine):
+    @classmethod
+    def load(cls, config: EngineConfig) -> Self:
+        return cls(*load_models(config, _check_is_speech, _CONTROL_TOKENS))
+
+    def __init__(self, models: LoadedModels, text: TextProcessor) -> None:
+        model = models.target.model
+        assert model.encoder
+        vocabulary, log_mel = Vocabulary(text, model.vocab_size), LogMel(*model.encoder.input_shape)
+        if models.context_length < _LEAST_CONTEXT:
+            raise ArgumentError(f"max_model_len must be at least {_LEAST_CONTEXT} for a transcript")
+        super().__init__(models, text)
+        self._model = SpeechModel(vocabulary, text.tokenizer, self.inputs, log_mel, model.cache_layout.encoder_length)
+        window_tokens = models.pages_per_context() * PAGE_SIZE
+        cache_tokens = self.client.call(lambda core: core.stats().cache_capacity_tokens)
+        if cache_tokens < window_tokens:
+            self.close()
+            raise ArgumentError(
+                f"one window needs a cache of {window_tokens} tokens, and this one has {cache_tokens}."
+                " Raise cache_tokens, or free some memory"
+            )
+        self.max_open = min(self.config.max_num_seqs, cache_tokens // window_tokens)
+        """How many recordings can be under way without one's window evicting another's."""
+
+    def settings(self, **arguments: Any) -> Settings:
+        return check_settings(self._model.vocabulary, self._model.tokenizer, self.inputs.context_length, **arguments)
+
+    def start(
+        self, clip: Clip, settings: Settings, on_progress: Callable[[float], None] | None = None
+    ) -> Steps[Transcript]:
+        """For `resume`."""
+        return Transcription(self._model, settings, clip, on_progress or (lambda seconds: None)).run()
+
+    def transcribe_each(
+        self, clips: Sequence[Clip], settings: Settings
+    ) -> Generator[tuple[int, Transcript], None, None]:
+        """Each clip's index and transcript, as they end."""
+        with (
+            progress_bar(round(sum(clip.expected_seconds for clip in clips)), "Seconds of audio") as advance,
+            Collector(self.client) as collector,
+            contextlib.ExitStack() as cleanup,
+        ):
+            recordings = (
+                _Recording(index, cleanup.enter_context(contextlib.closing(self.start(clip, settings, advance))))
+                for index, clip in enumerate(clips)
+            )
+            yield from _interleave(recordings, collector, self.max_open)
+
+    def _vocabulary_digest(self) -> bytes:
+        return super()._vocabulary_digest() + self._model.vocabulary.digest()
+
+
+def resume(steps: Steps[Transcript], outputs: Sequence[RequestOutput]) -> Sequence[EngineRequest] | Transcript:
+    """Give a transcription the outputs of its last requests, or none at first. Returns its next ones, or its result."""
+    try:
+        return steps.send(outputs) if outputs else next(steps)
+    except StopIteration as stop:
+        transcript: Transcript = stop.value
+        return transcript
+
+
+@dataclass(eq=False)
+class _Recording:
+    index: int
+    steps: Steps[Transcript]
+    requests: Sequence[EngineRequest] = ()
+    outputs: dict[EngineRequest, RequestOutput] = field(default_factory=dict)
+
+
+def _interleave(
+    unstarted: Iterator[_Recording], collector: Collector, max_open: int
+) -> Iterator[tuple[int, Transcript]]:
+    ready, owners = list(islice(unstarted, max_open)), dict[EngineRequest, _Recording]()
+    while ready or owners:
+        if not ready:
+            for output in collector.get():
+                recording = owners.pop(output.request)
+                recording.outputs[output.request] = output
+                if len(recording.outputs) == len(recording.requests):
+                    ready.append(recording)
+            continue
+        recording = ready.pop(0)
+        step = resume(recording.steps, [recording.outputs.pop(request) for request in recording.requests])
+        if isinstance(step, Transcript):
+            ready += islice(unstarted, 1)
+            yield recording.index, step
+        else:
+            recording.requests = step
+            owners |= dict.fromkeys(step, recording)
+            collector.add(step)
+
+
+def _check_is_speech(name: str, model: Model) -> None:
+    if model.modality != "audio":
+        raise ModelError(f"{name} is a text model. Transcribing needs a Whisper model")

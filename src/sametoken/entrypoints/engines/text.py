@@ -1,0 +1,87 @@
+"""An engine for a text model, and the requests for what its callers pass. All prompts are checked before any runs."""
+
+import contextlib
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, Self
+
+from ...config import EngineConfig
+from ...engine import prompts
+from ...engine.output_processor import DeltaBuilder, to_completion
+from ...engine.prompts import TokenizedPrompt
+from ...engine.request import EngineRequest, RequestOutput
+from ...errors import ArgumentError, ModelError
+from ...inputs import SamplingParams
+from ...models.model import Model
+from ...outputs import Completion, Delta
+from ...utils import checks
+from ...utils.progress import progress_bar
+from .base import Engine
+from .loading import load_models
+
+
+class TextEngine(Engine):
+    @classmethod
+    def load(cls, config: EngineConfig) -> Self:
+        return cls(*load_models(config, _check_is_text))
+
+    def encode(self, prompt: Any) -> TokenizedPrompt:
+        """Text, token ids or a `Prompt`."""
+        return prompts.encode(prompt, self.text.tokenizer)
+
+    def encode_chat(self, messages: Any, **options: Any) -> TokenizedPrompt:
+        return self.encode(self.text.encode_chat(messages, **options))
+
+    def prompt_requests(self, batch: Any, params: Any) -> list[EngineRequest]:
+        return self._requests("prompt", prompts.as_batch("prompts", batch), params, self.encode)
+
+    def chat_requests(self, conversations: Any, params: Any, **options: Any) -> list[EngineRequest]:
+        """`options` are those of `ChatTemplates.render`."""
+        batch = prompts.as_batch("conversations", conversations)
+        return self._requests("conversation", batch, params, lambda messages: self.encode_chat(messages, **options))
+
+    def stream_requests(self, prompt: Any, params: Any, subject: str = "the prompt") -> list[EngineRequest]:
+        """For one prompt or conversation."""
+        (params,) = prompts.params_for_each(params, 1)
+        with checks.naming(subject):
+            encoded = self.encode_chat(prompt) if prompts.is_conversation(prompt) else self.encode(prompt)
+            return self.inputs.text_requests(encoded, params)
+
+    def scoring_requests(self, given: Any, continuations: Any, top_logprobs: int) -> list[EngineRequest]:
+        batch, params = prompts.as_batch("prompts", given), SamplingParams(top_logprobs=top_logprobs)
+        endings = [None] * len(batch) if continuations is None else prompts.as_batch("continuations", continuations)
+        if len(endings) != len(batch):
+            raise ArgumentError(f"there are {len(batch)} prompts but {len(endings)} continuations")
+        requests = []
+        for index, (prompt, ending) in enumerate(zip(batch, endings, strict=True)):
+            with checks.naming(f"prompt {index}"):
+                context = self.encode(prompt)
+                ids = None if ending is None else prompts.continuation_ids(prompt, context, ending, self.text.tokenizer)
+                requests.append(self.inputs.scoring_request(context, ids, params))
+        return requests
+
+    def run(self, requests: Sequence[EngineRequest], description: str) -> list[RequestOutput]:
+        """With a progress bar."""
+        with progress_bar(len(requests), description) as advance:
+            return self.client.run(requests, advance)
+
+    def complete(self, requests: Sequence[EngineRequest]) -> list[Completion]:
+        return list(map(to_completion, self.run(requests, "Generating")))
+
+    def stream(self, requests: Sequence[EngineRequest]) -> Generator[Delta, None, None]:
+        """The generator keeps this engine alive."""
+        with contextlib.closing(self.client.stream(requests)) as outputs:
+            yield from map(DeltaBuilder().to_delta, outputs)
+
+    def _requests(
+        self, noun: str, batch: list[Any], params: Any, encode: Callable[[Any], TokenizedPrompt]
+    ) -> list[EngineRequest]:
+        requests = []
+        for index, each in enumerate(prompts.params_for_each(params, len(batch))):
+            with checks.naming(f"{noun} {index}"):
+                requests += self.inputs.text_requests(encode(batch[index]), each)
+        return requests
+
+
+def _check_is_text(name: str, model: Model) -> None:
+    if model.modality == "audio":
+        raise ModelError(f"{name} is a speech model. Use Transcriber, or `sametoken transcribe`")

@@ -1,0 +1,138 @@
+"""The public entry point for text."""
+
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from ..config import EngineConfig
+from ..engine.output_processor import to_score
+from ..errors import ArgumentError
+from ..inputs import Prompt, SamplingParams
+from ..loader.tensors import Tensors, in_memory
+from ..outputs import Completion, Delta, Score
+from ..text.chat import Message
+from ..utils import checks
+from ..utils.fields import takes_fields_of
+from .conversation import Conversation, History
+from .engines.base import PublicModel
+from .engines.text import TextEngine
+
+PromptLike: TypeAlias = str | Sequence[int] | Prompt
+Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+Continuations: TypeAlias = str | Sequence[int] | Sequence[str | Sequence[int]] | None
+NamedTensors: TypeAlias = Mapping[str, Any] | Iterable[tuple[str, Any]]
+
+
+class TextModel(PublicModel[TextEngine]):
+    """What `LLM` and `AsyncLLM` have in common."""
+
+    @takes_fields_of(EngineConfig)
+    def __init__(self, config: EngineConfig) -> None:
+        self._engine = TextEngine.load(config)
+
+    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids that `generate` would use for this text."""
+        if not isinstance(text, str):
+            raise ArgumentError(f"text must be a string, not {checks.describe(text)}")
+        add_special_tokens = checks.flag("add_special_tokens", add_special_tokens)
+        return self._engine.text.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        """The text of these ids."""
+        ids = checks.integers("token_ids", token_ids)
+        self._engine.inputs.check_ids(ids)
+        skip_special_tokens = checks.flag("skip_special_tokens", skip_special_tokens)
+        return self._engine.text.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+
+
+class LLM(TextModel):
+    """A language model whose answer to a request depends on that request alone, bit for bit.
+
+    Any number of threads may call one `LLM` at once, and their requests share its batches. Every method checks all
+    its prompts before it starts on any. `__init__` lists the options.
+
+    Raises:
+        SametokenError: For an invalid option, a model that cannot be loaded, or too little memory.
+    """
+
+    def generate(self, prompts: PromptLike | Sequence[PromptLike], params: Params = None) -> list[Completion]:
+        """Continue each prompt: a string, a list of token ids or a `Prompt`.
+
+        `params` is one for all prompts or one for each. The result is a list, also for a lone prompt, in the order
+        of the prompts; with `n` above 1, a prompt's completions are adjacent.
+        """
+        return self._engine.complete(self._engine.prompt_requests(prompts, params))
+
+    def chat(
+        self,
+        conversations: Sequence[Message] | Sequence[Sequence[Message]],
+        params: Params = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> list[Completion]:
+        """Answer each conversation, a list of messages like `{"role": "user", "content": "Hello"}`.
+
+        Args:
+            conversations: One conversation or a list of them.
+            params: As in `generate`.
+            tools: JSON schemas of tools, for the template to show the model.
+            chat_template: Jinja source, or the name of another of the model's templates.
+            chat_template_kwargs: More variables for the template. A template that asks for the date gets a fixed one
+                unless `today` here gives another, such as "2026-01-31".
+            continue_final_message: Continue the last message instead of answering it.
+        """
+        requests = self._engine.chat_requests(
+            conversations,
+            params,
+            tools=tools,
+            template=chat_template,
+            variables=chat_template_kwargs,
+            continue_final_message=continue_final_message,
+        )
+        return self._engine.complete(requests)
+
+    def stream(
+        self, prompt: PromptLike | Sequence[Message], params: SamplingParams | None = None
+    ) -> Generator[Delta, None, None]:
+        """Yield the answer to one prompt or conversation as it grows. Closing or dropping the stream cancels it."""
+        return self._engine.stream(self._engine.stream_requests(prompt, params))
+
+    def conversation(
+        self, *, system: str | None = None, chat_template_kwargs: Mapping[str, Any] | None = None
+    ) -> Conversation:
+        """Start a conversation that keeps its exact tokens. The arguments apply to its `chat` turns."""
+        return Conversation(History(self._engine, system, chat_template_kwargs))
+
+    def score(
+        self,
+        prompts: PromptLike | Sequence[PromptLike],
+        continuations: Continuations = None,
+        *,
+        top_logprobs: int = 0,
+    ) -> list[Score]:
+        """The log-probability of each token of a continuation, as generation would report it.
+
+        There is one continuation, text or token ids, for each prompt. With none, the prompt is scored from its
+        second token on.
+        """
+        requests = self._engine.scoring_requests(prompts, continuations, top_logprobs)
+        return list(map(to_score, self._engine.run(requests, "Scoring")))
+
+    def load_weights(self, named_tensors: NamedTensors) -> None:
+        """Replace some or all of the model's weights in place, for instance with `model.state_dict()` after training.
+
+        The names are transformers', and the values are torch tensors or NumPy arrays. Requests under way finish on the
+        old weights first. The caches are cleared, and the fingerprint follows the new values. If a name, shape or type
+        is wrong, nothing is replaced.
+        """
+        self._engine.update_weights(checked_tensors(named_tensors))
+
+
+def checked_tensors(named_tensors: Any) -> Tensors:
+    try:
+        pairs = dict(named_tensors)
+    except (TypeError, ValueError):
+        raise ArgumentError("named_tensors must be a dict, or pairs of a name and a tensor") from None
+    return {str(name): in_memory(name, value) for name, value in pairs.items()}

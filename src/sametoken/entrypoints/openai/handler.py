@@ -1,0 +1,124 @@
+"""What both text endpoints share. A whole response is made of the same pieces as a stream."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ...engine.input_processor import draw_seed
+from ...engine.request import EngineRequest, RequestOutput
+from ...errors import ContextError
+from ...inputs import SamplingParams
+from ..engines.text import TextEngine
+from .errors import ApiError, raise_if_failed
+from .markup import MARKS, ReplyFormat
+from .protocol import SAMPLING_FIELDS, Body
+
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class RequestHandler(abc.ABC):
+    """Making one checks the body and builds `requests`. The caller runs them, and hands back their outputs."""
+
+    id_prefix: str
+    whole_kind: str
+    chunk_kind: str
+
+    def __init__(self, engine: TextEngine, body: Body, *, may_shorten: bool) -> None:
+        """With `may_shorten`, the end of the context may come before `max_tokens`."""
+        self.body, self.requests = body, list[EngineRequest]()
+        self.seed: int = draw_seed() if body.seed is None else body.seed
+        self._engine, self._tokenizer, self._may_shorten = engine, engine.text.tokenizer, may_shorten
+        self._choice_indices: dict[EngineRequest, int] = {}
+        self._num_generated = self._num_cached = 0
+        self._limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+        if body.max_tokens not in (None, self._limit):
+            raise ApiError("max_tokens and max_completion_tokens differ", param="max_tokens")
+
+    def chunk(self, output: RequestOutput) -> dict[str, Any]:
+        """The next element of a stream's `choices`."""
+        raise_if_failed(output)
+        index = self._choice_indices[output.request]
+        self._num_generated += len(output.tokens)
+        if output.stats and index % self.body.n == 0:  # a prompt counts once, however many samples it has
+            self._num_cached += output.stats.cached_tokens
+        choice = {"index": index, "finish_reason": output.finish_reason, **self._describe(index, output)}
+        if self.body.return_token_ids:
+            choice["token_ids"] = output.token_ids
+            choice |= {} if output.first_index else {"prompt_token_ids": output.request.token_ids}
+        return choice
+
+    def choices(self, outputs: Sequence[RequestOutput]) -> list[dict[str, Any]]:
+        """In place of chunks, from each request's whole output."""
+        return [self._as_whole(self.chunk(output)) for output in outputs]
+
+    def usage(self, *, with_cache: bool) -> dict[str, Any]:
+        """Of the outputs so far."""
+        prompt, generated = sum(len(each.token_ids) for each in self.requests[:: self.body.n]), self._num_generated
+        usage: dict[str, Any] = {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+        }
+        return usage | {"prompt_tokens_details": {"cached_tokens": self._num_cached}} if with_cache else usage
+
+    @abc.abstractmethod
+    def _describe(self, index: int, output: RequestOutput) -> dict[str, Any]:
+        """The endpoint's own fields of a choice."""
+
+    def _as_whole(self, choice: dict[str, Any]) -> dict[str, Any]:
+        return choice
+
+    def _schema(self) -> Mapping[str, Any] | None:
+        wanted = self.body.response_format
+        if wanted is None or wanted.type == "text":
+            return self.body.json_schema
+        if self.body.json_schema is not None or (wanted.type == "json_schema") != bool(wanted.json_schema):
+            raise ApiError("give one schema, as response_format.json_schema with that type", param="response_format")
+        return wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        context = self._engine.inputs.context_length
+        if len(text) > context * self._tokenizer.longest_token:  # tokenising it would hold everyone up
+            raise ContextError(f"the prompt has {len(text)} characters, and the context holds {context} tokens")
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens) if text else []
+
+    def _add(
+        self, ids: Sequence[int], reply_format: ReplyFormat, top_logprobs: int, limit: int | None, is_scored: bool
+    ) -> None:
+        body, inputs, context = self.body, self._engine.inputs, self._engine.inputs.context_length
+        if self._limit and not self._may_shorten and len(ids) + self._limit > context:
+            raise ContextError(
+                f"the prompt's {len(ids)} tokens and up to {self._limit} more exceed the context of {context}"
+            )
+        values: dict[str, Any] = {name: getattr(body, name) for name in SAMPLING_FIELDS} | {
+            "max_tokens": limit or None,
+            "seed": self.seed,
+            "stop": list(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop)),
+            "top_k": max(body.top_k, 0) if body.top_p else 1,
+            "top_p": body.top_p or 1,
+            "logit_bias": {int(token): amount for token, amount in body.logit_bias.items()} or None,
+            "top_logprobs": top_logprobs,
+            "json_schema": None,
+        }
+        params, prompt = SamplingParams(**values), self._engine.encode(list(ids))
+        if limit == 0:
+            requests = [inputs.scoring_request(prompt, None if is_scored else [], params) for _ in range(body.n)]
+        else:
+            requests = inputs.text_requests(
+                prompt,
+                params,
+                grammar=reply_format.grammar(self._engine.text),
+                shown_tokens=MARKS,
+                scores_prompt=is_scored,
+                may_overflow=limit is None,
+            )
+        self._choice_indices |= {request: index for index, request in enumerate(requests, len(self.requests))}
+        self.requests += requests
+
+    def _token(self, token_id: int, logprob: float) -> dict[str, Any]:
+        data = self._tokenizer.bytes_of(token_id)
+        try:
+            text = data.decode()
+        except UnicodeDecodeError:
+            text = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return {"token": text, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(data)}

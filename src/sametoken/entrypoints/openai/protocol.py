@@ -1,0 +1,191 @@
+"""The bodies of requests. A null is a missing field, and a field that is not listed is refused."""
+
+import json
+import math
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, TypeVar
+
+import pydantic
+from pydantic import Field
+
+from ...inputs import SamplingParams
+from ...utils.checks import describe
+from ...utils.fields import declared_fields
+from .errors import ApiError
+
+MAX_NESTING, MAX_CHOICES, MAX_TOP_LOGPROBS, MAX_LIST = 64, 128, 20, 1024
+
+_Count = Annotated[int, Field(ge=0)]
+_Stop = Annotated[str, Field(max_length=MAX_LIST)]
+_Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+BodyType = TypeVar("BodyType", bound=pydantic.BaseModel)
+
+
+class _Part(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, values: Any) -> Any:
+        return (
+            {key: value for key, value in values.items() if value is not None} if isinstance(values, dict) else values
+        )
+
+
+class StreamOptions(_Part):
+    include_usage: bool = False
+    include_obfuscation: bool = False
+
+
+class NamedSchema(_Part):
+    name: str = ""
+    description: str = ""
+    strict: bool = True
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(_Part):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class Function(_Part):
+    name: Annotated[str, Field(min_length=1)]
+    description: str = ""
+    parameters: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
+    strict: bool = False
+
+
+class Tool(_Part):
+    type: Literal["function"]
+    function: Function
+
+
+class _Open(_Part):
+    """Clients send back whole messages that they received, with fields that only a template may care for."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+
+class CalledFunction(_Open):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class ToolCall(_Open):
+    function: CalledFunction
+
+
+class Message(_Open):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[dict[str, Any]] | None = None
+    tool_calls: list[ToolCall] = []
+    function_call: None = None  # the form before `tool_calls`, which no template would show
+
+
+SAMPLING_FIELDS: dict[str, Any] = {
+    name: (field.type, field.default)
+    for name, field in declared_fields(SamplingParams).items()
+    if name != "top_logprobs"
+}
+"""Those of `SamplingParams`, which checks their ranges. Each endpoint has its own field for `top_logprobs`."""
+
+_SamplingPart: Any = pydantic.create_model("SamplingPart", __base__=_Part, **SAMPLING_FIELDS)
+
+
+class Body(_SamplingPart, _Part):  # type: ignore[misc]
+    # The sampling fields to which OpenAI's API gives another default or type, or the server a limit
+    max_tokens: _Count | None = None
+    temperature: float = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=-1)] = 0
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=MAX_CHOICES)] = []
+    logit_bias: Annotated[dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float], Field(max_length=MAX_LIST)] = {}
+    min_tokens: _Count = 0
+    stop_token_ids: Annotated[list[int], Field(max_length=MAX_LIST)] = []
+    json_schema: dict[str, Any] | None = None
+    # The API's own
+    model: str | None = None
+    max_completion_tokens: _Count | None = None
+    response_format: ResponseFormat | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    # These cannot change an answer.
+    user: Any = None
+    metadata: Any = None
+    store: Any = None
+    service_tier: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
+    prompt_cache_retention: Any = None
+    prediction: Any = None
+
+
+class ChatBody(Body):
+    messages: Annotated[list[Message], Field(min_length=1)]
+    logprobs: bool = False
+    top_logprobs: _Top = 0
+    tools: Annotated[list[Tool], Field(max_length=MAX_CHOICES)] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    modalities: list[Literal["text"]] = ["text"]
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+
+
+class CompletionBody(Body):
+    prompt: str | list[int] | list[str] | list[list[int]]
+    logprobs: _Top | None = None
+    echo: bool = False
+    best_of: int | None = None
+    suffix: Literal[""] = ""
+
+
+def finite_number(text: str) -> float:
+    """Python's JSON has NaN and infinities, and nobody else's does."""
+    if not math.isfinite(value := float(text)):
+        raise ValueError(f"{text[:30]} is not a finite number")
+    return value
+
+
+def parse_json(data: bytes | str) -> Any:
+    try:
+        value = json.loads(data, parse_float=finite_number, parse_constant=finite_number)
+    except ValueError as error:
+        raise ApiError(f"it is not valid JSON: {error}") from None
+    except RecursionError:
+        raise _too_deep() from None
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        level = [child for parent in level for child in _children(parent) if isinstance(child, dict | list)]
+    if level:
+        raise _too_deep()
+    return value
+
+
+def validate(kind: type[BodyType], values: Any) -> BodyType:
+    if not isinstance(values, dict):
+        raise ApiError(f"the body must be a JSON object, not {describe(values)}")
+    try:
+        return kind.model_validate(values)
+    except pydantic.ValidationError as invalid:
+        error = max(invalid.errors(), key=lambda each: len(each["loc"]))  # of a union's, the one that got furthest
+    path, value = [], values
+    for step in error["loc"]:  # it names the members of unions too
+        if isinstance(value, dict) and step in value or isinstance(value, list) and isinstance(step, int):  # noqa: RUF021
+            path.append(str(step))
+            value = value[step]
+    name = ".".join([*path, str(error["loc"][-1])] if error["type"] == "missing" else path)[:100]
+    if error["type"] in ("extra_forbidden", "none_required"):
+        raise ApiError(f"{name} is not supported", param=name, code="unsupported_parameter")
+    raise ApiError(f"{name}: {error['msg']}", param=name)
+
+
+def _children(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+
+
+def _too_deep() -> ApiError:
+    return ApiError(f"the JSON is nested more than {MAX_NESTING} deep")

@@ -1,0 +1,5 @@
+"""An OpenAI-compatible HTTP server. It needs the `server` extra."""
+
+from ...utils.extras import require_extra
+
+require_extra("the server", "server", "fastapi", "uvicorn", "prometheus_client", "python_multipart")

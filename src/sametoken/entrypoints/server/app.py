@@ -1,0 +1,87 @@
+"""Puts the routes together."""
+
+from importlib.metadata import version
+from typing import Any
+
+import fastapi
+import pydantic
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from ...engine.core import EngineCore
+from ...errors import SametokenError
+from ..engines.speech import SpeechEngine
+from ..engines.text import TextEngine
+from ..openai import ENDPOINTS
+from ..openai.errors import ApiError
+from . import audio, text
+from .guards import Guard
+from .service import Service, json_response
+
+_CLIENT_LEFT = 499
+
+
+def create_app(
+    engine: TextEngine | SpeechEngine, *, name: str, api_key: str | None, max_queue: int, max_body_bytes: int
+) -> fastapi.FastAPI:
+    service, schemas = Service(engine, name, max_queue), dict[str, Any]()
+    app = fastapi.FastAPI(title="sametoken", version=version("sametoken"), docs_url=None, redoc_url=None)
+
+    def post(path: str, handler: Any, media_type: str, body: type[pydantic.BaseModel]) -> None:
+        """Handlers read their own bodies, to bound the work and to answer in OpenAI's shape."""
+        schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
+        schemas.update(schema.pop("$defs", {}))
+        described = {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}
+        app.add_api_route(path, handler, methods=["POST"], openapi_extra=described)
+
+    if isinstance(engine, TextEngine):
+        for path, (body, _) in ENDPOINTS.items():
+            post(path, text.route(path, service, engine), "application/json", body)
+    else:
+        routes = audio.AudioRoutes(service, engine)
+        for path in audio.TASKS:
+            post(path, routes.transcribe, "multipart/form-data", audio.AudioForm)
+    _add_status_routes(app, service)
+    for kind in (SametokenError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _error_response)
+    app.add_middleware(Guard, api_key, max_body_bytes, lambda status: service.metrics.responses.labels(status).inc())
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas)
+    return app
+
+
+def _add_status_routes(app: fastapi.FastAPI, service: Service) -> None:
+    card = {"id": service.name, "object": "model", "created": service.start_time, "owned_by": "sametoken"}
+
+    @app.get("/v1/models")
+    async def models() -> fastapi.Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> fastapi.Response:
+        service.check_model(name)
+        return json_response(card)
+
+    @app.get("/health")
+    async def health() -> fastapi.Response:
+        is_alive = service.client.is_alive
+        return json_response({"status": "ok" if is_alive else "the engine has stopped"}, 200 if is_alive else 503)
+
+    @app.get("/metrics")
+    async def metrics() -> fastapi.Response:
+        service.metrics.observe(await service.client.call_async(EngineCore.stats))
+        return fastapi.Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _error_response(request: fastapi.Request, cause: Exception) -> fastapi.Response:
+    headers: Any = None
+    if isinstance(cause, SametokenError):
+        error = ApiError.of(cause)
+        headers = {"Retry-After": "1"} if error.status == 429 else None
+    elif isinstance(cause, HTTPException):
+        error, headers = ApiError(f"{request.url.path}: {cause.detail}", status=cause.status_code), cause.headers
+    elif isinstance(cause, ClientDisconnect):
+        error = ApiError("the client has left", status=_CLIENT_LEFT)
+    else:
+        error = ApiError("the server failed. Its log says why", status=500)
+    return json_response(error.body(), error.status, headers)

@@ -1,0 +1,75 @@
+"""The public entry point for speech."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any, BinaryIO, TypeAlias
+
+from numpy.typing import NDArray
+
+from ..config import EngineConfig
+from ..outputs import Transcript
+from ..speech.clip import as_clips
+from ..speech.settings import TEMPERATURES
+from ..utils.fields import takes_fields_of
+from .engines.base import PublicModel
+from .engines.speech import DEFAULT_MAX_NUM_SEQS, SpeechEngine
+
+_Audio: TypeAlias = str | os.PathLike[str] | BinaryIO | NDArray[Any]
+
+_log = logging.getLogger("sametoken")
+
+
+class Transcriber(PublicModel[SpeechEngine]):
+    """A Whisper model whose transcript of a recording depends on that recording alone, bit for bit.
+
+    Any number of threads may call one at once, and their windows share its batches. The options are `LLM`'s, and
+    `draft` may be a smaller Whisper with the same vocabulary. A window takes 1,504 of `cache_tokens` besides its text.
+    """
+
+    @takes_fields_of(EngineConfig, max_num_seqs=DEFAULT_MAX_NUM_SEQS)
+    def __init__(self, config: EngineConfig) -> None:
+        self._engine = SpeechEngine.load(config)
+
+    def transcribe(
+        self,
+        audios: _Audio | Sequence[_Audio],
+        *,
+        language: str | None = None,
+        task: str = "transcribe",
+        timestamps: bool = True,
+        prompt: str | None = None,
+        condition_on_previous_text: bool = False,
+        temperatures: float | Sequence[float] = TEMPERATURES,
+        seed: int = 0,
+    ) -> list[Transcript]:
+        """Transcribe recordings of any length. The result is a list, also for a lone recording.
+
+        Args:
+            audios: Paths, binary file objects, or arrays of one channel at 16 kHz. Files need the `audio` extra.
+            language: A code or an English name. None detects it for each recording, from its first window of speech.
+            task: "translate" gives English.
+            timestamps: Without them, long audio is cut every 30 seconds, perhaps within a word, and each window is
+                one segment.
+            prompt: Text that every window is taken to follow, which steers spelling and style.
+            condition_on_previous_text: Whether the transcript so far is added to that.
+            temperatures: Tried in turn on a window whose output repeats itself or has low confidence.
+            seed: Decides the samples at temperatures above 0.
+
+        Raises:
+            SametokenError: Before any work, for a bad argument or a recording whose start cannot be read. Damage
+                further on is reported in that transcript's `error`.
+        """
+        settings = self._engine.settings(
+            language=language,
+            task=task,
+            timestamps=timestamps,
+            prompt=prompt,
+            condition_on_previous_text=condition_on_previous_text,
+            temperatures=temperatures,
+            seed=seed,
+        )
+        transcripts = dict(self._engine.transcribe_each(as_clips(audios), settings))
+        for error in filter(None, (transcript.error for transcript in transcripts.values())):
+            _log.warning("sametoken: %s", error)
+        return [transcripts[index] for index in range(len(transcripts))]

@@ -1,0 +1,103 @@
+"""sametoken's copy of a transformers model, kept in step with it for as long as the model lives."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from ..config import EngineConfig
+from ..engine.client import InlineClient
+from ..engine.core import EngineCore
+from ..engine.input_processor import InputProcessor
+from ..entrypoints.engines.loaded_models import LoadedModels, backend_for
+from ..entrypoints.engines.loading import load_weights
+from ..loader.config import Config
+from ..models.families import build_model
+from ..models.loaded_model import LoadedModel, encoder_tensor_names
+from ..models.model import Model
+from .modules import expected_types, live_tensors
+
+_MIN_CACHE_PAGES = 256
+
+_converted: weakref.WeakKeyDictionary[Any, "ConvertedModel"] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+@dataclass(eq=False)
+class ConvertedModel:
+    model: Model
+    config: EngineConfig
+    types: dict[str, type]
+    loaded: LoadedModel | None = None
+    checksums: dict[str, bytes] = field(default_factory=dict)
+    version: int = 0  # counts changes of the weights
+    idle_cores: dict[Any, tuple[EngineCore, int]] = field(default_factory=dict)  # the last one used, and its pages
+
+
+class Lease(NamedTuple):
+    """An engine for one call. It steps on the caller's thread, so callbacks run where they would in transformers."""
+
+    inputs: InputProcessor
+    client: InlineClient
+
+
+def device_of(model: Any) -> str:
+    """That of its first weight, if it is an NVIDIA GPU."""
+    return str(model.device) if model.device.type == "cuda" and torch.version.cuda else "cpu"
+
+
+def convert(torch_model: Any, device: str) -> ConvertedModel:
+    """Converts the model, or those of its tensors that have changed since the last call."""
+    name = type(torch_model).__name__
+    model = build_model(Config({**torch_model.config.to_dict(), "architectures": None}, name))
+    with _lock:
+        converted = _converted.pop(torch_model, None)  # it stays out if it is interrupted half updated
+        if converted is None or (converted.model, converted.config.device) != (model, device):
+            converted = ConvertedModel(model, EngineConfig(name, device=device), expected_types(torch_model))
+        _synchronize(converted, torch_model, name)
+        _converted[torch_model] = converted
+    return converted
+
+
+def _synchronize(converted: ConvertedModel, torch_model: Any, name: str) -> None:
+    model, tensors = converted.model, live_tensors(torch_model, converted.types)
+    head = next(key for key in ("lm_head.weight", model.lm_head.weight.name) if key in tensors)
+    is_tied = tensors[head].checksum == tensors[model.base_model_prefix + model.embed_tokens.weight.name].checksum
+    if is_tied:
+        del tensors[head]
+    encoder_names = (model.base_model_prefix + each for each in encoder_tensor_names(model))
+    encoder_checksums = [tensors[key].checksum for key in encoder_names if key in tensors]
+    changed = {key: live.stored for key, live in tensors.items() if converted.checksums.get(key) != live.checksum}
+    if converted.loaded is None or tensors.keys() != converted.checksums.keys():
+        converted.idle_cores.clear()
+        stored, model = {key: live.stored for key, live in tensors.items()}, replace(model, tie_word_embeddings=is_tied)
+        converted.loaded = LoadedModel(name, model, stored, shares_encoder=not encoder_checksums)
+        load_weights([converted.loaded], converted.config)
+    elif changed:
+        converted.loaded.update(changed, backend_for(converted.config))
+    else:
+        return
+    converted.loaded.encoder_checksum = b"".join(encoder_checksums)
+    converted.checksums = {key: live.checksum for key, live in tensors.items()}
+    converted.version += 1
+
+
+@contextlib.contextmanager
+def lease_engine(models: LoadedModels, sources: list[ConvertedModel], num_pages: int) -> Iterator[Lease]:
+    """The last call's core, with its prefix cache, if it still fits. One that an exception passed through is dropped.
+
+    The first source is the target's. A core is lent to one call at a time, so calls may overlap or nest.
+    """
+    key = (models.config, tuple(models.drafts), tuple(source.version for source in sources))
+    core, size = sources[0].idle_cores.pop(key, (None, 0))
+    sources[0].idle_cores.clear()
+    if core is None or size < num_pages:
+        size = max(2 * num_pages, _MIN_CACHE_PAGES)
+        core = models.build_core(size)
+    with contextlib.closing(core.runner.backend):
+        yield Lease(models.input_processor(core), InlineClient(core))
+    sources[0].idle_cores[key] = core, size

@@ -1,0 +1,58 @@
+"""The Hugging Face hub and its local cache. Its library is slow to import, and a folder needs none of it."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import ModelError
+
+_log = logging.getLogger("sametoken")
+
+
+def open_cached_or_download(repo_id: str, revision: str | None, names: Sequence[str]) -> Path:
+    """A cached commit is kept, so a model does not change between runs. The hub is asked only for what it lacks.
+
+    Another program may have cached some files and not others. Only a stored listing of the repository shows that a
+    file which is missing does not exist, and the hub library checks the cache against that listing.
+    """
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = Path(snapshot_download(repo_id, revision=revision, allow_patterns=list(names), local_files_only=True))
+    except (OSError, ValueError):
+        return download(repo_id, revision, names)
+    if not _has_listing(repo_id, folder.name):  # the folder is named for its commit
+        download(repo_id, folder.name, names)  # without a network, this returns the folder as it is
+        if not _has_listing(repo_id, folder.name):
+            _log.warning("sametoken: the hub cannot be reached to check that no file of %s is missing here", repo_id)
+    return folder
+
+
+def download(repo_id: str, revision: str | None, names: Sequence[str]) -> Path:
+    """Fetch those of the named files that the repository has, with a progress bar, and return their folder."""
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(repo_id, revision=revision, allow_patterns=list(names)))
+    except errors.HFValidationError:
+        reason = "there is no such folder, and it is not a hub id like 'owner/name'"
+    except errors.GatedRepoError:
+        reason = "it is gated. Accept its terms on the hub and run `hf auth login`"
+    except errors.RevisionNotFoundError:
+        reason = f"it has no revision {revision!r}"
+    except errors.RepositoryNotFoundError:
+        reason = "there is no such folder, and no such model on the hub. If it is private, run `hf auth login`"
+    except Exception as error:  # the network, the disk, and whichever HTTP client the hub library uses
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        reason = f"it is not a folder or a cached model, and the download failed: {cause}"
+    raise ModelError(f"cannot load {repo_id!r}: {reason}")
+
+
+def _has_listing(repo_id: str, commit: str) -> bool:
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    try:
+        get_cached_repo_tree(repo_id, revision=commit)
+    except errors.CachedRepoTreeNotFoundError:
+        return False
+    return True

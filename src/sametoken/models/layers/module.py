@@ -1,0 +1,100 @@
+"""The base of all modules. A module is a frozen description: it holds no values and knows no backend."""
+
+import abc
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...backends.cache_spec import CacheSpec
+from ...backends.graph import Tracer
+from ...backends.ops import Param, Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Weight(Param):
+    """A matrix or vector, and the checkpoint's tensors that make it up.
+
+    The loader transposes them, stacks them, reorders the rows and adds the offset, in that order.
+    """
+
+    parts: tuple[tuple[str, tuple[int, ...]], ...]  # each tensor's name, and its shape once transposed
+    transposed: bool = False
+    row_order: NDArray[np.intp] | None = field(default=None, compare=False)
+    offset: float = 0.0
+    min_bits: int | None = None  # the fewest that it may be quantised to; None if it may not be
+    zero_parts: tuple[str, ...] = ()  # those that checkpoints leave out, because they are zero
+
+    @classmethod
+    def stored_as(cls, name: str, *shape: int, **options: Any) -> "Weight":
+        return cls(name, shape, parts=((name, shape),), **options)
+
+    @property
+    def part_names(self) -> list[str]:
+        return [name for name, _ in self.parts]
+
+    @property
+    def is_vector(self) -> bool:
+        return len(self.shape) == 1
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The work of one token. The engine's cost model starts from it, and then learns from timings."""
+
+    weights: int = 0  # multiply-adds with weights, each of which a pass reads once
+    per_key: int = 0  # multiply-adds for each key that the token attends to
+    cached_values: int = 0  # what it leaves in the KV cache for later tokens to read
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(
+            self.weights + other.weights, self.per_key + other.per_key, self.cached_values + other.cached_values
+        )
+
+
+@dataclass(frozen=True)
+class Module(abc.ABC):
+    """Its children are those of its fields that are modules or tuples of modules."""
+
+    @abc.abstractmethod
+    def describe(self) -> tuple[Any, ...]:
+        """For fingerprints: a tag, and every setting of its own that the bits depend on besides its weights' values.
+
+        Users store fingerprints, so never change what this gives for a model that has been released.
+        """
+
+    def own_weights(self) -> list[Weight]:
+        return []
+
+    def cache_spec(self) -> CacheSpec | None:
+        return None
+
+    def cost(self) -> Cost:
+        return sum((child.cost() for child in self.children()), Cost())
+
+    def children(self) -> Iterator["Module"]:
+        for value in (getattr(self, each.name) for each in fields(self)):
+            yield from (child for child in (value if type(value) is tuple else (value,)) if isinstance(child, Module))
+
+    def modules(self) -> Iterator["Module"]:
+        """Itself and all below it, in the order of their fields."""
+        yield self
+        for child in self.children():
+            yield from child.modules()
+
+    def weights(self) -> list[Weight]:
+        return [weight for module in self.modules() for weight in module.own_weights()]
+
+
+@dataclass(frozen=True)
+class Transform(Module):
+    """A module from one tensor to another."""
+
+    @abc.abstractmethod
+    def forward(self, graph: Tracer, x: Tensor) -> Tensor: ...
+
+
+def apply_optional(module: Transform | None, graph: Tracer, x: Tensor) -> Tensor:
+    return module.forward(graph, x) if module else x

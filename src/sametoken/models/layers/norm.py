@@ -1,0 +1,43 @@
+"""Norms. One that is narrower than its input is applied to each head."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ...backends.graph import Tracer
+from ...backends.ops import Tensor
+from .module import Transform, Weight
+
+
+@dataclass(frozen=True)
+class Norm(Transform):
+    name: str
+    size: int
+    eps: float
+
+
+@dataclass(frozen=True)
+class RMSNorm(Norm):
+    weight_offset: float = 0.0  # added to the stored weight
+
+    def own_weights(self) -> list[Weight]:
+        return [Weight.stored_as(f"{self.name}.weight", self.size, offset=self.weight_offset)]
+
+    def forward(self, graph: Tracer, x: Tensor) -> Tensor:
+        (weight,) = self.own_weights()
+        return graph.norm(x, weight, None, self.eps, centered=False)
+
+    def describe(self) -> tuple[Any, ...]:
+        return "rms_norm", self.name, self.size, self.eps
+
+
+@dataclass(frozen=True)
+class LayerNorm(Norm):
+    def own_weights(self) -> list[Weight]:
+        return [Weight.stored_as(f"{self.name}.{kind}", self.size) for kind in ("weight", "bias")]
+
+    def forward(self, graph: Tracer, x: Tensor) -> Tensor:
+        weight, bias = self.own_weights()
+        return graph.norm(x, weight, bias, self.eps, centered=True)
+
+    def describe(self) -> tuple[Any, ...]:
+        return "layer_norm", self.name, self.size, self.eps

@@ -1,0 +1,73 @@
+"""A layer is a mixer, which moves information between tokens, and a feed-forward part, joined by residuals."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from ...backends.graph import Tracer
+from ...backends.ops import Tensor
+from .attention import CrossAttention
+from .module import Transform, apply_optional
+from .norm import Norm
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreNormLayer(Transform):
+    """Each part reads a norm of the residual stream, and its output may pass through another."""
+
+    mixer_norm: Norm
+    mixer: Transform
+    mixer_output_norm: Norm | None = None
+    cross_attention_norm: Norm | None = None
+    cross_attention: CrossAttention | None = None
+    ffn_norm: Norm
+    ffn: Transform
+    ffn_output_norm: Norm | None = None
+
+    def forward(self, graph: Tracer, x: Tensor) -> Tensor:
+        mixed = self.mixer.forward(graph, self.mixer_norm.forward(graph, x))
+        x = graph.add(x, apply_optional(self.mixer_output_norm, graph, mixed))
+        if self.cross_attention:
+            x = graph.add(x, self.cross_attention.forward(graph, apply_optional(self.cross_attention_norm, graph, x)))
+        transformed = self.ffn.forward(graph, self.ffn_norm.forward(graph, x))
+        return graph.add(x, apply_optional(self.ffn_output_norm, graph, transformed))
+
+    def describe(self) -> tuple[Any, ...]:
+        return ("pre_norm_layer",)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PostNormLayer(Transform):
+    """The residual stream is normalised after each part has added to it."""
+
+    mixer_norm: Norm
+    mixer: Transform
+    ffn_norm: Norm
+    ffn: Transform
+
+    def forward(self, graph: Tracer, x: Tensor) -> Tensor:
+        x = self.mixer_norm.forward(graph, graph.add(x, self.mixer.forward(graph, x)))
+        return self.ffn_norm.forward(graph, graph.add(x, self.ffn.forward(graph, x)))
+
+    def describe(self) -> tuple[Any, ...]:
+        return ("post_norm_layer",)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelLayer(Transform):
+    """Both parts read the layer's input. Without a norm of its own, the feed-forward part reads the mixer's."""
+
+    mixer_norm: Norm
+    mixer: Transform
+    ffn_norm: Norm | None = None
+    ffn: Transform
+
+    def forward(self, graph: Tracer, x: Tensor) -> Tensor:
+        normed = self.mixer_norm.forward(graph, x)
+        mixed = graph.add(x, self.mixer.forward(graph, normed))
+        return graph.add(mixed, self.ffn.forward(graph, self.ffn_norm.forward(graph, x) if self.ffn_norm else normed))
+
+    def describe(self) -> tuple[Any, ...]:
+        return ("parallel_layer",)
+
+
+Layer: TypeAlias = PreNormLayer | PostNormLayer | ParallelLayer

@@ -1,0 +1,184 @@
+"""Finds a model's weights in a checkpoint, loads them into a backend, and replaces them later."""
+
+import hashlib
+import logging
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backends.interface import Backend, DeviceWeight
+from ..backends.ops import Param
+from ..errors import ModelError
+from ..loader.tensors import FLOAT_TYPES, StoredTensor, Tensors, in_memory
+from .fingerprint import serialize
+from .layers.module import Weight
+from .model import Model
+
+_log = logging.getLogger("sametoken")
+_BUFFERS = (".inv_freq", ".masked_bias", ".attn.bias", ".attention.bias")  # in state dicts, but not weights
+
+
+class LoadedModel:
+    """A model with its weights. Making one checks every tensor's name, shape and type. Only `load` reads their data."""
+
+    encoder_checksum = b""
+    """Set by whoever keeps the weights up to date. While a draft's equals the target's, it skips its own encoder."""
+
+    def __init__(
+        self, name: str, model: Model, tensors: Tensors, bits: int | None = None, *, shares_encoder: bool = False
+    ) -> None:
+        """One that `shares_encoder` loads no encoder, and reads the output of its target's."""
+        self.name, self.model, self._bits = name, model, bits
+        self.has_encoder = bool(model.encoder) and not shares_encoder
+        self.weights: dict[Param, DeviceWeight] = {}
+        self._skipped = set() if self.has_encoder else set(encoder_tensor_names(model))
+        self._embedding, self._head = model.embed_tokens.weight, model.lm_head.weight
+        self._unloaded = self._renamed(tensors)
+        # Like transformers, keep a stored head that differs from the embedding even if the config ties them.
+        self._is_tied = model.tie_word_embeddings and self._merge_head(self._unloaded)
+        self._own_weights = [
+            weight
+            for weight in model.weights()
+            if weight.name not in self._skipped and not (self._is_tied and weight == self._head)
+        ]
+        self._shapes = {
+            name: shape[::-1] if weight.transposed else shape
+            for weight in self._own_weights
+            for name, shape in weight.parts
+        }
+        for zeros in (part for weight in self._own_weights for part in weight.zero_parts):
+            self._unloaded[zeros] = in_memory(zeros, np.zeros(self._shapes[zeros], np.float32))
+        self._check_complete()
+        self.num_bytes = sum(self._loaded_bytes(weight) for weight in self._own_weights)
+        self.num_values = sum(map(math.prod, self._shapes.values()))
+
+    def load(self, backend: Backend) -> None:
+        self._load(self._unloaded, backend)
+        self._unloaded = {}  # closes the files
+
+    def update(self, tensors: Tensors, backend: Backend, *, is_draft: bool = False) -> None:
+        """Replace some or all tensors. If one is refused, none is replaced. Graphs must then be compiled again."""
+        renamed = {name: tensor for name, tensor in self._renamed(tensors).items() if not name.endswith(_BUFFERS)}
+        if self._is_tied and not self._merge_head(renamed):
+            raise ModelError(
+                f"{self.name} ties {self._head.name} to {self._embedding.name}, but different values were given"
+            )
+        for name, tensor in renamed.items():
+            if name not in self._shapes:
+                raise ModelError(f"{self.name} has no weight called {name}")
+            self._check(name, tensor)
+        for weight in self._own_weights:
+            # Rounding the rest of a stack a second time would change it. That can only cost a draft some accuracy.
+            if (
+                self._bits_of(weight)
+                and not is_draft
+                and 0 < len(renamed.keys() & weight.part_names) < len(weight.parts)
+            ):
+                raise ModelError(f"{self.name} is quantised, so give {', '.join(weight.part_names)} in one call")
+        self._load(renamed, backend)
+
+    def digest(self, backend: Backend) -> bytes:
+        contents = (backend.digest(self.weights[weight]) for weight in self._own_weights)
+        return hashlib.sha256(b"".join([serialize(self.model), *contents])).digest()
+
+    def unloaded_encoder(self) -> list[StoredTensor]:
+        """The encoder's tensors. They are there until `load`."""
+        return [self._unloaded[name] for name in encoder_tensor_names(self.model)]
+
+    def _bits_of(self, weight: Weight) -> int | None:
+        return max(self._bits, weight.min_bits) if self._bits and weight.min_bits else None
+
+    def _loaded_bytes(self, weight: Weight) -> int:
+        if bits := self._bits_of(weight):
+            return math.prod(weight.shape) * (2 * bits + 1) // 16  # half a bit for its share of a scale
+        return sum(self._unloaded[name].num_bytes for name in weight.part_names)
+
+    def _renamed(self, tensors: Tensors) -> dict[str, StoredTensor]:
+        prefix = self.model.base_model_prefix
+        renamed = {name.removeprefix("_orig_mod.").removeprefix(prefix): tensor for name, tensor in tensors.items()}
+        if "lm_head.weight" in renamed:  # what transformers calls it in memory, whatever the file does
+            renamed[self._head.name] = renamed.pop("lm_head.weight")
+        return {name: tensor for name, tensor in renamed.items() if name not in self._skipped}
+
+    def _merge_head(self, tensors: dict[str, StoredTensor]) -> bool:
+        """Leave the embedding alone in `tensors` to stand for the head too, unless the two differ."""
+        embedding, head = self._embedding.name, self._head.name
+        if head in tensors:
+            if embedding in tensors and not _same_values(tensors[embedding], tensors[head]):
+                return False
+            tensors[embedding] = tensors.pop(head)
+        return True
+
+    def _check_complete(self) -> None:
+        for name in self._shapes:
+            if name not in self._unloaded:
+                raise ModelError(f"{self.name} has no tensor {name}")
+            self._check(name, self._unloaded[name])
+        if unused := [name for name in self._unloaded if name not in self._shapes and not name.endswith(_BUFFERS)]:
+            message = "sametoken: %s has %d tensors that its config has no use for, such as %s"
+            _log.warning(message, self.name, len(unused), unused[0])
+
+    def _check(self, name: str, tensor: StoredTensor) -> None:
+        if tensor.shape != self._shapes[name]:
+            raise ModelError(
+                f"{self.name}: {name} has the shape {tensor.shape}, but the config says {self._shapes[name]}"
+            )
+        if tensor.type_name not in FLOAT_TYPES:
+            raise ModelError(
+                f"{self.name}: {name} has the type {tensor.type_name}. Supported: {', '.join(FLOAT_TYPES)}"
+            )
+
+    def _load(self, tensors: Tensors, backend: Backend) -> None:
+        for weight in self._own_weights:
+            if not any(name in tensors for name in weight.part_names):
+                continue
+            parts, old = self._read(weight, tensors, backend), self.weights.get(weight)
+            if weight.is_vector:
+                values = _stacked(parts)
+                self.weights[weight] = backend.load_vector(values + weight.offset if weight.offset else values, old)
+            else:
+                self.weights[weight] = backend.load_matrix(parts, old, self._bits_of(weight))
+        if self._is_tied:
+            self.weights[self._head] = self.weights[self._embedding]
+
+    def _read(self, weight: Weight, tensors: Tensors, backend: Backend) -> list[NDArray[Any]]:
+        order = weight.row_order
+        parts = {name: tensors[name].read() for name in weight.part_names if name in tensors}
+        parts = {name: values.T if weight.transposed else _flattened(values) for name, values in parts.items()}
+        if len(parts) < len(weight.parts):  # an update of some of a stack: the rest comes from what is loaded
+            old = backend.read_weight(self.weights[weight])
+            old = old if order is None else old[np.argsort(order)]
+            ends = np.cumsum([shape[0] for _, shape in weight.parts])
+            parts = dict(zip(weight.part_names, np.split(old, ends[:-1]), strict=True)) | parts
+        return list(parts.values()) if order is None else [_stacked(list(parts.values()))[order]]
+
+
+def encoder_tensor_names(model: Model) -> list[str]:
+    return [name for weight in model.encoder.weights() for name in weight.part_names] if model.encoder else []
+
+
+def have_same_encoder(a: LoadedModel, b: LoadedModel) -> bool:
+    """Before either is loaded. A distilled model keeps its teacher's encoder, perhaps in another type."""
+    if not a.model.encoder or a.model.encoder != b.model.encoder:
+        return False
+    return all(map(_same_values, a.unloaded_encoder(), b.unloaded_encoder()))
+
+
+def _flattened(values: NDArray[Any]) -> NDArray[Any]:
+    """A convolution's [output, input, tap] becomes a matrix over the columns that `Im2col` makes."""
+    return values.transpose(0, 2, 1).reshape(len(values), -1) if values.ndim == 3 else values
+
+
+def _stacked(parts: list[NDArray[Any]]) -> NDArray[Any]:
+    is_uniform = parts[0].ndim == 2 and len({part.dtype for part in parts}) == 1
+    return np.concatenate(parts if is_uniform else [part.astype(np.float32) for part in parts])
+
+
+def _same_values(a: StoredTensor, b: StoredTensor) -> bool:
+    if a.shape != b.shape or not {a.type_name, b.type_name} <= FLOAT_TYPES.keys() or not a.shape:
+        return False
+    rows = zip(np.atleast_2d(a.read()), np.atleast_2d(b.read()), strict=True)
+    common = a.type_name if a.type_name == b.type_name else "float32"
+    return all(len({row.astype(FLOAT_TYPES[common], copy=False).tobytes() for row in pair}) == 1 for pair in rows)

@@ -1,0 +1,111 @@
+"""A whole model, and the graphs that it is traced into."""
+
+import abc
+import functools
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ..backends.cache_spec import CacheLayout
+from ..backends.graph import Graph, Tracer, keep_logit_rows
+from .layers import CrossAttention, Embedding, Layer, Linear, Module, Norm
+from .layers.module import Cost, Transform, apply_optional
+
+_MAX_POSITIONS = 2**24  # the last whole number before float32 skips some
+
+
+@dataclass(frozen=True)
+class Encoder(Transform):
+    """Turns one input of a fixed shape into the rows that a decoder's cross-attention reads."""
+
+    modality: ClassVar[str]
+
+    @property
+    @abc.abstractmethod
+    def input_shape(self) -> tuple[int, int]: ...
+
+    @property
+    @abc.abstractmethod
+    def input_description(self) -> str:
+        """For messages. Two encoders can read the same input if their descriptions are equal."""
+
+    @abc.abstractmethod
+    def with_one_layer(self) -> "Encoder":
+        """A cheap one that needs every kernel that this one needs."""
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        graph = Tracer()
+        return graph.finish(hidden_states=self.forward(graph, graph.input(*self.input_shape)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model(Module):
+    """Weights load in the order of the fields: the largest first, while there is most room for unpacked copies."""
+
+    embed_tokens: Embedding
+    lm_head: Linear
+    project_in: Linear | None = None  # from the embedding's width to the model's
+    embed_positions: Embedding | None = None
+    layers: tuple[Layer, ...]
+    norm: Norm | None
+    project_out: Linear | None = None
+    encoder: Encoder | None = None
+
+    model_type: str = ""  # set by `build_model`
+    base_model_prefix: str  # of all names but the head's. Modules leave it out, as some checkpoints do
+    max_position_embeddings: int
+    tie_word_embeddings: bool
+    embedding_scale: float = 1.0
+    draft_bits: int = 4  # what it is quantised to when it drafts for another model
+
+    @property
+    def vocab_size(self) -> int:
+        return self.embed_tokens.num_embeddings
+
+    @property
+    def num_positions(self) -> int:
+        return min(self.max_position_embeddings, _MAX_POSITIONS)
+
+    @property
+    def hidden_size(self) -> int:
+        return self.layers[0].mixer_norm.size
+
+    @property
+    def modality(self) -> str:
+        return self.encoder.modality if self.encoder else "text"
+
+    @functools.cached_property
+    def cache_layout(self) -> CacheLayout:
+        return CacheLayout(filter(None, (module.cache_spec() for module in self.modules())))
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        """From a batch's tokens to `hidden_states` and `logits`, for the rows that asked for logits."""
+        graph = Tracer()
+        x = self.embed_tokens.forward(graph)
+        if self.embedding_scale != 1:
+            x = graph.scale(x, self.embedding_scale)
+        x = apply_optional(self.project_in, graph, x)
+        if self.embed_positions:
+            x = graph.add(x, self.embed_positions.forward(graph))
+        for layer in self.layers:
+            x = layer.forward(graph, x)
+        x = apply_optional(self.project_out, graph, apply_optional(self.norm, graph, x))
+        return keep_logit_rows(graph.finish(hidden_states=x, logits=self.lm_head.forward(graph, x)))
+
+    @functools.cached_property
+    def cross_attention_graph(self) -> Graph:
+        """From the encoder's output to every layer's keys and values for it, in the cache."""
+        graph = Tracer()
+        encoder_output = graph.input(self.cache_layout.encoder_length, self.hidden_size)
+        for module in self.modules():
+            if isinstance(module, CrossAttention):
+                module.write_cache(graph, encoder_output)
+        return graph.finish()
+
+    def cost(self) -> Cost:
+        """Of the decoder. The encoder runs once for each input, not for each token."""
+        return sum((child.cost() for child in self.children() if child is not self.encoder), Cost())
+
+    def describe(self) -> tuple[Any, ...]:
+        return "model", self.max_position_embeddings, self.embedding_scale

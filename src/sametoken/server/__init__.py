@@ -1,5 +1,0 @@
-"""An OpenAI-compatible HTTP server. It needs the `server` extra."""
-
-from ..extras import require_extra
-
-require_extra("the server", "server", "fastapi", "uvicorn", "prometheus_client", "python_multipart")

@@ -1,0 +1,103 @@
+"""Drafts by copying what followed the same tokens before: in the sequence, or in an earlier output."""
+
+from collections.abc import Sequence
+
+from ..engine.sequence import TokenSequence
+from .drafter import Draft
+
+_KEY_LENGTHS = (4, 2, 1)
+_MAX_OCCURRENCES = 6  # the latest ones of each key
+_MAX_MATCH = 24
+_LEAST_ACCEPT_PROB = 0.1  # of a draft being right so far, for it to be continued
+_STORE_TOKENS = 16384  # in each of the store's two generations
+
+_Occurrence = tuple[list[int], int]  # a text, and the index that follows a key in it
+
+
+class _Index:
+    def __init__(self) -> None:
+        self.num_tokens = 0
+        self.occurrences: dict[tuple[int, ...], list[_Occurrence]] = {}
+
+    def add(self, text: list[int], start: int) -> None:
+        self.num_tokens += len(text) - start
+        for index in range(start, len(text)):
+            for length in _KEY_LENGTHS:
+                if index >= length:
+                    occurrences = self.occurrences.setdefault(tuple(text[index - length : index]), [])
+                    occurrences.append((text, index))
+                    del occurrences[:-_MAX_OCCURRENCES]
+
+
+class LookupDrafter:
+    is_free = True
+
+    def __init__(self, *, keeps_outputs: bool) -> None:
+        self._keeps_outputs = keeps_outputs
+        self._own: dict[TokenSequence, _Index] = {}
+        self._store = (_Index(), _Index())  # the older is dropped when the newer is full
+
+    def extend(self, drafts: Sequence[Draft]) -> None:
+        for draft in drafts:
+            tokens = draft.sequence.token_ids
+            matches = [
+                (_match_length(tokens, *occurrence), *occurrence) for occurrence in self._occurrences(draft.sequence)
+            ]
+            prob = 1.0
+            while draft.is_open and matches and prob > _LEAST_ACCEPT_PROB:
+                matches = _add_token(draft, matches)
+                prob *= draft.confidences[-1]
+            draft.limit = len(draft.tokens)
+
+    def extend_seconds(self, num_drafts: int) -> float:
+        return 0.0
+
+    def catch_up_seconds(self, sequence: TokenSequence) -> float:
+        return 0.0
+
+    def release(self, sequence: TokenSequence) -> None:
+        self._own.pop(sequence, None)
+        num_output = min(len(sequence) - sequence.num_prompt_tokens, _STORE_TOKENS)
+        if self._keeps_outputs and num_output:
+            if self._store[1].num_tokens + num_output > _STORE_TOKENS:
+                self._store = (self._store[1], _Index())
+            text = sequence.token_ids[-num_output - _MAX_MATCH :]
+            self._store[1].add(text, len(text) - num_output)
+
+    def clear(self) -> None:
+        self._store = (_Index(), _Index())
+
+    def _occurrences(self, sequence: TokenSequence) -> list[_Occurrence]:
+        """Where the longest key that ends the sequence has occurred, the most relevant last."""
+        own = self._own.get(sequence) or self._own.setdefault(sequence, _Index())
+        own.add(sequence.token_ids, own.num_tokens)
+        for length in _KEY_LENGTHS:
+            key = tuple(sequence.token_ids[-length:])
+            if occurrences := [
+                occurrence for index in (*self._store, own) for occurrence in index.occurrences.get(key, ())
+            ]:
+                return occurrences
+        return []
+
+
+def _match_length(tokens: list[int], text: list[int], index: int) -> int:
+    length, limit = 0, min(_MAX_MATCH, index, len(tokens))
+    while length < limit and tokens[-1 - length] == text[index - 1 - length]:
+        length += 1
+    return length
+
+
+def _add_token(draft: Draft, matches: list[tuple[int, list[int], int]]) -> list[tuple[int, list[int], int]]:
+    """The occurrences vote, by their match length squared. Returns those that agree with the winner, one token on."""
+    own = draft.sequence.token_ids
+    # A copy that reaches the end of its own sequence goes on into the draft tokens, so a loop keeps looping.
+    followers = [text[index] if index < len(text) else draft.tokens[index - len(own)] for _, text, index in matches]
+    votes: dict[int, int] = {}
+    for token, (length, _, _) in zip(reversed(followers), reversed(matches), strict=True):
+        votes[token] = votes.get(token, 0) + length * length
+    winner = max(votes, key=votes.__getitem__)
+    agreeing = [match for match, token in zip(matches, followers, strict=True) if token == winner]
+    evidence = max(length for length, _, _ in agreeing) + len(agreeing) - 1
+    draft.tokens.append(winner)
+    draft.confidences.append(votes[winner] / sum(votes.values()) * evidence / (evidence + 2.5))
+    return [(length + 1, text, index + 1) for length, text, index in agreeing if text is own or index + 1 < len(text)]

@@ -1,0 +1,37 @@
+"""Whisper's rules on which token may come next."""
+
+import numpy as np
+
+from ..backends.sampling import SamplingMetadata
+from ..sampling.logits_processor import LogitsProcessor, LogitsRow
+from .vocabulary import Vocabulary
+
+
+class TimestampLogitsProcessor(LogitsProcessor):
+    """With timestamps, the output is a run of segments, each a timestamp, text and a later timestamp."""
+
+    def __init__(self, vocabulary: Vocabulary, *, timestamps: bool) -> None:
+        self._vocabulary, self._timestamps = vocabulary, timestamps
+        self._is_first, self._is_open, self._has_text = True, False, False
+        self._earliest = vocabulary.first_timestamp
+
+    def process(self, metadata: SamplingMetadata, logits: LogitsRow) -> SamplingMetadata:
+        tokens, first, allowed = self._vocabulary, self._vocabulary.first_timestamp, np.ones(logits.vocab_size, bool)
+        allowed[tokens.suppressed] = allowed[tokens.end + 1 : self._earliest] = False
+        if self._is_first:
+            allowed[tokens.suppressed_first] = False
+        if not self._timestamps or (self._is_open and not self._has_text):
+            allowed[first:] = False
+            return metadata._replace(allowed=allowed)
+        if self._is_first:
+            allowed[:first] = allowed[first + tokens.max_initial_timestamp + 1 :] = False
+        elif not self._is_open:
+            allowed[: tokens.end] = False
+        return metadata._replace(allowed=allowed, tail=first)
+
+    def commit(self, token_id: int) -> bool:
+        self._is_first, self._has_text = False, token_id < self._vocabulary.first_timestamp
+        if not self._has_text:
+            self._is_open = not self._is_open
+            self._earliest = token_id + self._is_open
+        return False

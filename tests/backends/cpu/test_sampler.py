@@ -1,0 +1,119 @@
+"""The sampling kernel beside a NumPy twin that sorts."""
+
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+from scipy import special
+
+from sametoken.backends.cpu.backend import CpuBackend
+from sametoken.backends.interface import Capacity, Span
+from sametoken.backends.sampling import SamplingMetadata, SamplingSettings
+from tests.support.graphs import Weights, compile_on_rows, new_cache
+
+
+@pytest.fixture
+def sample():
+    backend = CpuBackend(1)
+
+    def sample(logits, settings, **fields):
+        weights = Weights(backend)
+        table = weights.matrix(np.float32([logits]))
+        run = compile_on_rows(weights, table, lambda graph, x: x, new_cache(backend, []), Capacity(1, 1, 1))
+        return run([Span([0], [0], 0, [], 0)]).sample([SamplingMetadata(0, settings, **fields)])[0]
+
+    return sample
+
+
+def threefry(key, first, second):
+    keys = [key & 0xFFFFFFFF, key >> 32 & 0xFFFFFFFF]
+    keys.append(keys[0] ^ keys[1] ^ 0x1BD11BDA)
+    a, b = first + keys[0], (second + keys[1]) % 2**32
+    for turn in range(20):
+        bits = (13, 15, 26, 6, 17, 29, 16, 24)[turn % 8]
+        a = (a + b) % 2**32
+        b = (b << bits | b >> 32 - bits) % 2**32 ^ a
+        if turn % 4 == 3:
+            count = turn // 4 + 1
+            a, b = (a + keys[count % 3]) % 2**32, (b + keys[(count + 1) % 3] + count) % 2**32
+    return a
+
+
+def test_the_twin_generator_gives_the_published_answers():
+    assert threefry(0, 0, 0) == 0x6B200159
+    assert threefry(0x03707344_13198A2E, 0x243F6A88, 0x85A308D3) == 0xC4923A9C
+
+
+def processed(logits, settings, history, num_output, bias):
+    scores, counts = logits.astype(np.float64), Counter(history[len(history) - num_output :])
+    scores[list(bias)] += list(bias.values())
+    for token in set(history):
+        scores[token] *= settings.repetition_penalty ** (-1 if scores[token] > 0 else 1)
+        scores[token] -= settings.frequency_penalty * counts[token] + settings.presence_penalty * (counts[token] > 0)
+    if settings.temperature:
+        scores /= settings.temperature
+        order = np.argsort(-scores, kind="stable")
+        scores[order[settings.top_k or len(order) :]] = -np.inf
+        if settings.top_p < 1:
+            scores[order[np.searchsorted(special.softmax(scores)[order].cumsum(), settings.top_p) + 1 :]] = -np.inf
+        scores[np.exp(scores - scores.max()) < settings.min_p] = -np.inf
+    return special.log_softmax(scores)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_choice_matches_the_twin(sample, seed):
+    draw = np.random.default_rng(seed)
+    width = int(draw.choice([20, 64, 333]))
+    logits = np.float32(draw.standard_normal(width) * 3)
+    logits = logits.round() if seed % 2 else logits  # many ties
+    settings = SamplingSettings(
+        *(draw.choice(options).item() for options in ([1, 1.3], [0, 0.4], [0, 0.27], [0, 0.6, 1.5])),
+        *(draw.choice(options).item() for options in ([0, 1, 7, 999], [1, 0.31, 0.9], [0, 0.05])),
+        noise_key=int(draw.integers(-(2**63), 2**63)),
+        num_top_logprobs=width,
+        processed_logprobs=True,
+    )
+    history, bias = draw.integers(20, size=12).tolist(), {3: 2.5, 4: -math.inf}
+    token = sample(logits, settings, output_index=7, history=history, bias=bias)
+
+    expected = processed(logits, settings, history, 7, bias)
+    uniforms = (np.array([threefry(settings.noise_key, each, 7) >> 1 for each in range(width)]) + 0.5) / 2**31
+    assert token.token_id == np.argmax(expected - np.log(-np.log1p(-uniforms)) * bool(settings.temperature))
+    assert token.top_logprobs == pytest.approx({i: p for i, p in enumerate(expected) if p > -np.inf}, abs=1e-5)
+    assert token.logprob == token.top_logprobs[token.token_id]
+
+
+def test_raw_log_probabilities_ignore_the_policy_and_come_best_first_with_ties_by_id(sample):
+    logits = [1.0, 3.0, 2.0, 3.0, 2.0]
+    token = sample(logits, SamplingSettings(temperature=0.1, top_k=1, num_top_logprobs=3), bias={0: 50})
+    assert (token.token_id, list(token.top_logprobs)) == (0, [1, 3, 2])
+    assert token.logprob == pytest.approx(special.log_softmax(logits)[0])
+
+
+def test_zero_and_minus_zero_tie(sample):
+    assert list(sample([-1, -0.0, 0.0, -0.0], SamplingSettings(num_top_logprobs=2)).top_logprobs) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        SamplingSettings(temperature=1e-300),
+        SamplingSettings(temperature=1, top_p=1e-300),
+        SamplingSettings(temperature=1, min_p=1),
+    ],
+)
+def test_extreme_settings_take_the_likeliest_token(sample, settings):
+    assert sample([0, 9, 8.9, -math.inf], settings).token_id == 1
+
+
+@pytest.mark.parametrize(
+    "settings", [SamplingSettings(), SamplingSettings(temperature=1, top_k=1, top_p=0.5, processed_logprobs=True)]
+)
+@pytest.mark.parametrize("logits", [[1, math.nan, 0], [math.nan] * 3, [math.inf, 0, 0], [-math.inf] * 3])
+def test_bad_logits_are_an_error(sample, settings, logits):
+    assert "NaN or infinite" in sample(logits, settings).error
+
+
+def test_forbidding_every_token_is_an_error(sample):
+    assert "no token can be chosen" in sample([1, 2], SamplingSettings(), bias={0: -math.inf, 1: -math.inf}).error
