@@ -227,5 +227,8 @@ def test_a_missing_extra_is_named():
     def find_spec(name):
         return None if name == "triton" else importlib.util.find_spec(name)
 
-    with mock.patch("sametoken.utils.extras.find_spec", find_spec), pytest.raises(ImportError, match=r"triton.*`cuda` extra"):
+    with (
+        mock.patch("sametoken.utils.extras.find_spec", find_spec),
+        pytest.raises(ImportError, match=r"triton.*`cuda` extra"),
+    ):
         LLM("/no/such/model", device="cuda")
