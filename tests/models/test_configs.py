@@ -31,6 +31,9 @@ def test_all_three_spellings_of_rope_scaling_give_equal_logits(folder):
         ({"rope_parameters": {"rope_type": "longrope"}}, "short_factor must be a list of 6 numbers"),
         ({"model_type": "gemma3_text", "final_logit_softcapping": 30}, "final_logit_softcapping is not supported"),
         ({"model_type": "qwen2", "layer_types": ["linear_attention"] * 2}, "layer_types must give"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers must give"),
+        ({"model_type": "smollm3", "no_rope_layers": [1, "0"]}, "no_rope_layers must give"),
+        ({"model_type": "smollm3", "layer_types": ["sliding_attention"] * 2}, "sliding_window is missing"),
         ({"rope_scaling": {"type": "llama3", **LLAMA3_ROPE, "factor": 0}}, "rotary frequencies outside"),
         ({"model_type": "t5"}, "model type 't5' is not supported. These are: .*llama"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification is not supported"),
@@ -83,6 +86,23 @@ def test_longrope_ends_the_context_where_its_angles_would_change(checkpoint):
 def test_mistral_with_layer_types_has_windows_in_those_layers_only(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("mistral"), tmp_path / "model")
     edit_json(folder / "config.json", layer_types=["full_attention", "sliding_attention"])
+    with LLM(folder) as llm:
+        assert_agrees(load_oracle(folder), llm.generate(random_prompt(30), exactly(8))[0], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("variant", "without", "changes"),
+    [
+        ("smollm3", {"no_rope_layers", "no_rope_layer_interval", "rope_parameters", "tie_word_embeddings"}, {}),
+        ("smollm3", {"no_rope_layers"}, {"no_rope_layer_interval": 2, "rope_parameters": {"rope_type": "default"}}),
+        ("smollm3-window", {"layer_types"}, {}),
+        ("smollm3-window", {"layer_types"}, {"use_sliding_window": False}),
+        ("smollm3-window", set(), {"use_sliding_window": False}),
+    ],
+)
+def test_smollm3_fills_in_a_config_as_transformers_does(checkpoint, tmp_path, variant, without, changes):
+    folder = shutil.copytree(checkpoint(variant), tmp_path / "model")
+    edit_json(folder / "config.json", without=without, **changes)
     with LLM(folder) as llm:
         assert_agrees(load_oracle(folder), llm.generate(random_prompt(30), exactly(8))[0], 1e-4)
 

@@ -37,6 +37,7 @@ _LLAMA = {
     "num_attention_heads": 6,
     "num_key_value_heads": 2,
 }
+_SMOLLM3 = {**_LLAMA, "pad_token_id": None}
 _GPT2 = {"n_embd": 80, "n_layer": 2, "n_head": 2}
 LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 _OPT = {"hidden_size": 48, "ffn_dim": 100, "num_hidden_layers": 2, "num_attention_heads": 3}
@@ -110,6 +111,12 @@ VARIANTS = {
                 "full_attention": _rope("linear", 1e5, factor=8.0),
             },
         },
+    ),
+    "smollm3": ("smollm3", "bfloat16", {**_SMOLLM3, "num_hidden_layers": 4}),
+    "smollm3-window": (
+        "smollm3",
+        "float32",
+        {**_SMOLLM3, "no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 9},
     ),
     "opt": ("opt", "float16", _OPT),
     "opt-350m": ("opt", "float16", {**_OPT, "word_embed_proj_dim": 24, "do_layer_norm_before": False}),

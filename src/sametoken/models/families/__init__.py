@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...loader.config import Config
 from ..model import Model
-from . import gemma3, gpt2, gpt_neo, gpt_neox, gptj, llama, mistral, opt, phi3, qwen, whisper
+from . import gemma3, gpt2, gpt_neo, gpt_neox, gptj, llama, mistral, opt, phi3, qwen, smollm3, whisper
 
 FAMILIES: dict[str, Callable[[Config], Model]] = {
     "gemma3_text": gemma3.build,
@@ -19,6 +19,7 @@ FAMILIES: dict[str, Callable[[Config], Model]] = {
     "phi3": phi3.build,
     "qwen2": qwen.build_qwen2,
     "qwen3": qwen.build_qwen3,
+    "smollm3": smollm3.build,
     "whisper": whisper.build,
 }
 
