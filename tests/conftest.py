@@ -3,6 +3,7 @@ import logging
 import shutil
 
 import pytest
+import torch
 import transformers
 
 from sametoken import LLM, Transcriber
@@ -12,6 +13,9 @@ from tests.support.whisper import TINY, write_whisper
 
 pytest_plugins = ["tests.support.cli"]
 transformers.logging.disable_progress_bar()
+# If threads race to the first call of one of these, MKL gives one of them a result that is off by 1e-4.
+for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.tanh, torch.erf):
+    function(torch.ones(1))
 
 
 @pytest.fixture(scope="session")

@@ -92,9 +92,20 @@ class EngineConfig:
         Field(description="'cpu', or 'cuda' or 'cuda:N' for an NVIDIA GPU, which needs the `cuda` extra."),
     ] = "cpu"
     revision: Annotated[str | None, Field(description="A branch, tag or commit of the model on the hub.")] = None
+    tokenizer_mode: Annotated[
+        Literal["auto", "transformers"],
+        Field(
+            description="'auto' splits text as the model's tokenizer.json says, which is how it was trained."
+            " 'transformers' splits it as transformers 5 does, which differs for a few models."
+        ),
+    ] = "auto"
+    allow_special_tokens: Annotated[
+        bool,
+        Field(description="Let messages spell the model's control tokens. By default, what they hold stays text."),
+    ] = False
 
     def __post_init__(self) -> None:
-        validate_fields(self)
+        validate_fields(self, EngineConfig)
         for name in ("quantize", "threads") if self.is_on_gpu else ():
             if getattr(self, name) is not None:
                 raise ArgumentError(f"{name} is for device='cpu'. Leave it out with device={self.device!r}")

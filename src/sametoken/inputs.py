@@ -163,6 +163,6 @@ class SamplingParams:
     ] = None
 
     def __post_init__(self) -> None:
-        validate_fields(self)
+        validate_fields(self, SamplingParams)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ArgumentError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")

@@ -9,6 +9,7 @@ import numpy as np
 
 from .config import EngineConfig, Location
 from .entrypoints.batch.answers import Item, answer, failure
+from .entrypoints.batch.cluster import memory_share
 from .entrypoints.batch.tasks import JobConfig
 from .entrypoints.engines.text import TextEngine
 from .errors import ArgumentError
@@ -51,7 +52,8 @@ class Generate:
             "logit_bias": {str(k): max(v, -1e30) for k, v in (params.logit_bias or {}).items()},
         }
         self._config = JobConfig(parameters=values, system=system, template=template, raw=raw)
-        self._engine = TextEngine.load(EngineConfig(model, **options))
+        config = EngineConfig(model, **options)
+        self._engine = TextEngine.load(config, memory_share(config))
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         rows = (dict(zip(batch, map(_plain, values), strict=True)) for values in zip(*batch.values(), strict=True))

@@ -83,7 +83,7 @@ def test_a_hit_is_cut_back_to_where_every_group_has_its_window(checkpoint):
 
         def evict_last_pages(core):
             window_pool = core.runner.cache.pools[0]
-            for page in list(window_pool._idle)[4:]:  # those of the tokens from 64 on
+            for page in sorted(window_pool._idle)[4:]:  # those of the tokens from 64 on
                 del window_pool._idle[page]
                 window_pool.unpublish(page)
                 window_pool._free.append(page)
@@ -144,3 +144,11 @@ def test_memory_that_windows_do_not_need_goes_to_the_full_layers(checkpoint, mon
 
     monkeypatch.setattr(machine, "available_bytes", lambda: 40_000_000)
     assert capacity() > 1.2 * capacity(sliding_window=4096)
+
+
+def test_a_shared_start_outlives_the_pages_that_followed_it(checkpoint):
+    stem = random_prompt(64)
+    with LLM(checkpoint("gemma3", max_position_embeddings=512), draft=None, cache_tokens=512) as llm:
+        llm.generate([stem + random_prompt(300, 1)], exactly(100))
+        llm.generate(random_prompt(150, 2), exactly(2))
+        assert llm.generate(stem + random_prompt(20, 3), exactly(2))[0].stats.cached_tokens == 64

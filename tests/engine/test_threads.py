@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import os
 import signal
 import threading
 import time
@@ -103,3 +104,44 @@ def test_a_forked_child_can_generate(llm):
     assert receiver.poll(60)
     assert receiver.recv() == expected
     child.join()
+
+
+def test_a_forked_childs_first_calls_may_come_from_many_threads(llm, monkeypatch):
+    expected, start = llm.generate(PROMPT, exactly(9)), threading.Thread.start
+    assert_idle(llm)
+
+    def in_child():
+        def slow_start(thread):  # it holds open the moment in which two callers could both start an engine
+            if thread.name == "sametoken-engine":
+                started.append(thread)
+                time.sleep(0.2)
+            start(thread)
+
+        started, getpid = [], os.getpid
+        monkeypatch.setattr(threading.Thread, "start", slow_start)
+        monkeypatch.setattr(os, "getpid", lambda: time.sleep(0.05) or getpid())
+        with ThreadPoolExecutor(8) as pool:
+            sender.send((list(pool.map(lambda _: llm.generate(PROMPT, exactly(9)), range(8))), len(started)))
+
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    (child := context.Process(target=in_child, daemon=True)).start()
+    assert receiver.poll(60)
+    assert receiver.recv() == ([expected] * 8, 1)
+    child.join()
+
+
+def test_a_request_that_cannot_start_fails_alone(llm, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr("sametoken.engine.request_state.SequenceSampler", lambda *arguments: 1 / 0)
+        assert "ZeroDivisionError" in llm.generate(PROMPT, exactly(2))[0].error
+    assert llm.generate(PROMPT, exactly(2))[0].error is None
+    caplog.clear()
+
+
+def test_a_cancelled_request_does_not_hold_up_new_weights(llm):
+    passes, stream = slow_down(llm), llm.stream(PROMPT, exactly(200))
+    next(stream)
+    threading.Timer(0.1, stream.close).start()
+    llm.load_weights({})
+    assert len(passes) < 200

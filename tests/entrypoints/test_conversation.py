@@ -1,7 +1,9 @@
 import pytest
 
 from sametoken import LLM, SametokenError, SamplingParams
-from tests.support.checkpoints import BOS, EOS, write_sentencepiece_tokenizer
+from sametoken.spec_decode import lookup
+from sametoken.text.chat import ChatTemplates
+from tests.support.checkpoints import BOS, EOS, edit_json, write_sentencepiece_tokenizer
 from tests.support.engines import alone, exactly, record_spans, vary
 
 ENDS_AFTER_THREE = SamplingParams(min_tokens=3, logit_bias={EOS: 99})
@@ -72,3 +74,22 @@ def test_a_refused_turn_leaves_the_history_intact(llm):
     assert conversation.generate("", exactly(1, logit_bias=dict.fromkeys(range(301), float("-inf")))).error
     assert conversation.token_ids == history
     assert conversation.chat("two", exactly(4)).prompt_token_ids[: len(history)] == history
+
+
+@pytest.mark.parametrize("counts_turns", [False, True])
+def test_a_long_conversation_renders_and_indexes_little_more_than_its_new_turn(folder, monkeypatch, counts_turns):
+    template = "{% for m in messages %}{{ loop.index if counts }}{{ m.role[0] }}{{ m.content }}</s>{% endfor %}>"
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    edit_json(folder / "config.json", max_position_embeddings=4096)
+    sizes, indexed, render, add = [], [], ChatTemplates.render, lookup._Index.add
+    monkeypatch.setattr(ChatTemplates, "render", lambda self, m, **o: sizes.append(len(m)) or render(self, m, **o))
+    monkeypatch.setattr(
+        lookup._Index, "add", lambda self, text, at: indexed.append(len(text) - at) or add(self, text, at)
+    )
+    with LLM(folder, draft_tokens=2) as llm:
+        conversation = llm.conversation(chat_template_kwargs={"counts": counts_turns})
+        for _ in range(100):
+            conversation.chat("a", exactly(3, logit_bias={llm.tokenize("b")[-1]: 100}))
+        assert f"{'199' * counts_turns}ua</s>>bbb" in llm.detokenize(conversation.token_ids[-20:])
+        assert sum(indexed) < 2 * len(conversation.token_ids)
+        assert counts_turns or sum(sizes) < 2000

@@ -1,5 +1,6 @@
 """The shapes that the API takes and returns, and what it refuses."""
 
+import dataclasses
 import io
 import math
 import sys
@@ -199,3 +200,14 @@ def test_the_model_may_be_named_and_an_unknown_option_is_a_type_error(checkpoint
     LLM(model=checkpoint("llama")).close()
     with pytest.raises(TypeError, match=r"LLM\(\) got an unexpected keyword argument 'thread'"):
         LLM(checkpoint("llama"), thread=1)
+
+
+def test_sampling_params_can_be_subclassed(llm):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Short(SamplingParams):
+        max_tokens: int = 2
+        note: str = ""
+
+    assert llm.generate("a", Short()) == llm.generate("a", SamplingParams(max_tokens=2))
+    with pytest.raises(SametokenError, match="max_tokens must be at least 1"):
+        Short(max_tokens=0)

@@ -247,3 +247,23 @@ def test_a_streamer_is_refused_and_ended_through_custom_generate(model):
 def test_the_number_of_assistant_tokens_that_counts_as_no_choice_is_transformers_default():
     defaults = transformers.GenerationConfig._get_default_generation_params()
     assert defaults["num_assistant_tokens"] == hf.generation.DEFAULT_NUM_ASSISTANT_TOKENS
+
+
+def test_a_cache_of_tokens_that_the_ids_leave_out_is_refused(model):
+    cache = model.generate(torch.tensor([[9, 8, 7, 6]]), return_dict_in_generate=True, max_new_tokens=1).cache
+    ours = hf.generate(model, torch.tensor([[9, 8]]), return_dict_in_generate=True, max_new_tokens=1).cache
+    for given, new in ((cache, [[5, 5]]), (ours, [[5]]), (ours, [[5] * 9])):
+        with pytest.raises(SametokenError, match="pass the whole sequence"):
+            hf.generate(model, torch.tensor(new), past_key_values=given)
+    with pytest.raises(SametokenError, match="pass the whole sequence"):
+        model.generate(torch.tensor([[5, 5]]), cache=cache, custom_generate=hf.decode)
+    with pytest.warns(UserWarning, match="must begin with its 4 tokens"):
+        hf.generate(model, torch.tensor([[5] * 6]), past_key_values=cache)
+
+
+def test_the_returned_cache_serves_the_next_turn_here_and_in_transformers(model):
+    first = hf.generate(model, torch.tensor(ROWS[:1]), return_dict_in_generate=True)
+    ids = torch.cat([first.sequences, torch.tensor([[7, 8]])], dim=1)
+    assert first.past_key_values.get_seq_length() == 0
+    assert torch.equal(hf.generate(model, ids, past_key_values=first.past_key_values), hf.generate(model, ids))
+    assert torch.equal(model.generate(ids, past_key_values=first.past_key_values), model.generate(ids))

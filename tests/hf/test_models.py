@@ -1,9 +1,12 @@
 """Models that change between calls, and models that are not what their config says."""
 
 import copy
+import functools
 import gc
+import types
 import weakref
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -161,3 +164,43 @@ def test_a_peft_wrappers_own_generation_config_is_honoured():
     model = peft.get_peft_model(build_model("llama"), peft.LoraConfig(task_type="CAUSAL_LM"))
     model.generation_config = transformers.GenerationConfig(max_new_tokens=3)
     assert hf.generate(model, IDS).shape == (1, 43)
+
+
+def replace_forward(model, home="mine", name="steered"):
+    """As TRL does it, in a function that seems to come from that module."""
+    source = f"""
+def install(model):
+    original_forward = model.forward
+    @functools.wraps(type(model).forward)
+    def {name}(self, *args, **kwargs):
+        return original_forward(*args, **kwargs)
+    model.forward = types.MethodType({name}, model)
+"""
+    exec(source, names := {"__name__": home, "functools": functools, "types": types})
+    names["install"](model)
+
+
+@pytest.mark.parametrize("order", ["A", "TA", "AT", "AR", "RA", "RT", "ATR"])
+def test_a_replaced_forward_is_found_under_and_over_the_wrappers_of_accelerate_and_trl(order):
+    model = build_model("llama").float()
+    expected = logits(model)
+    for step in order:
+        if step == "A":
+            model = accelerate.Accelerator(mixed_precision="bf16", cpu=True).prepare(model)
+        else:
+            replace_forward(model, *(("trl.trainer.utils", "_fused_forward") if step == "T" else ()))
+    if "R" in order:
+        with pytest.raises(SametokenError, match="forward method of the model was replaced"):
+            logits(model)
+    else:
+        assert torch.equal(logits(model), expected)
+
+
+def test_accelerates_device_hooks_are_no_replacement():
+    model = build_model("llama").float()
+    expected = logits(model)
+    accelerate.hooks.add_hook_to_module(model.lm_head, accelerate.hooks.AlignDevicesHook("cpu"))
+    assert torch.equal(logits(model), expected)
+    model.lm_head._old_forward = abs
+    with pytest.raises(SametokenError, match="forward method of lm_head was replaced"):
+        logits(model)

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
@@ -212,3 +212,16 @@ def test_tensors_that_the_config_leaves_unused_are_reported(folder, caplog):
     edit_json(folder / "config.json", num_hidden_layers=1)
     LLM(folder).close()
     assert "9 tensors that its config has no use for" in caplog.text
+
+
+@pytest.mark.parametrize("home", ["a", "b"])
+@pytest.mark.parametrize("index", ["model.safetensors.index.json", "pytorch_model.bin.index.json"])
+def test_of_two_shards_that_hold_a_tensor_the_index_decides(folder, llm, index, home):
+    tensors, name = load_file(folder / "model.safetensors"), "model.norm.weight"
+    save = save_file if "safetensors" in index else torch.save
+    save(tensors, folder / home)
+    save({name: -tensors[name], "unused": torch.zeros(1)}, folder / (other := "b" if home == "a" else "a"))
+    (folder / "model.safetensors").unlink()
+    (folder / index).write_text(json.dumps({"weight_map": dict.fromkeys(tensors, home) | {"unused": other}}))
+    with LLM(folder) as sharded:
+        assert sharded.fingerprint == llm.fingerprint

@@ -3,7 +3,7 @@ from transformers import AutoTokenizer
 
 from sametoken import LLM, SametokenError
 from tests.support.checkpoints import BOS, TEMPLATE, edit_json, write_sentencepiece_tokenizer
-from tests.support.engines import SMOL, exactly
+from tests.support.engines import SMOL, exactly, vary
 
 USER = {"role": "user", "content": "the word"}
 TEXTS = ["What is  12345 + 6.78?\n\n  1. a\n  2. b", " naïve 안녕 😀\t", "it's <|im_end|> and </s> the end", "x  7"]
@@ -11,6 +11,7 @@ CONVERSATIONS = [
     *([{"role": "user", "content": text}] for text in TEXTS),
     [{"role": "system", "content": "Be brief."}, USER, {"role": "assistant", "content": " a word "}, USER],
 ]
+AS_TRANSFORMERS = {"tokenizer_mode": "transformers", "allow_special_tokens": True}
 
 
 def prompt_ids(llm, messages, **options):
@@ -29,13 +30,14 @@ def assert_tokenises_as_transformers(llm, model):
 
 
 def test_a_real_model_tokenises_as_transformers_does(smol):
-    assert_tokenises_as_transformers(smol, SMOL)
+    with vary(smol, **AS_TRANSFORMERS) as llm:
+        assert_tokenises_as_transformers(llm, SMOL)
 
 
 @pytest.mark.parametrize("legacy", [False, True])
 def test_a_sentencepiece_tokenizer_tokenises_as_transformers_does(folder, legacy):
     write_sentencepiece_tokenizer(folder, legacy=legacy)
-    with LLM(folder) as llm:
+    with LLM(folder, **AS_TRANSFORMERS) as llm:
         assert_tokenises_as_transformers(llm, folder)
 
 
@@ -46,7 +48,7 @@ def test_a_template_file_with_tools_and_trimming_renders_as_in_transformers(fold
     )
     tools = [{"type": "function", "function": {"name": "<é>"}}] * 2
     expected = AutoTokenizer.from_pretrained(folder).apply_chat_template([USER], tools=tools, mood="calm")["input_ids"]
-    with LLM(folder) as llm:
+    with LLM(folder, **AS_TRANSFORMERS) as llm:
         assert prompt_ids(llm, [USER], tools=tools, chat_template_kwargs={"mood": "calm"}) == expected
         assert_tokenises_as_transformers(llm, folder)
 

@@ -4,7 +4,7 @@ import pytest
 
 from sametoken import SamplingParams
 from sametoken.loader.checkpoint import Checkpoint
-from sametoken.text.detokenizer import OutputText
+from sametoken.text.detokenizer import OutputText, StopStrings
 from sametoken.text.tokenizer import Tokenizer
 from tests.support.checkpoints import write_sentencepiece_tokenizer
 from tests.support.engines import exactly
@@ -21,7 +21,8 @@ def tokenizer(request, folder):
 
 def pieces(tokenizer, prompt, tokens, stop=()):
     """What can be taken after each token, and at the end."""
-    output, unread, taken = OutputText(tokenizer.decode, prompt, stop), OutputText(tokenizer.decode, prompt, stop), []
+    stops = StopStrings(stop)
+    output, unread, taken = OutputText(tokenizer.decode, prompt, stops), OutputText(tokenizer.decode, prompt, stops), []
     for token in tokens:
         stopped = output.add(token, may_stop=True)
         unread.add(token, may_stop=True)

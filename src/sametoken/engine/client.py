@@ -10,6 +10,7 @@ import contextlib
 import functools
 import logging
 import os
+import sys
 import threading
 import weakref
 from collections import defaultdict
@@ -42,11 +43,16 @@ class Collector:
         self._unfinished: set[EngineRequest] = set()
         self._outputs: SimpleQueue[list[RequestOutput]] = SimpleQueue()
         self._wake_reader: Callable[[], object] | None = None
+        self._num_delivered = self._num_read = 0  # each is written by one thread
 
     @property
     def num_unfinished(self) -> int:
         """The requests whose last output has not been read."""
         return len(self._unfinished)
+
+    @property
+    def num_unread_values(self) -> int:
+        return self._num_delivered - self._num_read
 
     @property
     def has_outputs(self) -> bool:
@@ -75,6 +81,7 @@ class Collector:
 
     def deliver(self, outputs: list[RequestOutput]) -> None:
         """For the client, on the thread that steps the core."""
+        self._num_delivered += sum(output.num_values for output in outputs)
         self._outputs.put(outputs)
         if self._wake_reader:
             with contextlib.suppress(RuntimeError):  # the reader's event loop has closed
@@ -91,6 +98,7 @@ class Collector:
         self.close()
 
     def _mark_read(self, outputs: list[RequestOutput]) -> list[RequestOutput]:
+        self._num_read += sum(output.num_values for output in outputs)
         self._unfinished.difference_update(output.request for output in outputs if output.finish_reason)
         return outputs
 
@@ -104,6 +112,7 @@ class EngineClient(abc.ABC):
         self._core = core
         self._inbox: SimpleQueue[_Message | None] = SimpleQueue()
         self._collectors: dict[EngineRequest, Collector] = {}
+        self._pending_aborts: dict[_Message, None] = {}
 
     def run(
         self, requests: Sequence[EngineRequest], on_progress: Callable[[int], None] | None = None
@@ -127,13 +136,19 @@ class EngineClient(abc.ABC):
     def submit(self, requests: Sequence[EngineRequest], collector: Collector) -> None:
         def add() -> None:
             self._collectors |= dict.fromkeys(requests, collector)
-            self._deliver(self._core.add_requests(requests, stream=collector.is_streamed))
+            self._deliver(self._core.add_requests(requests, collector, stream=collector.is_streamed))
 
         self._post(add)
 
     def abort(self, requests: Sequence[EngineRequest]) -> None:
         """It takes no lock, so the garbage collector may call it, on any thread."""
-        self._inbox.put(lambda: self._deliver(self._core.abort(requests, "the request was cancelled")))
+
+        def abort() -> None:
+            self._pending_aborts.pop(abort, None)
+            self._deliver(self._core.abort(requests, "the request was cancelled"))
+
+        self._pending_aborts[abort] = None
+        self._inbox.put(abort)
 
     @abc.abstractmethod
     def wait_for(self, queue: "SimpleQueue[T]") -> T:
@@ -189,12 +204,14 @@ class ThreadedClient(EngineClient):
     def __init__(self, core: EngineCore) -> None:
         super().__init__(core)
         self._is_closed = False
+        self._lock = threading.RLock()  # no message may follow the last one
+        self._thread: threading.Thread | None = None
         self._start()
         _started.add(self)
 
     @property
     def is_alive(self) -> bool:
-        return self._thread.is_alive()
+        return self._thread.is_alive() if self._thread else not self._is_closed
 
     async def run_async(self, requests: Sequence[EngineRequest]) -> list[RequestOutput]:
         """As `run`. Cancelling the task aborts the requests."""
@@ -228,13 +245,14 @@ class ThreadedClient(EngineClient):
         self._inbox.put(None)
 
     def close(self) -> None:
-        if self._process != os.getpid():
-            self._is_closed = True
-            return
         with self._lock:
             self.stop()
-        if self._thread is not threading.current_thread():
+        if self._thread and self._thread is not threading.current_thread():
             self._thread.join()
+
+    def after_fork(self) -> None:
+        """In a child, while it has a single thread. The parent's others may have held the lock and the queue."""
+        self._lock, self._inbox, self._thread = threading.RLock(), SimpleQueue(), None
 
     def _start_call(self, function: Callable[[EngineCore], T], when_idle: bool) -> Future[T]:
         result: Future[T] = Future()
@@ -243,6 +261,8 @@ class ThreadedClient(EngineClient):
         def run() -> None:
             while when_idle and self._core.has_work:
                 self._step()
+                for abort in list(self._pending_aborts):  # ahead of their turn, in which they run again
+                    abort()
             try:
                 result.set_result(function(self._core))
             except Exception as error:
@@ -252,22 +272,16 @@ class ThreadedClient(EngineClient):
         return result
 
     def _post(self, message: _Message) -> None:
-        if self._process != os.getpid() and not self._is_closed:
-            self._restart_after_fork()
         with self._lock:
             if self._is_closed:
                 raise SametokenError(CLOSED)
+            if not self._thread:
+                self._start()
             self._inbox.put(message)
 
-    def _restart_after_fork(self) -> None:
+    def _start(self) -> None:
         if self._core.has_work:
             raise SametokenError("this process was forked while the model was generating. Load it anew here")
-        self._inbox = SimpleQueue()
-        self._start()
-
-    def _start(self) -> None:
-        self._lock = threading.RLock()  # no message may follow the last one
-        self._process = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="sametoken-engine", daemon=True)
         self._thread.start()
 
@@ -295,3 +309,12 @@ def _close_all() -> None:
     """No thread may be running a kernel while the interpreter frees its code."""
     for client in list(_started):
         client.close()
+
+
+def _after_fork() -> None:
+    for client in _started:
+        client.after_fork()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)

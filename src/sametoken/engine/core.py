@@ -1,7 +1,8 @@
 """The one generation loop. A step schedules, drafts, runs and commits."""
 
 import functools
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -15,6 +16,8 @@ from .request import EngineRequest, RequestOutput
 from .request_state import RequestState
 from .scheduler import Scheduler
 from .sequence import TokenSequence
+
+_log = logging.getLogger("sametoken")
 
 
 class Proposer(Protocol):
@@ -79,14 +82,24 @@ class EngineCore:
         """The target's, then each draft model's."""
         return [self.runner, *self.proposer.model_runners]
 
-    def add_requests(self, requests: Iterable[EngineRequest], *, stream: bool = False) -> list[RequestOutput]:
-        """With `stream`, each step reports their new tokens. Returns the outputs of those with nothing to compute."""
+    def add_requests(
+        self, requests: Iterable[EngineRequest], caller: Hashable = None, *, stream: bool = False
+    ) -> list[RequestOutput]:
+        """Callers share the engine evenly. With `stream`, each step reports the requests' new tokens.
+
+        Returns the outputs of those with nothing to compute.
+        """
         outputs = []
         for request in requests:
-            state = RequestState(request, self._cache, is_streamed=stream)
+            try:
+                state = RequestState(request, self._cache, caller, is_streamed=stream)
+            except Exception as error:  # such as a lack of memory, which must not end the engine's thread
+                _log.exception("sametoken: a request could not start.")
+                outputs.append(RequestOutput.failure(request, f"the engine failed: {error!r}"))
+                continue
             if state.num_tokens_left or state.num_unscored:
                 self._states[request] = state
-                self._scheduler.waiting.append(state)
+                self._scheduler.add(state)
             else:
                 state.finish("length")
                 outputs.append(state.take_output())
@@ -139,8 +152,8 @@ class EngineCore:
             (pool.num_pages, pool.num_pages - self._cache.num_available(group))
             for group, pool in enumerate(self._cache.pools)
         )
-        num_running, num_waiting = len(self._scheduler.running), len(self._scheduler.waiting)
-        return EngineStats(num_running, num_waiting, used * PAGE_SIZE, capacity * PAGE_SIZE)
+        num_running = len(self._scheduler.running)
+        return EngineStats(num_running, len(self._states) - num_running, used * PAGE_SIZE, capacity * PAGE_SIZE)
 
     def _report(self, states: list[RequestState]) -> list[RequestOutput]:
         if finished := {state for state in states if state.finish_reason}:
@@ -163,7 +176,9 @@ class EngineCore:
             return
         spare_rows = self.runner.capacity.num_rows - sum(each.count for each in batch)
         workload = Workload.of([each.span() for each in batch])
-        drafts = self.proposer.propose(room, spare_rows, workload, has_queue=bool(self._scheduler.waiting))
+        drafts = self.proposer.propose(
+            room, spare_rows, workload, has_queue=len(self._states) > len(self._scheduler.running)
+        )
         for each in batch:
             state, length = each.state, len(each.state.sequence)
             if draft := drafts.get(state.sequence):

@@ -1,24 +1,44 @@
 """The only maker of requests. Whatever passes here is within every limit of the model and the cache."""
 
+import functools
+import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from ..errors import ArgumentError, CacheError, ContextError
 from ..inputs import SamplingParams
 from ..models.model import Model
 from ..sampling.grammar import json_rule
 from ..sampling.logits_processor import LogitsProcessor
+from ..text.detokenizer import StopStrings
 from ..text.processor import TextProcessor
+from ..text.thinking import END_THINK, Thinking
 from ..utils import checks
 from .prompts import TokenizedPrompt
 from .request import EncoderInput, EngineRequest
 
 _SEED_BITS = 53  # a drawn seed survives JSON
+_JSON_START = re.compile(r'[{[]|"[^"]*$|-?[0-9.]+$')
+_MAX_DEPTH = 128
 
 
 def draw_seed() -> int:
     return secrets.randbits(_SEED_BITS)
+
+
+class Constraint(NamedTuple):
+    """A shape that a reply must keep to."""
+
+    grammar: str  # in llguidance's Lark syntax
+    check: Callable[[str], str | None]  # says why a whole reply does not fit
+
+    @classmethod
+    def of_schema(cls, schema: Mapping[str, Any]) -> "Constraint":
+        from ..sampling.schema_check import misfit  # slow to import
+
+        return cls(f"start: {json_rule(schema)}", functools.partial(misfit, schema=schema))
 
 
 class InputProcessor:
@@ -33,7 +53,8 @@ class InputProcessor:
         prompt: TokenizedPrompt,
         params: SamplingParams,
         *,
-        grammar: str | None = None,
+        constraint: Constraint | None = None,
+        thinking: Thinking = "none",
         shown_tokens: tuple[str, ...] = (),
         scores_prompt: bool = False,
         may_overflow: bool = False,
@@ -43,7 +64,8 @@ class InputProcessor:
         Args:
             prompt: The prompt.
             params: How to generate.
-            grammar: In llguidance's Lark syntax, if `params` has no schema.
+            constraint: For when `params` has no schema.
+            thinking: Whether the reply starts with thinking, in which stop strings do not count.
             shown_tokens: Tokens that stay in the text even if they are special.
             scores_prompt: Whether the prompt's tokens get log-probabilities too.
             may_overflow: Whether to admit a request that could outgrow the cache, and fail it only if it does.
@@ -54,17 +76,25 @@ class InputProcessor:
         special = (text.tokenizer.special_ids.get(stop, self.vocab_size) for stop in params.stop)
         stop_ids = {token for token in special if token < self.vocab_size}
         stop_ids |= set() if params.ignore_eos else text.eos_token_ids
+        hidden_ids = {token: each for token, each in text.tokenizer.special_ids.items() if token not in shown_tokens}
+        thinking = "none" if any(END_THINK in stop for stop in params.stop) else thinking
         request = replace(
             self.token_request(prompt, params, stop_token_ids=stop_ids, may_overflow=may_overflow),
             num_scored=len(prompt.token_ids) - 1 if scores_prompt else 0,
             decode=text.tokenizer.decoder_showing(shown_tokens),
+            stops=StopStrings.of(params.stop, hidden_ids, thinking),
+            starts_text=prompt.is_chat and prompt.reply_prefix is None,
+            reply_prefix=prompt.reply_prefix or "",
         )
-        grammar = grammar if params.json_schema is None else f"start: {json_rule(params.json_schema)}"
-        if grammar and (params.min_tokens or params.ignore_eos):
-            raise ArgumentError(
-                "a schema decides where the output ends, so min_tokens and ignore_eos cannot be honoured"
-            )
-        processors = text.grammars.compile(grammar, params.n) if grammar else [None] * params.n
+        constraint = constraint if params.json_schema is None else Constraint.of_schema(params.json_schema)
+        processors: Sequence[LogitsProcessor | None] = [None] * params.n
+        if constraint:
+            if params.min_tokens or params.ignore_eos:
+                raise ArgumentError(
+                    "a schema decides where the output ends, so min_tokens and ignore_eos cannot be honoured"
+                )
+            prefix, processors = _constrained(text, constraint.grammar, params.n, request.reply_prefix.lstrip())
+            request = replace(request, reply_prefix=prefix, check_reply=constraint.check)
         return [replace(request, sample_index=index, logits_processor=each) for index, each in enumerate(processors)]
 
     def token_request(
@@ -160,3 +190,19 @@ class InputProcessor:
                 f"its {num_prompt_tokens} tokens and up to {max_new_tokens} more could outgrow the whole cache of"
                 f" {self._cache_tokens}. Raise cache_tokens or lower max_tokens"
             )
+
+
+def _constrained(text: TextProcessor, grammar: str, count: int, prefix: str) -> tuple[str, Sequence[LogitsProcessor]]:
+    """The grammar goes on from the JSON that a continued message has begun, if any. Returns the part that it took."""
+    starts = [prefix, prefix.rstrip()]
+    if not _JSON_START.match(prefix):  # it is prose, which may end in JSON
+        opened: list[int] = []
+        for found in re.finditer(r"[][{}]", prefix):
+            opened = [*opened[:_MAX_DEPTH], found.start()] if found[0] in "[{" else opened[:-1]
+        starts.append(prefix[opened[0] :] if opened else "")
+    for each in starts:
+        if processors := text.grammars.compile(
+            grammar, count, text.tokenizer.encode_continuation(each) if each else ()
+        ):
+            return each, processors
+    raise ArgumentError(f"no reply that fits the schema starts with the final message, {checks.describe(prefix)}")

@@ -69,9 +69,9 @@ class KVCacheManager:
         held = self._encoder_pages.get(encoder_input) or self._parked.get(encoder_input)
         return bool(held and held.is_written)
 
-    def num_cached(self, sequence: TokenSequence) -> int:
+    def num_cached(self, sequence: TokenSequence, max_tokens: int = sys.maxsize) -> int:
         """How many of a sequence's tokens `reuse_prefix` would find in full pages."""
-        return self._longest_hit(sequence, len(sequence), max_partial=0)
+        return self._longest_hit(sequence, min(len(sequence), max_tokens), max_partial=0)
 
     def reuse_prefix(self, table: PageTable, max_tokens: int) -> None:
         """Start an empty table with the longest cached prefix of at most `max_tokens` tokens."""
@@ -151,6 +151,8 @@ class KVCacheManager:
             # Last page first, so that a prefix outlives its continuations, which are useless without it.
             for page in reversed(table.pages[group][table.num_freed[group] :]):
                 pool.release(page)
+            for num_pages in range(table.num_freed[group], 0, -1) if self._prefix_cache else ():
+                pool.refresh(table.sequence.key(num_pages * PAGE_SIZE))
             table.pages[group], table.num_freed[group] = [], 0
         if table.encoder and table.sequence.encoder_input:
             self._let_go(table.sequence.encoder_input)

@@ -52,6 +52,11 @@ class PagePool:
         else:
             self._free.append(page)
 
+    def refresh(self, key: bytes) -> None:
+        """If the key's page is idle, it counts as having fallen idle just now."""
+        if (page := self._page_by_key.get(key, -1)) in self._idle:
+            self._idle.move_to_end(page)
+
     def publish(self, key: bytes, page: int) -> None:
         """Put a page in the prefix cache, unless another already holds the same."""
         if key not in self._page_by_key:

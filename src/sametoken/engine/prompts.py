@@ -16,11 +16,13 @@ from ..utils import checks
 class TokenizedPrompt(NamedTuple):
     token_ids: list[int]
     positions: list[int] | None = None
+    is_chat: bool = False
+    reply_prefix: str | None = None  # what a chat's last message already holds of the reply, if it is continued
 
 
 def as_batch(name: str, prompts: Any) -> list[Any]:
     """A lone string, `Prompt`, id list or message list is a batch of one."""
-    if isinstance(prompts, str | Prompt):
+    if isinstance(prompts, str | Prompt | TokenizedPrompt):
         return [prompts]
     batch = checks.items(name, prompts)
     return [batch] if batch and isinstance(batch[0], numbers.Number | Mapping) else batch
@@ -41,6 +43,8 @@ def params_for_each(params: Any, count: int) -> Sequence[SamplingParams]:
 
 
 def encode(prompt: Any, tokenizer: Tokenizer) -> TokenizedPrompt:
+    if isinstance(prompt, TokenizedPrompt):
+        return prompt
     if is_conversation(prompt):
         raise ArgumentError("it is a list of messages, which only `chat` and `stream` take")
     if isinstance(prompt, str):

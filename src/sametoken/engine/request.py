@@ -14,6 +14,7 @@ from ..backends.sampling import SampledToken
 from ..inputs import SamplingParams
 from ..outputs import FinishReason, Stats
 from ..sampling.logits_processor import LogitsProcessor
+from ..text.detokenizer import StopStrings
 
 ErrorKind: TypeAlias = Literal["request", "cache overflow", "aborted"]
 """Only an error of the first kind follows from the request alone, and would recur on any machine."""
@@ -61,6 +62,10 @@ class EngineRequest:
     encoder_input: EncoderInput | None = None
     logits_processor: LogitsProcessor | None = None
     decode: Callable[[Sequence[int]], str] | None = None  # without it, there is no text and no stop string
+    stops: StopStrings = field(default_factory=StopStrings)
+    starts_text: bool = False  # whether the output is a text of its own, and not the rest of the prompt's
+    reply_prefix: str = ""  # the part of the reply that is in the prompt
+    check_reply: Callable[[str], str | None] | None = None  # says why one that stopped is an error all the same
     overflow_error: str | None = None  # set if `max_new_tokens` is only as many as the cache can hold
     arrival_time: float = field(default_factory=time.perf_counter)
 
@@ -80,9 +85,21 @@ class RequestOutput:
     error_kind: ErrorKind | None = None
     stats: Stats | None = None
 
+    @classmethod
+    def failure(cls, request: EngineRequest, error: str) -> "RequestOutput":
+        """Of a request that never started."""
+        stats = Stats(cached_tokens=0, drafted=0, accepted=0, preemptions=0, first_token_seconds=0, total_seconds=0)
+        nothing: dict[str, Any] = {"first_index": 0, "tokens": (), "text": "", "prompt_scores": ()}
+        return cls(request=request, finish_reason="error", error=error, error_kind="aborted", stats=stats, **nothing)
+
     @property
     def token_ids(self) -> list[int]:
         return [token.token_id for token in self.tokens]
+
+    @property
+    def num_values(self) -> int:
+        """Its tokens and their top log-probabilities: a measure of the memory that it and its reply take."""
+        return (len(self.tokens) + len(self.prompt_scores)) * (1 + self.request.params.top_logprobs)
 
     @property
     def num_generated(self) -> int:

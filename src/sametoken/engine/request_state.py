@@ -1,6 +1,7 @@
 """A request in progress. Only the engine's core and scheduler see one."""
 
 import time
+from collections.abc import Hashable
 
 from ..backends.sampling import SampledToken
 from ..outputs import FinishReason, Stats
@@ -12,8 +13,8 @@ from .sequence import TokenSequence
 
 
 class RequestState:
-    def __init__(self, request: EngineRequest, cache: KVCacheManager, *, is_streamed: bool) -> None:
-        self.request, self._is_streamed = request, is_streamed
+    def __init__(self, request: EngineRequest, cache: KVCacheManager, caller: Hashable, *, is_streamed: bool) -> None:
+        self.request, self.caller, self._is_streamed = request, caller, is_streamed
         prompt, encoder_input = request.token_ids, request.encoder_input
         sampler = SequenceSampler(
             request.params,
@@ -28,7 +29,9 @@ class RequestState:
         self.tokens: list[SampledToken] = []
         self.finish_reason: FinishReason | None = None
         self.cached_tokens = self.drafted = self.accepted = self.preemptions = 0
-        self._text = OutputText(request.decode, prompt, request.params.stop) if request.decode else None
+        self.num_overtakes = 0  # by requests that fitted in the cache while it did not
+        context = () if request.starts_text else prompt
+        self._text = OutputText(request.decode, context, request.stops) if request.decode else None
         self._scores: list[SampledToken] = []
         self._error: str | None = None
         self._error_kind: ErrorKind | None = None
@@ -39,6 +42,10 @@ class RequestState:
     def num_to_compute(self) -> int:
         """What `table.num_computed` must reach. The last token of a request that only scores predicts nothing."""
         return len(self.sequence) - (self.request.max_new_tokens == 0)
+
+    @property
+    def num_uncomputed(self) -> int:
+        return self.num_to_compute - self.table.num_computed
 
     @property
     def first_logit_index(self) -> int:
@@ -90,6 +97,9 @@ class RequestState:
         self.finish_reason, self._end_time = reason, time.perf_counter()
         if self._text:
             self._text.finish()
+            check, prefix = self.request.check_reply, self.request.reply_prefix
+            if reason == "stop" and check and (error := check(prefix + self._text.settled())):
+                self.finish_reason, self._error, self._error_kind = "error", error, "request"
 
     def fail(self, error: str, kind: ErrorKind) -> None:
         """A request that has ended keeps its ending."""

@@ -1,71 +1,147 @@
-"""Decides which tokens a step computes.
+"""Decides which tokens a step computes, under one budget of rows. Order cannot change a result, so it serves fairness.
 
-There are no phases. Oldest first, each request computes the tokens that it has not computed yet, under one budget.
+Every sequence that is decoding gets its row. Callers then take turns at the rest, for their prompts, oldest first.
 """
 
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field
 
 from ..backends.interface import Capacity
 from .kv_cache import KVCacheManager
 from .request_state import RequestState
 from .sequence import TokenSequence
 
+_SHARES = 4  # beside others, a caller's prompts get this part of a step's rows, so that steps stay short
+_MAX_BLOCKED, _MAX_OVERTAKES = 8, 64  # requests that lack pages in one step; how often others may pass one
+
+
+@dataclass(eq=False)
+class _Caller:
+    waiting: deque[RequestState] = field(default_factory=deque)
+    running: list[RequestState] = field(default_factory=list)  # oldest first
+
 
 class Scheduler:
     def __init__(self, cache: KVCacheManager, capacity: Capacity, on_release: Callable[[TokenSequence], None]) -> None:
-        self.waiting: deque[RequestState] = deque()
         self.running: list[RequestState] = []  # oldest first; only these hold pages
+        self._callers: dict[Hashable, _Caller] = {}  # in the order of their turns
         self._cache, self._capacity, self._on_release = cache, capacity, on_release
+        self._may_admit = True
+        self._blocked: list[RequestState] = []  # in this step, for lack of pages
+
+    def add(self, state: RequestState) -> None:
+        self._callers.setdefault(state.caller, _Caller()).waiting.append(state)
 
     def schedule(self) -> dict[RequestState, int]:
         """How many tokens each request computes in this step. Their pages are reserved."""
-        counts: dict[RequestState, int] = {}
-        budget, may_admit = self._capacity.num_rows, True
-        while budget and (len(counts) < len(self.running) or (may_admit and self._admit())):
-            state = self.running[len(counts)]
-            table = state.table
-            if not self._cache.reserve(table, state.num_to_compute):
-                self._preempt_newest()  # perhaps this very request; the oldest always fits alone
-                may_admit = False
-                continue
-            stop = self._cache.extend(table, min(state.num_to_compute, table.num_computed + budget))
-            counts[state] = stop - table.num_computed
-            budget -= counts[state]
-            self._cache.publish(table, stop)
-            if table.encoder and not table.encoder.is_written:
-                may_admit = False  # an encoder takes long, and a step cannot be cancelled
+        self._make_room()
+        counts = {state: self._take(state, 1) for state in self.running if state.num_uncomputed == 1}
+        budget, is_shared = self._capacity.num_rows - len(counts), len(self._callers) > 1
+        for key, caller in list(self._callers.items()):
+            share = left = min(budget, max(self._capacity.num_rows // _SHARES, 1)) if is_shared else budget
+            reading = [state for state in reversed(caller.running) if state not in counts]
+            while left and (state := reading.pop() if reading else self._admit(caller)):
+                if not is_shared or self._skip_cached(state):
+                    counts[state] = self._take(state, left)
+                    left -= counts[state]
+            if left < share:
+                budget -= share - left
+                self._callers[key] = self._callers.pop(key)
         return counts
 
     def remove(self, states: Collection[RequestState]) -> None:
-        for state in self.running:
-            if state in states:
-                self._release(state)
-        remaining = [state for state in self.running if state not in states]
-        if len(self.running) - len(remaining) < len(states):
-            self.waiting = deque(state for state in self.waiting if state not in states)
-        self.running = remaining
+        running = [state for state in self.running if state in states]
+        for state in running:
+            self._release(state)
+        for key in {state.caller for state in states}:
+            caller = self._callers[key]
+            if len(running) < len(states):
+                caller.waiting = deque(state for state in caller.waiting if state not in states)
+            if not caller.waiting and not caller.running:
+                del self._callers[key]
 
-    def _admit(self) -> bool:
-        """Start the next request if all that it has so far fits, so that a prompt never displaces anyone."""
-        if not self.waiting or len(self.running) == self._capacity.num_sequences:
-            return False
-        state = self.waiting[0]
+    def _make_room(self) -> None:
+        """All preemption comes first, because a sequence that has been scheduled has offered its pages to others."""
+        is_full = self._blocked or len(self.running) == self._capacity.num_sequences
+        self._may_admit, self._blocked = True, []
+        if (
+            is_full
+            and len(self._callers) > 1
+            and self.running
+            and self._held_by(self._victim()) > self._least_held() + 1
+        ):
+            self._preempt(self._victim())
+        for state in list(self.running):
+            while not state.table.is_empty and not self._cache.reserve(state.table, state.num_to_compute):
+                self._preempt(self._victim())  # perhaps this very request; the oldest always fits alone
+                self._may_admit = False
+
+    def _admit(self, caller: _Caller) -> RequestState | None:
+        """Start the caller's next request if all that it has so far fits, and no other caller has a better claim."""
+        if not caller.waiting or not self._may_admit or len(self.running) == self._capacity.num_sequences:
+            return None
+        held = len(caller.running)
+        if held >= self._capacity.num_sequences // len(self._callers) and held > self._least_held():
+            return None
+        if any(held > self._held_by(each) or each.num_overtakes >= _MAX_OVERTAKES for each in self._blocked):
+            return None
+        if not self._start(state := caller.waiting[0]):
+            self._blocked.append(state)
+            self._may_admit = len(self._blocked) < _MAX_BLOCKED
+            return None
+        for each in self._blocked:
+            each.num_overtakes += 1
+        self.running.append(state)
+        caller.running.append(caller.waiting.popleft())
+        return state
+
+    def _start(self, state: RequestState, num_computed: int = 0) -> bool:
         self._cache.reuse_prefix(state.table, state.first_logit_index)
         if not self._cache.reserve(state.table, state.num_to_compute):
             self._cache.release(state.table)
             return False
         if not state.preemptions:
-            state.cached_tokens = state.table.num_computed
-        self.running.append(self.waiting.popleft())
+            state.cached_tokens += state.table.num_computed - num_computed
         return True
 
-    def _preempt_newest(self) -> None:
-        state = self.running.pop()
+    def _skip_cached(self, state: RequestState) -> bool:
+        """Callers that read the same prompt side by side each compute a part of it. Returns whether it still runs."""
+        num_computed = state.table.num_computed
+        if self._cache.num_cached(state.sequence, state.first_logit_index) <= num_computed:
+            return True
+        self._cache.release(state.table)
+        if not (is_running := self._start(state, num_computed)):
+            self._preempt(state)
+        return is_running
+
+    def _take(self, state: RequestState, max_rows: int) -> int:
+        table = state.table
+        stop = self._cache.extend(table, min(state.num_to_compute, table.num_computed + max_rows))
+        self._cache.publish(table, stop)
+        if table.encoder and not table.encoder.is_written:
+            self._may_admit = False  # an encoder takes long, and a step cannot be cancelled
+        return stop - table.num_computed
+
+    def _held_by(self, state: RequestState) -> int:
+        return len(self._callers[state.caller].running)
+
+    def _least_held(self) -> int:
+        """By a caller that waits."""
+        return min((len(each.running) for each in self._callers.values() if each.waiting), default=len(self.running))
+
+    def _victim(self) -> RequestState:
+        """The newest sequence of the caller that has the most."""
+        return max(reversed(self.running), key=self._held_by)
+
+    def _preempt(self, state: RequestState) -> None:
         self._release(state)
         state.preemptions += 1
-        self.waiting.appendleft(state)
+        self._callers[state.caller] = caller = self._callers.pop(state.caller)
+        caller.waiting.appendleft(state)
 
     def _release(self, state: RequestState) -> None:
+        self.running.remove(state)
+        self._callers[state.caller].running.remove(state)
         self._cache.release(state.table)
         self._on_release(state.sequence)

@@ -7,6 +7,8 @@ from ..backends.cache_spec import PAGE_SIZE
 from ..sampling.sampler import SequenceSampler
 from .request import EncoderInput
 
+_KEY_BYTES = 32
+
 
 class TokenSequence:
     """All that drafters and the KV cache know of a request."""
@@ -44,11 +46,14 @@ class TokenSequence:
     def key(self, num_tokens: int) -> bytes:
         """A digest of all that the first `num_tokens` tokens' keys and values depend on: it names their last page."""
         num_pages, rest = divmod(num_tokens, PAGE_SIZE)
-        while len(self._page_keys) <= num_pages:
-            self._page_keys.append(self._extend_key(len(self._page_keys) - 1, PAGE_SIZE))
-        return self._extend_key(num_pages, rest) if rest else self._page_keys[num_pages]
+        if len(self._page_keys) <= num_pages:  # all at once, since each turn of a conversation starts anew
+            self._page_keys += self._keys_after(len(self._page_keys) - 1, len(self) - len(self) % PAGE_SIZE)
+        return self._keys_after(num_pages, num_tokens)[0] if rest else self._page_keys[num_pages]
 
-    def _extend_key(self, num_pages: int, count: int) -> bytes:
-        start = num_pages * PAGE_SIZE
-        content = array("i", [num_pages, *self.token_ids[start : start + count], *self.positions(start, start + count)])
-        return hashlib.sha256(content.tobytes() + self._page_keys[num_pages]).digest()
+    def _keys_after(self, num_pages: int, stop: int) -> list[bytes]:
+        start, key, keys = num_pages * PAGE_SIZE, self._page_keys[num_pages], []
+        tokens, positions = array("i", self.token_ids[start:stop]), array("i", self.positions(start, stop))
+        for at in range(0, stop - start, PAGE_SIZE):
+            content = tokens[at : at + PAGE_SIZE] + positions[at : at + PAGE_SIZE]
+            keys.append(key := hashlib.sha256(key.ljust(_KEY_BYTES) + content.tobytes()).digest())
+        return keys

@@ -17,7 +17,7 @@ class AsyncLLM(TextModel):
 
     Making one loads the model, which blocks. In a running service, use `await asyncio.to_thread(AsyncLLM, model)`.
     After that, tokenising and generating happen on other threads, and the requests of all tasks share batches.
-    Cancelling a task frees its sequences at the next step.
+    Cancelling a task frees its sequences at the next step. A stream that is kept in a variable runs until it is closed.
     """
 
     async def generate(self, prompts: PromptLike | Sequence[PromptLike], params: Params = None) -> list[Completion]:
@@ -34,6 +34,7 @@ class AsyncLLM(TextModel):
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
+        allow_special_tokens: bool | None = None,
     ) -> list[Completion]:
         """As `LLM.chat`."""
         requests = await asyncio.to_thread(
@@ -44,6 +45,7 @@ class AsyncLLM(TextModel):
             template=chat_template,
             variables=chat_template_kwargs,
             continue_final_message=continue_final_message,
+            allow_special_tokens=allow_special_tokens,
         )
         return list(map(to_completion, await self._engine.client.run_async(requests)))
 

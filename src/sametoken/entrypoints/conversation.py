@@ -4,15 +4,18 @@ import contextlib
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
+from ..engine.prompts import TokenizedPrompt
 from ..errors import ArgumentError
 from ..inputs import SamplingParams
 from ..outputs import Completion, Delta
 from ..text.chat import Message
+from ..text.processor import ChatPrompt
 from ..utils import checks
 from .engines.text import TextEngine
 
 _Stream = Generator[Delta, None, None]
 _REPLY_MARK = "\ue000the reply\ue000"
+_RECENT_MESSAGES = 8
 
 
 class Conversation:
@@ -46,6 +49,7 @@ class History:
         self.token_ids: list[int] = []
         self._engine, self._variables = engine, variables
         self._messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+        self._needs_all_messages = False
 
     def stream_raw(self, prompt: str | Sequence[int], params: SamplingParams | None) -> _Stream:
         tokenizer = self._engine.text.tokenizer
@@ -67,7 +71,9 @@ class History:
     ) -> _Stream:
         if isinstance(params, SamplingParams) and params.n != 1:
             raise ArgumentError("a conversation has one history, so n must be 1")
-        requests, seen = self._engine.stream_requests(self.token_ids + new, params, "the conversation"), list[Delta]()
+        ids = self.token_ids + new
+        prompt = TokenizedPrompt(ids, is_chat=message is not None) if ids else ids
+        requests, seen = self._engine.stream_requests(prompt, params, "the conversation"), list[Delta]()
         try:
             with contextlib.closing(self._engine.stream(requests)) as deltas:
                 for delta in deltas:
@@ -85,19 +91,38 @@ class History:
         """What the template puts after the last reply. Earlier turns stay, even if it would rewrite them."""
         text, history = self._engine.text, self.token_ids
         if not self._messages or self._messages[-1]["role"] != "assistant":
-            new = text.encode_chat([*self._messages, message], variables=self._variables)
+            new = self._engine.render_chat([*self._messages, message], variables=self._variables).encode()
             bos = text.tokenizer.id_of(text.tokenizer.named_tokens.get("bos_token", ""))
             return new[1:] if history and new[:1] == history[:1] == [bos] else new
-        marked = [*self._messages[:-1], {"role": "assistant", "content": _REPLY_MARK}, message]
-        _, mark, rest = text.templates.render(marked, variables=self._variables).partition(_REPLY_MARK)
-        if not mark:
-            raise ArgumentError("the chat template leaves out the last reply, so the conversation cannot go on")
-        new = text.tokenizer.encode_continuation(rest)
+        new = self._render_turn(message).encode(is_continuation=True)
         if history[-1] in text.eos_token_ids and history[-1] in new:  # the model has closed its turn already
             closing = new.index(history[-1])
             if not text.tokenizer.decode(new[:closing], skip_special_tokens=False).strip():
                 return new[closing + 1 :]
         return new
+
+    def _render_turn(self, message: Message) -> ChatPrompt:
+        """From the first and the recent messages alone, so that a turn's cost does not grow with the conversation.
+
+        A template may count turns, so the whole is rendered too, at each early turn and ever more rarely after.
+        """
+        earlier, num_turns = self._messages[:-1], len(self._messages) // 2
+        if self._needs_all_messages or len(earlier) <= 2 * _RECENT_MESSAGES:
+            return self._after_reply(earlier, message)
+        short = self._after_reply(earlier[: 2 + (len(earlier) + 1) % 2] + earlier[1 - _RECENT_MESSAGES :], message)
+        if num_turns > 2 * _RECENT_MESSAGES and num_turns.bit_count() > 1:
+            return short
+        whole = self._after_reply(earlier, message)
+        self._needs_all_messages = whole.text != short.text
+        return whole
+
+    def _after_reply(self, earlier: list[Message], message: Message) -> ChatPrompt:
+        marked = [*earlier, {"role": "assistant", "content": _REPLY_MARK}, message]
+        chat = self._engine.render_chat(marked, variables=self._variables)
+        _, mark, rest = chat.text.partition(_REPLY_MARK)
+        if not mark:
+            raise ArgumentError("the chat template leaves out the last reply, so the conversation cannot go on")
+        return chat._replace(text=rest)
 
 
 def _last(deltas: _Stream) -> Completion:

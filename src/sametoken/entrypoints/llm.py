@@ -71,6 +71,7 @@ class LLM(TextModel):
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
+        allow_special_tokens: bool | None = None,
     ) -> list[Completion]:
         """Answer each conversation, a list of messages like `{"role": "user", "content": "Hello"}`.
 
@@ -81,7 +82,8 @@ class LLM(TextModel):
             chat_template: Jinja source, or the name of another of the model's templates.
             chat_template_kwargs: More variables for the template. A template that asks for the date gets a fixed one
                 unless `today` here gives another, such as "2026-01-31".
-            continue_final_message: Continue the last message instead of answering it.
+            continue_final_message: Continue the last message instead of answering it. A schema goes on from it.
+            allow_special_tokens: Whether the messages may spell control tokens. By default, as the `LLM` was made.
         """
         requests = self._engine.chat_requests(
             conversations,
@@ -90,6 +92,7 @@ class LLM(TextModel):
             template=chat_template,
             variables=chat_template_kwargs,
             continue_final_message=continue_final_message,
+            allow_special_tokens=allow_special_tokens,
         )
         return self._engine.complete(requests)
 

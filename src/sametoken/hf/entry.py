@@ -46,13 +46,13 @@ def generate(
     """
     model = refusals.unwrap(model)
     input_ids = kwargs.pop("inputs", input_ids)
-    for name in refusals.CACHE_ARGUMENTS:
-        kwargs.pop(name, None)
+    caches = {name: kwargs.pop(name, None) for name in refusals.CACHE_ARGUMENTS}
     refusals.check_arguments(kwargs)
     draft_model = None if assistant_model is None else refusals.unwrap(assistant_model)
     if model.config.is_encoder_decoder:
         from . import whisper  # it imports transformers' Whisper
 
+        refusals.check_cache(kwargs.get("decoder_input_ids"), caches)
         features, own = (
             kwargs.pop("input_features", input_ids),
             {"seed": seed, "streamer": streamer, "tokenizer": tokenizer},
@@ -61,7 +61,7 @@ def generate(
         return whisper.generate(
             model, features, draft_model, own, {**kwargs, **lists, "generation_config": generation_config}
         )
-    refusals.check_inputs(input_ids, kwargs)
+    refusals.check_inputs(input_ids, kwargs | caches)
     prepared = resolve(model, input_ids, generation_config, logits_processor, stopping_criteria, tokenizer, kwargs)
     with torch.no_grad():
         return run(make_call(model, draft_model, seed, streamer, **prepared))

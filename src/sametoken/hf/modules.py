@@ -1,6 +1,8 @@
 """Reads the weights that a live torch model would compute with, and refuses one that would compute anything else."""
 
 import copy
+import functools
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +14,8 @@ from ..errors import ModelError
 from ..loader.tensors import StoredTensor, in_memory
 
 _LIBRARIES = ("torch.", "transformers.", "peft.")
+_CASTING_WRAPPERS = ("accelerate.utils.operations", "torch.amp.", "torch._dynamo.")
+_TRL_FORWARDS = ("_fused_forward", "wrapped_forward")  # they differ from what they wrap only when asked for a loss
 _FOLDED_BYTES = 1 << 26  # at a time
 _ODD_NUMBERS = (0x2545F4914F6CDD1D, 0x369DEA0F31A53F85, 0x5851F42D4C957F2D)
 
@@ -110,14 +114,34 @@ def _check_unhooked(path: str, module: Any) -> None:
     home = getattr(type(module).forward, "__module__", None) or ""
     if type(module).__module__.startswith(_LIBRARIES) and not home.startswith(_LIBRARIES):
         raise ModelError(f"{type(module).__name__}.forward was replaced, which is not supported")
-    own = vars(module)
-    is_accelerates = "_original_forward" in own or type(own.get("_hf_hook")).__name__ == "AlignDevicesHook"
-    if (
-        "forward" in own
-        and not is_accelerates
-        and getattr(own["forward"], "__func__", None) is not type(module).forward
-    ):
+    if "forward" in vars(module) and not _only_wraps(module.forward, module):
         raise ModelError(f"the forward method of {path or 'the model'} was replaced, which is not supported")
+
+
+def _only_wraps(forward: Any, module: Any) -> bool:
+    """Whether it is the class's own forward, inside wrappers that are known to leave generation as it is.
+
+    A wrapper is known by where its code is from, because `functools.wraps` copies its name from what it wraps.
+    """
+    if inspect.ismethod(forward) and forward.__self__ is not module:
+        return False
+    function = getattr(forward, "__func__", forward)
+    if function is type(module).forward:
+        return True
+    if isinstance(function, functools.partial):  # accelerate's hooks
+        is_hook = _origin(function.func)[0] == "accelerate.hooks"
+        is_known = is_hook and type(vars(module).get("_hf_hook")).__name__ == "AlignDevicesHook"
+        return is_known and _only_wraps(vars(module).get("_old_forward"), module)
+    home, name = _origin(function)
+    if home.startswith("trl.") and name in _TRL_FORWARDS:
+        return _only_wraps(inspect.getclosurevars(function).nonlocals.get("original_forward"), module)
+    return home.startswith(_CASTING_WRAPPERS) and _only_wraps(getattr(function, "__wrapped__", None), module)
+
+
+def _origin(function: Any) -> tuple[str, str]:
+    if inspect.isfunction(function):
+        return function.__globals__.get("__name__", ""), function.__code__.co_name
+    return type(function).__module__, type(function).__name__
 
 
 def _with_lora(

@@ -9,6 +9,7 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 
 from ..engine.request import EngineRequest, RequestOutput
 from .processors import RowLogitsProcessor
+from .refusals import EmptyCache
 from .replay import replay
 
 
@@ -55,6 +56,7 @@ def assemble(
     is_replayed = config.output_hidden_states or config.output_attentions
     return (GenerateDecoderOnlyOutput if features is None else GenerateEncoderDecoderOutput)(
         sequences=sequences,
+        cache=EmptyCache(model.config, sequences) if config.use_cache and features is None else None,
         scores=_by_step([row.scores for row in processors], num_steps) if config.output_scores else None,
         logits=_by_step([row.logits for row in processors], num_steps) if config.output_logits else None,
         **replay(model, config, input_ids, mask, results, features) if is_replayed else {},

@@ -8,7 +8,7 @@ from ..errors import ArgumentError, ModelError
 from . import hub
 from .config import Config
 from .tensors import Tensors, open_safetensors
-from .torch_files import open_torch_files
+from .torch_files import open_torch_file
 
 _log = logging.getLogger("sametoken")
 
@@ -55,8 +55,7 @@ class Checkpoint:
         errors = []
         for layout in filter(lambda name: (self.folder / name).exists(), _LAYOUTS):
             try:
-                paths = [self.folder / name for name in self._files_of(layout)]
-                tensors = open_safetensors(paths) if "safetensors" in layout else open_torch_files(paths)
+                tensors = self._open(layout)
             except ModelError as error:
                 errors.append(error)
                 continue
@@ -64,6 +63,22 @@ class Checkpoint:
                 _log.warning("sametoken: using %s, because %s", layout, errors[0])
             return tensors
         raise errors[0] if errors else ModelError(f"{self.name} has no weights: none of {', '.join(_LAYOUTS)}")
+
+    def _open(self, layout: str) -> Tensors:
+        """A shard may hold a stale copy of a tensor that the index assigns to another. The index decides."""
+        open_file = open_safetensors if "safetensors" in layout else open_torch_file
+        shards = {name: open_file(self.folder / name) for name in self._files_of(layout)}
+        homes = self.read_json(layout).section("weight_map").values if layout.endswith(".json") else {}
+        tensors = {}
+        for shard, held in shards.items():
+            for name, tensor in held.items():
+                if name in homes and name not in shards[homes[name]]:
+                    raise ModelError(f"{self.folder / layout} puts {name} in {homes[name]}, but it is in {shard}")
+                if name in tensors and name not in homes:
+                    raise ModelError(f"two shards hold {name}, and {self.folder / layout} does not say which counts")
+                if homes.get(name, shard) == shard:
+                    tensors[name] = tensor
+        return tensors
 
     def _download_weights(self) -> None:
         for layout in _LAYOUTS:

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -51,19 +51,18 @@ def in_memory(name: str, tensor: Any) -> StoredTensor:
     return StoredTensor(tuple(tensor.shape), type_name, read)
 
 
-def open_safetensors(paths: Iterable[Path]) -> Tensors:
-    """Reads the headers alone, which also finds a file that is cut short."""
+def open_safetensors(path: Path) -> Tensors:
+    """Reads the header alone, which also finds a file that is cut short."""
+    try:
+        # The pages of a mapped file would count against the process on top of the packed weights.
+        file = safe_open(path, "numpy", backend="pread")
+    except (OSError, SafetensorError) as error:
+        raise damaged(path, error) from None
     tensors = {}
-    for path in paths:
-        try:
-            # The pages of a mapped file would count against the process on top of the packed weights.
-            file = safe_open(path, "numpy", backend="pread")
-        except (OSError, SafetensorError) as error:
-            raise damaged(path, error) from None
-        for name in file.keys():  # noqa: SIM118 (not a dict)
-            header = file.get_slice(name)
-            type_name = str(_DTYPES.get(header.get_dtype(), header.get_dtype()))
-            tensors[name] = StoredTensor(tuple(header.get_shape()), type_name, partial(_read, file, path, name))
+    for name in file.keys():  # noqa: SIM118 (not a dict)
+        header = file.get_slice(name)
+        type_name = str(_DTYPES.get(header.get_dtype(), header.get_dtype()))
+        tensors[name] = StoredTensor(tuple(header.get_shape()), type_name, partial(_read, file, path, name))
     return tensors
 
 

@@ -2,27 +2,23 @@
 
 import pickle
 import zipfile
-from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import ModelError
-from .tensors import StoredTensor, Tensors, damaged, in_memory
+from .tensors import Tensors, damaged, in_memory
 
 
-def open_torch_files(paths: Sequence[Path]) -> Tensors:
+def open_torch_file(path: Path) -> Tensors:
     try:
         import torch
     except ImportError:
-        raise ModelError(f"reading {paths[0].name} needs torch: install sametoken with its `hf` extra") from None
-    tensors: dict[str, StoredTensor] = {}
-    for path in paths:
-        try:
-            stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        except pickle.UnpicklingError:
-            raise ModelError(f"{path} is damaged, or holds code besides tensors, which is never run") from None
-        except Exception as error:  # a cut file fails in many ways
-            raise damaged(path, error) from None
-        if not isinstance(stored, dict):
-            raise ModelError(f"{path} does not hold a state dict")
-        tensors |= {str(name): in_memory(name, value) for name, value in stored.items() if torch.is_tensor(value)}
-    return tensors
+        raise ModelError(f"reading {path.name} needs torch: install sametoken with its `hf` extra") from None
+    try:
+        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise ModelError(f"{path} is damaged, or holds code besides tensors, which is never run") from None
+    except Exception as error:  # a cut file fails in many ways
+        raise damaged(path, error) from None
+    if not isinstance(stored, dict):
+        raise ModelError(f"{path} does not hold a state dict")
+    return {str(name): in_memory(name, value) for name, value in stored.items() if torch.is_tensor(value)}

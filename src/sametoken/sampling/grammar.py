@@ -2,22 +2,43 @@
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..backends.sampling import SamplingMetadata
 from ..errors import ArgumentError
+from .grammar_budget import excess_of
 from .logits_processor import LogitsProcessor, LogitsRow
 
 # With free white space, a weak model writes line breaks until its tokens run out.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_RULE_START, _FREE_RULE_START = (
+    f"%json {json.dumps({'x-guidance': style})[:-1]}" for style in (_JSON_STYLE, {"whitespace_flexible": True})
+)
+_CACHED_GRAMMARS = 8
+_EXCLUSIVE_BOUNDS = (
+    ("exclusiveMinimum", ("maximum", "exclusiveMaximum"), 1),
+    ("exclusiveMaximum", ("minimum", "exclusiveMinimum"), -1),
+)
+_NUDGE, _MAX_TIGHTENED = 1e-9, 1e6  # so that their sum is exact enough
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     """The body of a rule, in llguidance's Lark syntax."""
-    return f"%json {json.dumps({'x-guidance': _JSON_STYLE, **schema})}"
+    tightened = json.loads(json.dumps(schema), object_hook=_tightened)
+    return f"%json {json.dumps({'x-guidance': _JSON_STYLE, **tightened})}"
+
+
+def _tightened(schema: dict[str, Any]) -> dict[str, Any]:
+    """llguidance admits a whole number that is an exclusive bound, if the other bound has the same whole part."""
+    for key, others, sign in _EXCLUSIVE_BOUNDS:
+        bound: Any = schema.get(key)
+        if type(bound) in (int, float) and 0 <= sign * bound < _MAX_TIGHTENED and not bound % 1:
+            spans = (sign * (schema[each] - bound) for each in others if type(schema.get(each)) in (int, float))
+            schema[key] = bound + sign * _NUDGE if any(_NUDGE < span < 1 for span in spans) else bound
+    return schema
 
 
 class GrammarCompiler:
@@ -34,23 +55,39 @@ class GrammarCompiler:
         except ValueError as error:
             raise ArgumentError(f"the model's tokenizer does not support structured output: {error}") from None
         self._tokenizer = whole
+        self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     def special_token(self, token_id: int | None) -> str | None:
         """How a grammar names this token, if no text in a grammar can match it."""
         return f"<[{token_id}]>" if token_id is not None and self._tokenizer.is_special_token(token_id) else None
 
-    def compile(self, grammar: str, count: int) -> list["GrammarLogitsProcessor"]:
-        """Each has its own tables, so that what one request has explored never moves another's limits."""
+    def compile(self, grammar: str, count: int, prefix: Sequence[int] = ()) -> list["GrammarLogitsProcessor"] | None:
+        """Processors for what follows `prefix`, or None if no text of the grammar starts with it."""
+        # Whoever wrote the prefix may have laid it out on several lines.
+        for each in (grammar, grammar.replace(_RULE_START, _FREE_RULE_START)):
+            if isinstance(matcher := self._compiled(each), str):
+                raise ArgumentError(f"the JSON schema is not supported: {matcher}")
+            if not prefix or (matcher := matcher.deep_copy()).consume_tokens(list(prefix)):
+                return [GrammarLogitsProcessor(matcher) for _ in range(count)]
+        return None
+
+    def _compile(self, grammar: str) -> Any:
+        """A matcher that is only ever copied, or why there is none."""
+        if excess := excess_of(grammar):
+            return excess
         matcher = self._new_matcher(self._tokenizer, grammar)
         (probe := matcher.deep_copy()).compute_bitmask()
-        if probe.is_error():
-            raise ArgumentError(f"the JSON schema is not supported: {_summary(probe.get_error())}")
-        return [GrammarLogitsProcessor(matcher.deep_copy()) for _ in range(count)]
+        return _summary(probe.get_error()) if probe.is_error() else matcher
 
 
 class GrammarLogitsProcessor(LogitsProcessor):
-    def __init__(self, matcher: Any) -> None:
-        self._matcher = matcher
+    def __init__(self, start: Any) -> None:
+        self._start = start
+
+    @functools.cached_property
+    def _matcher(self) -> Any:
+        """With tables of its own, so that what one request has explored never moves another's limits."""
+        return self._start.deep_copy()
 
     def process(self, metadata: SamplingMetadata, logits: LogitsRow) -> SamplingMetadata:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -60,7 +97,10 @@ class GrammarLogitsProcessor(LogitsProcessor):
         return metadata._replace(allowed=is_allowed)
 
     def commit(self, token_id: int) -> bool:
-        return bool(self._matcher.consume_token(token_id) and self._matcher.is_stopped())
+        is_last = bool(self._matcher.consume_token(token_id) and self._matcher.is_stopped())
+        if is_last:
+            del self._matcher  # the request is kept until its caller has read all its outputs
+        return is_last
 
 
 def _summary(message: str) -> str:

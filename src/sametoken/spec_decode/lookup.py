@@ -1,5 +1,6 @@
 """Drafts by copying what followed the same tokens before: in the sequence, or in an earlier output."""
 
+from collections import deque
 from collections.abc import Sequence
 
 from ..engine.sequence import TokenSequence
@@ -10,23 +11,45 @@ _MAX_OCCURRENCES = 6  # the latest ones of each key
 _MAX_MATCH = 24
 _LEAST_ACCEPT_PROB = 0.1  # of a draft being right so far, for it to be continued
 _STORE_TOKENS = 16384  # in each of the store's two generations
+_TEXT_STRIDE = 1 << 32
+_KEPT_INDEXES = 4  # of sequences that have ended, for a conversation's next turn
 
 _Occurrence = tuple[list[int], int]  # a text, and the index that follows a key in it
 
 
 class _Index:
+    """It holds places as tuples of integers, which the garbage collector ignores. It would pause long over lists."""
+
     def __init__(self) -> None:
         self.num_tokens = 0
-        self.occurrences: dict[tuple[int, ...], list[_Occurrence]] = {}
+        self._texts: list[list[int]] = []
+        self._places: dict[tuple[int, ...], tuple[int, ...]] = {}
 
     def add(self, text: list[int], start: int) -> None:
+        if not self._texts or self._texts[-1] is not text:
+            self._texts.append(text)
         self.num_tokens += len(text) - start
+        offset = (len(self._texts) - 1) * _TEXT_STRIDE
         for index in range(start, len(text)):
             for length in _KEY_LENGTHS:
                 if index >= length:
-                    occurrences = self.occurrences.setdefault(tuple(text[index - length : index]), [])
-                    occurrences.append((text, index))
-                    del occurrences[:-_MAX_OCCURRENCES]
+                    key = tuple(text[index - length : index])
+                    self._places[key] = (*self._places.get(key, ())[1 - _MAX_OCCURRENCES :], offset + index)
+
+    def find(self, key: tuple[int, ...]) -> list[_Occurrence]:
+        return [(self._texts[place // _TEXT_STRIDE], place % _TEXT_STRIDE) for place in self._places.get(key, ())]
+
+
+class _OwnIndex(_Index):
+    """Of one sequence, or of each in turn that continues it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.text: list[int] = []
+
+    def catch_up(self, tokens: list[int]) -> None:
+        self.text += tokens[self.num_tokens :]
+        self.add(self.text, self.num_tokens)
 
 
 class LookupDrafter:
@@ -34,7 +57,8 @@ class LookupDrafter:
 
     def __init__(self, *, keeps_outputs: bool) -> None:
         self._keeps_outputs = keeps_outputs
-        self._own: dict[TokenSequence, _Index] = {}
+        self._own: dict[TokenSequence, _OwnIndex] = {}
+        self._kept: deque[_OwnIndex] = deque(maxlen=_KEPT_INDEXES if keeps_outputs else 0)
         self._store = (_Index(), _Index())  # the older is dropped when the newer is full
 
     def extend(self, drafts: Sequence[Draft]) -> None:
@@ -45,7 +69,7 @@ class LookupDrafter:
             ]
             prob = 1.0
             while draft.is_open and matches and prob > _LEAST_ACCEPT_PROB:
-                matches = _add_token(draft, matches)
+                matches = _add_token(draft, self._own[draft.sequence].text, matches)
                 prob *= draft.confidences[-1]
             draft.limit = len(draft.tokens)
 
@@ -56,7 +80,8 @@ class LookupDrafter:
         return 0.0
 
     def release(self, sequence: TokenSequence) -> None:
-        self._own.pop(sequence, None)
+        if own := self._own.pop(sequence, None):
+            self._kept.append(own)
         num_output = min(len(sequence) - sequence.num_prompt_tokens, _STORE_TOKENS)
         if self._keeps_outputs and num_output:
             if self._store[1].num_tokens + num_output > _STORE_TOKENS:
@@ -65,17 +90,23 @@ class LookupDrafter:
             self._store[1].add(text, len(text) - num_output)
 
     def clear(self) -> None:
+        self._kept.clear()
         self._store = (_Index(), _Index())
+
+    def _index_to_continue(self, tokens: list[int]) -> _OwnIndex:
+        for kept in self._kept:
+            if tokens[: kept.num_tokens] == kept.text:
+                self._kept.remove(kept)
+                return kept
+        return _OwnIndex()
 
     def _occurrences(self, sequence: TokenSequence) -> list[_Occurrence]:
         """Where the longest key that ends the sequence has occurred, the most relevant last."""
-        own = self._own.get(sequence) or self._own.setdefault(sequence, _Index())
-        own.add(sequence.token_ids, own.num_tokens)
+        own = self._own.get(sequence) or self._own.setdefault(sequence, self._index_to_continue(sequence.token_ids))
+        own.catch_up(sequence.token_ids)
         for length in _KEY_LENGTHS:
             key = tuple(sequence.token_ids[-length:])
-            if occurrences := [
-                occurrence for index in (*self._store, own) for occurrence in index.occurrences.get(key, ())
-            ]:
+            if occurrences := [occurrence for index in (*self._store, own) for occurrence in index.find(key)]:
                 return occurrences
         return []
 
@@ -87,9 +118,10 @@ def _match_length(tokens: list[int], text: list[int], index: int) -> int:
     return length
 
 
-def _add_token(draft: Draft, matches: list[tuple[int, list[int], int]]) -> list[tuple[int, list[int], int]]:
+def _add_token(
+    draft: Draft, own: list[int], matches: list[tuple[int, list[int], int]]
+) -> list[tuple[int, list[int], int]]:
     """The occurrences vote, by their match length squared. Returns those that agree with the winner, one token on."""
-    own = draft.sequence.token_ids
     # A copy that reaches the end of its own sequence goes on into the draft tokens, so a loop keeps looping.
     followers = [text[index] if index < len(text) else draft.tokens[index - len(own)] for _, text, index in matches]
     votes: dict[int, int] = {}

@@ -1,9 +1,10 @@
 """Chat templates, rendered in a sandbox with the names and settings that transformers gives them."""
 
+import contextvars
 import datetime
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
@@ -17,6 +18,9 @@ Message: TypeAlias = Mapping[str, Any]
 
 FIXED_DATE = "2024-07-26"  # what Llama 3's templates fall back on
 _END_MARK = "\ue000end of the final message\ue000 "
+MAX_TEMPLATE_STEPS = 2_000_000  # look-ups and calls. A message takes some tens
+
+_steps: contextvars.ContextVar[Iterator[int]] = contextvars.ContextVar("steps")
 
 
 class ChatTemplates:
@@ -38,7 +42,7 @@ class ChatTemplates:
         variables: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
     ) -> str:
-        messages, tools = _checked(messages), None if tools is None else checks.items("tools", tools)
+        messages, tools = checked_messages(messages), None if tools is None else checks.items("tools", tools)
         continue_final_message = checks.flag("continue_final_message", continue_final_message)
         if variables is not None and not isinstance(variables, Mapping):
             raise ArgumentError(f"chat_template_kwargs must be a dict, not {checks.describe(variables)}")
@@ -51,6 +55,7 @@ class ChatTemplates:
             messages[-1] = {**messages[-1], "content": messages[-1]["content"] + _END_MARK}
         today = _as_date((variables or {}).get("today", FIXED_DATE))
         names = {"add_generation_prompt": not continue_final_message, "documents": None, "strftime_now": today.strftime}
+        _steps.set(iter(range(MAX_TEMPLATE_STEPS)))
         try:
             text = _compile(source).render(
                 {**self._named_tokens, **names, **(variables or {}), "messages": messages, "tools": tools}
@@ -89,7 +94,7 @@ def _from_settings(checkpoint: Checkpoint) -> dict[str, str]:
         settings.refuse("chat_template must be a string or a list of names and templates")
 
 
-def _checked(messages: Any) -> list[Message]:
+def checked_messages(messages: Any) -> list[Message]:
     """The messages, with content that came as text parts joined into a string."""
     checked: list[Message] = []
     for index, message in enumerate(checks.items("a conversation", messages)):
@@ -133,6 +138,27 @@ class _GenerationTag(ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
+    """It counts steps, so that a template that is quadratic in its messages ends, at the same point on any machine."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        _step()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        _step()
+        return super().getitem(obj, argument)
+
+    def is_safe_callable(self, obj: Any) -> bool:
+        _step()
+        return super().is_safe_callable(obj)
+
+
+def _step() -> None:
+    if next(_steps.get(), None) is None:
+        raise OverflowError(f"it takes more than {MAX_TEMPLATE_STEPS} steps. Send fewer messages")
+
+
 def _raise(message: str) -> NoReturn:
     raise ValueError(message)
 
@@ -143,9 +169,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 @functools.lru_cache(maxsize=32)
 def _compile(source: str) -> Template:
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols])
     environment.filters["tojson"] = _to_json
     del environment.filters["random"], environment.globals["lipsum"]  # they would make a prompt vary
     return environment.from_string(source, globals={"raise_exception": _raise})

@@ -1,10 +1,15 @@
 """An output's text, built one token at a time so that it cannot depend on how many tokens a step commits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from .thinking import AnswerFinder, Thinking
+from .tokenizer import any_of
 
 _INCOMPLETE = "\ufffd"  # what the bytes of half a character decode to
 _MAX_CONTEXT_TOKENS = 8
 _MAX_CHARACTER_BYTES = 4
+_STAND_INS = range(0xD800, 0xE000)  # surrogates, which no decoded text holds
 
 
 class Detokenizer:
@@ -55,22 +60,41 @@ class Detokenizer:
         self._num_context = len(self._window)
 
 
+class StopStrings(NamedTuple):
+    """Special tokens are left out of the text, so where a stop string holds one, a character stands in for it."""
+
+    strings: Sequence[str] = ()
+    stand_ins: Mapping[int, str] = {}
+    thinking: Thinking = "none"  # they do not apply within it
+
+    @classmethod
+    def of(cls, strings: Sequence[str], hidden_ids: Mapping[str, int], thinking: Thinking = "none") -> "StopStrings":
+        held = [token for token in hidden_ids if any(token in string for string in strings)] if strings else []
+        stand_ins, pattern = dict(zip(held, map(chr, _STAND_INS), strict=False)), any_of(held[: len(_STAND_INS)])
+        # The same string may also be spelled in ordinary tokens.
+        both = dict.fromkeys([*strings, *(pattern.sub(lambda found: stand_ins[found[0]], each) for each in strings)])
+        return cls(list(both), {hidden_ids[token]: each for token, each in stand_ins.items()}, thinking)
+
+
 class OutputText:
     """The text so far, cut at the first stop string."""
 
-    def __init__(
-        self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stop_strings: Sequence[str]
-    ) -> None:
+    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stops: StopStrings) -> None:
         self._detokenizer = Detokenizer(decode, prompt)
-        self._stop_strings = stop_strings
+        self._stop_strings, self._stand_ins = stops.strings, stops.stand_ins
+        self._finder = AnswerFinder(stops.thinking) if stops.strings and stops.thinking != "none" else None
         self._settled: list[str] = []
+        self._num_taken = 0
         self._held = ""  # it may be the start of a stop string
         self._is_cut = False
 
     def add(self, token_id: int, *, may_stop: bool) -> bool:
         """Returns whether the token completed a stop string."""
-        num_old = len(self._held)
-        text = self._held + self._detokenizer.add(token_id)
+        new = self._detokenizer.add(token_id) + self._stand_ins.get(token_id, "")
+        if self._finder:
+            thought, new = self._finder.feed(new)
+            self._settled.append(thought)
+        num_old, text = len(self._held), self._held + new
         if may_stop:
             starts = [text.find(stop, max(0, num_old - len(stop) + 1)) for stop in self._stop_strings]
             if found := [start for start in starts if start >= 0]:
@@ -85,12 +109,16 @@ class OutputText:
     def finish(self) -> None:
         """Release what was held back."""
         if not self._is_cut:
-            self._settled.append(self._held + self._detokenizer.flush())
+            self._settled += [self._finder.held if self._finder else "", self._held, self._detokenizer.flush()]
 
     def take(self) -> str:
         """The text that has become final since the last call."""
-        settled, self._settled = self._settled, []
-        return "".join(settled)
+        start, self._num_taken = self._num_taken, len(self._settled)
+        return self.settled(start)
+
+    def settled(self, start: int = 0) -> str:
+        text = "".join(self._settled[start:])
+        return text.translate(dict.fromkeys(map(ord, self._stand_ins.values()))) if self._stand_ins else text
 
     def _start_of_possible_stop(self, text: str) -> int:
         starts = range(len(text)) if self._stop_strings else ()

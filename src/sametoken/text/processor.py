@@ -1,18 +1,48 @@
 """All of a checkpoint that deals in text: its tokenizer, chat templates, end tokens and grammars."""
 
+import contextlib
 import functools
 import hashlib
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..errors import ArgumentError
 from ..loader.checkpoint import Checkpoint
 from ..sampling.grammar import GrammarCompiler
-from .chat import ChatTemplates
+from ..utils import checks
+from .chat import ChatTemplates, checked_messages
+from .control_tokens import Escaper
+from .thinking import END_THINK
 from .tokenizer import Tokenizer
+
+_MAX_ESCAPERS = 32
+_MAX_CHECKED_CHARACTERS = 1 << 21
+
+
+class ChatPrompt(NamedTuple):
+    """A rendered conversation."""
+
+    text: str
+    reply_prefix: str | None  # the end of the text that a continued message holds, after its thinking if that has ended
+    tokenizer: Tokenizer
+    escaper: Escaper | None  # set if the strings are escaped
+
+    def encode(self, *, is_continuation: bool = False) -> list[int]:
+        """The template writes the special tokens, so the tokenizer adds none."""
+        if self.escaper:
+            return self.escaper.encode(self.text, is_continuation=is_continuation)
+        if is_continuation:
+            return self.tokenizer.encode_continuation(self.text)
+        return self.tokenizer.encode(self.text, add_special_tokens=False)
+
+    def unescaped(self, text: str) -> str:
+        return self.escaper.unescape(text) if self.escaper else text
 
 
 class TextProcessor:
-    def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
-        self.tokenizer, self._vocab_size = Tokenizer(checkpoint), vocab_size
+    def __init__(self, checkpoint: Checkpoint, vocab_size: int, tokenizer_mode: str = "auto") -> None:
+        self.tokenizer, self._vocab_size = Tokenizer(checkpoint, tokenizer_mode), vocab_size
+        self._checkpoint, self._mode = checkpoint, tokenizer_mode
+        self._escapers: dict[str | None, Escaper] = {}
         self.templates = ChatTemplates(checkpoint, self.tokenizer.named_tokens)
         self.generation_config = checkpoint.config.overridden(**checkpoint.read_json("generation_config.json").values)
         self.eos_token_ids = frozenset(
@@ -27,9 +57,52 @@ class TextProcessor:
     def grammars(self) -> GrammarCompiler:
         return GrammarCompiler(self.tokenizer.definition(), self._vocab_size, self.eos_token_ids)
 
-    def encode_chat(self, messages: Any, **options: Any) -> list[int]:
-        """The template writes the special tokens, so the tokenizer adds none."""
-        return self.tokenizer.encode(self.templates.render(messages, **options), add_special_tokens=False)
+    def in_mode(self, tokenizer_mode: str) -> "TextProcessor":
+        is_same = tokenizer_mode == self._mode
+        return self if is_same else TextProcessor(self._checkpoint, self._vocab_size, tokenizer_mode)
+
+    def escaper(self, template: str | None = None, has_tools: bool = False) -> Escaper:
+        source = self.templates.source(template, has_tools) if template is not None or self.has_chat_template else None
+        if (escaper := self._escapers.get(source)) is None:
+            if len(self._escapers) > _MAX_ESCAPERS:
+                self._escapers.clear()
+            escaper = self._escapers[source] = Escaper(self.tokenizer, self.templates, source)
+        return escaper
+
+    def render_chat(
+        self, messages: Any, *, allow_special_tokens: bool, tools: Any = None, variables: Any = None, **options: Any
+    ) -> ChatPrompt:
+        """`options` are the others of `ChatTemplates.render`."""
+        messages, tools = checked_messages(messages), None if tools is None else checks.items("tools", tools)
+        if checks.flag("allow_special_tokens", allow_special_tokens):
+            return self._render(messages, tools, variables, options, None)
+        escaper = self.escaper(options.get("template"), bool(tools))
+
+        def escaped(in_pieces: bool) -> tuple[Any, Any, Any]:
+            escape = functools.partial(escaper.escape, in_pieces=in_pieces)
+            try:
+                return [escape(message, message["role"]) for message in messages], escape(tools), escape(variables)
+            except RecursionError:
+                raise ArgumentError("the conversation or its tools are nested too deeply") from None
+
+        chat = self._render(*(whole := escaped(in_pieces=False)), options, escaper)
+        if len(chat.text) < _MAX_CHECKED_CHARACTERS and (pieces := escaped(in_pieces=True)) != whole:
+            # A template that cuts or joins strings can put a control token together. Then this has one fewer.
+            with contextlib.suppress(ArgumentError):
+                other = self._render(*pieces, options, escaper)
+                is_same = escaper.unescape(other.text) == escaper.unescape(chat.text)
+                return other if is_same and escaper.count(other.text) < escaper.count(chat.text) else chat
+        return chat
+
+    def _render(
+        self, messages: Any, tools: Any, variables: Any, options: dict[str, Any], escaper: Escaper | None
+    ) -> ChatPrompt:
+        text = self.templates.render(messages, tools=tools, variables=variables, **options)
+        if not options.get("continue_final_message"):
+            return ChatPrompt(text, None, self.tokenizer, escaper)
+        given = messages[-1]["content"].rpartition(END_THINK)[2] if messages[-1]["role"] == "assistant" else ""
+        forms = (given, given.lstrip(), given.rstrip(), given.strip())  # templates trim
+        return ChatPrompt(text, next((form for form in forms if text.endswith(form)), ""), self.tokenizer, escaper)
 
     def digest(self) -> bytes:
         described = ascii((sorted(self.templates.sources.items()), sorted(self.eos_token_ids)))

@@ -1,10 +1,12 @@
-"""A checkpoint's tokenizer, set up as transformers sets it up."""
+"""A checkpoint's tokenizer, as the model was trained with it or as transformers sets it up."""
 
+import copy
 import functools
 import hashlib
 import json
 import re
-from collections.abc import Callable, Sequence
+import secrets
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tokenizers
@@ -14,6 +16,7 @@ from ..loader.checkpoint import Checkpoint
 from ..loader.config import Config
 
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_LONG_TEXT = 8192  # characters
 _END_OF_TEXT = "<|endoftext|>"
 _TRUST_THEIR_FILES = ("mistral", "phi3", "qwen2")  # transformers ignores the tokenizer class that these name
 # In a byte-level vocabulary, a byte that prints stands for itself, and the others take the characters from 256 on.
@@ -23,7 +26,7 @@ _BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(sorted(set(rang
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, mode: str = "auto") -> None:
         settings = checkpoint.read_json("tokenizer_config.json")
         named = dict(settings.values)
         if "added_tokens_decoder" not in named:  # the older layout
@@ -36,7 +39,7 @@ class Tokenizer:
             source = _read_definition(checkpoint, settings, self.named_tokens)
             self._core = tokenizers.Tokenizer.from_str(source)
             if checkpoint.config.get("model_type") not in _TRUST_THEIR_FILES:
-                _split_as_class_does(self._core, settings)
+                _split_as_class_does(self._core, settings, mode == "transformers")
             self._configure(settings, [*(named.get("additional_special_tokens") or ()), *self.named_tokens.values()])
         except ModelError:
             raise
@@ -44,10 +47,19 @@ class Tokenizer:
             raise ModelError(f"the tokenizer in {checkpoint.folder} cannot be read: {error}") from None
         self.files_digest = hashlib.sha256(f"{source} {sorted(named.items())}".encode()).digest()
         added = self._core.get_added_tokens_decoder()
-        self.added_ids, self._is_byte_level = frozenset(added), "ByteLevel" in repr(self._core.decoder)
+        self.added_ids, self.is_byte_level = frozenset(added), "ByteLevel" in repr(self._core.decoder)
         self.special_ids = {token.content: token_id for token_id, token in added.items() if token.special}
+        self.added_tokens = [token.content for _, token in sorted(added.items())]
+        self.normalized_tokens = {t.content for t in added.values() if t.normalized and self._core.normalizer}
+        """Other spellings may give these too."""
+        self._aliases: dict[str, str] = {}
+        self._real_ids: dict[int, int] = {}
+        self._bos_id = self.id_of(self.named_tokens.get("bos_token", ""))
+        self._bos_change = self._find_bos_change(settings) if mode == "auto" else 0
         inert = (t for _, t in sorted(added.items()) if t.special and not (t.rstrip or t.normalized or t.single_word))
-        self._anchor: str | None = next((token.content for token in inert), None)
+        self._anchor = next((token.content for token in inert), "")
+        if mode == "auto" and not self._is_seamless(self._anchor) and self._is_seamless("\ue000"):
+            self._anchor = "\ue000"  # it falls back on bytes, which never merge
 
     @property
     def vocab_size(self) -> int:
@@ -58,13 +70,46 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise ArgumentError(f"the text is not valid Unicode: character {error.start} is a lone surrogate") from None
-        return list(self._core.encode(text, add_special_tokens=add_special_tokens).ids)
+        if len(text) < _LONG_TEXT:
+            ids: list[int] = self._core.encode(text, add_special_tokens=add_special_tokens).ids
+        else:  # only this form lets other threads run meanwhile
+            ids = self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        if self._real_ids:
+            ids = [self._real_ids.get(each, each) for each in ids]
+        if add_special_tokens and self._bos_change and self._bos_id is not None:
+            return [self._bos_id, *ids] if self._bos_change > 0 else ids[1:]
+        return ids
 
     def encode_continuation(self, text: str) -> list[int]:
         """For text that follows other tokens: no BOS, and none of the space that SentencePiece puts at a start."""
-        if self._anchor is None:
-            return self.encode(text, add_special_tokens=False)
-        return self.encode(self._anchor + text, add_special_tokens=False)[1:]
+        anchor = self._aliases.get(self._anchor, self._anchor)
+        return self.encode(anchor + text, add_special_tokens=False)[
+            len(self.encode(anchor, add_special_tokens=False)) :
+        ]
+
+    def with_aliases(self, tokens: Sequence[str]) -> "Tokenizer":
+        """One that encodes these added tokens as text, and gives their ids for secret aliases. It only encodes."""
+        other, secret, core = copy.copy(self), secrets.token_hex(12), tokenizers.Tokenizer(self._core.model)
+        core.normalizer, core.pre_tokenizer = self._core.normalizer, self._core.pre_tokenizer
+        aliases = {token: f"<{secret}{index}>" for index, token in enumerate(tokens)}
+        added = {
+            token_id: tokenizers.AddedToken(
+                aliases.get(token.content, token.content),
+                single_word=token.single_word and token.content not in aliases,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized,
+            )
+            for token_id, token in self._core.get_added_tokens_decoder().items()
+        }
+        core.add_tokens(list(added.values()))
+        real_ids = {core.token_to_id(token.content): token_id for token_id, token in added.items()}
+        adds_bos = self._bos_id is not None and self.encode("")[:1] == [self._bos_id]
+        vars(other).update(_core=core, _aliases=aliases, _real_ids=real_ids, _bos_change=int(adds_bos))
+        return other
+
+    def aliased(self, text: str) -> str:
+        return self._aliased_tokens.sub(lambda found: self._aliases[found[0]], text)
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return str(self._core.decode(token_ids, skip_special_tokens=skip_special_tokens))
@@ -81,7 +126,7 @@ class Tokenizer:
         token = self.token_of(token_id) or ""
         if token_id in self.added_ids:
             return token.encode()
-        if self._is_byte_level and set(token) <= _BYTE_OF.keys():
+        if self.is_byte_level and set(token) <= _BYTE_OF.keys():
             return bytes(map(_BYTE_OF.__getitem__, token))
         return bytes.fromhex(token[3:5]) if re.fullmatch("<0x[0-9A-F]{2}>", token) else token.replace("▁", " ").encode()
 
@@ -114,7 +159,24 @@ class Tokenizer:
 
     @functools.cached_property
     def digest(self) -> bytes:
-        return hashlib.sha256(f"{self.definition()} {sorted(self.named_tokens.items())}".encode()).digest()
+        described = f"{self.definition()} {sorted(self.named_tokens.items())}{self._bos_change or ''}"
+        return hashlib.sha256(described.encode()).digest()
+
+    @functools.cached_property
+    def _aliased_tokens(self) -> re.Pattern[str]:
+        return any_of(self._aliases)
+
+    def _find_bos_change(self, settings: Config) -> int:
+        """1 if `add_bos_token` asks for a BOS that tokenizer.json does not add, and -1 for the reverse."""
+        if self._bos_id is None or settings.get("add_bos_token") is None:
+            return 0
+        return int(settings.flag("add_bos_token", False)) - (self._core.encode("").ids[:1] == [self._bos_id])
+
+    def _is_seamless(self, anchor: str) -> bool:
+        """Whether text after it is encoded as it stands."""
+        alone, joined = (self.encode(text, add_special_tokens=False) for text in (anchor, anchor + "a"))
+        texts = [self.decode(ids, skip_special_tokens=False) for ids in (alone, joined)]
+        return joined[: len(alone)] == alone and texts == [anchor, anchor + "a"]
 
     def _configure(self, settings: Config, special_tokens: list[Any]) -> None:
         core = self._core
@@ -159,18 +221,37 @@ def _read_definition(checkpoint: Checkpoint, settings: Config, named_tokens: dic
     return str(core.to_str())
 
 
-def _split_as_class_does(core: tokenizers.Tokenizer, settings: Config) -> None:
-    """For two tokenizer classes, transformers replaces the file's way of splitting text with its own."""
+def _split_as_class_does(core: tokenizers.Tokenizer, settings: Config, may_differ: bool) -> None:
+    """For two tokenizer classes, transformers replaces the file's way of splitting text with its own.
+
+    Where the two are the same but for how they are written down, that is done in any mode, for one fingerprint.
+    """
     name = settings.text("tokenizer_class", "").removesuffix("Fast")
-    if name == "LlamaTokenizer" and getattr(core.model, "byte_fallback", False):
-        # Old files put a space after every special token; the settings say whether the model expects that.
+    if name == "LlamaTokenizer" and may_differ and getattr(core.model, "byte_fallback", False):
+        # Old files put a space after every special token, and transformers does only if the settings say so.
         scheme = "always" if settings.flag("legacy", False) else "first"
         scheme = scheme if settings.flag("add_prefix_space", True) else "never"
         core.normalizer = None
         core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     elif name == "GPT2Tokenizer":
-        core.normalizer = None
-        core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(settings.flag("add_prefix_space", False))
+        own, theirs = core.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel(settings.flag("add_prefix_space", False))
+        is_same = type(own) is type(theirs) and own.use_regex and own.add_prefix_space == theirs.add_prefix_space
+        if may_differ or (is_same and core.normalizer is None):
+            core.normalizer, core.pre_tokenizer = None, theirs
+
+
+def any_of(words: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest. It is laid out as a trie, since a vocabulary may have thousands of special tokens."""
+
+    def branches(endings: set[str]) -> str:
+        by_start: dict[str, set[str]] = {}
+        for ending in endings - {""}:
+            by_start.setdefault(ending[0], set()).add(ending[1:])
+        options = [re.escape(start) + branches(rest) for start, rest in by_start.items()]
+        options += [""] * ("" in endings)
+        return options[0] if len(options) == 1 else f"(?:{'|'.join(options)})"
+
+    return re.compile(branches(unique) if (unique := set(words) - {""}) else "(?!)")
 
 
 def _text_of(token: Any) -> str | None:

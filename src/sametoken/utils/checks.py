@@ -49,6 +49,8 @@ def one_of(name: str, value: Any, options: Iterable[T]) -> T:
 
 def items(name: str, values: Any) -> list[Any]:
     """The elements of a list, a tuple, an iterator, a NumPy array or a tensor."""
+    if hasattr(values, "columns"):  # iterating over a table gives its columns
+        raise ArgumentError(f"{name} must be a list, not a table ({type(values).__name__}). Pass one of its columns")
     if hasattr(values, "tolist"):
         values = values.tolist()
     if isinstance(values, str | bytes | Mapping | Set) or not isinstance(values, Iterable):
@@ -57,7 +59,8 @@ def items(name: str, values: Any) -> list[Any]:
 
 
 def integers(name: str, values: Any) -> list[int]:
-    return [value if type(value) is int else integer(f"each of {name}", value) for value in items(name, values)]
+    values = items(name, values)
+    return values if set(map(type, values)) <= {int} else [integer(f"each of {name}", value) for value in values]
 
 
 def within(what: str, values: Iterable[int], limit: int, limit_name: str) -> None:

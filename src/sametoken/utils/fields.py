@@ -45,9 +45,8 @@ def declared_fields(cls: Any) -> dict[str, DeclaredField]:
     return declared
 
 
-def validate_fields(instance: Any) -> None:
-    """For `__post_init__`: replace each field by its validated value, or raise an `ArgumentError` that names it."""
-    cls: Any = type(instance)
+def validate_fields(instance: Any, cls: Any) -> None:
+    """For `__post_init__`: replace each field of `cls` by its validated value, or raise an `ArgumentError`."""
     for name, adapter in _adapters(cls).items():
         value = getattr(instance, name)
         try:
@@ -81,6 +80,7 @@ def takes_fields_of(
             init(self, cls(*args, **defaults | kwargs))
 
         with_arguments.__signature__ = signature  # type: ignore[attr-defined]
+        with_arguments.__annotations__ = {each.name: each.annotation for each in parameters[1:]}
         with_arguments.__doc__ = _field_docs(cls, "Args")
         return with_arguments
 

@@ -232,3 +232,9 @@ def test_a_missing_extra_is_named():
         pytest.raises(ImportError, match=r"triton.*`cuda` extra"),
     ):
         LLM("/no/such/model", device="cuda")
+
+
+def test_verify_runs_on_a_gpu(unchecked_gpu, checkpoint, run):
+    flags = ("--device", unchecked_gpu, "--max-tokens", 1, "--temperature", 0, "--raw")
+    result = run("verify", checkpoint("llama"), "a", *flags)
+    assert (result.code, "all at once" in result.out, "one thread" in result.out) == (0, True, False)

@@ -16,6 +16,7 @@ from ..openai.protocol import validate
 from .tasks import Task
 
 _MAX_UNWRITTEN = 2048  # rows behind one that is slow
+CUT_OFF = "cut_off"
 
 
 class Item(NamedTuple):
@@ -59,11 +60,22 @@ def _start(engine: TextEngine, item: Item) -> tuple[Item, RequestHandler | None]
         return item, None
     body_type, handler_type = ENDPOINTS[task.path]
     try:
-        return item, handler_type(engine, validate(body_type, task.body), may_shorten=not task.is_openai)
+        return item, handler_type(engine, validate(body_type, _body(engine, task)), may_shorten=not task.is_openai)
     except CacheError as error:
         raise _stop(item, error) from None
     except ArgumentError as error:
         return item._replace(record=item.record | failure(item.line, error)), None
+
+
+def _body(engine: TextEngine, task: Task) -> dict[str, Any]:
+    """In a raw prompt, the template's control tokens count, and the row's values stay text."""
+    if not task.pieces or engine.config.allow_special_tokens:
+        return task.body
+    escaper = engine.text.escaper()
+    text = "".join(escaper.escape(piece) if index % 2 else piece for index, piece in enumerate(task.pieces))
+    if text == task.body["prompt"]:
+        return task.body
+    return task.body | {"prompt": escaper.encode(text, add_special_tokens=True)}
 
 
 def _record(
@@ -78,14 +90,19 @@ def _record(
             raise _stop(item, error) from None
         return item.record | failure(item.line, error)
     seed, usage = handler.seed if item.task.is_sampled else None, handler.usage(with_cache=False)
+    error_field = None
+    is_cut_off = any(output.finish_reason == "length" for output in outputs)
+    if is_cut_off and item.task.must_be_json and item.task.reports_cut_off:
+        message = "the output reached max_tokens or the end of the context before its JSON was whole"
+        error_field = {"line": item.line, "message": message, "code": CUT_OFF}
     if item.task.is_openai:
         body = {"id": f"{handler.id_prefix}-{item.task.key()}", "object": handler.whole_kind, "created": 0}
         body |= {"model": handler.body.model or "", "system_fingerprint": engine.fingerprint, "seed": seed}
         body |= {"choices": choices, "usage": usage}
-        return item.record | {"response": {"status_code": 200, "body": body}, "error": None}
+        return item.record | {"response": {"status_code": 200, "body": body}, "error": error_field}
     completions = [_completion(output, choice) for output, choice in zip(outputs, choices, strict=True)]
     several = {"choices": completions} if len(completions) > 1 else {}
-    return item.record | completions[0] | several | {"seed": seed, "usage": usage, "error": None}
+    return item.record | completions[0] | several | {"seed": seed, "usage": usage, "error": error_field}
 
 
 def _stop(item: Item, error: Exception) -> SametokenError:

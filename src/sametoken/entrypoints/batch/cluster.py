@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import pickle
+import sys
 from collections.abc import Generator, Iterator
 from typing import Any
 from unittest import mock
@@ -19,6 +20,7 @@ from .answers import Item, answer
 
 LOCAL = "local"
 _log = logging.getLogger("sametoken")
+_DEFAULT_PORT = 6379
 _MAX_BLOCK_ROWS = 512
 _BLOCKS_PER_WORKER = 4
 _LOCAL_ENVIRONMENT = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -26,8 +28,8 @@ _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
 class Worker:
-    def __init__(self, config: EngineConfig, fingerprint: str) -> None:
-        self._engine = TextEngine.load(config)
+    def __init__(self, config: EngineConfig, fingerprint: str, num_workers: int) -> None:
+        self._engine = TextEngine.load(config, memory_share(config, num_workers))
         if (found := self._engine.fingerprint) != fingerprint:
             raise SametokenError(f"a worker's {config.model} has the fingerprint {found}, not {fingerprint}")
 
@@ -35,12 +37,31 @@ class Worker:
         return {"records": [pickle.dumps(list(answer(self._engine, pickle.loads(block)))) for block in batch["items"]]}
 
 
+def memory_share(config: EngineConfig, num_workers: int = sys.maxsize) -> float:
+    """Of the machine's memory, if this is a Ray actor: an equal part with all others of its size that may run there."""
+    ray = sys.modules.get("ray")
+    if (
+        config.is_on_gpu
+        or not ray
+        or not ray.is_initialized()
+        or not (context := ray.get_runtime_context()).get_actor_id()
+    ):
+        return 1.0
+    (node,) = (each for each in ray.nodes() if each["NodeID"] == context.get_node_id())
+    num_fitting = int(node["Resources"].get("CPU", 1) / context.get_assigned_resources().get("CPU", 1))
+    return 1 / max(min(num_fitting, num_workers), 1)
+
+
+def with_port(address: str) -> str:
+    return address if address in (LOCAL, "auto") or ":" in address.rpartition("]")[2] else f"{address}:{_DEFAULT_PORT}"
+
+
 def run_on_ray(
     address: str, num_workers: int, config: EngineConfig, fingerprint: str, items: Iterator[Item], num_items: int
 ) -> Generator[dict[str, Any], None, None]:
     """Items go through Ray's object store, which spills to disk, so workers need no access to the input."""
     num_gpus = int(config.is_on_gpu)
-    with _connected(address, num_workers, 1 if num_gpus else config.threads, num_gpus) as num_threads:
+    with _connected(with_port(address), num_workers, 1 if num_gpus else config.threads, num_gpus) as num_threads:
         import pyarrow
         import ray
 
@@ -52,7 +73,7 @@ def run_on_ray(
         changes |= {"model": _for_workers(config.model), "draft": list(map(_for_workers, config.drafts))}
         answered = dataset.map_batches(
             Worker,
-            fn_constructor_args=(dataclasses.replace(config, **changes), fingerprint),
+            fn_constructor_args=(dataclasses.replace(config, **changes), fingerprint, num_workers),
             compute=ray.data.ActorPoolStrategy(size=num_workers),
             num_cpus=num_threads,
             num_gpus=num_gpus,

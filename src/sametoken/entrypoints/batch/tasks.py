@@ -1,6 +1,7 @@
 """From a row to a request to one of the endpoints."""
 
 import dataclasses
+import difflib
 import hashlib
 import json
 import string
@@ -25,6 +26,14 @@ _PARAMETERS |= ChatBody.model_fields.keys() & {
     "chat_template_kwargs",
     "continue_final_message",
 }
+_OTHER_NAMES = {
+    "max_tokens": ("max_new_tokens", "max_length", "max_output_tokens", "max_gen_toks", "num_predict"),
+    "temperature": ("temp", "do_sample"),
+    "stop": ("stop_sequences", "stop_strings", "until"),
+    "n": ("num_return_sequences",),
+    "json_schema": ("guided_json", "response_schema"),
+    "params": ("sampling_params", "generation_kwargs", "parameters"),
+}
 
 
 def digest(value: Any) -> str:
@@ -35,11 +44,25 @@ class Task(NamedTuple):
     path: str
     body: dict[str, Any]
     is_openai: bool  # whether it is answered as in OpenAI's batch files
+    pieces: tuple[str, ...] = ()  # of a raw prompt from a template: its text and the row's values, by turns
+    reports_cut_off: bool = True
 
     def key(self) -> str:
         """A digest of all that the result depends on, besides the model."""
         body = {name: value for name, value in self.body.items() if name != "seed" or self.is_sampled}
         return digest([self.path, self.is_openai, sorted(body.items())])
+
+    @property
+    def schema(self) -> Any:
+        """That of the whole output, as the row gives it."""
+        wanted = self.body.get("response_format")
+        if not isinstance(wanted, dict) or wanted.get("type") == "text":
+            return self.body.get("json_schema")
+        return named.get("schema") if isinstance(named := wanted.get("json_schema"), dict) else {}
+
+    @property
+    def must_be_json(self) -> bool:
+        return self.schema is not None or self.body.get("tool_choice", "auto") not in ("auto", "none")
 
     @property
     def is_sampled(self) -> bool:
@@ -78,6 +101,16 @@ class JobConfig:
         }
         return {"id": next((fields[name] for name in fields if _plain(name) == "id"), None), "columns": carried}
 
+    def near_miss(self, name: str, has_parameters: bool) -> str | None:
+        """A warning, if a column that is only carried along looks as if it were meant as a parameter."""
+        if (plain := _plain(name)) in self.columns or (has_parameters and plain in _PARAMETERS | {"params"}):
+            return None
+        others = (parameter for parameter, names in _OTHER_NAMES.items() if plain in names)
+        if not (meant := next(others, None) or next(iter(difflib.get_close_matches(plain, _PARAMETERS, 1, 0.8)), None)):
+            return None
+        advice = f"Did you mean {meant!r}?" if has_parameters else "Only JSON Lines and Parquet rows have parameters."
+        return f"the column {describe(name)} is copied to the output and does not affect generation. {advice}"
+
     def task(self, number: int, fields: Mapping[str, Any], *, has_parameters: bool, has_template: bool) -> Task:
         seed = int(digest([self.seed, number]), 16) >> 75  # 53 bits survive any JSON reader
         if has_parameters and _is_openai(fields):
@@ -99,7 +132,9 @@ class JobConfig:
         if self.system is not None:
             raise ArgumentError("a system message needs a text prompt and a chat template")
         top = body.pop("top_logprobs", None)
-        return Task(COMPLETIONS, body | {"prompt": prompt, "logprobs": top}, False)
+        return Task(
+            COMPLETIONS, body | {"prompt": prompt, "logprobs": top}, False, self._filled(named) if self.template else ()
+        )
 
     def _openai_task(self, fields: Mapping[str, Any], seed: int) -> Task:
         path, body = fields["url"], fields["body"]
@@ -115,16 +150,19 @@ class JobConfig:
             if name not in named:
                 raise ArgumentError(f"it has no {name}" if self.template else "it has neither prompt nor messages")
         if self.template is not None:
-            values = {name: _as_text(named[name]) for name in self.columns}
-            if not "".join(values.values()).strip():
-                raise ArgumentError(f"its {' and '.join(values)} is empty")
-            return "".join(text + ("" if name is None else values[name]) for text, name in self._pieces())
+            if not "".join((pieces := self._filled(named))[1::2]).strip():
+                raise ArgumentError(f"its {' and '.join(self.columns)} is empty")
+            return "".join(pieces)
         prompt = named["prompt"]
         if isinstance(prompt, str) and not prompt.strip():
             raise ArgumentError("its prompt is empty")
         if not isinstance(prompt, str) and not (isinstance(prompt, list) and all(type(each) is int for each in prompt)):
             raise ArgumentError(f"prompt must be text or a list of token ids, not {describe(prompt)}")
         return prompt
+
+    def _filled(self, named: Mapping[str, Any]) -> tuple[str, ...]:
+        pairs = ((text, "" if name is None else _as_text(named[name])) for text, name in self._pieces())
+        return tuple(piece for pair in pairs for piece in pair)
 
     def _with_system(self, messages: Any) -> Any:
         """A row's own system message stands."""

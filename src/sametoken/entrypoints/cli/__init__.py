@@ -31,7 +31,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
     try:
-        app(batch.with_ray_address(sys.argv[1:]), prog_name="sametoken")
+        app(batch.with_ray_address(app, sys.argv[1:]), prog_name="sametoken")
     except (SametokenError, OSError) as error:  # the latter for a full disk behind standard output
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -51,7 +51,7 @@ def bench(
         raise ArgumentError("n must be 1 here. Use --batch-size")
     conversations = workloads.load_conversations(prompts)
     with engine_flags.load(model) as engine:
-        encoded = encode_prompts(engine, conversations[: max(sizes)], raw=raw)
+        encoded = [prompt.token_ids for prompt in encode_prompts(engine, conversations[: max(sizes)], raw=raw)]
         batches = [list(itertools.islice(itertools.cycle(encoded), size)) for size in sizes]
         warm_up = dataclasses.replace(params, max_tokens=2, min_tokens=0)
         engine.complete(engine.prompt_requests(encoded[:1], warm_up))

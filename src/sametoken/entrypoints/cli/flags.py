@@ -19,7 +19,7 @@ ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=declared_fie
 RawFlag = Annotated[bool, typer.Option("--raw", help="Do not use the model's chat template.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
 
-_SPELLINGS = {"n": ("-n", "--n"), "ignore_eos": ("--ignore-eos",)}
+_SPELLINGS = {"n": ("-n", "--n"), "ignore_eos": ("--ignore-eos",), "allow_special_tokens": ("--allow-special-tokens",)}
 
 
 def _flags_of(cls: Any, without: tuple[str, ...], unset: tuple[str, ...], repeated: str) -> dict[str, DeclaredField]:

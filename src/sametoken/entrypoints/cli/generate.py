@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from ...engine.prompts import TokenizedPrompt
 from ...errors import ArgumentError
 from ...inputs import SamplingParams
 from ...outputs import Completion
@@ -50,7 +51,7 @@ def generate(
     raise typer.Exit(any(completion.error for completion in completions))
 
 
-def _stream(engine: TextEngine, prompt: list[int], params: SamplingParams) -> list[Completion]:
+def _stream(engine: TextEngine, prompt: TokenizedPrompt, params: SamplingParams) -> list[Completion]:
     completions = []
     for delta in engine.stream(engine.stream_requests(prompt, params)):
         print(delta.text, end="\n" if delta.completion else "", flush=True)

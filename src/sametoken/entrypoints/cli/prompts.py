@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from ...engine.prompts import TokenizedPrompt
 from ...errors import ArgumentError
 from ...text.lines import decode_lines
 from ...utils import checks
@@ -15,7 +16,7 @@ def read_prompts(arguments: list[str]) -> list[str]:
     return [prompt for argument in arguments for prompt in (_read_lines() if argument == "-" else [argument])]
 
 
-def encode_prompts(engine: TextEngine, prompts: Sequence[str | list[Any]], *, raw: bool) -> list[list[int]]:
+def encode_prompts(engine: TextEngine, prompts: Sequence[str | list[Any]], *, raw: bool) -> list[TokenizedPrompt]:
     """A string is a user's message if the model has a chat template. Without one, a conversation must be one text."""
     as_chat = not raw and engine.text.has_chat_template
     encoded = []
@@ -23,9 +24,9 @@ def encode_prompts(engine: TextEngine, prompts: Sequence[str | list[Any]], *, ra
         with checks.naming(f"prompt {index}"):
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             if as_chat and prompt:
-                encoded.append(engine.encode_chat(messages).token_ids)
+                encoded.append(engine.encode_chat(messages))
             elif len(messages) == 1 and isinstance(messages[0], dict):
-                encoded.append(engine.encode(messages[0].get("content")).token_ids)
+                encoded.append(engine.encode(messages[0].get("content")))
             else:
                 raise ArgumentError("a conversation needs a chat template")
     return encoded

@@ -26,6 +26,9 @@ def serve(
     ] = None,
     max_queue: Annotated[int, typer.Option(help="The most sequences running or waiting.")] = 2048,
     max_body_bytes: Annotated[int | None, typer.Option(help="By default 4 MiB, or 100 MiB for audio.")] = None,
+    max_reply_values: Annotated[
+        int, typer.Option(help="The most tokens and top log-probabilities in a whole reply, or unread in all streams.")
+    ] = 1 << 20,
     engine_flags: EngineFlags,
 ) -> None:
     """Serve a text or Whisper model with OpenAI's API."""
@@ -33,6 +36,7 @@ def serve(
 
     checks.integer("--max-queue", max_queue, 1)
     checks.optional_integer("--max-body-bytes", max_body_bytes, 1)
+    checks.integer("--max-reply-values", max_reply_values, 1)
     if api_key == "":
         raise ArgumentError("--api-key is empty")
     with listening.bind(host, checks.integer("--port", port, 0, 65535)) as bound:
@@ -42,5 +46,12 @@ def serve(
         loaded = engine_flags.load_speech(model) if is_speech else engine_flags.load(model)
         with loaded:
             name, limit = served_model_name or model, max_body_bytes or (_AUDIO_BYTES if is_speech else _TEXT_BYTES)
-            routes = app.create_app(loaded, name=name, api_key=api_key, max_queue=max_queue, max_body_bytes=limit)
+            routes = app.create_app(
+                loaded,
+                name=name,
+                api_key=api_key,
+                max_queue=max_queue,
+                max_body_bytes=limit,
+                max_reply_values=max_reply_values,
+            )
             listening.serve(routes, bound, name)

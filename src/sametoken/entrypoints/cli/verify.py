@@ -42,7 +42,7 @@ def verify(
     settings = [sampling.params(max_tokens=_MAX_TOKENS, temperature=each, seed=0) for each in temperatures]
     texts = read_prompts(prompts or _PROMPTS)
     with engine_flags.load(model) as engine:
-        encoded = encode_prompts(engine, texts, raw=raw)
+        encoded = [prompt.token_ids for prompt in encode_prompts(engine, texts, raw=raw)]
         for params in settings:
             engine.prompt_requests(encoded, params)  # refuses a bad prompt by its number
         cases = [verification.Case(i, ids, params) for params in settings for i, ids in enumerate(encoded)]

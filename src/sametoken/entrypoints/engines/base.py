@@ -48,7 +48,8 @@ class Engine:
 
     def variant(self, **changes: Any) -> Self:
         """Another engine on the same weights, with empty caches and other options or `drafts`."""
-        return type(self)(self.models.varied(**changes), self.text)
+        models = self.models.varied(**changes)
+        return type(self)(models, self.text.in_mode(models.config.tokenizer_mode))
 
     def update_weights(self, tensors: Tensors) -> None:
         """Requests under way finish on the old weights first."""

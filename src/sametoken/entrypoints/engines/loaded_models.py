@@ -43,6 +43,7 @@ class LoadedModels:
     drafts: Sequence[DraftSource]
     config: EngineConfig
     self_draft: LoadedModel | None = None  # the draft that is the target in fewer bits
+    memory_share: float = 1.0  # below 1 if other engines on the machine size their caches at the same time
 
     @property
     def all(self) -> list[LoadedModel]:
@@ -114,7 +115,7 @@ class LoadedModels:
 
         available = backend.available_bytes()
         if self.config.cache_tokens is None:
-            budget = int(available * _CACHE_SHARE_OF_FREE_MEMORY)
+            budget = int(available * _CACHE_SHARE_OF_FREE_MEMORY * self.memory_share)
             num_pages = max(1, bisect.bisect(range(1, useful_pages + 1), budget, key=num_bytes))
         else:
             num_pages = pages_for(self.config.cache_tokens)

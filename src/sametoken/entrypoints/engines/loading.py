@@ -30,7 +30,7 @@ def load_models(
     check_model(checkpoint.name, model)
     if (config.max_model_len or 0) > (limit := model.max_position_embeddings):
         raise ArgumentError(f"max_model_len is {config.max_model_len}, but {checkpoint.name} has {limit} positions")
-    text = TextProcessor(checkpoint, model.vocab_size)
+    text = TextProcessor(checkpoint, model.vocab_size, config.tokenizer_mode)
     if "self" in config.drafts and config.is_on_gpu:
         raise ArgumentError(f"draft='self' is a quantised copy, which device={config.device!r} does not have")
     if "self" in config.drafts and config.quantize == "int4":

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from ...config import EngineConfig
@@ -13,6 +14,7 @@ from ...errors import ArgumentError, ModelError
 from ...inputs import SamplingParams
 from ...models.model import Model
 from ...outputs import Completion, Delta
+from ...text.processor import ChatPrompt
 from ...utils import checks
 from ...utils.progress import progress_bar
 from .base import Engine
@@ -21,21 +23,28 @@ from .loading import load_models
 
 class TextEngine(Engine):
     @classmethod
-    def load(cls, config: EngineConfig) -> Self:
-        return cls(*load_models(config, _check_is_text))
+    def load(cls, config: EngineConfig, memory_share: float = 1.0) -> Self:
+        models, text = load_models(config, _check_is_text)
+        return cls(replace(models, memory_share=memory_share), text)
 
     def encode(self, prompt: Any) -> TokenizedPrompt:
         """Text, token ids or a `Prompt`."""
         return prompts.encode(prompt, self.text.tokenizer)
 
+    def render_chat(self, messages: Any, *, allow_special_tokens: bool | None = None, **options: Any) -> ChatPrompt:
+        """`options` are those of `ChatTemplates.render`."""
+        is_allowed = self.config.allow_special_tokens if allow_special_tokens is None else allow_special_tokens
+        return self.text.render_chat(messages, allow_special_tokens=is_allowed, **options)
+
     def encode_chat(self, messages: Any, **options: Any) -> TokenizedPrompt:
-        return self.encode(self.text.encode_chat(messages, **options))
+        chat = self.render_chat(messages, **options)
+        prefix = chat.reply_prefix and chat.unescaped(chat.reply_prefix)
+        return self.encode(chat.encode())._replace(is_chat=True, reply_prefix=prefix)
 
     def prompt_requests(self, batch: Any, params: Any) -> list[EngineRequest]:
         return self._requests("prompt", prompts.as_batch("prompts", batch), params, self.encode)
 
     def chat_requests(self, conversations: Any, params: Any, **options: Any) -> list[EngineRequest]:
-        """`options` are those of `ChatTemplates.render`."""
         batch = prompts.as_batch("conversations", conversations)
         return self._requests("conversation", batch, params, lambda messages: self.encode_chat(messages, **options))
 

@@ -57,7 +57,8 @@ def verify(engine: TextEngine, cases: Sequence[Case]) -> Iterator[Outcome]:
     yield run("cached", [*everything, *everything], prefix_cache=True, max_num_seqs=len(cases))
     crowd, small_cache = _crowding(cases, references, engine.models.context_length)
     yield run("preempted", crowd, cache_tokens=small_cache)
-    yield run("one thread", threads=1)
+    if not engine.config.is_on_gpu:
+        yield run("one thread", threads=1)
     drafts = engine.models.drafts or ["lookup"]
     yield run("drafted", drafts=drafts, draft_tokens=engine.config.draft_tokens or 4)
     mixed = {"drafts": drafts, "prefix_cache": True, "max_num_batched_tokens": 3 * _CHUNK_TOKENS}

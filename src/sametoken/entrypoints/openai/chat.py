@@ -5,10 +5,10 @@ from collections import Counter
 from typing import Any
 
 from ...engine.request import RequestOutput
-from ..engines.text import TextEngine
+from ...text.thinking import Thinking, thinking_after
 from .errors import ApiError
 from .handler import RequestHandler
-from .markup import ReplyFormat, call_style, thinking_after
+from .markup import ReplyFormat, call_style
 from .parsing import Call, ReplyParser
 from .protocol import ChatBody, Message, Tool, parse_json
 
@@ -17,8 +17,8 @@ class ChatHandler(RequestHandler):
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
     body: ChatBody
 
-    def __init__(self, engine: TextEngine, body: ChatBody, *, may_shorten: bool = False) -> None:
-        super().__init__(engine, body, may_shorten=may_shorten)
+    def _prepare(self) -> None:
+        engine, body = self._engine, self.body
         if self._limit == 0:
             raise ApiError("max_tokens must be at least 1", param="max_tokens")
         tools, templates = [] if body.tool_choice == "none" else body.tools, engine.text.templates
@@ -27,17 +27,23 @@ class ChatHandler(RequestHandler):
             raise ApiError("messages have tool_calls, but the chat template has no place for them", param="messages")
         if tools and "tools" not in template:
             raise ApiError("tools were given, but the chat template has no place for them", param="tools")
-        prompt = templates.render(
+        chat = engine.render_chat(
             list(map(_for_template, body.messages)),
             tools=[tool.model_dump(exclude_unset=True) for tool in tools] or None,
             variables=body.chat_template_kwargs,
             continue_final_message=body.continue_final_message,
+            allow_special_tokens=body.allow_special_tokens,
         )
-        reply_format = self._reply_format(tools, prompt, template)
-        self._add(self._encode(prompt, add_special_tokens=False), reply_format, body.top_logprobs, self._limit, False)
-        self._parsers, self._num_calls = [ReplyParser(reply_format) for _ in self.requests], Counter[int]()
+        text = chat.unescaped(chat.text)
+        thinking, prefix = thinking_after(text, template, chat.unescaped(chat.reply_prefix or ""))
+        reply_format = self._reply_format(tools, thinking, template)
+        self._check_may_fit(text)
+        prompt = engine.encode(chat.encode())._replace(is_chat=True, reply_prefix=chat.reply_prefix and prefix)
+        self._add(prompt, reply_format, body.top_logprobs, self._limit, False)
+        self._parsers = [ReplyParser(reply_format, request.reply_prefix) for request in self.requests]
+        self._num_calls = Counter[int]()
 
-    def _reply_format(self, tools: list[Tool], prompt: str, template: str) -> ReplyFormat:
+    def _reply_format(self, tools: list[Tool], thinking: Thinking, template: str) -> ReplyFormat:
         choice, style = self.body.tool_choice, call_style(template)
         named = choice.function.name if isinstance(choice, Tool) else None
         functions = [tool.function for tool in tools if named in (None, tool.function.name)]
@@ -50,7 +56,7 @@ class ChatHandler(RequestHandler):
                 param="tools",
             )
         return ReplyFormat(
-            thinking=thinking_after(prompt, template),
+            thinking=thinking,
             schema=self._schema(),
             functions=functions,
             style=style or "bare",

@@ -8,11 +8,11 @@ from typing import Any
 from ...backends.sampling import SampledToken
 from ...engine.request import RequestOutput
 from ...text.detokenizer import Detokenizer
+from ...text.thinking import MARKS
 from ...utils import checks
-from ..engines.text import TextEngine
 from .errors import ApiError
 from .handler import RequestHandler
-from .markup import MARKS, ReplyFormat
+from .markup import ReplyFormat
 from .protocol import MAX_LIST, CompletionBody
 
 _DEFAULT_MAX_TOKENS = 16
@@ -22,8 +22,9 @@ class CompletionHandler(RequestHandler):
     id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
     body: CompletionBody
 
-    def __init__(self, engine: TextEngine, body: CompletionBody, *, may_shorten: bool = False) -> None:
-        super().__init__(engine, body, may_shorten=may_shorten)
+    def _prepare(self) -> None:
+        body = self.body
+        self.repeats_prompt |= body.echo
         is_lone = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
         given: Any = body.prompt
         self._prompts: Sequence[Any] = [given] if is_lone else given
@@ -35,8 +36,9 @@ class CompletionHandler(RequestHandler):
         reply_format, is_scored = ReplyFormat(schema=self._schema()), body.echo and body.logprobs is not None
         for index, prompt in enumerate(self._prompts):
             with checks.naming(f"prompt {index}"):
-                ids = self._encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt
-                self._add(ids, reply_format, body.logprobs or 0, limit, is_scored)
+                if isinstance(prompt, str):
+                    self._check_may_fit(prompt)
+                self._add(self._engine.encode(prompt), reply_format, body.logprobs or 0, limit, is_scored)
         self._detokenizers: dict[int, Detokenizer] = {}
         self._offsets = [0] * len(self.requests)
 

@@ -1,19 +1,25 @@
 """What both text endpoints share. A whole response is made of the same pieces as a stream."""
 
 import abc
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...engine.input_processor import draw_seed
+from ...engine.input_processor import Constraint, draw_seed
+from ...engine.prompts import TokenizedPrompt
 from ...engine.request import EngineRequest, RequestOutput
 from ...errors import ContextError
 from ...inputs import SamplingParams
+from ...text.thinking import MARKS
 from ..engines.text import TextEngine
 from .errors import ApiError, raise_if_failed
-from .markup import MARKS, ReplyFormat
+from .markup import ReplyFormat
+from .parsing import reply_misfit
 from .protocol import SAMPLING_FIELDS, Body
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
+MAX_PROMPT_TOKENS = 1 << 23  # on a server, over all of a request's sequences
+_PIECE_CHARACTERS, _SEAM_TOKENS = 1 << 15, 64
 
 
 class RequestHandler(abc.ABC):
@@ -23,16 +29,33 @@ class RequestHandler(abc.ABC):
     whole_kind: str
     chunk_kind: str
 
-    def __init__(self, engine: TextEngine, body: Body, *, may_shorten: bool) -> None:
-        """With `may_shorten`, the end of the context may come before `max_tokens`."""
+    def __init__(
+        self, engine: TextEngine, body: Body, *, may_shorten: bool = False, max_reply_values: int | None = None
+    ) -> None:
+        """With `may_shorten`, the end of the context may come before `max_tokens`.
+
+        A server gives `max_reply_values`, and with it the other limits apply that keep one client from stalling all.
+        """
+        self.repeats_prompt = body.return_token_ids
+        self._max_reply_values, self._num_prompt_tokens, self._num_sure_values = max_reply_values, 0, 0
         self.body, self.requests = body, list[EngineRequest]()
         self.seed: int = draw_seed() if body.seed is None else body.seed
         self._engine, self._tokenizer, self._may_shorten = engine, engine.text.tokenizer, may_shorten
         self._choice_indices: dict[EngineRequest, int] = {}
+        self._spellings: dict[int, tuple[str, list[int]]] = {}
         self._num_generated = self._num_cached = 0
         self._limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         if body.max_tokens not in (None, self._limit):
             raise ApiError("max_tokens and max_completion_tokens differ", param="max_tokens")
+        self._prepare()
+
+    def check_reply_size(self, num_values: int) -> None:
+        if self._max_reply_values and num_values > self._max_reply_values:
+            raise ApiError(
+                f"the reply would hold more than {self._max_reply_values} tokens and top log-probabilities."
+                " Ask for fewer, or stream it",
+                code="reply_too_large",
+            )
 
     def chunk(self, output: RequestOutput) -> dict[str, Any]:
         """The next element of a stream's `choices`."""
@@ -62,6 +85,10 @@ class RequestHandler(abc.ABC):
         return usage | {"prompt_tokens_details": {"cached_tokens": self._num_cached}} if with_cache else usage
 
     @abc.abstractmethod
+    def _prepare(self) -> None:
+        """Add the requests."""
+
+    @abc.abstractmethod
     def _describe(self, index: int, output: RequestOutput) -> dict[str, Any]:
         """The endpoint's own fields of a choice."""
 
@@ -76,16 +103,23 @@ class RequestHandler(abc.ABC):
             raise ApiError("give one schema, as response_format.json_schema with that type", param="response_format")
         return wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
 
-    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        context = self._engine.inputs.context_length
-        if len(text) > context * self._tokenizer.longest_token:  # tokenising it would hold everyone up
+    def _check_may_fit(self, text: str) -> None:
+        """Tokenising takes hundreds of times the memory of the text, so a long one is first counted in pieces."""
+        context, num_tokens = self._engine.inputs.context_length, 0
+        is_too_long = len(text) > context * self._tokenizer.longest_token
+        is_counted = self._max_reply_values and not is_too_long and len(text) > max(context, _PIECE_CHARACTERS)
+        for start in range(0, len(text), _PIECE_CHARACTERS) if is_counted else ():
+            num_tokens += len(self._tokenizer.encode(text[start : start + _PIECE_CHARACTERS])) - _SEAM_TOKENS
+            if is_too_long := num_tokens > context:
+                break
+        if is_too_long:
             raise ContextError(f"the prompt has {len(text)} characters, and the context holds {context} tokens")
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens) if text else []
 
     def _add(
-        self, ids: Sequence[int], reply_format: ReplyFormat, top_logprobs: int, limit: int | None, is_scored: bool
+        self, prompt: TokenizedPrompt, reply_format: ReplyFormat, top_logprobs: int, limit: int | None, is_scored: bool
     ) -> None:
         body, inputs, context = self.body, self._engine.inputs, self._engine.inputs.context_length
+        ids = prompt.token_ids
         if self._limit and not self._may_shorten and len(ids) + self._limit > context:
             raise ContextError(
                 f"the prompt's {len(ids)} tokens and up to {self._limit} more exceed the context of {context}"
@@ -100,14 +134,17 @@ class RequestHandler(abc.ABC):
             "top_logprobs": top_logprobs,
             "json_schema": None,
         }
-        params, prompt = SamplingParams(**values), self._engine.encode(list(ids))
+        params = SamplingParams(**values)
+        self._count(len(ids), top_logprobs, is_scored)
         if limit == 0:
             requests = [inputs.scoring_request(prompt, None if is_scored else [], params) for _ in range(body.n)]
         else:
+            grammar, check = reply_format.grammar(self._engine.text), functools.partial(reply_misfit, reply_format)
             requests = inputs.text_requests(
                 prompt,
                 params,
-                grammar=reply_format.grammar(self._engine.text),
+                constraint=Constraint(grammar, check) if grammar else None,
+                thinking=reply_format.thinking,
                 shown_tokens=MARKS,
                 scores_prompt=is_scored,
                 may_overflow=limit is None,
@@ -115,10 +152,23 @@ class RequestHandler(abc.ABC):
         self._choice_indices |= {request: index for index, request in enumerate(requests, len(self.requests))}
         self.requests += requests
 
+    def _count(self, num_prompt_tokens: int, top_logprobs: int, is_scored: bool) -> None:
+        """Refuse at once what is sure to be too large."""
+        body = self.body
+        self._num_prompt_tokens += body.n * num_prompt_tokens
+        if self._max_reply_values and self._num_prompt_tokens > MAX_PROMPT_TOKENS:
+            raise ApiError(f"n times the prompts' tokens is more than {MAX_PROMPT_TOKENS}", param="n")
+        num_generated = (self._limit or 0) if body.ignore_eos else body.min_tokens
+        self._num_sure_values += body.n * (num_generated + is_scored * num_prompt_tokens) * (1 + top_logprobs)
+        if not body.stream:
+            self.check_reply_size(self._num_sure_values)
+
     def _token(self, token_id: int, logprob: float) -> dict[str, Any]:
-        data = self._tokenizer.bytes_of(token_id)
-        try:
-            text = data.decode()
-        except UnicodeDecodeError:
-            text = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-        return {"token": text, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(data)}
+        if token_id not in self._spellings:
+            data = self._tokenizer.bytes_of(token_id)
+            try:
+                self._spellings[token_id] = data.decode(), list(data)
+            except UnicodeDecodeError:
+                self._spellings[token_id] = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data), list(data)
+        text, values = self._spellings[token_id]
+        return {"token": text, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": values}

@@ -1,4 +1,4 @@
-"""How a model marks its thinking and its tool calls, and the grammar of a reply that must keep to a shape."""
+"""What a reply may consist of, and the grammar of one that must keep to a shape."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -7,21 +7,12 @@ from typing import Any, Literal
 
 from ...sampling.grammar import json_rule
 from ...text.processor import TextProcessor
+from ...text.thinking import CALL, END_CALL, END_THINK, MARKS, THINK, Thinking
 from .protocol import Function
 
-THINK, END_THINK, CALL, END_CALL = MARKS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
-
-Thinking = Literal["none", "possible", "begun"]
 CallStyle = Literal["tagged", "bare"]  # Qwen's and Hermes', and Llama 3's
 
 _ANY_TEXT = r"/(?s:.*)/"
-
-
-def thinking_after(prompt: str, template: str) -> Thinking:
-    end = prompt.rstrip()
-    if end.endswith(THINK):
-        return "begun"
-    return "possible" if END_THINK in template and not end.endswith(END_THINK) else "none"
 
 
 def call_style(template: str) -> CallStyle | None:
@@ -69,8 +60,10 @@ class ReplyFormat:
                 answers += [r"/\s*[^{\s](?s:.*)/", "call"]
         return "\n".join([*rules, f"answer: {' | '.join(answers)}"])
 
+    def arguments_schema(self, function: Function) -> dict[str, Any]:
+        return {"type": "object", **(function.parameters if function.strict or self.must_call else {})}
+
     def _function(self, function: Function) -> str:
         key = "arguments" if self.style == "tagged" else "parameters"
         opening = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "{key}": '
-        schema = function.parameters if function.strict or self.must_call else {}
-        return f'{json.dumps(opening)} {json_rule({"type": "object", **schema})} "}}"'
+        return f'{json.dumps(opening)} {json_rule(self.arguments_schema(function))} "}}"'

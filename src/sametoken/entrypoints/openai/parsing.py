@@ -5,7 +5,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .markup import CALL, END_CALL, END_THINK, THINK, ReplyFormat
+from ...sampling.schema_check import misfit
+from ...text.thinking import CALL, END_CALL, END_THINK, THINK
+from .markup import ReplyFormat
 from .protocol import finite_number
 
 _BARE_KEYS = ({"name", "parameters"}, {"name", "arguments"})
@@ -26,11 +28,15 @@ class Parts:
 class ReplyParser:
     """White space beside a mark belongs to the mark. What looks like a call and is none comes back as content."""
 
-    def __init__(self, reply_format: ReplyFormat) -> None:
+    def __init__(self, reply_format: ReplyFormat, prefix: str = "") -> None:
+        """`prefix` is the start of the reply, which the client has already."""
         self._format, self._held, self._num_calls = reply_format, "", 0
         self._step = {"none": self._answer, "possible": self._opening, "begun": self._thinking}[reply_format.thinking]
         self._skips_space = reply_format.thinking == "begun"
         self._parts, self._is_last = Parts(), False
+        self._known = ""
+        self.feed(prefix, is_last=False)
+        self._known = self._held
 
     def feed(self, text: str, *, is_last: bool) -> Parts:
         self._held, self._parts, self._is_last = self._held + text, Parts(), is_last
@@ -39,7 +45,18 @@ class ReplyParser:
                 self._held = self._held.lstrip()
                 self._skips_space = not self._held
             if not self._held or not self._step():
-                return self._parts
+                return self._without_known(self._parts)
+
+    def _without_known(self, parts: Parts) -> Parts:
+        """The end of the prefix was held back, to see whether it becomes a mark or a call."""
+        known = self._known
+        if known and parts != Parts():
+            self._known = ""
+            if parts.thinking:
+                parts.thinking = parts.thinking.removeprefix(known)
+            else:
+                parts.content = parts.content.removeprefix(known)
+        return parts
 
     # Each step returns whether it has moved on to another.
 
@@ -122,6 +139,20 @@ class ReplyParser:
             held = held[:end].rstrip()
         self._held = self._held[len(held) :]
         return held, is_found
+
+
+def reply_misfit(reply_format: ReplyFormat, reply: str) -> str | None:
+    """Why a whole reply does not keep to its schemas, if it does not."""
+    parts = ReplyParser(reply_format).feed(reply, is_last=True)
+    for call in parts.calls:
+        schemas = [reply_format.arguments_schema(each) for each in reply_format.functions if each.name == call.name]
+        if all(errors := [misfit(call.arguments, schema) for schema in schemas]) and errors:
+            return f"in the call to {call.name}, {errors[0]}"
+    if parts.calls:
+        return None
+    if reply_format.must_call:
+        return "the output stopped before it had made a whole call"
+    return None if reply_format.schema is None else misfit(parts.content, reply_format.schema)
 
 
 def _leading_objects(text: str) -> tuple[list[dict[str, Any]], str]:

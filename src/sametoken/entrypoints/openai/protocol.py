@@ -2,11 +2,13 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 from pydantic import Field
+from pydantic_core import PydanticKnownError
 
 from ...inputs import SamplingParams
 from ...utils.checks import describe
@@ -14,11 +16,31 @@ from ...utils.fields import declared_fields
 from .errors import ApiError
 
 MAX_NESTING, MAX_CHOICES, MAX_TOP_LOGPROBS, MAX_LIST = 64, 128, 20, 1024
+MAX_CONTAINERS = 200_000  # objects, arrays and fields in a body
 
+_LONG_JSON = 1 << 16
+_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
+_FAST = Field(fail_fast=True)  # or a list of a million wrong items gives a million errors
 _Count = Annotated[int, Field(ge=0)]
+_TokenIds = Annotated[list[int], _FAST]
 _Stop = Annotated[str, Field(max_length=MAX_LIST)]
 _Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+_ERROR_ORDER = (  # which of several wrong fields is named. Jobs store the message, so it cannot change
+    "model max_tokens max_completion_tokens temperature top_p n seed stop presence_penalty frequency_penalty logit_bias"
+    " response_format stream stream_options top_k min_p repetition_penalty min_tokens stop_token_ids ignore_eos"
+    " logprobs_mode json_schema"
+)
+_RANKS: dict[int | str, int] = {name: rank for rank, name in enumerate(_ERROR_ORDER.split())}
 BodyType = TypeVar("BodyType", bound=pydantic.BaseModel)
+
+
+def _few(values: Any) -> Any:
+    """pydantic would count them only after it has made an error of each."""
+    if isinstance(values, dict) and len(values) > MAX_LIST:
+        raise PydanticKnownError(
+            "too_long", {"field_type": "Dictionary", "max_length": MAX_LIST, "actual_length": len(values)}
+        )
+    return values
 
 
 class _Part(pydantic.BaseModel):
@@ -27,6 +49,7 @@ class _Part(pydantic.BaseModel):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, values: Any) -> Any:
+        values = _few(values)
         return (
             {key: value for key, value in values.items() if value is not None} if isinstance(values, dict) else values
         )
@@ -78,8 +101,8 @@ class ToolCall(_Open):
 
 class Message(_Open):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]] | None = None
-    tool_calls: list[ToolCall] = []
+    content: str | Annotated[list[dict[str, Any]], _FAST] | None = None
+    tool_calls: Annotated[list[ToolCall], _FAST] = []
     function_call: None = None  # the form before `tool_calls`, which no template would show
 
 
@@ -100,10 +123,14 @@ class Body(_SamplingPart, _Part):  # type: ignore[misc]
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=-1)] = 0
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=MAX_CHOICES)] = []
-    logit_bias: Annotated[dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float], Field(max_length=MAX_LIST)] = {}
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=MAX_CHOICES), _FAST] = []
+    logit_bias: Annotated[
+        dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float],
+        Field(max_length=MAX_LIST),
+        pydantic.BeforeValidator(_few),
+    ] = {}
     min_tokens: _Count = 0
-    stop_token_ids: Annotated[list[int], Field(max_length=MAX_LIST)] = []
+    stop_token_ids: Annotated[list[int], Field(max_length=MAX_LIST), _FAST] = []
     json_schema: dict[str, Any] | None = None
     # The API's own
     model: str | None = None
@@ -122,21 +149,33 @@ class Body(_SamplingPart, _Part):  # type: ignore[misc]
     prompt_cache_retention: Any = None
     prediction: Any = None
 
+    @property
+    def has_grammar(self) -> bool:
+        return self.json_schema is not None or (
+            self.response_format is not None and self.response_format.type != "text"
+        )
+
 
 class ChatBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[list[Message], Field(min_length=1), _FAST]
     logprobs: bool = False
     top_logprobs: _Top = 0
-    tools: Annotated[list[Tool], Field(max_length=MAX_CHOICES)] = []
+    tools: Annotated[list[Tool], Field(max_length=MAX_CHOICES), _FAST] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
-    modalities: list[Literal["text"]] = ["text"]
+    modalities: Annotated[list[Literal["text"]], _FAST] = ["text"]
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
+    allow_special_tokens: bool | None = None
+
+    @property
+    def has_grammar(self) -> bool:
+        is_forced = self.tool_choice != "auto" or any(tool.function.strict for tool in self.tools)
+        return super().has_grammar or (is_forced and self.tool_choice != "none")
 
 
 class CompletionBody(Body):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | _TokenIds | Annotated[list[str], _FAST] | Annotated[list[_TokenIds], _FAST]
     logprobs: _Top | None = None
     echo: bool = False
     best_of: int | None = None
@@ -150,9 +189,20 @@ def finite_number(text: str) -> float:
     return value
 
 
+def check_json_size(data: bytes) -> None:
+    """Before parsing, which takes many times the memory of the text, and lets no other thread run."""
+
+    def count(text: bytes) -> int:
+        return sum(map(text.count, b"[{:"))
+
+    if count(data) > MAX_CONTAINERS and count(_STRING.sub(lambda string: b"", data)) > MAX_CONTAINERS:
+        raise ApiError(f"the JSON has more than {MAX_CONTAINERS} objects, arrays and fields")
+
+
 def parse_json(data: bytes | str) -> Any:
+    parse_int = (lambda text: int(text)) if len(data) > _LONG_JSON else int  # in Python code, other threads get turns
     try:
-        value = json.loads(data, parse_float=finite_number, parse_constant=finite_number)
+        value = json.loads(data, parse_int=parse_int, parse_float=finite_number, parse_constant=finite_number)
     except ValueError as error:
         raise ApiError(f"it is not valid JSON: {error}") from None
     except RecursionError:
@@ -171,7 +221,8 @@ def validate(kind: type[BodyType], values: Any) -> BodyType:
     try:
         return kind.model_validate(values)
     except pydantic.ValidationError as invalid:
-        error = max(invalid.errors(), key=lambda each: len(each["loc"]))  # of a union's, the one that got furthest
+        errors = sorted(invalid.errors(), key=lambda each: _RANKS.get(next(iter(each["loc"]), ""), len(_RANKS)))
+        error = max(errors, key=lambda each: len(each["loc"]))  # of a union's, the one that got furthest
     path, value = [], values
     for step in error["loc"]:  # it names the members of unions too
         if isinstance(value, dict) and step in value or isinstance(value, list) and isinstance(step, int):  # noqa: RUF021
@@ -184,7 +235,8 @@ def validate(kind: type[BodyType], values: Any) -> BodyType:
 
 
 def _children(value: Any) -> Iterable[Any]:
-    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return () if {dict, list}.isdisjoint(map(type, children)) else children
 
 
 def _too_deep() -> ApiError:

@@ -23,9 +23,15 @@ _CLIENT_LEFT = 499
 
 
 def create_app(
-    engine: TextEngine | SpeechEngine, *, name: str, api_key: str | None, max_queue: int, max_body_bytes: int
+    engine: TextEngine | SpeechEngine,
+    *,
+    name: str,
+    api_key: str | None,
+    max_queue: int,
+    max_body_bytes: int,
+    max_reply_values: int,
 ) -> fastapi.FastAPI:
-    service, schemas = Service(engine, name, max_queue), dict[str, Any]()
+    service, schemas = Service(engine, name, max_queue, max_reply_values), dict[str, Any]()
     app = fastapi.FastAPI(title="sametoken", version=version("sametoken"), docs_url=None, redoc_url=None)
 
     def post(path: str, handler: Any, media_type: str, body: type[pydantic.BaseModel]) -> None:

@@ -43,7 +43,7 @@ class AudioRoutes:
         self._turns = asyncio.Semaphore(engine.max_open)
 
     async def transcribe(self, request: fastapi.Request) -> fastapi.Response:
-        with self._service.admit(1):
+        with self._service.admit():
             async with request.form(max_files=1, max_fields=32) as fields:
                 # Of a field that is repeated, the value that is refused must not hide behind the other.
                 given = sorted(fields.multi_items(), key=lambda item: item[1] != "segment")

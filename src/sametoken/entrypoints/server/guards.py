@@ -1,4 +1,4 @@
-"""What stands before the routes: the key, the limit on a body's size, and the watch for a client that has left."""
+"""What stands before the routes: the key, the limits on bodies, and the watch for a client that has left."""
 
 import asyncio
 import hmac
@@ -12,24 +12,37 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..openai.errors import ApiError
 from .service import json_response
+from .workers import SMALL_BYTES
 
 T = TypeVar("T")
+
+_MAX_SILENT_SECONDS = 120  # within a body
+_MAX_BODIES = 32  # of the largest size, at a time
 
 
 class Guard:
     def __init__(self, app: ASGIApp, api_key: str | None, max_bytes: int, on_status: Callable[[int], None]) -> None:
         self._app, self._api_key, self._max_bytes, self._on_status = app, api_key, max_bytes, on_status
+        self._num_held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        num_bytes = 0
+        num_bytes, has_body = 0, False
 
         async def counted() -> Message:
-            nonlocal num_bytes
-            message = await receive()
-            if (num_bytes := num_bytes + len(message.get("body", b""))) > self._max_bytes:
+            nonlocal num_bytes, has_body
+            try:
+                async with asyncio.timeout(None if has_body else _MAX_SILENT_SECONDS):
+                    message = await receive()
+            except TimeoutError:
+                raise ApiError(f"nothing more of the body came for {_MAX_SILENT_SECONDS} s", status=408) from None
+            size, has_body = len(message.get("body", b"")), not message.get("more_body")
+            num_bytes, self._num_held_bytes = num_bytes + size, self._num_held_bytes + size
+            if num_bytes > self._max_bytes:
                 raise self._too_large()
+            if size and num_bytes > SMALL_BYTES and self._num_held_bytes > _MAX_BODIES * self._max_bytes:
+                raise ApiError("too many large requests are under way. Try again soon", status=429, code="queue_full")
             return message
 
         async def noted(message: Message) -> None:
@@ -38,7 +51,10 @@ class Guard:
             await send(message)
 
         error = self._refusal(scope)
-        return await (json_response(error.body(), error.status) if error else self._app)(scope, counted, noted)
+        try:
+            return await (json_response(error.body(), error.status) if error else self._app)(scope, counted, noted)
+        finally:
+            self._num_held_bytes -= num_bytes
 
     def _refusal(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)

@@ -1,5 +1,6 @@
 """The socket, and the server's life on it."""
 
+import gc
 import signal
 import socket
 import sys
@@ -10,6 +11,7 @@ import uvicorn
 from ...errors import ArgumentError
 
 _DRAIN_SECONDS = 600
+_SWITCH_SECONDS = 0.0005
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -35,6 +37,9 @@ def serve(app: fastapi.FastAPI, bound: socket.socket, name: str) -> None:
     except OSError as error:  # another server has started while the model loaded
         raise _refusal(host, port, error) from None
     print(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr, flush=True)
+    # Beside a thread that parses a large body, the engine waits this long for the interpreter after each kernel call.
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.freeze()  # a full collection stops every thread, and Numba alone makes it long
     server.run([bound])
 
 

@@ -1,17 +1,24 @@
-"""What all routes share: the model's name, the bound on the queue, and the metrics."""
+"""What all routes share: the model's name, the bound on the queue, the threads, and the metrics."""
 
 import contextlib
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import fastapi
 
+from ...engine.request import EngineRequest, RequestOutput
 from ...utils.checks import describe
 from ..engines.base import Engine
 from ..openai.errors import ApiError
 from .metrics import Metrics
+from .readers import Readers
+from .workers import Workers
+
+_SPARE_SHARE = (
+    16  # this part of the queue is added for requests of one sequence, so that large ones cannot shut them out
+)
 
 
 def json_response(body: Any, status: int = 200, headers: Any = None) -> fastapi.Response:
@@ -22,28 +29,40 @@ def json_response(body: Any, status: int = 200, headers: Any = None) -> fastapi.
 class Service:
     """Its methods run on the event loop."""
 
-    def __init__(self, engine: Engine, name: str, max_queue: int) -> None:
+    def __init__(self, engine: Engine, name: str, max_queue: int, max_reply_values: int) -> None:
         self.name, self.fingerprint, self.metrics = name, engine.fingerprint, Metrics()
         self.start_time = int(time.time())
-        self.client, self._max_queue, self._num_admitted = engine.client, max_queue, 0
-        self.client.on_finish = self.metrics.record
+        self.client, self.max_reply_values = engine.client, max_reply_values
+        self.workers, self.readers = Workers(), Readers(max_reply_values)
+        self._max_queue, self._num_unstarted, self._unfinished = max_queue, 0, set[EngineRequest]()
+        self._num_single = 0
+        self.client.on_finish = self._on_finish
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, "", self.name):
             message = f"the model {describe(name)} is not served here. This one is: {self.name}"
             raise ApiError(message, status=404, param="model", code="model_not_found")
 
-    def check_room(self, count: int) -> None:
-        if count > self._max_queue:
-            raise ApiError(f"the request has {count} sequences, and the queue holds {self._max_queue}")
-        if self._num_admitted + count > self._max_queue:
-            raise ApiError(f"the queue of {self._max_queue} is full. Try again soon", status=429, code="queue_full")
-
     @contextlib.contextmanager
-    def admit(self, count: int) -> Iterator[None]:
-        self.check_room(count)
-        self._num_admitted += count
+    def admit(self, requests: Sequence[EngineRequest] = ()) -> Iterator[None]:
+        """Each has a place in the queue until it ends, read or not. With none, one place is held throughout."""
+        count, limit = len(requests) or 1, self._max_queue
+        if count > limit:
+            raise ApiError(f"the request has {count} sequences, and the queue holds {limit}")
+        num_in_spare = min(self._num_single + (count == 1), limit // _SPARE_SHARE)
+        if self._num_unstarted + len(self._unfinished) + count - num_in_spare > limit:
+            raise ApiError(f"the queue of {limit} is full. Try again soon", status=429, code="queue_full")
+        self._unfinished.update(requests)
+        self._num_unstarted += not requests
+        self._num_single += count == 1
         try:
             yield
         finally:
-            self._num_admitted -= count
+            self._unfinished.difference_update(requests)
+            self._num_unstarted -= not requests
+            self._num_single -= count == 1
+
+    def _on_finish(self, output: RequestOutput) -> None:
+        """On the engine's thread."""
+        self._unfinished.discard(output.request)
+        self.metrics.record(output)

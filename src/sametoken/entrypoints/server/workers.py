@@ -1,0 +1,39 @@
+"""The threads that do a request's own work, off the event loop. Slow work has its own, so quick work never waits."""
+
+import asyncio
+import json
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+Lane = Literal["small", "large", "grammar", "large grammar"]
+
+SMALL_BYTES, SMALL_VALUES = 1 << 16, 1 << 10  # of a body, and of a reply
+# They also bound the memory that the work takes. Those for grammars mostly wait for a child process.
+_THREADS: dict[Lane, int] = {"small": 4, "large": 2, "grammar": 64, "large grammar": 2}
+_ITEMS_AT_ONCE = 64
+
+
+class Workers:
+    def __init__(self) -> None:
+        self._pools = {lane: ThreadPoolExecutor(count, f"sametoken-{lane}") for lane, count in _THREADS.items()}
+
+    async def run(self, lane: Lane, function: Callable[..., T], *arguments: Any) -> T:
+        """If the task is cancelled first, the work never starts."""
+        return await asyncio.get_running_loop().run_in_executor(self._pools[lane], function, *arguments)
+
+
+def json_pieces(value: Any) -> Iterator[str]:
+    """What `json.dumps` gives, in pieces. It holds the interpreter's lock for all that it is given at once."""
+    if isinstance(value, dict) and value:
+        for index, (key, each) in enumerate(value.items()):
+            yield f"{', ' if index else '{'}{json.dumps(key)}: "
+            yield from json_pieces(each)
+        yield "}"
+    elif isinstance(value, list) and len(value) > _ITEMS_AT_ONCE:
+        for start in range(0, len(value), _ITEMS_AT_ONCE):
+            yield (", " if start else "[") + json.dumps(value[start : start + _ITEMS_AT_ONCE])[1:-1]
+        yield "]"
+    else:
+        yield json.dumps(value)

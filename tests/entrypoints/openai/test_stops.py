@@ -1,0 +1,70 @@
+"""Stop strings, and replies that go on from a message."""
+
+import dataclasses
+import json
+
+import pytest
+
+from sametoken import LLM, SamplingParams
+from sametoken.entrypoints.openai.chat import ChatHandler
+from sametoken.entrypoints.openai.protocol import ChatBody, validate
+from sametoken.sampling.logits_processor import AllowedTokens
+from tests.support.checkpoints import EOS, SCHEMA, make_agent
+
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
+
+
+class Script(AllowedTokens):
+    def __init__(self, token_ids):
+        self._rest = [*token_ids, EOS]
+        self.commit(None)
+
+    def commit(self, token_id):
+        self._token_ids, self._rest = self._rest[:1], self._rest[1:]
+        return False
+
+
+def reply(llm, text, prefix=None, **body):
+    """The server's message if the model writes this text, or with None what it likes."""
+    messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": prefix}][: 1 + bool(prefix)]
+    body = {"messages": messages, "continue_final_message": bool(prefix), "seed": 0, **body}
+    chat = ChatHandler(llm._engine, validate(ChatBody, body))
+    (request,) = chat.requests
+    if text is not None:
+        object.__setattr__(request, "logits_processor", Script(llm.tokenize(text, add_special_tokens=False)))
+    return chat.choices(llm._engine.client.run([request]))[0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"), [("a<s>user b", "a"), ("a<s>use b<s>", "ause b"), ("user<s><s>user", "user")]
+)
+def test_a_stop_string_may_hold_a_special_token(llm, text, expected):
+    (request,) = llm._engine.prompt_requests("a", SamplingParams(stop="<s>user"))
+    scripted = dataclasses.replace(request, logits_processor=Script(llm.tokenize(text, add_special_tokens=False)))
+    assert "".join(output.text for output in llm._engine.client.stream([scripted])) == expected
+
+
+@pytest.mark.parametrize("marks", ["added", "special", "text"])
+def test_stop_strings_apply_to_the_answer(folder, marks):
+    expected = {"role": "assistant", "reasoning_content": "a\n\nb", "content": "c"}
+    with LLM(make_agent(folder, marks=marks)) as llm:
+        assert reply(llm, "<think>\na\n\nb\n</think>\n\nc\n\nd", stop="\n\n") == expected
+        assert reply(llm, "a\n\nb</think>\n\nc\n\nd", stop="\n\n", chat_template_kwargs={"think": True}) == expected
+        assert reply(llm, "<thin\n\nk", stop="\n\n")["content"] == "<thin"
+        assert reply(llm, "<think>a</think>b", stop="</think>")["content"] == ""
+
+
+def test_parsing_goes_on_from_a_continued_message(folder):
+    with LLM(make_agent(folder)) as llm:
+        thought = reply(llm, " b</think>c", "<think>a")
+        assert (thought["reasoning_content"], thought["content"]) == (" b", "c")
+        assert reply(llm, "<think>b</think>", "a")["content"] == "<think>b</think>"
+        assert reply(llm, "b", "a <tool", tools=TOOLS)["content"] == "b"
+        (call,) = reply(llm, ': "f"}</tool_call>', '<tool_call>{"name"', tools=TOOLS)["tool_calls"]
+        assert call["function"] == {"name": "f", "arguments": "{}"}
+        start = '<tool_call>\n{"name": "f", "arguments": {"ok": false'
+        (call,) = reply(llm, None, start, tools=TOOLS, tool_choice="required", parallel_tool_calls=False)["tool_calls"]
+        assert json.loads(call["function"]["arguments"])["ok"] is False
+        assert json.loads('{"ok":' + reply(llm, None, '{"ok":', json_schema=SCHEMA)["content"]).keys() == {
+            *SCHEMA["required"]
+        }
