@@ -29,6 +29,11 @@ def test_what_the_grammar_wrongly_admits_is_an_error(llm):
     assert all("less than or equal to the minimum" in each.error for each in results if each.error)
 
 
+def test_half_a_character_at_the_end_of_the_prompt_is_no_part_of_the_json(llm):
+    (result,) = llm.generate(llm.tokenize("😀")[:-1], SamplingParams(json_schema=WET))
+    assert (result.finish_reason, list(json.loads(result.text))) == ("stop", ["wet"])
+
+
 def test_a_stop_string_within_the_json_is_an_error(llm):
     (result,) = llm.generate("a", SamplingParams(json_schema=SCHEMA, stop=","))
     assert (result.finish_reason, "not a whole JSON value" in result.error) == ("error", True)

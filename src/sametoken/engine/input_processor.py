@@ -76,6 +76,7 @@ class InputProcessor:
         special = (text.tokenizer.special_ids.get(stop, self.vocab_size) for stop in params.stop)
         stop_ids = {token for token in special if token < self.vocab_size}
         stop_ids |= set() if params.ignore_eos else text.eos_token_ids
+        constraint = constraint if params.json_schema is None else Constraint.of_schema(params.json_schema)
         hidden_ids = {token: each for token, each in text.tokenizer.special_ids.items() if token not in shown_tokens}
         thinking = "none" if any(END_THINK in stop for stop in params.stop) else thinking
         request = replace(
@@ -83,10 +84,9 @@ class InputProcessor:
             num_scored=len(prompt.token_ids) - 1 if scores_prompt else 0,
             decode=text.tokenizer.decoder_showing(shown_tokens),
             stops=StopStrings.of(params.stop, hidden_ids, thinking),
-            starts_text=prompt.is_chat and prompt.reply_prefix is None,
+            starts_text=prompt.reply_prefix is None and (prompt.is_chat or constraint is not None),
             reply_prefix=prompt.reply_prefix or "",
         )
-        constraint = constraint if params.json_schema is None else Constraint.of_schema(params.json_schema)
         processors: Sequence[LogitsProcessor | None] = [None] * params.n
         if constraint:
             if params.min_tokens or params.ignore_eos:
