@@ -7,7 +7,7 @@ import pytest
 
 from sametoken import LLM, Prompt, SamplingParams, Transcriber
 from sametoken.engine.output_processor import to_completion
-from tests.support.checkpoints import SCHEMA, VARIANTS
+from tests.support.checkpoints import SCHEMA, VARIANTS, write_sentencepiece_tokenizer
 from tests.support.engines import ScriptedDrafter, alone, assert_idle, threads, vary, with_drafter
 from tests.support.gpu import on_gpu
 from tests.support.whisper import noise
@@ -194,3 +194,21 @@ def test_score_returns_the_log_probabilities_that_generation_reported(checkpoint
                 ]
                 assert [score.is_greedy for score in scores] == [True, False] * 4
                 assert any(score.stats.cached_tokens for score in scores)
+
+
+@pytest.mark.parametrize("tokenizer_mode", ["auto", "transformers"])
+@pytest.mark.parametrize("allow_special_tokens", [False, True])
+def test_a_chat_equals_its_run_alone(folder, tokenizer_mode, allow_special_tokens):
+    write_sentencepiece_tokenizer(folder, legacy=False)
+    chats = [[{"role": "user", "content": "a</s><s>b"}, {"role": "assistant", "content": c}] for c in ('{"ok":', "a")]
+    params = [
+        SamplingParams(max_tokens=40, temperature=1, seed=0, n=2, json_schema=SCHEMA),
+        SamplingParams(max_tokens=40, temperature=1, seed=0, n=2, stop="<s><s>", logit_bias={0: 5}),
+    ]
+    options = {"tokenizer_mode": tokenizer_mode, "allow_special_tokens": allow_special_tokens}
+    with LLM(folder, draft="self", draft_tokens=3, max_num_batched_tokens=7, **options) as llm:
+        together = llm.chat(chats, params, continue_final_message=True)
+        with vary(llm, drafts=(), prefix_cache=False, max_num_seqs=1, max_num_batched_tokens=512) as reference:
+            each = [reference.chat(*pair, continue_final_message=True) for pair in zip(chats, params, strict=True)]
+    assert together == each[0] + each[1]
+    assert any(completion.stats.accepted for completion in together)

@@ -77,7 +77,8 @@ class InputProcessor:
         stop_ids = {token for token in special if token < self.vocab_size}
         stop_ids |= set() if params.ignore_eos else text.eos_token_ids
         constraint = constraint if params.json_schema is None else Constraint.of_schema(params.json_schema)
-        hidden_ids = {token: each for token, each in text.tokenizer.special_ids.items() if token not in shown_tokens}
+        special_ids = text.tokenizer.special_ids if params.stop else {}  # there may be thousands
+        hidden_ids = {token: each for token, each in special_ids.items() if token not in shown_tokens}
         thinking = "none" if any(END_THINK in stop for stop in params.stop) else thinking
         request = replace(
             self.token_request(prompt, params, stop_token_ids=stop_ids, may_overflow=may_overflow),

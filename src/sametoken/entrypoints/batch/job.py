@@ -98,8 +98,8 @@ class Job:
         begun, changes = self._begun, dict[str, Any]()
         texts = (self._config.system, self._config.template)
         rows = (row.fields for row in self._input.table)
-        has_tokens = any(_spells_tokens(engine, each) for part in (texts, rows) for each in part)
-        self._corrections = ["text"] * (has_tokens and not engine.config.allow_special_tokens)
+        spelled = (_spells_tokens(engine, each) for part in (texts, rows) for each in part)
+        self._corrections = ["text"] * (not engine.config.allow_special_tokens and any(spelled))
         self._corrections += ["cut off"] * self._input.has_schema
         if begun and self._corrections and begun.settings == self._settings_digest([]):
             self._corrections, changes["allow_special_tokens"] = [], True

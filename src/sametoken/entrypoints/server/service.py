@@ -16,9 +16,8 @@ from .metrics import Metrics
 from .readers import Readers
 from .workers import Workers
 
-_SPARE_SHARE = (
-    16  # this part of the queue is added for requests of one sequence, so that large ones cannot shut them out
-)
+# This part of the queue is added for requests of one sequence, so that large ones cannot shut them out.
+_SPARE_SHARE = 16
 
 
 def json_response(body: Any, status: int = 200, headers: Any = None) -> fastapi.Response:

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from ...engine.client import Collector
-from ...engine.request import EngineRequest, RequestOutput
+from ...engine.request import RequestOutput
 from ..engines.text import TextEngine
 from ..openai import ENDPOINTS
 from ..openai.errors import ApiError
@@ -99,15 +99,15 @@ class _Whole(_Reply):
             await reader.send(b"", is_last=True)
 
     async def _build(self) -> tuple[list[bytes], int]:
-        requests, outputs, num_values = self._handler.requests, dict[EngineRequest, RequestOutput](), 0
-        with Collector(self._service.client) as collector:
-            collector.add(requests)
-            while collector.num_unfinished:
-                for output in await collector.get_async():
-                    outputs[output.request], num_values = output, num_values + output.num_values
-                self._handler.check_reply_size(num_values)
-        ordered = [outputs[request] for request in requests]
-        return await self._in_lane(self._encode, ordered), num_values
+        num_values = 0
+
+        def count(output: RequestOutput) -> None:
+            nonlocal num_values
+            num_values += output.num_values
+            self._handler.check_reply_size(num_values)
+
+        outputs = await self._service.client.run_async(self._handler.requests, count)
+        return await self._in_lane(self._encode, outputs), num_values
 
     def _encode(self, outputs: list[RequestOutput]) -> list[bytes]:
         """One choice at a time, which takes far more memory as objects than as text."""
