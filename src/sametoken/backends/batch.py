@@ -5,14 +5,16 @@ This is the last check before kernels that have none. Requests were validated lo
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from . import ops
-from .cache_spec import pages_for
+from .cache_spec import MAX_LOGGED_TOKENS, pages_for
 from .graph import Graph
-from .interface import Capacity, KVCache, Span
+from .interface import NO_SLOT, Capacity, KVCache, Span
 
 _ALIGNMENT = 4  # integers, which make the 16 bytes that Triton specialises pointers on
 _NO_LIMIT = 2**31 - 1
@@ -37,6 +39,16 @@ class QueryTiles(NamedTuple):
     size: int
 
 
+class ScanPlan(NamedTuple):
+    """The spans' `StateSpan`s. A *step* is one token of a scan: a row of the batch, or an entry of a log."""
+
+    num_spans: Any
+    spans: Any  # [span]: its first step, its source and its log's slot; and then the number of steps
+    steps: Any  # [step]: its row, or -1 - its entry; and its target
+    num_logged: Any
+    logged: Any  # [draft token]: its row, its log's slot and its entry
+
+
 @dataclass(frozen=True)
 class BatchArrays:
     """Views of a `RaggedBatch`'s block, or of a device's copy of it. A count is one integer followed by zeros."""
@@ -48,6 +60,7 @@ class BatchArrays:
     logit_rows: Any
     slot_mappings: list[SlotMapping]  # by `CacheLocation.table`
     query_tiles: dict[int, QueryTiles]  # by `Heads.queries_per_kv`
+    scans: ScanPlan | None
 
 
 class RaggedBatch:
@@ -60,6 +73,8 @@ class RaggedBatch:
         for op in graph.ops:
             if isinstance(op, ops.Embed) and op.index in self._heights:
                 self._heights[op.index] = min(self._heights[op.index], op.table.shape[0])
+            elif isinstance(op, ops.ScaleByPosition):
+                self._heights["positions"] = min(self._heights["positions"], op.period * len(op.factors))
         self._ratios = sorted({op.spec.heads.queries_per_kv for op in graph.ops if isinstance(op, ops.PagedAttention)})
         self._num_encoder_pages = pages_for(layout.encoder_length)
         pages_each = len(layout.groups) * pages_for(capacity.sequence_length) + self._num_encoder_pages
@@ -69,6 +84,9 @@ class RaggedBatch:
         sizes |= {("table_starts", table): max_rows for table in range(len(layout.groups) + 1)}
         for ratio in self._ratios:
             sizes |= {("num_tiles", ratio): 1, ("tile_starts", ratio): self.max_tiles(ratio, max_rows) + 1}
+        if layout.states:
+            sizes |= {"num_spans": 1, "spans": 3 * capacity.num_sequences + 1, "num_logged": 1, "logged": 3 * max_rows}
+            sizes["steps"] = 2 * (max_rows + capacity.num_sequences * MAX_LOGGED_TOKENS)
         sizes["page_tables"] = capacity.num_sequences * pages_each  # last, because only its start is in use
         self._starts: dict[Any, int] = {}
         total = 0
@@ -94,11 +112,14 @@ class RaggedBatch:
                 ratio: QueryTiles(views["tile_starts", ratio], views["num_tiles", ratio], self._tile_size)
                 for ratio in self._ratios
             },
+            scans=ScanPlan(*(views[name] for name in ScanPlan._fields)) if self._cache.layout.states else None,
         )
 
     def fill(self, spans: Sequence[Span]) -> None:
         self._fill_rows(spans)
         self._fill_page_tables(spans)
+        if self._cache.layout.states:
+            self._fill_scans(spans)
         for ratio in self._ratios:
             starts = tile_starts([len(span.token_ids) * ratio for span in spans], self._tile_size)
             self._write(("tile_starts", ratio), starts)
@@ -148,9 +169,34 @@ class RaggedBatch:
         self._write("page_tables", pages)
         self.num_used = self._starts["page_tables"] + len(pages)
 
+    def _fill_scans(self, spans: Sequence[Span]) -> None:
+        firsts, steps, logged, row = list[int](), list[int](), list[int](), 0
+        for span in spans:
+            assert span.state
+            (source, log, num_replayed, targets), rows = span.state, range(row, row + len(span.token_ids))
+            origins = [*range(-1, -1 - num_replayed, -1), *rows]
+            num_drafts = len(origins) - len(targets)
+            require(0 <= num_replayed <= MAX_LOGGED_TOKENS and 0 <= num_drafts <= MAX_LOGGED_TOKENS, "a log's length")
+            require(not targets or num_drafts <= len(rows), "a state's place in its log")
+            check_pages([log, *targets, *([] if source == NO_SLOT else [source])], self._cache.num_slots)
+            firsts += (len(steps) // 2, source, log)
+            steps += chain.from_iterable(zip_longest(origins, targets, fillvalue=NO_SLOT))
+            for entry, origin in enumerate(origins[len(targets) :]):
+                logged += (origin, log, entry) if origin >= 0 else ()
+            row = rows.stop
+        self._write("num_spans", [len(spans)])
+        self._write("spans", [*firsts, len(steps) // 2])
+        self._write("steps", steps)
+        self._write("num_logged", [len(logged) // 3])
+        self._write("logged", logged)
+
     def _write(self, name: Any, values: list[int]) -> None:
         start = self._starts[name]
         self.block[start : start + len(values)] = values
+
+
+def input_rows(spans: Sequence[Span]) -> NDArray[Any]:
+    return np.concatenate([span.inputs for span in spans if span.inputs is not None])
 
 
 def tile_starts(queries_by_sequence: Sequence[int], tile_size: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""What each layer keeps in the KV cache, and how layers are grouped into pages."""
+"""What each layer keeps in the cache: keys and values, which are grouped into pages, or a state of a fixed size."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -7,6 +7,9 @@ from typing import NamedTuple, TypeAlias
 
 PAGE_SIZE = 16
 """The number of tokens whose keys and values one page holds."""
+
+MAX_LOGGED_TOKENS = 15
+"""How many draft tokens a recurrent layer can run ahead of its state."""
 
 
 def pages_for(num_tokens: int) -> int:
@@ -46,7 +49,33 @@ class CrossAttentionSpec:
     encoder_length: int
 
 
-CacheSpec: TypeAlias = AttentionSpec | CrossAttentionSpec
+@dataclass(frozen=True)
+class ConvStateSpec:
+    """The last `kernel_size - 1` inputs of a causal convolution."""
+
+    name: str
+    num_channels: int
+    kernel_size: int
+
+
+@dataclass(frozen=True)
+class MatrixStateSpec:
+    """A matrix of [key_dim, value_dim] for each head. Consecutive heads share their queries and keys."""
+
+    name: str
+    num_heads: int
+    num_key_heads: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def qkv_sizes(self) -> tuple[int, int, int]:
+        return self.num_key_heads * self.key_dim, self.num_key_heads * self.key_dim, self.num_heads * self.value_dim
+
+
+PagedSpec: TypeAlias = AttentionSpec | CrossAttentionSpec
+StateSpec: TypeAlias = ConvStateSpec | MatrixStateSpec
+CacheSpec: TypeAlias = PagedSpec | StateSpec
 
 
 class CacheGroup(NamedTuple):
@@ -73,13 +102,16 @@ class CacheLayout:
     """Groups the layers whose pages have the same shape and are freed at the same time.
 
     A sequence has a page table for each group, and then one for its encoder input. An encoder's pages come from the
-    pool of the full-attention layers of their shape.
+    pool of the full-attention layers of their shape. The states of all recurrent layers lie together, in one *slot*.
     """
 
     def __init__(self, specs: Iterable[CacheSpec]) -> None:
-        shapes = {spec: (spec.heads.num_kv_heads, spec.heads.head_dim, _window_of(spec)) for spec in specs}
+        specs = list(specs)
+        self.states = tuple(spec for spec in specs if isinstance(spec, StateSpec))
+        paged = [spec for spec in specs if isinstance(spec, PagedSpec)]
+        shapes = {spec: (spec.heads.num_kv_heads, spec.heads.head_dim, _window_of(spec)) for spec in paged}
         distinct = list(dict.fromkeys(shapes.values()))
-        self._locations: dict[CacheSpec, CacheLocation] = {}
+        self._locations: dict[PagedSpec, CacheLocation] = {}
         num_layers = Counter[tuple[int, int]]()
         encoders: set[tuple[int, int]] = set()
         for spec, shape in shapes.items():
@@ -99,7 +131,7 @@ class CacheLayout:
             for group, shape in enumerate(distinct)
         )
 
-    def locate(self, spec: CacheSpec) -> CacheLocation:
+    def locate(self, spec: PagedSpec) -> CacheLocation:
         return self._locations[spec]
 
     def encoder_pages(self, group: int) -> int:
@@ -107,5 +139,5 @@ class CacheLayout:
         return pages_for(self.encoder_length) if group == self.encoder_group else 0
 
 
-def _window_of(spec: CacheSpec) -> int | None:
+def _window_of(spec: PagedSpec) -> int | None:
     return spec.sliding_window if isinstance(spec, AttentionSpec) else None

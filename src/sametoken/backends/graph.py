@@ -1,18 +1,18 @@
 """A model is traced once into a graph of ops. Every backend compiles that same graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Literal
 
 from . import ops
-from .cache_spec import CacheSpec, Heads
-from .ops import Activation, Buffer, Op, Param, Rope, Tensor
+from .cache_spec import Heads, PagedSpec
+from .ops import Activation, Buffer, Op, Param, Rope, Rows, Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """It runs on a ragged batch of tokens, or else on one `input` of a fixed shape."""
+    """It runs on a ragged batch of tokens, which may bring a row of `input` each, or on one of a fixed shape."""
 
     ops: tuple[Op, ...]  # in the order in which they run
     outputs: Mapping[str, Tensor]
@@ -30,35 +30,43 @@ class Tracer:
         self._ops: list[Op] = []
         self._input: Tensor | None = None
         self._angles: dict[Rope, Tensor] = {}
+        self.shared: dict[str, Tensor] = {}
+        """What one module computes for others that it does not call."""
 
     def finish(self, **outputs: Tensor) -> Graph:
         return Graph(tuple(self._ops), outputs, self._input)
 
-    def input(self, num_rows: int, width: int) -> Tensor:
+    def input(self, num_rows: Rows, width: int) -> Tensor:
         self._input = Tensor.new(num_rows, width)
         return self._input
 
     def embed(self, table: Param, index: Literal["token_ids", "positions", "all"] = "token_ids") -> Tensor:
         num_rows, width = table.shape
-        return self._record(ops.Embed(Tensor.new(num_rows if index == "all" else "tokens", width), table, index))
+        return self.record(ops.Embed(Tensor.new(num_rows if index == "all" else "tokens", width), table, index))
 
     def linear(self, x: Tensor, weight: Param, bias: Param | None = None) -> Tensor:
         assert x.width == weight.shape[1]
-        return self._record(ops.Linear(Tensor.new(x.rows, weight.shape[0]), x, weight, bias))
+        return self.record(ops.Linear(Tensor.new(x.rows, weight.shape[0]), x, weight, bias))
 
     def norm(self, x: Tensor, weight: Param, bias: Param | None, eps: float, *, centered: bool) -> Tensor:
         assert x.width % weight.shape[0] == 0
-        return self._record(ops.Norm(_like(x), x, weight, bias, eps, centered))
+        return self.record(ops.Norm(_like(x), x, weight, bias, eps, centered))
 
     def activate(self, x: Tensor, activation: Activation, factor: Tensor | None = None) -> Tensor:
-        return self._record(ops.Activate(_like(x), x, activation, factor))
+        return self.record(ops.Activate(_like(x), x, activation, factor))
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         assert (a.rows, a.width) == (b.rows, b.width)
-        return self._record(ops.Add(_like(a), a, b))
+        return self.record(ops.Add(_like(a), a, b))
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
-        return self._record(ops.Scale(_like(x), x, factor))
+        return self.record(ops.Scale(_like(x), x, factor))
+
+    def multiply(self, x: Tensor, factor: Tensor | Param) -> Tensor:
+        return self.record(ops.Multiply(_like(x), x, factor))
+
+    def concat(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.record(ops.Concat(Tensor.new(a.rows, a.width + b.width), a, b))
 
     def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
         """Views, which cost nothing."""
@@ -68,37 +76,41 @@ class Tracer:
 
     def rope(self, x: Tensor, head_dim: int, rope: Rope) -> Tensor:
         if rope not in self._angles:  # layers share them
-            self._angles[rope] = self._record(ops.RopeAngles(Tensor.new("tokens", 2 * len(rope.frequencies)), rope))
-        return self._record(ops.ApplyRope(_like(x), x, self._angles[rope], head_dim))
+            self._angles[rope] = self.record(ops.RopeAngles(Tensor.new("tokens", 2 * len(rope.frequencies)), rope))
+        return self.record(ops.ApplyRope(_like(x), x, self._angles[rope], head_dim))
 
-    def write_cache(self, keys: Tensor, values: Tensor, spec: CacheSpec) -> None:
+    def write_cache(self, keys: Tensor, values: Tensor, spec: PagedSpec) -> None:
         assert (keys.width, values.width) == spec.heads.qkv_sizes[1:]
         self._ops.append(ops.WriteCache(keys, values, spec))
 
-    def paged_attention(self, queries: Tensor, spec: CacheSpec, scale: float) -> Tensor:
+    def paged_attention(
+        self, queries: Tensor, spec: PagedSpec, scale: float, softcap: float | None = None, sinks: Param | None = None
+    ) -> Tensor:
         assert queries.width == spec.heads.qkv_sizes[0]
-        return self._record(ops.PagedAttention(_like(queries), queries, spec, scale))
+        return self.record(ops.PagedAttention(_like(queries), queries, spec, scale, softcap, sinks))
 
     def bidirectional_attention(self, qkv: Sequence[Tensor], heads: Heads, scale: float) -> Tensor:
         queries, keys, values = qkv
-        return self._record(ops.BidirectionalAttention(_like(queries), queries, keys, values, heads, scale))
+        return self.record(ops.BidirectionalAttention(_like(queries), queries, keys, values, heads, scale))
 
     def im2col(self, x: Tensor, stride: int) -> Tensor:
         assert isinstance(x.rows, int)
-        return self._record(ops.Im2col(Tensor.new(-(-x.rows // stride), 3 * x.width), x, stride))
+        return self.record(ops.Im2col(Tensor.new(-(-x.rows // stride), 3 * x.width), x, stride))
 
-    def _record(self, op: Op) -> Tensor:
+    def record(self, op: Op) -> Tensor:
+        """An op that only one module uses has no method of its own."""
         assert op.output
         self._ops.append(op)
         return op.output
 
 
-def keep_logit_rows(graph: Graph) -> Graph:
+def keep_logit_rows(graph: Graph, whole: Collection[str] = ()) -> Graph:
     """The graph with outputs for only those rows that need logits, and the others dropped as early as they can be.
 
-    That is after the last layer's attention, when they have written their keys and values.
+    That is after the last layer's attention, when they have written their keys and values. The outputs that are named
+    in `whole` keep every row.
     """
-    needs_all_rows: set[Buffer] = set()
+    needs_all_rows = {graph.outputs[name].buffer for name in whole}
     on_logit_rows: set[Op] = set()
     for op in reversed(graph.ops):
         if isinstance(op, ops.RowOp) and op.out.buffer not in needs_all_rows:
@@ -124,8 +136,8 @@ def keep_logit_rows(graph: Graph) -> Graph:
             shortened[op.out.buffer] = Buffer("logit_rows", op.out.width)
             op = replace(op, **{name: logit_rows_of(each) for name, each in {**op.inputs, "out": op.out}.items()})
         new_ops.append(op)
-    outputs = {name: logit_rows_of(tensor) for name, tensor in graph.outputs.items()}
-    return Graph(tuple(new_ops), outputs)
+    outputs = {name: tensor if name in whole else logit_rows_of(tensor) for name, tensor in graph.outputs.items()}
+    return Graph(tuple(new_ops), outputs, graph.input)
 
 
 def _like(x: Tensor) -> Tensor:

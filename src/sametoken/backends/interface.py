@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
-from .cache_spec import CacheGroup, CacheLayout
+from .cache_spec import CacheGroup, CacheLayout, StateSpec
 from .graph import Graph
 from .ops import Param
 from .sampling import SampledToken, SamplingMetadata
@@ -22,16 +22,21 @@ Weights: TypeAlias = Mapping[Param, DeviceWeight]
 
 @dataclass(frozen=True)
 class KVCache:
-    """For each group of the layout, its number of pages and the backend's memory for them."""
+    """For each group of the layout, its number of pages and the backend's memory for them. The same for states."""
 
     layout: CacheLayout
     num_pages: tuple[int, ...]
     storage: tuple[Any, ...]
+    num_slots: int = 0
+    states: Any = None
 
     @classmethod
-    def allocate(cls, backend: "Backend", layout: CacheLayout, num_pages: Sequence[int]) -> "KVCache":
+    def allocate(
+        cls, backend: "Backend", layout: CacheLayout, num_pages: Sequence[int], num_slots: int = 0
+    ) -> "KVCache":
         storage = (backend.allocate_pages(*each) for each in zip(layout.groups, num_pages, strict=True))
-        return cls(layout, tuple(num_pages), tuple(storage))
+        states = backend.allocate_states(layout.states, num_slots) if layout.states else None
+        return cls(layout, tuple(num_pages), tuple(storage), num_slots, states)
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,23 @@ class Limits(NamedTuple):
     flops: float
 
 
+NO_SLOT = -1
+
+
+class StateSpan(NamedTuple):
+    """How the recurrent layers go through a span.
+
+    A sequence's state stops at its last committed token. The small inputs of the draft tokens after that go to a *log*,
+    and the next pass replays those that were accepted. So a rejection undoes nothing, and a draft copies no state.
+    """
+
+    source: int  # the slot of the state to start from, or NO_SLOT for zeros
+    log: int  # the slot whose log is read and written
+    num_replayed: int  # logged tokens between that state and the span's first
+    targets: Sequence[int]
+    """Where the state goes after each token, the replayed ones first. Tokens beyond these are drafts, and are logged."""
+
+
 class Span(NamedTuple):
     """One sequence's share of a ragged batch: its next tokens."""
 
@@ -59,6 +81,8 @@ class Span(NamedTuple):
     page_tables: Sequence[Sequence[int]]  # one for each cache group
     num_logits: int  # how many of the last tokens need logits
     encoder_pages: Sequence[int] = ()
+    state: StateSpan | None = None  # for a model with recurrent layers
+    inputs: NDArray[Any] | None = None  # a row for each token, for a graph that has an input
 
 
 class PassResult(Protocol):
@@ -67,8 +91,8 @@ class PassResult(Protocol):
     def seconds(self) -> float | None:
         """How long the pass took, or None while it runs."""
 
-    def read(self, output: str, row: int) -> NDArray[Any]:
-        """A float32 copy of one row."""
+    def read(self, output: str, row: int | slice) -> NDArray[Any]:
+        """A float32 copy."""
 
     def sample(self, metadata: Sequence[SamplingMetadata]) -> list[SampledToken]:
         """From the output called "logits"."""
@@ -91,12 +115,16 @@ class Backend(Protocol):
 
     def available_bytes(self) -> int: ...
 
+    def lacks(self, graph: Graph) -> list[str]:
+        """The mechanisms of a graph that it has no kernel for, by name."""
+
     def load_matrix(
         self, parts: Sequence[NDArray[Any]], replacing: DeviceWeight | None = None, bits: int | None = None
     ) -> DeviceWeight:
         """Copy [outputs, inputs] arrays into one matrix, stacked along the outputs.
 
         With 8 or 4 `bits` it is quantised, and so are the inputs of products with it. With 32, neither is rounded.
+        Arrays of `MXFP4` blocks stay as they are, whatever the `bits`.
         It may take the memory of the matrix that it replaces, which has the same shape and bits.
         """
 
@@ -111,6 +139,10 @@ class Backend(Protocol):
     def page_bytes(self, group: CacheGroup) -> int: ...
 
     def allocate_pages(self, group: CacheGroup, num_pages: int) -> Any: ...
+
+    def slot_bytes(self, specs: Sequence[StateSpec]) -> int: ...
+
+    def allocate_states(self, specs: Sequence[StateSpec], num_slots: int) -> Any: ...
 
     def compile(self, graph: Graph, weights: Weights, cache: KVCache, capacity: Capacity) -> BatchPass:
         """For a graph that runs on a batch of tokens."""

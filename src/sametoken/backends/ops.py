@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from .cache_spec import CacheSpec, Heads
+from .cache_spec import ConvStateSpec, Heads, MatrixStateSpec, PagedSpec, StateSpec
 
 Rows: TypeAlias = Literal["tokens", "logit_rows"] | int
 """A tensor's height: a row for each token of the batch, a row for each token that needs logits, or a fixed number."""
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "square", "log10"]
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "square", "log10", "sigmoid", "tanh"]
 """`log10` takes anything below 1e-10 as 1e-10."""
+
+EXPERT_ALIGNMENT = 32
+"""A layer's experts are stacked in one matrix or bias, where each one's outputs start at a multiple of this."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,24 @@ class Rope:
 
     frequencies: tuple[float, ...]
     scale: float = 1.0  # of the rotated pairs
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a row chooses its `top_k` experts and weighs them. Ties go to the lowest id."""
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    renormalize: bool = True  # divide by the chosen experts' sum. For sigmoids, that is first raised by 1e-6
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class ClampedSwiGLU:
+    """`g * sigmoid(alpha * g) * (u + 1)`, where the gate is cut at `limit` and `u` at plus and minus that."""
+
+    alpha: float
+    limit: float
 
 
 class Op:
@@ -112,6 +133,54 @@ class Scale(RowOp):
 
 
 @dataclass(frozen=True, eq=False)
+class Multiply(RowOp):
+    """By a vector, by a tensor of the same shape, or by one with a single column."""
+
+    x: Tensor
+    factor: Tensor | Param
+
+
+@dataclass(frozen=True, eq=False)
+class Concat(RowOp):
+    a: Tensor
+    b: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Route(RowOp):
+    """From a row's logits for the experts to the ids of those that it chooses, ascending, and then their weights."""
+
+    logits: Tensor
+    routing: Routing
+    choice_bias: Param | None  # added to the scores for the choice alone
+    expert_scales: Param | None
+
+
+@dataclass(frozen=True, eq=False)
+class Experts(RowOp):
+    """The weighted sum of the gated MLPs that a `Route` chose for each row, added in ascending id."""
+
+    x: Tensor
+    routes: Tensor
+    num_experts: int
+    gate_up: Param
+    gate_up_bias: Param | None
+    down: Param
+    down_bias: Param | None
+    activation: Activation | ClampedSwiGLU
+
+
+@dataclass(frozen=True, eq=False)
+class Discretize(RowOp):
+    """Each head's decay `exp(-exp(a_log) * dt)`, and then each one's `dt`: `softplus(x + dt_bias)` within limits."""
+
+    x: Tensor
+    a_log: Param
+    dt_bias: Param
+    limits: tuple[float, float]
+
+
+@dataclass(frozen=True, eq=False)
 class ApplyRope(RowOp):
     x: Tensor
     angles: Tensor
@@ -127,6 +196,16 @@ class RopeAngles(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class ScaleByPosition(Op):
+    """Each token times `factors[position // period]`."""
+
+    out: Tensor
+    x: Tensor
+    period: int
+    factors: tuple[float, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Embed(Op):
     """Rows of a table: those that the batch's token ids or positions name, or all of them in order."""
 
@@ -139,7 +218,7 @@ class Embed(Op):
 class WriteCache(Op):
     keys: Tensor
     values: Tensor
-    spec: CacheSpec
+    spec: PagedSpec
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,8 +227,44 @@ class PagedAttention(Op):
 
     out: Tensor
     queries: Tensor
-    spec: CacheSpec
+    spec: PagedSpec
     scale: float
+    softcap: float | None = None  # a scaled score s becomes softcap * tanh(s / softcap)
+    sinks: Param | None = None  # for each head, one more score in the softmax, which has no value
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Op):
+    """Carries a state through each sequence, one token at a time. Prompts, decoding and drafts all go that way."""
+
+    out: Tensor
+    spec: StateSpec
+
+
+@dataclass(frozen=True, eq=False)
+class CausalConv(Scan):
+    """Each channel over its own last inputs. Zeros lie before the first token."""
+
+    spec: ConvStateSpec
+    x: Tensor
+    weight: Param  # a vector of [tap][channel], the oldest input's tap first
+    bias: Param | None
+
+
+@dataclass(frozen=True, eq=False)
+class LinearAttention(Scan):
+    """A head's state S decays, gains `outer(key, rate * value)`, and gives `query @ S`. That is Mamba-2's rule.
+
+    By the `delta_rule`, what the decayed state already holds for the key, `key @ S`, is first taken off the value.
+    """
+
+    spec: MatrixStateSpec
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    decays: Tensor  # a column for each head
+    rates: Tensor
+    delta_rule: bool
 
 
 @dataclass(frozen=True, eq=False)

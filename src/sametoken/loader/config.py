@@ -40,6 +40,10 @@ class Config:
             float(value) if 0 <= value <= 1e30 else self.refuse(f"{key} must be from 0 to 1e30, not {describe(value)}")
         )
 
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self.number(key, default)
+        return value if value >= 1e-30 else self.refuse(f"{key} must be above 0, not {value}")
+
     def flag(self, key: str, default: bool) -> bool:
         return bool(self._typed(key, default, (bool,), "true or false"))
 

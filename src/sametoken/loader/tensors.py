@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from ..errors import ModelError
+from ..utils.dtypes import MXFP4, MXFP4_BLOCK
 
 _DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
 FLOAT_TYPES: dict[str, np.dtype[Any]] = {dtype.name: dtype for dtype in _DTYPES.values()}
@@ -27,6 +28,8 @@ class StoredTensor:
 
     @property
     def num_bytes(self) -> int:
+        if self.type_name == "mxfp4":
+            return math.prod(self.shape) // MXFP4_BLOCK * MXFP4.itemsize
         return math.prod(self.shape) * FLOAT_TYPES[self.type_name].itemsize
 
 
@@ -46,9 +49,26 @@ def in_memory(name: str, tensor: Any) -> StoredTensor:
 
     def read() -> NDArray[Any]:
         data = tensor.detach().cpu().contiguous().view(torch.uint8).numpy()
-        return np.asarray(data).view(FLOAT_TYPES[type_name])
+        return np.asarray(data).view(FLOAT_TYPES.get(type_name, np.uint8))
 
     return StoredTensor(tuple(tensor.shape), type_name, read)
+
+
+def join_mxfp4(name: str, blocks: StoredTensor, scales: StoredTensor) -> StoredTensor:
+    """Its shape counts weights, and it reads as an array of `MXFP4` blocks."""
+    is_bytes = {blocks.type_name, scales.type_name} <= {"U8", "uint8"}
+    if not is_bytes or not scales.shape or blocks.shape != (*scales.shape, MXFP4_BLOCK // 2):
+        raise ModelError(
+            f"{name}_blocks ({blocks.type_name}, {blocks.shape}) and {name}_scales ({scales.type_name}, {scales.shape})"
+            f" are not MXFP4, which has {MXFP4_BLOCK // 2} bytes of codes for each byte of scales"
+        )
+
+    def read() -> NDArray[Any]:
+        values = np.empty(scales.shape, MXFP4)
+        values["scale"], values["codes"] = scales.read(), blocks.read()
+        return values
+
+    return StoredTensor((*scales.shape[:-1], scales.shape[-1] * MXFP4_BLOCK), "mxfp4", read)
 
 
 def open_safetensors(path: Path) -> Tensors:

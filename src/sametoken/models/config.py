@@ -1,6 +1,7 @@
 """The settings that most families share, under the names that transformers gives them."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from ..backends.cache_spec import Heads
 from ..backends.ops import Activation, Rope
@@ -29,6 +30,7 @@ class ModelConfig:
     heads: Heads
     hidden_act: Activation
     norm_eps: float
+    norm_weight_offset: float = 0.0  # 1 where norms store their weights less one
     rope: Rope | None = None
     attention_bias: bool
     mlp_bias: bool
@@ -53,3 +55,27 @@ def read_sliding_layers(config: Config, default: list[bool]) -> list[bool]:
     if kinds and (len(kinds) != len(default) or any(k not in ("full_attention", "sliding_attention") for k in kinds)):
         config.refuse("layer_types must give 'full_attention' or 'sliding_attention' for each layer")
     return [kind == "sliding_attention" for kind in kinds] or default
+
+
+def read_attention_layers(config: Config, default: list[bool], *recurrent_kinds: str) -> list[bool]:
+    """Which layers attend, in a model whose others are recurrent."""
+    kinds, known = config.items("layer_types"), ("full_attention", "attention", *recurrent_kinds)
+    if kinds and (len(kinds) != len(default) or any(kind not in known for kind in kinds)):
+        config.refuse(f"layer_types must give 'full_attention' or {recurrent_kinds[0]!r} for each layer")
+    attends = [kind not in recurrent_kinds for kind in kinds] or default
+    return attends if any(attends) else config.refuse("layer_types has no attention layer, which is not supported")
+
+
+def read_experts(
+    config: Config, default_count: int | None, default_top_k: int | None, top_k_key: str = "num_experts_per_tok"
+) -> tuple[int, int]:
+    """How many experts a layer has, under either of that setting's names, and how many of them a token uses."""
+    count = config.size("num_local_experts" if config.get("num_local_experts") else "num_experts", default_count)
+    if (top_k := config.size(top_k_key, default_top_k)) > count:
+        config.refuse(f"{top_k_key} is {top_k}, but there are only {count} experts")
+    return count, top_k
+
+
+def read_softcap(config: Config, kind: Literal["attn", "final"]) -> float | None:
+    key = f"{kind}_logit_softcapping"
+    return config.positive(key) if config.get(key) else None

@@ -1,8 +1,10 @@
 """Finds a model's weights in a checkpoint, loads them into a backend, and replaces them later."""
 
+import functools
 import hashlib
 import logging
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,12 +14,15 @@ from ..backends.interface import Backend, DeviceWeight
 from ..backends.ops import Param
 from ..errors import ModelError
 from ..loader.tensors import FLOAT_TYPES, StoredTensor, Tensors, in_memory
+from ..utils import checks
+from ..utils.dtypes import MXFP4
 from .fingerprint import serialize
 from .layers.module import Weight
 from .model import Model
 
 _log = logging.getLogger("sametoken")
 _BUFFERS = (".inv_freq", ".masked_bias", ".attn.bias", ".attention.bias")  # in state dicts, but not weights
+_MAX_LISTED = 4
 
 
 class LoadedModel:
@@ -33,16 +38,13 @@ class LoadedModel:
         self.name, self.model, self._bits = name, model, bits
         self.has_encoder = bool(model.encoder) and not shares_encoder
         self.weights: dict[Param, DeviceWeight] = {}
+        self._in_mxfp4: set[Weight] = set()
         self._skipped = set() if self.has_encoder else set(encoder_tensor_names(model))
         self._embedding, self._head = model.embed_tokens.weight, model.lm_head.weight
         self._unloaded = self._renamed(tensors)
         # Like transformers, keep a stored head that differs from the embedding even if the config ties them.
         self._is_tied = model.tie_word_embeddings and self._merge_head(self._unloaded)
-        self._own_weights = [
-            weight
-            for weight in model.weights()
-            if weight.name not in self._skipped and not (self._is_tied and weight == self._head)
-        ]
+        self._own_weights = [weight for weight in model.weights() if self._loads(weight)]
         self._shapes = {
             name: shape[::-1] if weight.transposed else shape
             for weight in self._own_weights
@@ -54,12 +56,21 @@ class LoadedModel:
         self.num_bytes = sum(self._loaded_bytes(weight) for weight in self._own_weights)
         self.num_values = sum(map(math.prod, self._shapes.values()))
 
+    @property
+    def bytes_per_token(self) -> float:
+        """About how much of the weights a pass over one token reads."""
+        return self.model.cost().weights * self.num_bytes / self.num_values
+
     def load(self, backend: Backend) -> None:
         self._load(self._unloaded, backend)
         self._unloaded = {}  # closes the files
 
     def update(self, tensors: Tensors, backend: Backend, *, is_draft: bool = False) -> None:
         """Replace some or all tensors. If one is refused, none is replaced. Graphs must then be compiled again."""
+        self.prepare_update(tensors, is_draft=is_draft)(backend)
+
+    def prepare_update(self, tensors: Tensors, *, is_draft: bool = False) -> Callable[[Backend], None]:
+        """Checks the tensors, and returns what replaces them."""
         renamed = {name: tensor for name, tensor in self._renamed(tensors).items() if not name.endswith(_BUFFERS)}
         if self._is_tied and not self._merge_head(renamed):
             raise ModelError(
@@ -71,13 +82,12 @@ class LoadedModel:
             self._check(name, tensor)
         for weight in self._own_weights:
             # Rounding the rest of a stack a second time would change it. That can only cost a draft some accuracy.
-            if (
-                self._bits_of(weight)
-                and not is_draft
-                and 0 < len(renamed.keys() & weight.part_names) < len(weight.parts)
-            ):
-                raise ModelError(f"{self.name} is quantised, so give {', '.join(weight.part_names)} in one call")
-        self._load(renamed, backend)
+            is_rounded = (self._bits_of(weight) and not is_draft) or weight in self._in_mxfp4
+            if is_rounded and 0 < len(renamed.keys() & weight.part_names) < len(weight.parts):
+                names = weight.part_names
+                listed = ", ".join(names) if len(names) <= _MAX_LISTED else f"all of {names[0]} to {names[-1]}"
+                raise ModelError(f"{self.name} is quantised, so give {listed} in one call")
+        return functools.partial(self._load, renamed)
 
     def digest(self, backend: Backend) -> bytes:
         contents = (backend.digest(self.weights[weight]) for weight in self._own_weights)
@@ -87,20 +97,24 @@ class LoadedModel:
         """The encoder's tensors. They are there until `load`."""
         return [self._unloaded[name] for name in encoder_tensor_names(self.model)]
 
+    def _loads(self, weight: Weight) -> bool:
+        return weight.name not in self._skipped and not (self._is_tied and weight == self._head)
+
     def _bits_of(self, weight: Weight) -> int | None:
         return max(self._bits, weight.min_bits) if self._bits and weight.min_bits else None
 
     def _loaded_bytes(self, weight: Weight) -> int:
-        if bits := self._bits_of(weight):
+        if bits := 4 if self._unloaded[weight.name].type_name == "mxfp4" else self._bits_of(weight):
             return math.prod(weight.shape) * (2 * bits + 1) // 16  # half a bit for its share of a scale
         return sum(self._unloaded[name].num_bytes for name in weight.part_names)
 
     def _renamed(self, tensors: Tensors) -> dict[str, StoredTensor]:
-        prefix = self.model.base_model_prefix
-        renamed = {name.removeprefix("_orig_mod.").removeprefix(prefix): tensor for name, tensor in tensors.items()}
-        if "lm_head.weight" in renamed:  # what transformers calls it in memory, whatever the file does
-            renamed[self._head.name] = renamed.pop("lm_head.weight")
-        return {name: tensor for name, tensor in renamed.items() if name not in self._skipped}
+        own_names = ((self.model.own_name(name), tensor) for name, tensor in tensors.items())
+        renamed = {name: tensor for name, tensor in own_names if name is not None and name not in self._skipped}
+        with checks.naming(self.name):
+            for module in self.model.modules():
+                module.split_stacked(renamed)
+        return renamed
 
     def _merge_head(self, tensors: dict[str, StoredTensor]) -> bool:
         """Leave the embedding alone in `tensors` to stand for the head too, unless the two differ."""
@@ -125,7 +139,7 @@ class LoadedModel:
             raise ModelError(
                 f"{self.name}: {name} has the shape {tensor.shape}, but the config says {self._shapes[name]}"
             )
-        if tensor.type_name not in FLOAT_TYPES:
+        if tensor.type_name not in (*FLOAT_TYPES, "mxfp4"):
             raise ModelError(
                 f"{self.name}: {name} has the type {tensor.type_name}. Supported: {', '.join(FLOAT_TYPES)}"
             )
@@ -136,10 +150,11 @@ class LoadedModel:
                 continue
             parts, old = self._read(weight, tensors, backend), self.weights.get(weight)
             if weight.is_vector:
-                values = _stacked(parts)
+                values = _stacked(parts).ravel()
                 self.weights[weight] = backend.load_vector(values + weight.offset if weight.offset else values, old)
             else:
                 self.weights[weight] = backend.load_matrix(parts, old, self._bits_of(weight))
+                self._in_mxfp4 = self._in_mxfp4 | {weight} if parts[0].dtype == MXFP4 else self._in_mxfp4 - {weight}
         if self._is_tied:
             self.weights[self._head] = self.weights[self._embedding]
 
@@ -149,7 +164,7 @@ class LoadedModel:
         parts = {name: values.T if weight.transposed else _flattened(values) for name, values in parts.items()}
         if len(parts) < len(weight.parts):  # an update of some of a stack: the rest comes from what is loaded
             old = backend.read_weight(self.weights[weight])
-            old = old if order is None else old[np.argsort(order)]
+            old = old if order is None else old[np.unique(order, return_index=True)[1]]
             ends = np.cumsum([shape[0] for _, shape in weight.parts])
             parts = dict(zip(weight.part_names, np.split(old, ends[:-1]), strict=True)) | parts
         return list(parts.values()) if order is None else [_stacked(list(parts.values()))[order]]

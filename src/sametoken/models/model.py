@@ -46,13 +46,17 @@ class Model(Module):
     lm_head: Linear
     project_in: Linear | None = None  # from the embedding's width to the model's
     embed_positions: Embedding | None = None
+    other_inputs: Transform | None = None  # between the embeddings and the first layer
     layers: tuple[Layer, ...]
     norm: Norm | None
     project_out: Linear | None = None
+    logits_transform: Transform | None = None
     encoder: Encoder | None = None
 
     model_type: str = ""  # set by `build_model`
     base_model_prefix: str  # of all names but the head's. Modules leave it out, as some checkpoints do
+    renames: tuple[tuple[str, str], ...] = ()  # a piece of a name as some checkpoints have it, and as modules do
+    unused_prefixes: tuple[str, ...] = ()  # of tensors that checkpoints may hold, and that are never read
     max_position_embeddings: int
     tie_word_embeddings: bool
     embedding_scale: float = 1.0
@@ -81,6 +85,15 @@ class Model(Module):
     @functools.cached_property
     def graph(self) -> Graph:
         """From a batch's tokens to `hidden_states` and `logits`, for the rows that asked for logits."""
+        return keep_logit_rows(self._graph_of_all_rows)
+
+    @functools.cached_property
+    def graph_for_draft_head(self) -> Graph:
+        """The same, with `hidden_states` for every row."""
+        return keep_logit_rows(self._graph_of_all_rows, whole=["hidden_states"])
+
+    @functools.cached_property
+    def _graph_of_all_rows(self) -> Graph:
         graph = Tracer()
         x = self.embed_tokens.forward(graph)
         if self.embedding_scale != 1:
@@ -88,10 +101,12 @@ class Model(Module):
         x = apply_optional(self.project_in, graph, x)
         if self.embed_positions:
             x = graph.add(x, self.embed_positions.forward(graph))
+        x = apply_optional(self.other_inputs, graph, x)
         for layer in self.layers:
             x = layer.forward(graph, x)
         x = apply_optional(self.project_out, graph, apply_optional(self.norm, graph, x))
-        return keep_logit_rows(graph.finish(hidden_states=x, logits=self.lm_head.forward(graph, x)))
+        logits = apply_optional(self.logits_transform, graph, self.lm_head.forward(graph, x))
+        return graph.finish(hidden_states=x, logits=logits)
 
     @functools.cached_property
     def cross_attention_graph(self) -> Graph:
@@ -102,6 +117,16 @@ class Model(Module):
             if isinstance(module, CrossAttention):
                 module.write_cache(graph, encoder_output)
         return graph.finish()
+
+    def own_name(self, stored_name: str) -> str | None:
+        """What its modules call a tensor of a checkpoint or a live model. None if the model has no use for it."""
+        name = stored_name.removeprefix("_orig_mod.").replace("language_model.", "", 1)  # a multimodal wrapper's
+        name = name.removeprefix(self.base_model_prefix)
+        for old, new in self.renames:
+            name = name.replace(old, new)
+        if name == "lm_head.weight":  # what transformers calls it in memory, whatever the file does
+            return self.lm_head.weight.name
+        return None if name.startswith(self.unused_prefixes) else name
 
     def cost(self) -> Cost:
         """Of the decoder. The encoder runs once for each input, not for each token."""

@@ -8,16 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...utils import machine
-from ..cache_spec import CacheGroup
+from ...utils.dtypes import MXFP4
+from ..cache_spec import CacheGroup, StateSpec
 from ..graph import Graph
 from ..interface import Capacity, KVCache, Limits, Weights
 from . import limits
 from .cache import Pages, page_bytes
 from .memory import Arena
+from .mxfp4 import Mxfp4Matrix, pack_mxfp4
 from .passes import CpuBatchPass, CpuFixedPass
+from .products import Matrix
 from .quantized import QuantizedMatrix, quantize_matrix
+from .states import States, slot_bytes
 from .thread_pool import ThreadPool
-from .weights import PackedMatrix, PaddedVector, pack_matrix, pad_vector
+from .weights import PaddedVector, pack_matrix, pad_vector
 
 
 class CpuBackend:
@@ -33,9 +37,14 @@ class CpuBackend:
     def available_bytes(self) -> int:
         return machine.available_bytes()
 
-    def load_matrix(
-        self, parts: Sequence[NDArray[Any]], replacing: Any = None, bits: int | None = None
-    ) -> PackedMatrix | QuantizedMatrix:
+    def lacks(self, graph: Graph) -> list[str]:
+        return []
+
+    def load_matrix(self, parts: Sequence[NDArray[Any]], replacing: Any = None, bits: int | None = None) -> Matrix:
+        if parts[0].dtype == MXFP4:
+            return pack_mxfp4(parts, self._arena, replacing if isinstance(replacing, Mxfp4Matrix) else None)
+        if isinstance(replacing, Mxfp4Matrix):
+            replacing = None
         if bits is None or bits == 32:
             return pack_matrix(parts, self._arena, replacing)
         return quantize_matrix(pack_matrix(parts, Arena(), None), bits, self._pool, self._arena, replacing)
@@ -43,10 +52,10 @@ class CpuBackend:
     def load_vector(self, values: NDArray[Any], replacing: PaddedVector | None = None) -> PaddedVector:
         return pad_vector(values, self._arena, replacing)
 
-    def read_weight(self, weight: PackedMatrix | QuantizedMatrix | PaddedVector) -> NDArray[Any]:
+    def read_weight(self, weight: Matrix | PaddedVector) -> NDArray[Any]:
         return weight.unpack(self._pool) if isinstance(weight, QuantizedMatrix) else weight.unpack()
 
-    def digest(self, weight: PackedMatrix | QuantizedMatrix | PaddedVector) -> bytes:
+    def digest(self, weight: Matrix | PaddedVector) -> bytes:
         digest = hashlib.sha256(f"{weight.data.dtype} {weight.data.shape}".encode())
         digest.update(weight.data.view("u1").data)
         return digest.digest()
@@ -56,6 +65,12 @@ class CpuBackend:
 
     def allocate_pages(self, group: CacheGroup, num_pages: int) -> Pages:
         return Pages(group, num_pages, self._kv_dtype)
+
+    def slot_bytes(self, specs: Sequence[StateSpec]) -> int:
+        return slot_bytes(specs)
+
+    def allocate_states(self, specs: Sequence[StateSpec], num_slots: int) -> States:
+        return States(specs, num_slots)
 
     def compile(self, graph: Graph, weights: Weights, cache: KVCache, capacity: Capacity) -> CpuBatchPass:
         return CpuBatchPass(graph, weights, cache, capacity, self._pool)

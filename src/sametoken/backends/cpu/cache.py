@@ -35,13 +35,25 @@ class Pages:
         return Step(entry, arguments, keys.count, keys.max_rows, self._group.num_kv_heads)
 
     def attend_step(
-        self, queries: Strided, y: Strided, layer: int, slots: SlotMapping, tiles: QueryTiles, scale: float, length: int
+        self,
+        queries: Strided,
+        y: Strided,
+        layer: int,
+        slots: SlotMapping,
+        tiles: QueryTiles,
+        scale: float,
+        length: int,
+        softcap: float | None = None,
+        sinks: NDArray[np.float32] | None = None,
     ) -> Step:
         """`length` is that of the longest sequence."""
         group, entry = self._group, attention.attend.address(self._data.dtype)
         queries_per_kv = queries.width // (group.num_kv_heads * group.head_dim)
         window = min(group.sliding_window or length, length)
-        arguments = (queries, y, tiles.starts, *slots, *self._layer(layer), queries_per_kv, window, float(scale))
+        if sinks is None:
+            sinks = np.full(queries.width // group.head_dim, -np.inf, np.float32)
+        softmax = (float(scale), float(softcap or 0), sinks)
+        arguments = (queries, y, tiles.starts, *slots, *self._layer(layer), queries_per_kv, window, *softmax)
         scratch_floats = attention.scratch_floats(group.head_dim, length)
         return Step(entry, arguments, Count.at(tiles.count), 1, group.num_kv_heads, scratch_floats)
 

@@ -15,17 +15,16 @@ from ..graph import Graph
 from ..interface import KVCache, Weights
 from ..planner import plan_buffers
 from .cache import Pages
-from .kernels import integer_matmul, matmul, quantize, rowwise
+from .experts import ExpertsLowering, route_step
+from .kernels import matmul, rowwise, scans
 from .kernels.attention import QUERY_TILE
-from .memory import allocate, round_up
-from .program import Count, Program, Step, Strided
+from .memory import allocate
+from .products import Product, row_stride
+from .program import Count, Program, Step, Strided, by_row
 from .quantized import QuantizedMatrix
 from .simd.compiler import Kernel
 from .simd.vectors import LANES
-
-_FLOATS_PER_TASK = 8192  # less work than this is not worth handing to another thread
-_MATMUL_TASKS_PER_THREAD = 8
-_MAX_PART_WIDTH = 128
+from .states import States
 
 
 class Lowering:
@@ -40,7 +39,8 @@ class Lowering:
         self.encoder_pages = np.zeros(pages_for(cache.layout.encoder_length) if cache else 0, np.int32)
         """Where a graph of a fixed shape writes its keys and values."""
         self._scratch_pages = functools.cache(Pages)  # an encoder's layers take turns in them
-        self._memory = plan_buffers(graph, self._buffer_floats, _allocate_floats, self._staging_floats)
+        self._every_row = functools.cache(lambda count: np.arange(count, dtype=np.int32))
+        self._memory = plan_buffers(graph, self._buffer_floats, _allocate_floats, self._workspace_floats)
 
     def program(self) -> Program:
         return Program([step for op in self._graph.ops for step in self._lower(op)])
@@ -52,7 +52,7 @@ class Lowering:
             count = Count(rows)
         else:
             count = Count.at(self._batch.num_rows if rows == "tokens" else self._batch.num_logit_rows)
-        return Strided(data, _stride(tensor.buffer), tensor.width, count, self._max_rows(rows))
+        return Strided(data, row_stride(tensor.buffer.width), tensor.width, count, self._max_rows(rows))
 
     def _lower(self, op: ops.Op) -> Iterator[Step]:
         view, weights = self.view, self._weights
@@ -72,6 +72,29 @@ class Lowering:
                 yield self._by_row(rowwise.add, out, view(a), view(b), view(out), out.width)
             case ops.Scale(out, x, factor):
                 yield self._by_row(rowwise.scale, out, view(x), view(out), out.width, float(factor))
+            case ops.Multiply(out, x, ops.Tensor() as column_or_tensor):
+                arguments = (view(x), view(column_or_tensor), view(out), out.width, column_or_tensor.width == 1)
+                yield self._by_row(rowwise.multiply, out, *arguments)
+            case ops.Multiply(out, x, ops.Param() as vector):
+                yield self._by_row(rowwise.multiply, out, view(x), weights[vector].data, 0, view(out), out.width, False)
+            case ops.Concat(out, a, b):  # the second copy mends what the first spills over its end
+                for source, target in ((a, out), (b, replace(out, offset=a.width))):
+                    yield self._by_row(rowwise.scale, source, view(source), view(target), source.width, 1.0)
+            case ops.ScaleByPosition(out, x, period, factors):
+                table = (self._batch.positions, period, np.array(factors, np.float32))
+                yield self._by_row(rowwise.scale_by_position, out, view(x), view(out), out.width, *table)
+            case ops.Route():
+                yield route_step(op, view, weights)
+            case ops.Experts():
+                yield from self._experts(op).steps(view, self._memory[op])
+            case ops.Discretize(out, x, a_log, dt_bias, limits):
+                vectors = (weights[a_log].data, weights[dt_bias].data, x.width)
+                yield self._by_row(scans.discretize, out, view(x), view(out), *vectors, *map(float, limits))
+            case ops.Scan():
+                assert self._cache
+                assert self._batch.scans
+                states: States = self._cache.states
+                yield from states.steps(op, view, weights, self._batch.scans)
             case ops.RopeAngles(out, rope):
                 frequencies = np.array(rope.frequencies, np.float32)
                 arguments = (self._batch.positions, frequencies, len(frequencies), view(out), float(rope.scale))
@@ -96,22 +119,17 @@ class Lowering:
                 raise ModelError(f"the CPU has no kernel for {type(op).__name__}")
 
     def _linear(self, op: ops.Linear) -> Iterator[Step]:
-        matrix, x, y = self._weights[op.weight], self.view(op.x), self.view(op.out)
-        staged = replace(x, data=self._memory[op], stride=self._staging_shape(op)[1])
-        share = y.width // (_MATMUL_TASKS_PER_THREAD * self._num_threads)
-        part_width = min(max(share - share % matmul.PANEL, matmul.PANEL), _MAX_PART_WIDTH)
-        output, num_parts = (y.width, part_width, y), round_up(y.width, part_width) // part_width
-        if isinstance(matrix, QuantizedMatrix):
-            yield self._by_row(quantize.stage_quantized, op.x, x, x.width, staged, matrix.bits)
-            entry, scratch_floats = integer_matmul.BY_BITS[matrix.bits].address(), integer_matmul.SCRATCH_FLOATS
-            arguments = [staged, matrix.data, matrix.data.shape[1], integer_matmul.CHAIN_STEPS, *output]
-        else:
-            yield self._by_row(matmul.stage, op.x, x, x.width, staged)
-            entry, scratch_floats = matmul.matmul.address(matrix.data.dtype), 0
-            arguments = [staged, matrix.data, matrix.depth, *output]
-        yield Step(entry, arguments, x.count, matmul.ROWS_PER_TASK, num_parts, scratch_floats)
+        product, x, y = self._product(op), self.view(op.x), self.view(op.out)
+        yield product.stage_step(x, self._every_row(x.max_rows), x.count, self._memory[op])
+        yield product.multiply_step(self._memory[op], y, self._num_threads)
         if op.bias:
             yield self._by_row(rowwise.add, op.out, y, self._weights[op.bias].data, 0, y, y.width)
+
+    def _product(self, op: ops.Linear) -> Product:
+        return Product(self._weights[op.weight], self._max_rows(op.x.rows))
+
+    def _experts(self, op: ops.Experts) -> ExpertsLowering:
+        return ExpertsLowering(op, self._weights, self._max_rows(op.x.rows), self._num_threads)
 
     def _embed(self, op: ops.Embed) -> Step:
         table, y = self._weights[op.table], self.view(op.out)
@@ -136,7 +154,8 @@ class Lowering:
         slots, tiles = self._batch.slot_mappings[table], self._batch.query_tiles[op.spec.heads.queries_per_kv]
         length = op.spec.encoder_length if isinstance(op.spec, CrossAttentionSpec) else self._capacity.sequence_length
         pages: Pages = self._cache.storage[group]
-        return pages.attend_step(self.view(op.queries), self.view(op.out), layer, slots, tiles, op.scale, length)
+        queries, y, sinks = self.view(op.queries), self.view(op.out), self._weights[op.sinks].data if op.sinks else None
+        return pages.attend_step(queries, y, layer, slots, tiles, op.scale, length, op.softcap, sinks)
 
     def _bidirectional_attention(self, op: ops.BidirectionalAttention) -> Iterator[Step]:
         """It is paged attention over scratch pages, with every query placed at the last index."""
@@ -151,32 +170,18 @@ class Lowering:
         yield pages.attend_step(self.view(op.queries), self.view(op.out), 0, slots, tiles, op.scale, length)
 
     def _by_row(self, kernel: Kernel, like: ops.Tensor, *arguments: Any) -> Step:
-        return Step(kernel.address(), arguments, self.view(like).count, max(1, _FLOATS_PER_TASK // like.width))
+        return by_row(kernel, self.view(like), *arguments)
 
     def _max_rows(self, rows: ops.Rows) -> int:
         return rows if isinstance(rows, int) else self._capacity.num_rows
 
     def _buffer_floats(self, buffer: ops.Buffer) -> int:
-        return self._max_rows(buffer.rows) * _stride(buffer)
+        return self._max_rows(buffer.rows) * row_stride(buffer.width)
 
-    def _staging_floats(self, op: ops.Op) -> int | None:
-        if not isinstance(op, ops.Linear):
-            return None
-        num_blocks, block_floats = self._staging_shape(op)
-        return num_blocks * block_floats
-
-    def _staging_shape(self, op: ops.Linear) -> tuple[int, int]:
-        """[block of inputs][row][floats]. An odd number of rows keeps the blocks out of each other's cache sets."""
-        if isinstance(self._weights[op.weight], QuantizedMatrix):
-            block_inputs, floats_per_row = quantize.GROUP, quantize.INPUT_WORDS
-        else:
-            block_inputs = floats_per_row = matmul.SUM_BLOCK
-        return round_up(op.x.width, block_inputs) // block_inputs, (self._max_rows(op.x.rows) | 1) * floats_per_row
-
-
-def _stride(buffer: ops.Buffer) -> int:
-    """Kernels read and write whole vectors and panels past a row's width."""
-    return round_up(buffer.width, matmul.PANEL) + LANES
+    def _workspace_floats(self, op: ops.Op) -> int | None:
+        if isinstance(op, ops.Experts):
+            return self._experts(op).workspace_floats
+        return self._product(op).staging_floats if isinstance(op, ops.Linear) else None
 
 
 def _allocate_floats(count: int) -> Any:

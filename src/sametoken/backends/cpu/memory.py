@@ -39,8 +39,8 @@ class Arena:
 
     def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         num_bytes = math.prod(shape) * np.dtype(dtype).itemsize
-        if num_bytes > len(self._free):
-            self._free = allocate(max(num_bytes, _ARENA_BYTES), np.uint8)
+        if num_bytes + _LINE_BYTES > len(self._free):  # a kernel may read one vector past the end
+            self._free = allocate(max(num_bytes + _LINE_BYTES, _ARENA_BYTES), np.uint8)
         taken, self._free = self._free[:num_bytes], self._free[round_up(num_bytes, _LINE_BYTES) :]
         return taken.view(dtype).reshape(shape)
 

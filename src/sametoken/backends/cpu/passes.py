@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ..batch import RaggedBatch, check_encoder_pages
+from ..batch import RaggedBatch, check_encoder_pages, input_rows
 from ..graph import Graph
 from ..interface import Capacity, KVCache, Span, Weights
 from ..sampling import SampledToken, SamplingMetadata
@@ -24,11 +24,14 @@ class CpuBatchPass:
         lowering = Lowering(graph, weights, cache, self._batch, pool.num_threads)
         self._program = lowering.program()
         self._outputs = {name: lowering.view(tensor) for name, tensor in graph.outputs.items()}
+        self._input = lowering.view(graph.input) if graph.input else None
         self._sampler, self._seconds = Sampler(pool, self._outputs["logits"]), 0.0
 
     def __call__(self, spans: Sequence[Span]) -> "CpuBatchPass":
         start = time.perf_counter()
         self._batch.fill(spans)
+        if self._input:
+            self._input.as_array()[:] = input_rows(spans)
         self._pool.run(self._program)
         self._seconds = time.perf_counter() - start
         return self
@@ -36,7 +39,7 @@ class CpuBatchPass:
     def seconds(self) -> float:
         return self._seconds
 
-    def read(self, output: str, row: int) -> NDArray[Any]:
+    def read(self, output: str, row: int | slice) -> NDArray[Any]:
         values: NDArray[Any] = self._outputs[output].as_array()[row]
         return values.copy()
 

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 from .kernels.dispatch import STEP_WORDS
 from .memory import address_of
+from .simd.compiler import Kernel
+
+_FLOATS_PER_TASK = 8192  # less work than this is not worth handing to another thread
 
 
 class Count:
@@ -57,6 +60,12 @@ class Step:
     grain: int = 1
     num_parts: int = 1
     scratch_floats: int = 0
+    reaches: Sequence[Any] = ()  # memory that it finds through an argument, which must live as long as it does
+
+
+def by_row(kernel: Kernel, like: Strided, *arguments: Any) -> Step:
+    """A kernel whose items are the rows of a tensor."""
+    return Step(kernel.address(), arguments, like.count, max(1, _FLOATS_PER_TASK // like.width))
 
 
 class Program:
@@ -66,9 +75,12 @@ class Program:
         self.address = address_of(self.table)
         self.scratch_floats = max(step.scratch_floats for step in steps)
         for row, step in zip(self.table, steps, strict=True):
-            values = (step.entry, step.count.cell, step.grain, step.num_parts, *step.arguments)
-            words = [word for value in values for word in _words(value)]
+            words = as_words((step.entry, step.count.cell, step.grain, step.num_parts, *step.arguments))
             row[: len(words)] = words
+
+
+def as_words(arguments: Sequence[Any]) -> list[int]:
+    return [word for value in arguments for word in _words(value)]
 
 
 def _words(value: Any) -> tuple[int, ...]:

@@ -8,12 +8,14 @@ import numpy as np
 import triton
 from numpy.typing import NDArray
 
-from ..cache_spec import PAGE_SIZE, CacheGroup
+from ...errors import ModelError
+from ..cache_spec import PAGE_SIZE, CacheGroup, StateSpec
 from ..floats import FLOAT32
 from ..graph import Graph
 from ..interface import Capacity, KVCache, Limits, Weights
 from . import device, limits
 from .cache import Pages
+from .lowering import missing_kernel
 from .passes import CudaBatchPass, CudaFixedPass
 from .weights import TORCH_TYPES, Weight, half_type, upload
 
@@ -28,6 +30,9 @@ class CudaBackend:
 
     def available_bytes(self) -> int:
         return self._device.free_bytes()
+
+    def lacks(self, graph: Graph) -> list[str]:
+        return list(dict.fromkeys(filter(None, map(missing_kernel, graph.ops))))
 
     def load_matrix(self, parts: Sequence[NDArray[Any]], replacing: Any = None, bits: int | None = None) -> Weight:
         assert bits in (None, 32)
@@ -52,6 +57,12 @@ class CudaBackend:
     def allocate_pages(self, group: CacheGroup, num_pages: int) -> Pages:
         with self._device.active():
             return Pages(self._device, group, num_pages, self._kv_dtype)
+
+    def slot_bytes(self, specs: Sequence[StateSpec]) -> int:
+        raise ModelError("device='cuda' has no kernel for recurrent layers")
+
+    def allocate_states(self, specs: Sequence[StateSpec], num_slots: int) -> Any:
+        raise ModelError("device='cuda' has no kernel for recurrent layers")
 
     def compile(self, graph: Graph, weights: Weights, cache: KVCache, capacity: Capacity) -> CudaBatchPass:
         with self._device.active():

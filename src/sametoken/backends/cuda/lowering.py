@@ -25,6 +25,27 @@ from .program import Count, Launch, Strided
 _ALIGNMENT = 16
 _MATMUL_ROWS = 64
 _ENCODER_QUERY_TILE = 64
+_MISSING: dict[type[ops.Op], str] = {
+    ops.CausalConv: "short convolutions",
+    ops.Experts: "routed experts",
+    ops.Multiply: "elementwise gains and gates",
+    ops.Route: "routed experts",
+    ops.ScaleByPosition: "queries that are scaled by their position",
+}
+
+
+def missing_kernel(op: ops.Op) -> str | None:
+    """The mechanism that the op stands for, if it cannot be lowered."""
+    match op:
+        case ops.LinearAttention():
+            return "gated DeltaNet" if op.delta_rule else "Mamba-2"
+        case ops.PagedAttention() if op.sinks:
+            return "attention sinks"
+        case ops.PagedAttention(softcap=float()) | ops.Activate(activation="tanh"):
+            return "soft-capping"
+        case ops.Activate(activation="sigmoid"):
+            return "output gates"
+    return _MISSING.get(type(op))
 
 
 class Lowering:

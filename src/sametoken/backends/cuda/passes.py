@@ -30,7 +30,7 @@ class CudaResult:
     def seconds(self) -> float | None:
         return self.started.elapsed_time(self.ended) / 1e3 if self.ended.query() else None
 
-    def read(self, output: str, row: int) -> NDArray[Any]:
+    def read(self, output: str, row: int | slice) -> NDArray[Any]:
         with self.device.active():
             return self.device.fetch(self.outputs[output][row])
 

@@ -1,12 +1,12 @@
 """Llama 1 to 3, TinyLlama, SmolLM and others of their layout. Other families start from these parts."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ...backends.cache_spec import Heads
 from ...loader.config import Config
 from ..config import ModelConfig, read_activation
-from ..layers import MLP, Attention, Embedding, Layer, Linear, PreNormLayer, RMSNorm
+from ..layers import MLP, Attention, Embedding, Layer, Linear, PreNormLayer, RMSNorm, Transform
 from ..layers.rope import read_rope
 from ..model import Model
 
@@ -53,21 +53,27 @@ def attention(cfg: ModelConfig, index: int) -> Attention:
     )
 
 
-def mlp(cfg: ModelConfig, index: int) -> MLP:
-    name, size = f"layers.{index}.mlp", cfg.intermediate_size
+def mlp(
+    cfg: ModelConfig, index: int, name: str = "mlp", projections: Sequence[str] = ("gate_proj", "up_proj", "down_proj")
+) -> MLP:
+    (gate, up, down), size = (f"layers.{index}.{name}.{each}" for each in projections), cfg.intermediate_size
     return MLP(
-        up_proj=Linear({f"{name}.gate_proj": size, f"{name}.up_proj": size}, cfg.hidden_size, bias=cfg.mlp_bias),
-        down_proj=Linear({f"{name}.down_proj": cfg.hidden_size}, size, bias=cfg.mlp_bias),
+        up_proj=Linear({gate: size, up: size}, cfg.hidden_size, bias=cfg.mlp_bias),
+        down_proj=Linear({down: cfg.hidden_size}, size, bias=cfg.mlp_bias),
         activation=cfg.hidden_act,
         gated=True,
     )
 
 
-def layer(cfg: ModelConfig, index: int, mixer: Attention, ffn: MLP | None = None) -> PreNormLayer:
+def norm(cfg: ModelConfig, name: str, size: int | None = None) -> RMSNorm:
+    return RMSNorm(name, size or cfg.hidden_size, cfg.norm_eps, cfg.norm_weight_offset)
+
+
+def layer(cfg: ModelConfig, index: int, mixer: Transform, ffn: Transform | None = None) -> PreNormLayer:
     return PreNormLayer(
-        mixer_norm=RMSNorm(f"layers.{index}.input_layernorm", cfg.hidden_size, cfg.norm_eps),
+        mixer_norm=norm(cfg, f"layers.{index}.input_layernorm"),
         mixer=mixer,
-        ffn_norm=RMSNorm(f"layers.{index}.post_attention_layernorm", cfg.hidden_size, cfg.norm_eps),
+        ffn_norm=norm(cfg, f"layers.{index}.post_attention_layernorm"),
         ffn=ffn or mlp(cfg, index),
     )
 
@@ -77,7 +83,7 @@ def model(cfg: ModelConfig, layers: Iterable[Layer]) -> Model:
         embed_tokens=Embedding("embed_tokens", cfg.vocab_size, cfg.hidden_size),
         lm_head=Linear.head("lm_head", cfg.vocab_size, cfg.hidden_size),
         layers=tuple(layers),
-        norm=RMSNorm("norm", cfg.hidden_size, cfg.norm_eps),
+        norm=norm(cfg, "norm"),
         base_model_prefix="model.",
         max_position_embeddings=cfg.max_position_embeddings,
         tie_word_embeddings=cfg.tie_word_embeddings,

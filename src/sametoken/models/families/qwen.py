@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...loader.config import Config
 from ..config import ModelConfig, read_sliding_layers, read_sliding_window
-from ..layers import Attention, RMSNorm
+from ..layers import Attention
 from ..model import Model
 from . import llama
 
@@ -15,7 +15,7 @@ def build_qwen2(config: Config) -> Model:
 
 
 def build_qwen3(config: Config) -> Model:
-    return _build(config.with_defaults(head_dim=128), _qwen3_attention)
+    return _build(config.with_defaults(head_dim=128), qwen3_attention)
 
 
 def _qwen2_attention(cfg: ModelConfig, index: int) -> Attention:
@@ -23,11 +23,11 @@ def _qwen2_attention(cfg: ModelConfig, index: int) -> Attention:
     return replace(attention, qkv_proj=replace(attention.qkv_proj, bias=True))
 
 
-def _qwen3_attention(cfg: ModelConfig, index: int) -> Attention:
+def qwen3_attention(cfg: ModelConfig, index: int) -> Attention:
     return replace(
         llama.attention(cfg, index),
-        q_norm=RMSNorm(f"layers.{index}.self_attn.q_norm", cfg.heads.head_dim, cfg.norm_eps),
-        k_norm=RMSNorm(f"layers.{index}.self_attn.k_norm", cfg.heads.head_dim, cfg.norm_eps),
+        q_norm=llama.norm(cfg, f"layers.{index}.self_attn.q_norm", cfg.heads.head_dim),
+        k_norm=llama.norm(cfg, f"layers.{index}.self_attn.k_norm", cfg.heads.head_dim),
     )
 
 

@@ -1,26 +1,51 @@
 """The modules that families are composed of. Each owns its weight names, forward pass, cache spec and cost."""
 
-from .attention import Attention, CrossAttention, EncoderAttention
+from .attention import Attention, CrossAttention, EncoderAttention, ScaleByPosition, SharedKVAttention
+from .containers import Gain, Gated, Scale, Sequential, SoftCap, Sum
+from .experts import Experts, MoE
+from .inputs import HiddenStateInput, PerLayerEmbedding, PerLayerInput
 from .linear import Conv1d, Embedding, Linear
 from .mlp import MLP
-from .module import Module
-from .norm import LayerNorm, Norm, RMSNorm
-from .residual import Layer, ParallelLayer, PostNormLayer, PreNormLayer
+from .module import Module, Transform
+from .norm import LayerNorm, Norm, RMSNorm, UnweightedRMSNorm
+from .recurrent import CausalConv, GatedDeltaNet, Mamba2, Recurrence, ShortConv
+from .residual import Layer, OutputNormLayer, ParallelLayer, PostNormLayer, PreNormLayer
 
 __all__ = [
-    "MLP",
     "Attention",
+    "CausalConv",
     "Conv1d",
     "CrossAttention",
     "Embedding",
     "EncoderAttention",
+    "Experts",
+    "Gain",
+    "Gated",
+    "GatedDeltaNet",
+    "HiddenStateInput",
     "Layer",
     "LayerNorm",
     "Linear",
+    "MLP",
+    "Mamba2",
+    "MoE",
     "Module",
     "Norm",
+    "OutputNormLayer",
     "ParallelLayer",
+    "PerLayerEmbedding",
+    "PerLayerInput",
     "PostNormLayer",
     "PreNormLayer",
     "RMSNorm",
+    "Recurrence",
+    "Scale",
+    "ScaleByPosition",
+    "Sequential",
+    "SharedKVAttention",
+    "ShortConv",
+    "SoftCap",
+    "Sum",
+    "Transform",
+    "UnweightedRMSNorm",
 ]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -26,11 +26,20 @@ class Linear(Transform):
     unbiased: tuple[str, ...] = ()  # the projections that have no bias although the others do
     transposed: bool = False  # stored as [inputs, outputs]
     row_order: NDArray[np.intp] | None = field(default=None, compare=False)  # the stored outputs to take
-    min_bits: int = 4
+    min_bits: int | None = 4
 
     @classmethod
     def head(cls, name: str, vocab_size: int, in_features: int, *, bias: bool = False) -> "Linear":
         return cls({name: vocab_size}, in_features, bias=bias, min_bits=_MIN_TABLE_BITS)
+
+    @classmethod
+    def exact(cls, out_features: Mapping[str, int], in_features: int, *, bias: bool = False) -> "Linear":
+        """One that is never quantised, because it is small and much hangs on it, as on a router."""
+        return cls(out_features, in_features, bias=bias, min_bits=None)
+
+    def first(self, count: int) -> "Linear":
+        """With only so many of its projections."""
+        return replace(self, out_features=dict(list(self.out_features.items())[:count]))
 
     @functools.cached_property
     def weight(self) -> Weight:

@@ -1,8 +1,9 @@
 """The base of all modules. A module is a frozen description: it holds no values and knows no backend."""
 
 import abc
+import operator
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import astuple, dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,14 @@ from numpy.typing import NDArray
 from ...backends.cache_spec import CacheSpec
 from ...backends.graph import Tracer
 from ...backends.ops import Param, Tensor
+from ...loader.tensors import StoredTensor
 
 
 @dataclass(frozen=True, kw_only=True)
 class Weight(Param):
     """A matrix or vector, and the checkpoint's tensors that make it up.
 
-    The loader transposes them, stacks them, reorders the rows and adds the offset, in that order.
+    The loader transposes them, stacks them, takes the rows in `row_order` and adds the offset, in that order.
     """
 
     parts: tuple[tuple[str, tuple[int, ...]], ...]  # each tensor's name, and its shape once transposed
@@ -47,11 +49,17 @@ class Cost:
     weights: int = 0  # multiply-adds with weights, each of which a pass reads once
     per_key: int = 0  # multiply-adds for each key that the token attends to
     cached_values: int = 0  # what it leaves in the KV cache for later tokens to read
+    state_values: int = 0  # in recurrent states, each of which it reads and writes
+    routed_weights: int = 0  # those of `weights` that are in the experts which it chose
+    expert_weights: int = 0  # in all experts
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(
-            self.weights + other.weights, self.per_key + other.per_key, self.cached_values + other.cached_values
-        )
+        return Cost(*map(operator.add, astuple(self), astuple(other)))
+
+    def weights_read(self, num_rows: Any) -> Any:
+        """By a pass over so many rows, or over each of an array of counts, if rows choose their experts at random."""
+        unchosen = (1 - self.routed_weights / (self.expert_weights or 1)) ** num_rows
+        return self.weights - self.routed_weights + self.expert_weights * (1 - unchosen)
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,9 @@ class Module(abc.ABC):
 
     def own_weights(self) -> list[Weight]:
         return []
+
+    def split_stacked(self, tensors: dict[str, StoredTensor]) -> None:  # noqa: B027 (few modules need it)
+        """Replace any tensor that holds several parts of its weights with those parts."""
 
     def cache_spec(self) -> CacheSpec | None:
         return None

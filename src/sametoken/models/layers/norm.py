@@ -31,6 +31,17 @@ class RMSNorm(Norm):
 
 
 @dataclass(frozen=True)
+class UnweightedRMSNorm(RMSNorm):
+    """Checkpoints hold nothing for it: its weight is `gain` throughout."""
+
+    gain: float = 1.0
+
+    def own_weights(self) -> list[Weight]:
+        name = f"{self.name}.constant"
+        return [Weight.stored_as(name, self.size, offset=self.gain, zero_parts=(name,))]
+
+
+@dataclass(frozen=True)
 class LayerNorm(Norm):
     def own_weights(self) -> list[Weight]:
         return [Weight.stored_as(f"{self.name}.{kind}", self.size) for kind in ("weight", "bias")]

@@ -19,20 +19,43 @@ class PreNormLayer(Transform):
     mixer_output_norm: Norm | None = None
     cross_attention_norm: Norm | None = None
     cross_attention: CrossAttention | None = None
-    ffn_norm: Norm
+    ffn_norm: Norm | None  # None if the feed-forward part has its own
     ffn: Transform
     ffn_output_norm: Norm | None = None
+    residual_multiplier: float = 1.0  # of what the mixer and the feed-forward part add
+    epilogue: Transform | None = None  # of the residual stream itself
 
     def forward(self, graph: Tracer, x: Tensor) -> Tensor:
         mixed = self.mixer.forward(graph, self.mixer_norm.forward(graph, x))
-        x = graph.add(x, apply_optional(self.mixer_output_norm, graph, mixed))
+        x = self._add(graph, x, apply_optional(self.mixer_output_norm, graph, mixed))
         if self.cross_attention:
             x = graph.add(x, self.cross_attention.forward(graph, apply_optional(self.cross_attention_norm, graph, x)))
-        transformed = self.ffn.forward(graph, self.ffn_norm.forward(graph, x))
-        return graph.add(x, apply_optional(self.ffn_output_norm, graph, transformed))
+        transformed = self.ffn.forward(graph, apply_optional(self.ffn_norm, graph, x))
+        x = self._add(graph, x, apply_optional(self.ffn_output_norm, graph, transformed))
+        return apply_optional(self.epilogue, graph, x)
 
     def describe(self) -> tuple[Any, ...]:
-        return ("pre_norm_layer",)
+        return "pre_norm_layer", self.residual_multiplier
+
+    def _add(self, graph: Tracer, x: Tensor, y: Tensor) -> Tensor:
+        return graph.add(x, y if self.residual_multiplier == 1 else graph.scale(y, self.residual_multiplier))
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputNormLayer(Transform):
+    """Each part reads the residual stream as it is, and adds a norm of its output."""
+
+    mixer_norm: Norm
+    mixer: Transform
+    ffn_norm: Norm
+    ffn: Transform
+
+    def forward(self, graph: Tracer, x: Tensor) -> Tensor:
+        x = graph.add(x, self.mixer_norm.forward(graph, self.mixer.forward(graph, x)))
+        return graph.add(x, self.ffn_norm.forward(graph, self.ffn.forward(graph, x)))
+
+    def describe(self) -> tuple[Any, ...]:
+        return ("output_norm_layer",)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,4 +93,4 @@ class ParallelLayer(Transform):
         return ("parallel_layer",)
 
 
-Layer: TypeAlias = PreNormLayer | PostNormLayer | ParallelLayer
+Layer: TypeAlias = PreNormLayer | OutputNormLayer | PostNormLayer | ParallelLayer

@@ -35,7 +35,8 @@ def read_rope(config: Config, head_dim: int) -> tuple[Rope, int]:
     if kind not in _SCALINGS:
         settings.refuse(f"the rope type {kind!r} is not supported. These are: {', '.join(_SCALINGS)}")
     share = settings.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
-    rotary_dim, base = int(head_dim * share), settings.number("rope_theta")
+    settings = settings.overridden(partial_rotary_factor=share)
+    rotary_dim, base = head_dim if kind == "proportional" else int(head_dim * share), settings.number("rope_theta")
     if not 0 < rotary_dim <= head_dim or rotary_dim % 2:
         config.refuse(f"rotary encoding must cover an even number of a head's {head_dim} values, not {rotary_dim}")
     if base <= 1:
@@ -56,7 +57,7 @@ def plain_frequencies(base: float, rotary_dim: int) -> _Frequencies:
     return np.float32(1) / np.array(powers, np.float32)
 
 
-def _log(value: float) -> float:
+def exact_log(value: float) -> float:
     return float(_DECIMAL.ln(decimal.Decimal(value)))
 
 
@@ -78,7 +79,7 @@ def _yarn(frequencies: _Frequencies, settings: Config) -> tuple[_Frequencies, fl
     )
 
     def pair_that_turns(times: float) -> float:
-        return len(frequencies) * _log(context / (times * 2 * math.pi)) / _log(settings.number("rope_theta"))
+        return len(frequencies) * exact_log(context / (times * 2 * math.pi)) / exact_log(settings.number("rope_theta"))
 
     low, high = (
         pair_that_turns(settings.number("beta_fast", 0) or 32),
@@ -90,7 +91,7 @@ def _yarn(frequencies: _Frequencies, settings: Config) -> tuple[_Frequencies, fl
     slowed = np.clip((np.arange(len(frequencies), dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
 
     def sharpening(weight: float) -> float:
-        return 1 + 0.1 * weight * _log(max(factor, 1))
+        return 1 + 0.1 * weight * exact_log(max(factor, 1))
 
     above, below = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
     scale = sharpening(above) / sharpening(below) if above and below else sharpening(1)
@@ -102,8 +103,14 @@ def _longrope(frequencies: _Frequencies, settings: Config) -> tuple[_Frequencies
     factors, context = settings.items("short_factor"), settings.size("original_max_position_embeddings")
     if len(factors) != len(frequencies) or not all(type(factor) in (int, float) for factor in factors):
         settings.refuse(f"short_factor must be a list of {len(frequencies)} numbers")
-    scale = math.sqrt(1 + _log(max(settings.number("factor", settings.number("stretch")), 1)) / _log(max(context, 2)))
+    scale = math.sqrt(1 + exact_log(max(settings.number("factor", settings.number("stretch")), 1)) / exact_log(max(context, 2)))
     return np.divide(frequencies, factors, dtype=np.float32), settings.number("attention_factor", scale)
+
+
+def _proportional(frequencies: _Frequencies, settings: Config) -> tuple[_Frequencies, float]:
+    """The pairs and their frequencies are those of the whole head, and only the fastest turn."""
+    is_turned = np.arange(len(frequencies)) < int(settings.number("partial_rotary_factor") * len(frequencies))
+    return frequencies * is_turned / settings.number("factor", 1), 1.0
 
 
 _SCALINGS: dict[str, Callable[[_Frequencies, Config], tuple[_Frequencies, float]]] = {
@@ -112,4 +119,5 @@ _SCALINGS: dict[str, Callable[[_Frequencies, Config], tuple[_Frequencies, float]
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }

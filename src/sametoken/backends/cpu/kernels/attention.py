@@ -1,7 +1,7 @@
 """Causal attention over the paged cache.
 
 Order: a score is one chain of fused multiply-adds over `head_dim`, then scaled. The softmax's sum puts key i in lane
-i mod 16. An output is one chain over the keys, ascending, then divided by that sum.
+i mod 16. An output is one chain over the keys, ascending, then divided by that sum. A sink is added to the sum last.
 
 In a page, each head has its keys as [head_dim][16] and then its values as [16][head_dim]. A *query* is one head of one
 token. A *query tile* is up to QUERY_TILE consecutive queries of one sequence, which share one reading of the pages; it
@@ -19,7 +19,7 @@ from ..simd.primitive import inline
 from ..simd.target import TILE_ROWS, TILE_VECTORS
 from ..simd.tiles import TILE_COLUMNS, Tile, add_outer, load_row, load_tile, store_tile, with_tile
 from ..simd.vectors import LANES, lane, lane_max, lane_numbers, lane_sum, load, select, splat, store
-from .functions import exp, float16_bits, maximum
+from .functions import exp, float16_bits, maximum, tanh
 
 assert PAGE_SIZE == LANES
 assert TILE_VECTORS <= 2  # any two pages are some stride apart; three are not
@@ -110,20 +110,27 @@ def _score(
 
 
 @inline
-def _exponentiate(scores: Floats, height: int, low: int, high: int, scale: float) -> float:
-    """Turn one query's scores into weights and return their sum. The scale is positive."""
+def _exponentiate(scores: Floats, height: int, low: int, high: int, scale: float, softcap: float, sink: float) -> float:
+    """Turn one query's scores into weights and return their sum. The scale is positive.
+
+    A `softcap` of 0 is none. So is a `sink` of minus infinity, which changes no bit.
+    """
+    if softcap:
+        for key in range(low - low % LANES, high, LANES):
+            store(_cell(scores, height, key), tanh(load(_cell(scores, height, key)) * (scale / softcap)))
+        scale = softcap
     for key in (low - low % LANES, (high - 1) // LANES * LANES):
         keys, cell = lane_numbers() + key, _cell(scores, height, key)
         store(cell, select((keys >= low) & (keys < high), load(cell), -math.inf))
     largest, sums = splat(-math.inf), splat(0.0)
     for key in range(low - low % LANES, high, LANES):
         largest = maximum(load(_cell(scores, height, key)), largest)
-    peak = splat(lane_max(largest)) * scale
+    peak = maximum(splat(sink), splat(lane_max(largest)) * scale)
     for key in range(low - low % LANES, high, LANES):
         weights = exp(load(_cell(scores, height, key)) * scale - peak)
         store(_cell(scores, height, key), weights)
         sums += weights
-    return lane_sum(sums)
+    return lane(exp(sink - peak) + lane_sum(sums), 0)
 
 
 @inline
@@ -144,8 +151,8 @@ def _mix(like: Tile, mixed: Floats, weights: Floats, height: int, values: Pages,
 
 
 @inline
-def _attend_query_tile(scratch: Floats, count: int, keys: Pages, window: int, scale: float) -> None:
-    """From the queries and their indices in `scratch` to their outputs and the sums that those are divided by."""
+def _attend_query_tile(scratch: Floats, count: int, keys: Pages, window: int, scale: float, softcap: float) -> None:
+    """From the queries, their indices and their sinks in `scratch` to their outputs and their softmaxes' sums."""
     cache, pages, last, stride, head_dim = keys
     indices, totals, queries, mixed, scores = _regions(scratch, head_dim)
     values, height = (cache + PAGE_SIZE * head_dim, pages, last, stride, head_dim), count | 1
@@ -170,7 +177,7 @@ def _attend_query_tile(scratch: Floats, count: int, keys: Pages, window: int, sc
             _visible(indices, query, window),
             _shared(indices, first, min(rows, count - first), window),
         )
-        totals[query] = _exponentiate(scores + own, height, low, high, scale)
+        totals[query] = _exponentiate(scores + own, height, low, high, scale, softcap, totals[query])
         _mix(one_row, mixed + own, scores + own, height, values, low, min(shared, high))
     for key in range(lowest - lowest % PAGE_SIZE, highest, _MIX_PAGES * PAGE_SIZE):
         for tile in range(num_tiles):
@@ -224,6 +231,8 @@ def attend(
     queries_per_kv: int,
     window: int,
     scale: float,
+    softcap: float,
+    sinks: Floats,
 ) -> None:
     """Items are query tiles, and a part is one key-value head."""
     indices, totals, queries, mixed, _ = _regions(scratch, head_dim)
@@ -235,6 +244,7 @@ def attend(
                 row_indices[row],
                 x + (row * x_stride + (head * queries_per_kv + member) * head_dim),
             )
+            totals[query] = sinks[head * queries_per_kv + member]  # the sum takes its place
             for k in range(head_dim):
                 queries[k * QUERY_TILE + query] = source[k]
             for k in range(0, head_dim, LANES):
@@ -246,6 +256,7 @@ def attend(
             (layer_cache + head * 2 * PAGE_SIZE * head_dim, pages, last, stride, head_dim),
             window,
             scale,
+            softcap,
         )
         for query in range(count):
             row, member = (first + query) // queries_per_kv, (first + query) % queries_per_kv

@@ -39,6 +39,12 @@ def maximum(a: Vec, b: Vec) -> Vec:
 
 
 @inline
+def clamp(x: Vec, low: Vec, high: Vec) -> Vec:
+    """A NaN stays."""
+    return select(x > high, high, select(x < low, low, x))
+
+
+@inline
 def _polynomial(x: Vec, coefficients: tuple[float, ...]) -> Vec:
     total = splat(coefficients[0])
     for index in range(1, len(coefficients)):
@@ -63,6 +69,25 @@ def log(x: Vec) -> Vec:
     mantissa = from_bits(bits_of(x) - ((biased_exponent - 127) << 23))
     exponent, ratio = to_floats(biased_exponent - 127), (mantissa - 1.0) / (mantissa + 1.0)
     return fma(exponent, _LN2_HIGH, fma(exponent, _LN2_LOW, ratio * _polynomial(ratio * ratio, _LOG)))
+
+
+@inline
+def sigmoid(x: Vec) -> Vec:
+    return 1.0 / (1.0 + exp(0.0 - x))
+
+
+@inline
+def tanh(x: Vec) -> Vec:
+    """Its error is absolute, about 1e-7, which is all that soft-capping needs."""
+    return 1.0 - 2.0 / (1.0 + exp(x + x))
+
+
+@inline
+def softplus(x: Vec) -> Vec:
+    """log(1 + e) is corrected for the rounding of 1 + e, which would swamp a small result."""
+    e = exp(x)
+    total = 1.0 + e
+    return select(x < 20.0, select(total == 1.0, e, log(total) * (e / (total - 1.0))), x)
 
 
 @inline

@@ -42,16 +42,18 @@ def stage(
     stop: int,
     part: int,
     scratch: Floats,
+    rows: Ints,
     x: Floats,
     stride: int,
     width: int,
     staged: Floats,
     block_size: int,
 ) -> None:
+    """`rows` names the row of `x` that each staged one copies."""
     for row in range(start, stop):
         for k in range(0, width, LANES):
             at = k // SUM_BLOCK * block_size + row * SUM_BLOCK + k % SUM_BLOCK
-            store(staged + at, load_or(x + row * stride, k, width, 0.0))
+            store(staged + at, load_or(x + rows[row] * stride, k, width, 0.0))
 
 
 @inline

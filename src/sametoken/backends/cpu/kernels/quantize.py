@@ -203,6 +203,7 @@ def stage_quantized(
     stop: int,
     part: int,
     scratch: Floats,
+    rows: Ints,
     x: Floats,
     stride: int,
     width: int,
@@ -212,9 +213,10 @@ def stage_quantized(
 ) -> None:
     """`bits` is the weights'. A group whose squares would underflow is zero; one whose squares overflow is NaN."""
     for row in range(start, stop):
+        source = x + rows[row] * stride
         for first in range(0, width, GROUP):
-            low = _hadamard(_signed(load_or(x + row * stride, first, width, 0.0), lane_numbers()))
-            high = _hadamard(_signed(load_or(x + row * stride, first + LANES, width, 0.0), lane_numbers()))
+            low = _hadamard(_signed(load_or(source, first, width, 0.0), lane_numbers()))
+            high = _hadamard(_signed(load_or(source, first + LANES, width, 0.0), lane_numbers()))
             low, high = low + high, low - high
             squared = splat(
                 lane_max(maximum(maximum(_least_squared_scale(low), _least_squared_scale(high)), splat(0.0)))

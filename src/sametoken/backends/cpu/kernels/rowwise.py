@@ -6,11 +6,11 @@ from ..simd.compiler import Kernel
 from ..simd.pointers import Floats, Ints
 from ..simd.primitive import inline
 from ..simd.vectors import LANES, Vec, fma, lane_numbers, lane_sum, load, select, splat, square_root, store
-from .functions import cos_sin, gelu, gelu_tanh, log, maximum, silu
+from .functions import cos_sin, gelu, gelu_tanh, log, maximum, sigmoid, silu, tanh
 from .reductions import row_sum
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "square", "log10")
-_SILU, _GELU, _GELU_TANH, _RELU, _SQUARE, _LOG10 = range(6)
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "square", "log10", "sigmoid", "tanh")
+_SILU, _GELU, _GELU_TANH, _RELU, _SQUARE, _LOG10, _SIGMOID, _TANH = range(8)
 _LOG10_E = 0.4342944819032518
 
 
@@ -49,6 +49,47 @@ def scale(
     for row in range(start, stop):
         for k in range(0, width, LANES):
             store(y + (row * y_stride + k), load(x + (row * x_stride + k)) * factor)
+
+
+@Kernel
+def multiply(
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    x: Floats,
+    x_stride: int,
+    factor: Floats,
+    factor_stride: int,
+    y: Floats,
+    y_stride: int,
+    width: int,
+    is_column: int,
+) -> None:
+    for row in range(start, stop):
+        for k in range(0, width, LANES):
+            factors = splat(factor[row * factor_stride]) if is_column else load(factor + (row * factor_stride + k))
+            store(y + (row * y_stride + k), load(x + (row * x_stride + k)) * factors)
+
+
+@Kernel
+def scale_by_position(
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    x: Floats,
+    x_stride: int,
+    y: Floats,
+    y_stride: int,
+    width: int,
+    positions: Ints,
+    period: int,
+    factors: Floats,
+) -> None:
+    for row in range(start, stop):
+        for k in range(0, width, LANES):
+            store(y + (row * y_stride + k), load(x + (row * x_stride + k)) * factors[positions[row] // period])
 
 
 @Kernel
@@ -100,6 +141,10 @@ def _activation(kind: int, x: Vec) -> Vec:
         return gelu(x)
     if kind == _SQUARE:
         return x * x
+    if kind == _SIGMOID:
+        return sigmoid(x)
+    if kind == _TANH:
+        return tanh(x)
     if kind == _LOG10:
         return log(maximum(x, splat(1e-10))) * _LOG10_E
     return gelu_tanh(x) if kind == _GELU_TANH else maximum(splat(0.0), x)

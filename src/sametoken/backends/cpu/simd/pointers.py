@@ -72,6 +72,11 @@ def as_longs(_: Any, address: Any) -> Any:
     return longs(types.int64), lambda builder, address: builder.inttoptr(address, ir.IntType(64).as_pointer())
 
 
+@primitive
+def as_address(_: Any, pointer: Any) -> Any:
+    return types.int64(pointer), lambda builder, address: builder.ptrtoint(address, ir.IntType(64))
+
+
 def emit_prefetch(builder: Any, address: Any) -> None:
     read, keep_close, data = I32(0), I32(3), I32(1)
     address = builder.bitcast(address, I8.as_pointer())

@@ -1,0 +1,95 @@
+"""The steps of a layer of routed experts. A *pair* is one row and one of the experts that it chose."""
+
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import ops
+from ..interface import Weights
+from .kernels import experts, rowwise
+from .kernels.matmul import ROWS_PER_TASK
+from .memory import round_up
+from .products import WEIGHTS_ARGUMENT, Product, row_stride
+from .program import Count, Step, Strided, as_words, by_row
+from .simd.vectors import LANES
+
+
+def route_step(op: ops.Route, view: Callable[[ops.Tensor], Strided], weights: Weights) -> Step:
+    routing, logits = op.routing, view(op.logits)
+    bias, scales = (
+        weights[param].data if param else np.full(round_up(logits.width, LANES), neutral, np.float32)
+        for param, neutral in ((op.choice_bias, 0), (op.expert_scales, 1))
+    )
+    settings = (routing.top_k, routing.scoring == "sigmoid", routing.renormalize, float(routing.scale))
+    arguments = (logits, view(op.out), logits.width, bias, scales, *settings)
+    return Step(experts.route.address(), arguments, logits.count, 16, scratch_floats=2 * (logits.width + LANES))
+
+
+class ExpertsLowering:
+    """Pairs are sorted by expert, so each expert is one ordinary product over its rows, and is read once a pass."""
+
+    def __init__(self, op: ops.Experts, weights: Weights, max_rows: int, num_threads: int) -> None:
+        self._op, self._weights, self._num_threads = op, weights, num_threads
+        self._top_k = op.routes.width // 2
+        self._max_pairs = max_pairs = max_rows * self._top_k
+        self._gate_up, self._down = Product(weights[op.gate_up], max_pairs), Product(weights[op.down], max_pairs)
+        self._size = op.down.shape[1]
+        sizes = [
+            max(self._gate_up.staging_floats, self._down.staging_floats),
+            max_pairs * max(row_stride(2 * self._size), row_stride(op.out.width)),  # each product's outputs in turn
+            max_pairs * row_stride(self._size),
+            *[max_pairs] * 3,
+            3 * (op.num_experts + max_pairs // ROWS_PER_TASK),
+        ]
+        *self._starts, self.workspace_floats = accumulate(round_up(size, LANES) for size in sizes)
+
+    def steps(self, view: Callable[[ops.Tensor], Strided], workspace: NDArray[np.float32]) -> Iterator[Step]:
+        op, top_k, size = self._op, self._top_k, self._size
+        staged, outputs, activated, *integers = np.split(workspace, self._starts)
+        pair_rows, pair_experts, places, blocks = (each.view(np.int32) for each in integers)
+        counts, (x, routes, y) = np.zeros(3, np.int64), map(view, (op.x, op.routes, op.out))
+        num_pairs, *num_tasks = (Count.at(counts[index:].view(np.int32)) for index in range(3))
+
+        def by_pair(data: NDArray[np.float32], width: int) -> Strided:
+            return Strided(data, row_stride(width), width, num_pairs, self._max_pairs)
+
+        gate_up, hidden, down = by_pair(outputs, 2 * size), by_pair(activated, size), by_pair(outputs, y.width)
+        first, second = (
+            product.multiply_step(staged, out, self._num_threads, top_k)
+            for product, out in ((self._gate_up, gate_up), (self._down, down))
+        )
+        arguments = (routes, x.count.cell, top_k, op.num_experts, pair_rows, pair_experts, places, blocks, counts)
+        yield Step(
+            experts.sort_pairs.address(),
+            (*arguments, first.num_parts, second.num_parts),
+            Count(1),
+            scratch_floats=op.num_experts,
+        )
+        yield self._gate_up.stage_step(x, pair_rows, num_pairs, staged)
+        yield self._for_each_expert(first, blocks, num_tasks[0])
+        yield from self._add_bias(op.gate_up_bias, gate_up, pair_experts)
+        halves = (gate_up, outputs[size:], gate_up.stride, hidden, size)
+        if isinstance(op.activation, ops.ClampedSwiGLU):
+            yield by_row(experts.clamped_swiglu, hidden, *halves, op.activation.alpha, op.activation.limit)
+        else:
+            yield by_row(rowwise.activate, hidden, *halves, rowwise.ACTIVATIONS.index(op.activation), True)
+        yield self._down.stage_step(hidden, np.arange(self._max_pairs, dtype=np.int32), num_pairs, staged)
+        yield self._for_each_expert(second, blocks, num_tasks[1])
+        yield from self._add_bias(op.down_bias, down, pair_experts)
+        yield by_row(experts.combine, y, down, routes, top_k, places, y, y.width)
+
+    def _for_each_expert(self, product: Step, blocks: NDArray[np.int32], num_tasks: Count) -> Step:
+        """`product` is the first expert's. The others' arguments differ from it only in the weights' address."""
+        num_experts = self._op.num_experts
+        table = np.tile(np.array(as_words(product.arguments), np.int64), (num_experts, 1))
+        table[:, WEIGHTS_ARGUMENT] += np.arange(num_experts) * (product.arguments[WEIGHTS_ARGUMENT].nbytes // num_experts)
+        arguments = (product.entry, table, table.shape[1], blocks, product.num_parts)
+        entry = experts.for_each_expert.address()
+        return Step(entry, arguments, num_tasks, scratch_floats=product.scratch_floats, reaches=product.arguments)
+
+    def _add_bias(self, bias: ops.Param | None, y: Strided, pair_experts: NDArray[np.int32]) -> Iterator[Step]:
+        if bias:
+            stride = bias.shape[0] // self._op.num_experts
+            yield by_row(experts.add_expert_bias, y, y, y.width, pair_experts, self._weights[bias].data, stride)

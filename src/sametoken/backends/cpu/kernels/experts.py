@@ -1,0 +1,202 @@
+"""Routed experts.
+
+Order: a row is routed by itself. It takes the highest scores, and of equal ones the lowest id. Its weights are summed
+as in `reductions`, by expert id. Its output is one chain of fused multiply-adds over its experts, in ascending id. The
+products are the ordinary ones, whose rows do not depend on each other.
+"""
+
+import math
+
+from ..simd.compiler import Kernel
+from ..simd.pointers import Floats, Ints, Longs, as_address
+from ..simd.primitive import inline
+from ..simd.threads import call_entry
+from ..simd.vectors import LANES, any_lane, fma, lane, load, select, splat, store
+from .functions import clamp, exp, maximum, sigmoid
+from .matmul import ROWS_PER_TASK
+from .reductions import load_or, row_max, row_sum
+
+
+@inline
+def _take_best(ranks: Floats, num_experts: int) -> None:
+    """Mark the first of the highest ranks that are left with a NaN."""
+    best, expert = row_max(ranks, num_experts), 0
+    while not any_lane(load(ranks + expert) == best):
+        expert += LANES
+    while ranks[expert] != best:
+        expert += 1
+    ranks[expert] = math.nan
+
+
+@Kernel
+def route(
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    x: Floats,
+    x_stride: int,
+    y: Floats,
+    y_stride: int,
+    num_experts: int,
+    choice_bias: Floats,
+    expert_scales: Floats,
+    top_k: int,
+    is_sigmoid: int,
+    renormalize: int,
+    scale: float,
+) -> None:
+    """A NaN ranks last, so the ids are valid whatever the logits are."""
+    scores, ranks = scratch, scratch + (num_experts + LANES)
+    for row in range(start, stop):
+        logits, ids = x + row * x_stride, y + row * y_stride
+        largest = row_max(logits, num_experts)
+        for first in range(0, num_experts, LANES):
+            values = load_or(logits, first, num_experts, -math.inf)
+            score = sigmoid(values) if is_sigmoid else exp(values - largest)
+            store(scores + first, score)
+            store(ranks + first, maximum((score if is_sigmoid else values) + load(choice_bias + first), splat(-math.inf)))
+        for _ in range(top_k):
+            _take_best(ranks, num_experts)
+        count = 0
+        for expert in range(num_experts):
+            if math.isnan(ranks[expert]):
+                ids[count], count = expert, count + 1
+            elif renormalize:
+                scores[expert] = 0
+        total = splat(row_sum(scores, num_experts))
+        if is_sigmoid:
+            total = total + 1e-6 if renormalize else splat(1.0)
+        for choice in range(top_k):
+            expert = int(ids[choice])
+            ids[top_k + choice] = lane(scores[expert] / total * scale * expert_scales[expert], 0)
+
+
+@Kernel
+def sort_pairs(
+    start: int,
+    stop: int,
+    part: int,
+    cursors: Ints,
+    routes: Floats,
+    stride: int,
+    num_rows: Longs,
+    top_k: int,
+    num_experts: int,
+    pair_rows: Ints,
+    pair_experts: Ints,
+    places: Ints,
+    blocks: Ints,
+    counts: Longs,
+    first_parts: int,
+    second_parts: int,
+) -> None:
+    """One task. `places` gets the sorted place of each row's choices, and `blocks` each expert with a run of its pairs.
+
+    `counts` gets the number of pairs, and that of each product's tasks.
+    """
+    for expert in range(num_experts):
+        cursors[expert] = 0
+    for row in range(num_rows[0]):
+        for choice in range(top_k):
+            cursors[int(routes[row * stride + choice])] += 1
+    num_pairs = num_blocks = 0
+    for expert in range(num_experts):
+        count, cursors[expert] = cursors[expert], num_pairs
+        num_runs = (count + ROWS_PER_TASK - 1) // ROWS_PER_TASK
+        for run in range(num_runs):
+            block, num_blocks = blocks + 3 * num_blocks, num_blocks + 1
+            block[0] = expert
+            block[1], block[2] = num_pairs + run * count // num_runs, num_pairs + (run + 1) * count // num_runs
+        num_pairs += count
+    for row in range(num_rows[0]):
+        for choice in range(top_k):
+            expert = int(routes[row * stride + choice])
+            place = places[row * top_k + choice] = cursors[expert]
+            pair_rows[place], pair_experts[place], cursors[expert] = row, expert, place + 1
+    counts[0], counts[1], counts[2] = num_pairs, num_blocks * first_parts, num_blocks * second_parts
+
+
+@Kernel
+def for_each_expert(
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    entry: int,
+    arguments: Longs,
+    num_words: int,
+    blocks: Ints,
+    num_parts: int,
+) -> None:
+    """Calls a product's kernel with its expert's row of `arguments`. Consecutive items read consecutive weights."""
+    for task in range(start, stop):
+        block = blocks + 3 * (task // num_parts)
+        call_entry(entry, block[1], block[2], task % num_parts, as_address(scratch), arguments + block[0] * num_words)
+
+
+@Kernel
+def add_expert_bias(
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    y: Floats,
+    stride: int,
+    width: int,
+    pair_experts: Ints,
+    bias: Floats,
+    bias_stride: int,
+) -> None:
+    for pair in range(start, stop):
+        for k in range(0, width, LANES):
+            cell = y + (pair * stride + k)
+            store(cell, load(cell) + load(bias + (pair_experts[pair] * bias_stride + k)))
+
+
+@Kernel
+def clamped_swiglu(
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    gates: Floats,
+    gates_stride: int,
+    x: Floats,
+    x_stride: int,
+    y: Floats,
+    y_stride: int,
+    width: int,
+    alpha: float,
+    limit: float,
+) -> None:
+    for pair in range(start, stop):
+        for k in range(0, width, LANES):
+            gate, up = load(gates + (pair * gates_stride + k)), load(x + (pair * x_stride + k))
+            gate, up = select(gate > limit, limit, gate), clamp(up, splat(-limit), splat(limit))
+            store(y + (pair * y_stride + k), gate * sigmoid(gate * alpha) * (up + 1.0))
+
+
+@Kernel
+def combine(
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    x: Floats,
+    x_stride: int,
+    routes: Floats,
+    routes_stride: int,
+    top_k: int,
+    places: Ints,
+    y: Floats,
+    y_stride: int,
+    width: int,
+) -> None:
+    for row in range(start, stop):
+        weights, own = routes + (row * routes_stride + top_k), places + row * top_k
+        for k in range(0, width, LANES):
+            total = splat(0.0)
+            for choice in range(top_k):
+                total = fma(load(x + (own[choice] * x_stride + k)), weights[choice], total)
+            store(y + (row * y_stride + k), total)
