@@ -7,7 +7,7 @@ import pytest
 
 from sametoken import LLM, Prompt, SamplingParams, Transcriber
 from sametoken.engine.output_processor import to_completion
-from tests.support.checkpoints import SCHEMA, VARIANTS, write_sentencepiece_tokenizer
+from tests.support.checkpoints import GPU_VARIANTS, SCHEMA, VARIANTS, write_sentencepiece_tokenizer
 from tests.support.engines import ScriptedDrafter, alone, assert_idle, threads, vary, with_drafter
 from tests.support.gpu import on_gpu
 from tests.support.whisper import noise
@@ -20,7 +20,7 @@ CASES = [
     ("gpt2", {"quantize": "int8", "kv_dtype": "float16"}),
     ("gemma3", {"quantize": "int4"}),
     ("mistral", {"kv_dtype": "float16", "draft": ["lookup", "self"]}),
-    *(on_gpu(variant, {"device": "cuda"}) for variant in VARIANTS),
+    *(on_gpu(variant, {"device": "cuda"}) for variant in GPU_VARIANTS),
     *(on_gpu(variant, {"device": "cuda", "kv_dtype": "float16"}) for variant in ("llama", "gemma3", "gpt2")),
 ]
 

@@ -46,8 +46,8 @@ class EngineConfig:
         PlainValidator(_checked_drafts),
         Field(
             description="What proposes draft tokens: 'lookup' (copies from the sequence and earlier outputs), 'self' (a"
-            " 4-bit copy of the model), a smaller model with the same tokenizer, several of these, or none. 'auto' is"
-            " lookup, which needs no download and next to no memory."
+            " 4-bit copy of the model), 'mtp' (the checkpoint's multi-token-prediction layer), a smaller model with the"
+            " same tokenizer, several of these, or none. 'auto' is lookup, and 'mtp' where the checkpoint has one."
         ),
     ] = "auto"
     draft_tokens: Annotated[

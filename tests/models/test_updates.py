@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sametoken import LLM, SametokenError
-from tests.support.checkpoints import VARIANTS, build_model
+from tests.support.checkpoints import VARIANTS, build_model, named_weights
 from tests.support.engines import assert_idle, exactly, random_prompt, record_spans
 
 PROMPT = random_prompt(40)
@@ -21,7 +21,7 @@ def identity(llm):
 def test_tensors_loaded_one_at_a_time_equal_the_checkpoint_that_holds_them(checkpoint, variant):
     with LLM(checkpoint(variant), draft=checkpoint(variant)) as llm, LLM(checkpoint(variant, noise=0.08)) as trained:
         before = identity(llm)
-        for name, tensor in build_model(variant, noise=0.08).named_parameters():
+        for name, tensor in named_weights(build_model(variant, noise=0.08)):
             llm.load_weights([(name, tensor)])
         after = identity(llm)
         assert after == identity(trained)

@@ -50,6 +50,44 @@ def _rope(kind, base=1000.0, **settings):
 
 _YARN = _rope("yarn", factor=4.0, original_max_position_embeddings=64)
 
+_GRANITE = {
+    **_LLAMA,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 1.5,
+}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 44}
+_LOCAL_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 44}
+_QWEN3_5 = {
+    **_LLAMA,
+    "head_dim": 24,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 40,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "rope_parameters": _rope("default", partial_rotary_factor=0.5, mrope_section=[2, 2, 2], mrope_interleaved=True),
+}
+_GEMMA4 = {
+    **_LLAMA,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 7,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "final_logit_softcapping": 4.0,
+}
+_GRANITE_HYBRID = {
+    **_GRANITE,
+    "layer_types": ["mamba", "attention"],
+    "shared_intermediate_size": 52,
+    "mamba_n_heads": 6,
+    "mamba_d_state": 20,
+    "mamba_chunk_size": 32,
+}
+_LFM2 = {**_LLAMA, "layer_types": ["conv", "full_attention"], "pad_token_id": None}
+_OLMO = {**_LLAMA, "pad_token_id": None}
+
 # name -> the model type, the stored type and the config
 VARIANTS = {
     "llama": ("llama", "bfloat16", _LLAMA),
@@ -135,7 +173,100 @@ VARIANTS = {
     "gptj": ("gptj", "float16", {**_GPT2, "rotary_dim": 12}),
     "gpt-neox": ("gpt_neox", "float16", _NEOX),
     "gpt-neox-sequential": ("gpt_neox", "float32", {**_NEOX, "use_parallel_residual": False, "attention_bias": False}),
+    "granite": ("granite", "bfloat16", _GRANITE),
+    "olmo2": ("olmo2", "float32", _OLMO),
+    "olmo3": (
+        "olmo3",
+        "bfloat16",
+        {
+            **_OLMO,
+            "head_dim": 32,
+            "sliding_window": 9,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_parameters": {"sliding_attention": _rope("default"), "full_attention": _YARN},
+        },
+    ),
 }
+GPU_VARIANTS = list(VARIANTS)
+VARIANTS |= {
+    "granitemoe": ("granitemoe", "bfloat16", {**_GRANITE, **_LOCAL_EXPERTS, "tie_word_embeddings": True}),
+    "qwen3-moe": ("qwen3_moe", "bfloat16", {**_LLAMA, **_EXPERTS, "head_dim": 20, "mlp_only_layers": [0]}),
+    "mixtral": ("mixtral", "float16", {**_LLAMA, **_LOCAL_EXPERTS, "sliding_window": 12}),
+    "qwen3.5": ("qwen3_5_text", "bfloat16", {**_QWEN3_5, "tie_word_embeddings": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", "bfloat16", {**_QWEN3_5, **_EXPERTS, "shared_expert_intermediate_size": 52}),
+    "gemma2": (
+        "gemma2",
+        "bfloat16",
+        {
+            **_LLAMA,
+            "head_dim": 16,
+            "query_pre_attn_scalar": 9,
+            "sliding_window": 7,
+            "attn_logit_softcapping": 3.0,
+            "final_logit_softcapping": 4.0,
+        },
+    ),
+    "gemma4": (
+        "gemma4_text",
+        "bfloat16",
+        {
+            **_GEMMA4,
+            "num_hidden_layers": 4,
+            "layer_types": _GEMMA4["layer_types"] * 2,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 12,
+            "vocab_size_per_layer_input": VOCAB_SIZE,
+        },
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        "bfloat16",
+        {
+            **_GEMMA4,
+            "hidden_size_per_layer_input": 0,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "enable_moe_block": True,
+            "num_experts": 5,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 44,
+        },
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        "bfloat16",
+        {
+            **_LLAMA,
+            **_LOCAL_EXPERTS,
+            "hidden_size": 96,
+            "intermediate_size": 64,
+            "head_dim": 32,
+            "sliding_window": 7,
+            "swiglu_limit": 2.0,
+            "rope_parameters": {**_YARN, "truncate": False},
+        },
+    ),
+    "lfm2": ("lfm2", "bfloat16", {**_LFM2, "block_multiple_of": 8, "conv_bias": True}),
+    "lfm2-moe": ("lfm2_moe", "bfloat16", {**_LFM2, **_EXPERTS, "num_dense_layers": 1, "routed_scaling_factor": 1.5}),
+    "granite-hybrid": (
+        "granitemoehybrid",
+        "bfloat16",
+        {**_GRANITE_HYBRID, "num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"},
+    ),
+    "granite-hybrid-moe": ("granitemoehybrid", "bfloat16", {**_GRANITE_HYBRID, **_LOCAL_EXPERTS, "mamba_n_groups": 2}),
+    "ministral3": (
+        "ministral3",
+        "bfloat16",
+        {
+            **_LLAMA,
+            "head_dim": 32,
+            "pad_token_id": None,
+            "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+        },
+    ),
+}
+RECURRENT_VARIANTS = [name for name in VARIANTS if name.startswith(("qwen3.5", "lfm2", "granite-hybrid"))]
 
 
 def build_model(variant, *, seed=0, noise=0.0, **overrides):
@@ -145,13 +276,20 @@ def build_model(variant, *, seed=0, noise=0.0, **overrides):
     return randomize(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32), dtype, seed, noise)
 
 
+def named_weights(model):
+    """Its parameters, and the buffers that hold trained values."""
+    buffers = [(name, each) for name, each in model.named_buffers() if name.endswith(("layer_scalar", "expert_bias"))]
+    return [*model.named_parameters(), *buffers]
+
+
 def randomize(model, dtype, seed, noise):
-    for name, parameter in model.named_parameters():
+    for name, parameter in named_weights(model):
         # RandomState's integers are the same in every NumPy, which the recorded digest relies on.
         random = np.random.RandomState([seed, zlib.crc32(name.encode())])
         values = random.randint(-(2**20), 2**20, parameter.shape) / 2**22
         values += noise * random.randint(-(2**20), 2**20, parameter.shape) / 2**22
-        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        is_gain = parameter.ndim == 1 and name.endswith(("weight", "scale", "layer_scalar"))
+        values -= 3 * name.endswith("A_log")  # so that a state remembers tens of tokens
         # Not `model.to(dtype)`, which would round the rotary frequencies too.
         parameter.data = torch.from_numpy(values + is_gain).float().to(getattr(torch, dtype))
     return model.eval()

@@ -73,13 +73,14 @@ def with_drafter(llm, drafter, **options):
 
 
 def assert_idle(llm):
-    """Nothing is queued and every page is accounted for, the draft models' too."""
+    """Nothing is queued and every page and slot is accounted for, the draft models' too."""
 
     def inspect(core):
         caches = [runner.cache for runner in core.model_runners]
         in_use = [
             pool.num_pages - each.num_available(group) for each in caches for group, pool in enumerate(each.pools)
         ]
+        in_use += [each.states.pool.num_pages - each.states.pool.num_available for each in caches if each.states]
         return core.has_work or any(core.stats()[:2]), in_use
 
     has_work, pages_in_use = llm._engine.client.call(inspect)

@@ -69,7 +69,7 @@ class StateSpan(NamedTuple):
     log: int  # the slot whose log is read and written
     num_replayed: int  # logged tokens between that state and the span's first
     targets: Sequence[int]
-    """Where the state goes after each token, the replayed ones first. Tokens beyond these are drafts, and are logged."""
+    """Where the state goes after each token, the replayed ones first. Any later tokens are drafts, and are logged."""
 
 
 class Span(NamedTuple):

@@ -110,8 +110,10 @@ class EngineCore:
         for each in batch:
             self.runner.run_encoder(each.state.table)
         self._draft(batch)
-        spans = [each.span() for each in batch]
+        spans = [self._cache.with_state(each.state.table, each.span(), each.count) for each in batch]
         result = self.runner.run(spans)
+        if self.runner.hidden_states:
+            self.runner.hidden_states.record(zip((each.state.table for each in batch), spans, strict=True), result)
         num_logits = 0
         for each, span in zip(batch, spans, strict=True):
             each.state.table.num_computed += each.count
@@ -167,7 +169,7 @@ class EngineCore:
         if not self.proposer.has_drafters:
             return
         room = {
-            state.sequence: state.num_tokens_left - 1
+            state.sequence: min(state.num_tokens_left - 1, self._cache.max_draft_tokens)
             for state, count in ((each.state, each.count) for each in batch)
             # Not before the first token, which should not wait for a draft model to read the prompt.
             if state.tokens and state.num_tokens_left > 1 and state.table.num_computed + count == len(state.sequence)

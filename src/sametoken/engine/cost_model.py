@@ -68,7 +68,8 @@ class CostModel:
         self._rows_per_pair = cost.per_key / cost.weights
         context_cost = _CACHE_VALUE_BYTES * cost.cached_values / (bytes_per_weight * cost.weights)
         slopes = np.where(_KNOTS[:-1] < _ASSUMED_KNEE, 0.25, 1.0) / _ASSUMED_KNEE
-        # In units of a assumed time for one row. That unit is set by the first timing.
+        slopes += np.diff(cost.weights_read(_KNOTS)) / _WIDTHS / cost.weights  # more rows choose more experts
+        # In units of an assumed time for one row. That unit is set by the first timing.
         self._state = np.array([1.0, *slopes, context_cost])
         distances = np.subtract.outer(np.log(_KNOTS[:-1]), np.log(_KNOTS[:-1]))
         self._shape_spread = np.diag([0.25, *np.zeros(len(slopes)), (context_cost / 2) ** 2])

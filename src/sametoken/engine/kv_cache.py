@@ -1,17 +1,19 @@
 """Gives sequences their pages in each cache group, shares prefixes, and frees what has left a sliding window.
 
 Full pages are shared and never written again. A sequence's last, partly filled page is kept when the sequence ends,
-and goes to the first that continues it, alone.
+and goes to the first that continues it, alone. With recurrent layers, a prefix is of use only up to a snapshot.
 """
 
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..backends.cache_spec import PAGE_SIZE, CacheLayout, pages_for
+from ..backends.cache_spec import MAX_LOGGED_TOKENS, PAGE_SIZE, CacheLayout, pages_for
+from ..backends.interface import Span
 from .page_pool import PagePool
 from .request import EncoderInput
 from .sequence import TokenSequence
+from .state_cache import RecurrentState, StateCache
 
 _FREED = 0  # stands in a page table for a page that has left the window. Kernels need a valid number, and ignore it
 
@@ -33,6 +35,7 @@ class PageTable:
     num_computed: int = 0  # committed tokens that have their keys and values; later slots may hold anything
     num_published: int = 0  # in pages
     encoder: EncoderPages | None = None
+    state: RecurrentState | None = None
 
     @property
     def is_empty(self) -> bool:
@@ -42,8 +45,13 @@ class PageTable:
 class KVCacheManager:
     """An encoder input's pages come and go together. They are *parked* while nothing uses them and it may recur."""
 
-    def __init__(self, layout: CacheLayout, pools: Sequence[PagePool], *, prefix_cache: bool) -> None:
+    def __init__(
+        self, layout: CacheLayout, pools: Sequence[PagePool], slots: PagePool | None = None, *, prefix_cache: bool
+    ) -> None:
+        """A layout with states needs `slots`."""
         self.layout, self.pools, self._prefix_cache = layout, pools, prefix_cache
+        self.states = StateCache(slots, takes_snapshots=prefix_cache) if slots else None
+        self.max_draft_tokens = MAX_LOGGED_TOKENS if slots else sys.maxsize
         self._window_pages = [group.window_pages or sys.maxsize for group in layout.groups]
         self._sliding = [number for number, group in enumerate(layout.groups) if group.sliding_window]
         self._encoder_pages: dict[EncoderInput, EncoderPages] = {}
@@ -63,7 +71,8 @@ class KVCacheManager:
         return self.pools[group].num_available + len(self._parked) * self.layout.encoder_pages(group)
 
     def new_table(self, sequence: TokenSequence) -> PageTable:
-        return PageTable(sequence, [[] for _ in self.pools], [0] * len(self.pools))
+        state = RecurrentState(sequence) if self.states else None
+        return PageTable(sequence, [[] for _ in self.pools], [0] * len(self.pools), state=state)
 
     def has_encoded(self, encoder_input: EncoderInput) -> bool:
         held = self._encoder_pages.get(encoder_input) or self._parked.get(encoder_input)
@@ -71,12 +80,14 @@ class KVCacheManager:
 
     def num_cached(self, sequence: TokenSequence, max_tokens: int = sys.maxsize) -> int:
         """How many of a sequence's tokens `reuse_prefix` would find in full pages."""
-        return self._longest_hit(sequence, min(len(sequence), max_tokens), max_partial=0)
+        return self._longest_hit(sequence, min(len(sequence), max_tokens), 0, self.states)
 
     def reuse_prefix(self, table: PageTable, max_tokens: int) -> None:
         """Start an empty table with the longest cached prefix of at most `max_tokens` tokens."""
         sequence = table.sequence
-        length = self._longest_hit(sequence, max_tokens, max_partial=PAGE_SIZE - 1)
+        length = self._longest_hit(sequence, max_tokens, 0 if self.states else PAGE_SIZE - 1, self.states)
+        if self.states and table.state:
+            self.states.resume(table.state, length, self._longest_hit(sequence, max_tokens, 0, None), max_tokens)
         table.num_computed, table.num_published = length, length // PAGE_SIZE
         for group, pool in enumerate(self.pools):
             table.num_freed[group] = first = self._first_needed_page(group, length)
@@ -87,7 +98,7 @@ class KVCacheManager:
     def reserve(self, table: PageTable, num_tokens: int) -> bool:
         """Give the table what it needs on its way to `num_tokens`, or change nothing and return False.
 
-        That is all their pages, or in a sliding-window group one window's worth, and those of its encoder input.
+        That is their pages, or in a sliding-window group one window's worth, those of its encoder input, and a slot.
         """
         encoder_input = None if table.encoder else table.sequence.encoder_input
         needs_encoder_pages = encoder_input is not None and encoder_input not in self._encoder_pages
@@ -97,6 +108,10 @@ class KVCacheManager:
             needed = missing[group] + needs_encoder_pages * self.layout.encoder_pages(group)
             if needed > 0 and needed > self.num_available(group):
                 return False
+        if self.states and table.state:
+            if not self.states.can_reserve(table.state):
+                return False
+            self.states.reserve(table.state)
         if encoder_input:
             table.encoder = self._hold(encoder_input)
         for group, count in enumerate(missing):
@@ -112,6 +127,12 @@ class KVCacheManager:
         for group, pages in enumerate(table.pages):
             pages += self._allocate(group, wanted - len(pages))
         return min(num_tokens, wanted * PAGE_SIZE)
+
+    def with_state(self, table: PageTable, span: Span, num_committed: int) -> Span:
+        """The span for the coming pass, which moves a recurrent state over its first `num_committed` tokens."""
+        if self.states and table.state:
+            return span._replace(state=self.states.advance(table.state, span.start, num_committed))
+        return span
 
     def trim(self, table: PageTable, num_tokens: int) -> None:
         """Take back the pages that only a rejected draft needed."""
@@ -145,7 +166,9 @@ class KVCacheManager:
 
     def release(self, table: PageTable) -> None:
         self.publish(table, table.num_computed)
-        if table.num_computed % PAGE_SIZE:
+        if self.states and table.state:
+            self.states.release(table.state)
+        elif table.num_computed % PAGE_SIZE:
             self._publish_last_page(table, table.num_computed)
         for group, pool in enumerate(self.pools):
             # Last page first, so that a prefix outlives its continuations, which are useless without it.
@@ -161,14 +184,18 @@ class KVCacheManager:
     def forget_prefixes(self) -> None:
         for pool in self.pools:
             pool.forget_prefixes()
+        if self.states:
+            self.states.forget_prefixes()
         self._unpark(list(self._parked))
 
     def _first_needed_page(self, group: int, num_computed: int) -> int:
         window = self.layout.groups[group].sliding_window
         return max(0, num_computed + 1 - window) // PAGE_SIZE if window else 0
 
-    def _longest_hit(self, sequence: TokenSequence, max_tokens: int, max_partial: int) -> int:
-        """A hit needs all its pages in the full-attention groups, and its last window's in the others."""
+    def _longest_hit(
+        self, sequence: TokenSequence, max_tokens: int, max_partial: int, states: StateCache | None
+    ) -> int:
+        """A hit needs all its pages in the full-attention groups, its last window's in the others, and a snapshot."""
         if not self._prefix_cache:
             return 0
         num_pages = max_tokens // PAGE_SIZE
@@ -177,6 +204,8 @@ class KVCacheManager:
             num_pages = next(misses, num_pages)
         for start in range(num_pages * PAGE_SIZE, -1, -PAGE_SIZE):
             if start and not self._has_last_page(sequence, start):
+                continue
+            if states and not states.has_snapshot(sequence, start):
                 continue
             for length in range(min(start + max_partial, max_tokens), max(start - 1, 0), -1):
                 if self._has_last_page(sequence, length) and self._has_windows(sequence, length):

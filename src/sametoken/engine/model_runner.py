@@ -8,6 +8,7 @@ from ..backends.sampling import SampledToken, SamplingMetadata
 from ..models.loaded_model import LoadedModel
 from .cost_model import CostModel, Workload
 from .encoder_runner import EncoderRunner
+from .hidden_states import HiddenStates
 from .kv_cache import KVCacheManager, PageTable
 
 
@@ -19,6 +20,8 @@ class ModelRunner:
         capacity: Capacity,
         cache: KVCacheManager,
         target: "ModelRunner | None" = None,
+        *,
+        keeps_hidden_states: bool = False,
     ) -> None:
         """A draft model's runner is given its `target`'s."""
         self.loaded, self.model, self.backend, self.capacity, self.cache = (
@@ -32,12 +35,16 @@ class ModelRunner:
         self.pass_seconds = 0.0  # of the last pass that is known to have ended
         self._target = target
         self._untimed: deque[tuple[Workload, PassResult]] = deque()
-        self._pages = KVCache.allocate(backend, cache.layout, [pool.num_pages for pool in cache.pools])
+        num_slots = cache.states.pool.num_pages if cache.states else 0
+        self._pages = KVCache.allocate(backend, cache.layout, [pool.num_pages for pool in cache.pools], num_slots)
+        self.hidden_states = HiddenStates(cache, self.model.hidden_size) if keeps_hidden_states else None
         self.compile()
 
     def compile(self) -> None:
         """Bind the model's present weights. What the cache holds from other weights must be forgotten."""
-        graph = self.model.graph.select("logits")
+        graph = self.model.graph_for_draft_head if self.hidden_states else self.model.graph
+        if not self.hidden_states and not graph.input:  # a draft head feeds its hidden states back to itself
+            graph = graph.select("logits")
         self._forward = self.backend.compile(graph, self.loaded.weights, self._pages, self.capacity)
         self.encoder: EncoderRunner | None = None
         if self.model.encoder:
@@ -56,6 +63,8 @@ class ModelRunner:
         except BaseException:
             self.cache.forget_prefixes()  # some pages entered the prefix cache before this pass filled them
             raise
+        if self.cache.states:
+            self.cache.states.end_pass()
         self._untimed.append((Workload.of(spans), result))
         self._record_costs()
         return result

@@ -1,4 +1,4 @@
-"""Who uses which page of one cache group, and which prefix each page holds. There are no tensors here."""
+"""Who uses which page of one cache group, or which slot for a state, and which prefix each holds. It has no tensors."""
 
 from collections import Counter, OrderedDict
 
@@ -64,6 +64,13 @@ class PagePool:
 
     def unpublish(self, page: int) -> None:
         del self._page_by_key[self._key_by_page.pop(page)]
+
+    def discard(self, key: bytes) -> None:
+        """Free the key's page if it is idle."""
+        if (page := self._page_by_key.get(key, -1)) in self._idle:
+            del self._idle[page]
+            self.unpublish(page)
+            self._free.append(page)
 
     def forget_prefixes(self) -> None:
         self._free += self._idle

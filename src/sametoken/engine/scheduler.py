@@ -42,7 +42,7 @@ class Scheduler:
             share = left = min(budget, max(self._capacity.num_rows // _SHARES, 1)) if is_shared else budget
             reading = [state for state in reversed(caller.running) if state not in counts]
             while left and (state := reading.pop() if reading else self._admit(caller)):
-                if not is_shared or self._skip_cached(state):
+                if not (is_shared or self._cache.states) or self._skip_cached(state):
                     counts[state] = self._take(state, left)
                     left -= counts[state]
             if left < share:
@@ -106,7 +106,10 @@ class Scheduler:
         return True
 
     def _skip_cached(self, state: RequestState) -> bool:
-        """Callers that read the same prompt side by side each compute a part of it. Returns whether it still runs."""
+        """Callers that read the same prompt side by side each compute a part of it. Returns whether it still runs.
+
+        With recurrent layers this serves a lone caller too, since a snapshot is offered only after its pass.
+        """
         num_computed = state.table.num_computed
         if self._cache.num_cached(state.sequence, state.first_logit_index) <= num_computed:
             return True

@@ -57,3 +57,19 @@ class TokenSequence:
             content = tokens[at : at + PAGE_SIZE] + positions[at : at + PAGE_SIZE]
             keys.append(key := hashlib.sha256(key.ljust(_KEY_BYTES) + content.tobytes()).digest())
         return keys
+
+
+class ShiftedSequence(TokenSequence):
+    """Another sequence from its second token on, each at the position of the one before it."""
+
+    def __init__(self, whole: TokenSequence) -> None:
+        super().__init__([], None, whole.sampler)
+        self._whole = whole
+        self._page_keys = [whole.key(1)]
+
+    def updated(self) -> "ShiftedSequence":
+        self.token_ids += self._whole.token_ids[len(self) + 1 :]
+        return self
+
+    def positions(self, start: int, stop: int) -> list[int]:
+        return self._whole.positions(start, stop)

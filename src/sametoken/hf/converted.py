@@ -64,9 +64,10 @@ def convert(torch_model: Any, device: str) -> ConvertedModel:
 
 
 def _synchronize(converted: ConvertedModel, torch_model: Any, name: str) -> None:
-    model, tensors = converted.model, live_tensors(torch_model, converted.types)
+    model, tensors = converted.model, live_tensors(torch_model, converted.types, converted.model)
     head = next(key for key in ("lm_head.weight", model.lm_head.weight.name) if key in tensors)
-    is_tied = tensors[head].checksum == tensors[model.base_model_prefix + model.embed_tokens.weight.name].checksum
+    embedding = next(key for key in tensors if model.own_name(key) == model.embed_tokens.weight.name)
+    is_tied = tensors[head].checksum == tensors[embedding].checksum
     if is_tied:
         del tensors[head]
     encoder_names = (model.base_model_prefix + each for each in encoder_tensor_names(model))

@@ -12,6 +12,7 @@ import xxhash
 
 from ..errors import ModelError
 from ..loader.tensors import StoredTensor, in_memory
+from ..models.model import Model
 
 _LIBRARIES = ("torch.", "transformers.", "peft.")
 _CASTING_WRAPPERS = ("accelerate.utils.operations", "torch.amp.", "torch._dynamo.")
@@ -37,9 +38,10 @@ def expected_types(model: Any) -> dict[str, type]:
     return {name: type(part) for name, part in parts} | {"": type(model)}
 
 
-def live_tensors(model: Any, types: dict[str, type]) -> dict[str, LiveTensor]:
-    """Checksums are of the contents, because fused optimisers and `p.data` edits leave no other trace."""
+def live_tensors(model: Any, types: dict[str, type], ours: Model) -> dict[str, LiveTensor]:
+    """Those that `ours` reads. Checksums are of the contents: fused optimisers and `p.data` leave no other trace."""
     checksums: dict[int, bytes] = {}
+    vectors = {name for weight in ours.weights() if weight.is_vector for name in weight.part_names}
 
     def checksum(name: str, tensor: Any) -> bytes:
         if id(tensor) not in checksums:
@@ -58,9 +60,14 @@ def live_tensors(model: Any, types: dict[str, type]) -> dict[str, LiveTensor]:
         for name, tensor in module.named_parameters(prefix=path, recurse=False):
             if unseen.pop(name, None) is None:
                 raise ModelError(f"the parameter {name} was added, which is not supported")
+            if ours.own_name(name) is None:
+                continue
             live = LiveTensor(checksum(name, tensor), in_memory(name, tensor))
             is_adapted = wrapper is not None and name.endswith(".weight")
             tensors[name] = _with_lora(name, live, tensor, wrapper, checksum) if is_adapted else live
+        for name, tensor in module.named_buffers(prefix=path, recurse=False):
+            if ours.own_name(name) in vectors:
+                tensors[name] = LiveTensor(checksum(name, tensor), in_memory(name, tensor))
     if unseen:
         raise ModelError(f"{next(iter(unseen))} was removed, which is not supported")
     return tensors

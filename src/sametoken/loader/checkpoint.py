@@ -24,6 +24,7 @@ _SMALL_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/*.jinja",
     *(name for name in _LAYOUTS if name.endswith(".json")),
 )

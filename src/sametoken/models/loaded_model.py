@@ -14,7 +14,6 @@ from ..backends.interface import Backend, DeviceWeight
 from ..backends.ops import Param
 from ..errors import ModelError
 from ..loader.tensors import FLOAT_TYPES, StoredTensor, Tensors, in_memory
-from ..utils import checks
 from ..utils.dtypes import MXFP4
 from .fingerprint import serialize
 from .layers.module import Weight
@@ -35,7 +34,7 @@ class LoadedModel:
         self, name: str, model: Model, tensors: Tensors, bits: int | None = None, *, shares_encoder: bool = False
     ) -> None:
         """One that `shares_encoder` loads no encoder, and reads the output of its target's."""
-        self.name, self.model, self._bits = name, model, bits
+        self.name, self.model, self.bits = name, model, bits
         self.has_encoder = bool(model.encoder) and not shares_encoder
         self.weights: dict[Param, DeviceWeight] = {}
         self._in_mxfp4: set[Weight] = set()
@@ -43,7 +42,7 @@ class LoadedModel:
         self._embedding, self._head = model.embed_tokens.weight, model.lm_head.weight
         self._unloaded = self._renamed(tensors)
         # Like transformers, keep a stored head that differs from the embedding even if the config ties them.
-        self._is_tied = model.tie_word_embeddings and self._merge_head(self._unloaded)
+        self.is_tied = model.tie_word_embeddings and self._merge_head(self._unloaded)
         self._own_weights = [weight for weight in model.weights() if self._loads(weight)]
         self._shapes = {
             name: shape[::-1] if weight.transposed else shape
@@ -72,7 +71,7 @@ class LoadedModel:
     def prepare_update(self, tensors: Tensors, *, is_draft: bool = False) -> Callable[[Backend], None]:
         """Checks the tensors, and returns what replaces them."""
         renamed = {name: tensor for name, tensor in self._renamed(tensors).items() if not name.endswith(_BUFFERS)}
-        if self._is_tied and not self._merge_head(renamed):
+        if self.is_tied and not self._merge_head(renamed):
             raise ModelError(
                 f"{self.name} ties {self._head.name} to {self._embedding.name}, but different values were given"
             )
@@ -98,22 +97,24 @@ class LoadedModel:
         return [self._unloaded[name] for name in encoder_tensor_names(self.model)]
 
     def _loads(self, weight: Weight) -> bool:
-        return weight.name not in self._skipped and not (self._is_tied and weight == self._head)
+        return weight.name not in self._skipped and not (self.is_tied and weight == self._head)
 
     def _bits_of(self, weight: Weight) -> int | None:
-        return max(self._bits, weight.min_bits) if self._bits and weight.min_bits else None
+        return max(self.bits, weight.min_bits) if self.bits and weight.min_bits else None
 
     def _loaded_bytes(self, weight: Weight) -> int:
-        if bits := 4 if self._unloaded[weight.name].type_name == "mxfp4" else self._bits_of(weight):
+        if bits := 4 if self._unloaded[weight.part_names[0]].type_name == "mxfp4" else self._bits_of(weight):
             return math.prod(weight.shape) * (2 * bits + 1) // 16  # half a bit for its share of a scale
         return sum(self._unloaded[name].num_bytes for name in weight.part_names)
 
     def _renamed(self, tensors: Tensors) -> dict[str, StoredTensor]:
         own_names = ((self.model.own_name(name), tensor) for name, tensor in tensors.items())
         renamed = {name: tensor for name, tensor in own_names if name is not None and name not in self._skipped}
-        with checks.naming(self.name):
+        try:
             for module in self.model.modules():
                 module.split_stacked(renamed)
+        except ModelError as error:
+            raise ModelError(f"{self.name}: {error}") from None
         return renamed
 
     def _merge_head(self, tensors: dict[str, StoredTensor]) -> bool:
@@ -155,7 +156,7 @@ class LoadedModel:
             else:
                 self.weights[weight] = backend.load_matrix(parts, old, self._bits_of(weight))
                 self._in_mxfp4 = self._in_mxfp4 | {weight} if parts[0].dtype == MXFP4 else self._in_mxfp4 - {weight}
-        if self._is_tied:
+        if self.is_tied:
             self.weights[self._head] = self.weights[self._embedding]
 
     def _read(self, weight: Weight, tensors: Tensors, backend: Backend) -> list[NDArray[Any]]:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..backends.interface import Span
+from ..backends.interface import PassResult, Span
 from ..backends.sampling import SampledToken
 from ..engine.cost_model import Workload
 from ..engine.kv_cache import PageTable
@@ -34,6 +34,7 @@ class _State:
 
 class ModelDrafter:
     is_free = False
+    _reuses_draft_rows = True  # once their tokens are accepted
 
     def __init__(self, runner: ModelRunner, target: ModelRunner) -> None:
         self.runner = runner
@@ -56,7 +57,7 @@ class ModelDrafter:
         return min(seconds, self._estimated_seconds(workload)) if self._num_passes < _COLD_PASSES else seconds
 
     def catch_up_seconds(self, sequence: TokenSequence) -> float:
-        state = self._states.get(sequence)
+        state, sequence = self._states.get(sequence), self._as_read(sequence)
         num_seen = (
             state.table.num_computed + len(state.draft_tokens) if state else self.runner.cache.num_cached(sequence)
         )
@@ -78,21 +79,38 @@ class ModelDrafter:
     def clear(self) -> None:
         self.runner.cache.forget_prefixes()
 
+    def _as_read(self, sequence: TokenSequence) -> TokenSequence:
+        """The tokens that the model reads for a sequence."""
+        return sequence
+
+    def _forward(self, spans: dict[Draft, Span]) -> PassResult:
+        return self.runner.run(list(spans.values()))
+
     def _seconds(self, workload: Workload) -> float:
         return self.runner.costs.seconds(workload) or self._estimated_seconds(workload)
 
     def _estimated_seconds(self, workload: Workload) -> float:
-        """The target's time, in proportion to the weights' bytes."""
-        return self.runner.loaded.num_bytes / self._target.loaded.num_bytes * self._target.costs.seconds(workload)
+        """The target's time, in proportion to the bytes that a token reads."""
+        share = self.runner.loaded.bytes_per_token / self._target.loaded.bytes_per_token
+        return share * self._target.costs.seconds(workload)
 
     def _start(self, draft: Draft) -> bool:
         """False if the draft model has no room for the sequence."""
-        sequence, cache, num_positions = draft.sequence, self.runner.cache, self.runner.model.num_positions
-        state = self._states.get(sequence) or self._states.setdefault(sequence, _State(cache.new_table(sequence)))
+        sequence, cache, num_positions = (
+            self._as_read(draft.sequence),
+            self.runner.cache,
+            self.runner.model.num_positions,
+        )
+        if not (state := self._states.get(draft.sequence)):
+            state = self._states[draft.sequence] = _State(cache.new_table(sequence))
         state.keep_accepted()
         cache.slide_windows(state.table)
         positions = sequence.positions(state.table.num_computed, len(sequence))
-        room = min(self.runner.capacity.sequence_length + 1 - len(sequence), num_positions - positions[-1])
+        room = min(
+            self.runner.capacity.sequence_length + 1 - len(sequence),
+            num_positions - positions[-1],
+            cache.max_draft_tokens,
+        )
         draft.limit = min(draft.limit, room) if room > 0 and max(positions) < num_positions else 0
         if draft.limit and state.table.is_empty:
             cache.reuse_prefix(state.table, len(sequence) - 1)
@@ -125,7 +143,7 @@ class ModelDrafter:
         """The next token of each draft that has caught up with its sequence."""
         self._mean_length = Workload.of(list(spans.values())).context / len(spans)
         start = time.perf_counter()
-        result = self.runner.run(list(spans.values()))
+        result = self._forward(spans)
         self._num_passes += 1
         caught_up = [draft for draft, span in spans.items() if span.num_logits]
         metadata = [
@@ -142,14 +160,14 @@ class ModelDrafter:
 
     def _next_span(self, draft: Draft, max_rows: int) -> Span | None:
         """None if a sliding-window group has no page for it."""
-        sequence, state, cache = draft.sequence, self._states[draft.sequence], self.runner.cache
-        table = state.table
+        state, cache = self._states[draft.sequence], self.runner.cache
+        table, sequence = state.table, state.table.sequence
         if draft.tokens:
             index = len(sequence) + len(draft.tokens) - 1
             if cache.extend(table, index + 1) <= index:
                 return None
-            state.draft_tokens.append(draft.tokens[-1])
-            return span_of(table, index, draft.tokens[-1:], 1)
+            state.draft_tokens += draft.tokens[-1:] if self._reuses_draft_rows else ()
+            return cache.with_state(table, span_of(table, index, draft.tokens[-1:], 1), 0)
         start, stop = table.num_computed, cache.extend(table, min(len(sequence), table.num_computed + max_rows))
         if start == stop:
             return None
@@ -157,4 +175,4 @@ class ModelDrafter:
         cache.publish(table, stop)
         # A token that only the target has is read as token 0. That can spoil a draft, and nothing else.
         known = [token if token < self._vocab_size else 0 for token in sequence.token_ids[start:stop]]
-        return span_of(table, start, known, int(stop == len(sequence)))
+        return cache.with_state(table, span_of(table, start, known, int(stop == len(sequence))), len(known))

@@ -86,7 +86,10 @@ def _read_template(path: Path) -> str:
 
 
 def _from_settings(checkpoint: Checkpoint) -> dict[str, str]:
+    """A multimodal checkpoint may have its template only in its processor's file."""
     settings = checkpoint.read_json("tokenizer_config.json")
+    if not settings.get("chat_template") and checkpoint.config.get("text_config"):
+        settings = checkpoint.read_json("chat_template.json")
     stored = settings.get("chat_template", [])
     try:
         return {"default": stored} if isinstance(stored, str) else {t["name"]: str(t["template"]) for t in stored}
@@ -102,8 +105,12 @@ def checked_messages(messages: Any) -> list[Message]:
             raise ArgumentError(f"message {index} must be a dict with a role, not {checks.describe(message)}")
         content = message.get("content")
         if isinstance(content, list):
-            if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-                raise ArgumentError(f"message {index} has a content part that is not text")
+            for part in (each if isinstance(each, Mapping) else {} for each in content):
+                if not isinstance(part.get("text"), str):
+                    kind = checks.describe(part["type"]) if "type" in part else "no type"
+                    raise ArgumentError(
+                        f"message {index} has a content part that is not text ({kind}). Only text is read"
+                    )
             message = {**message, "content": "".join(part["text"] for part in content)}
         elif not isinstance(content, str) and not (content is None and message.get("tool_calls")):
             raise ArgumentError(f"message {index} must have text as its content, not {checks.describe(content)}")

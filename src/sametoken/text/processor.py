@@ -113,6 +113,8 @@ class TextProcessor:
         config = checkpoint.read_json("generation_config.json")
         if config.get("eos_token_id") is None:
             config = checkpoint.config
+        if config.get("eos_token_id") is None:
+            config = checkpoint.config.section("text_config")
         listed = config.get("eos_token_id", [])
         ids = listed if isinstance(listed, list) else [listed]
         if not all(type(token) is int for token in ids):

@@ -15,7 +15,7 @@ from sametoken import LLM, SametokenError, SamplingParams, Transcriber
 from sametoken.backends.cuda import device
 from sametoken.hf.modules import fold
 from tests.support.batches import padded
-from tests.support.checkpoints import SCHEMA, VARIANTS, VOCAB_SIZE, build_model
+from tests.support.checkpoints import GPU_VARIANTS, SCHEMA, VARIANTS, VOCAB_SIZE, build_model
 from tests.support.engines import alone, assert_idle, exactly, random_prompt, vary
 from tests.support.gpu import HAS_GPU, HostDevice, on_gpu
 from tests.support.oracle import load_oracle, oracle_logprobs
@@ -67,7 +67,7 @@ def test_drafted_transcripts_equal_their_runs_alone_and_the_cpus_text(unchecked_
 
 
 @pytest.mark.parametrize(
-    "variant", [each if each in ("llama", "gpt2", "gemma3") else on_gpu(each) for each in VARIANTS]
+    "variant", [each if each in ("llama", "gpt2", "gemma3") else on_gpu(each) for each in GPU_VARIANTS]
 )
 def test_the_error_is_no_larger_than_transformers_at_the_same_type(unchecked_gpu, checkpoint, variant):
     prompt, oracle = random_prompt(150 if HAS_GPU else 24), load_oracle(checkpoint(variant))

@@ -84,7 +84,9 @@ class ExpertsLowering:
         """`product` is the first expert's. The others' arguments differ from it only in the weights' address."""
         num_experts = self._op.num_experts
         table = np.tile(np.array(as_words(product.arguments), np.int64), (num_experts, 1))
-        table[:, WEIGHTS_ARGUMENT] += np.arange(num_experts) * (product.arguments[WEIGHTS_ARGUMENT].nbytes // num_experts)
+        table[:, WEIGHTS_ARGUMENT] += np.arange(num_experts) * (
+            product.arguments[WEIGHTS_ARGUMENT].nbytes // num_experts
+        )
         arguments = (product.entry, table, table.shape[1], blocks, product.num_parts)
         entry = experts.for_each_expert.address()
         return Step(entry, arguments, num_tasks, scratch_floats=product.scratch_floats, reaches=product.arguments)

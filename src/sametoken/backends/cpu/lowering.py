@@ -73,8 +73,8 @@ class Lowering:
             case ops.Scale(out, x, factor):
                 yield self._by_row(rowwise.scale, out, view(x), view(out), out.width, float(factor))
             case ops.Multiply(out, x, ops.Tensor() as column_or_tensor):
-                arguments = (view(x), view(column_or_tensor), view(out), out.width, column_or_tensor.width == 1)
-                yield self._by_row(rowwise.multiply, out, *arguments)
+                operands = (view(x), view(column_or_tensor), view(out))
+                yield self._by_row(rowwise.multiply, out, *operands, out.width, column_or_tensor.width == 1)
             case ops.Multiply(out, x, ops.Param() as vector):
                 yield self._by_row(rowwise.multiply, out, view(x), weights[vector].data, 0, view(out), out.width, False)
             case ops.Concat(out, a, b):  # the second copy mends what the first spills over its end
@@ -88,8 +88,8 @@ class Lowering:
             case ops.Experts():
                 yield from self._experts(op).steps(view, self._memory[op])
             case ops.Discretize(out, x, a_log, dt_bias, limits):
-                vectors = (weights[a_log].data, weights[dt_bias].data, x.width)
-                yield self._by_row(scans.discretize, out, view(x), view(out), *vectors, *map(float, limits))
+                settings = (weights[a_log].data, weights[dt_bias].data, x.width, *map(float, limits))
+                yield self._by_row(scans.discretize, out, view(x), view(out), *settings)
             case ops.Scan():
                 assert self._cache
                 assert self._batch.scans

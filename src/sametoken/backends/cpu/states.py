@@ -30,7 +30,10 @@ class States:
     def __init__(self, specs: Sequence[StateSpec], num_slots: int) -> None:
         *starts, log_start = accumulate(map(_state_floats, specs), initial=0)
         *log_starts, log_end = accumulate((sum(_logged_floats(spec)) for spec in specs), initial=log_start)
-        self._starts, self._log_starts = dict(zip(specs, starts, strict=True)), dict(zip(specs, log_starts, strict=True))
+        self._starts, self._log_starts = (
+            dict(zip(specs, starts, strict=True)),
+            dict(zip(specs, log_starts, strict=True)),
+        )
         self._slot_stride, self._entry_stride = slot_bytes(specs) // 4, log_end - log_start
         self._data = allocate(num_slots * self._slot_stride + scans.VALUE_BLOCK, np.float32)
 

@@ -56,9 +56,10 @@ class Engine:
         models = self.models
 
         def update(core: EngineCore) -> None:
-            models.target.update(tensors, core.runner.backend)
-            if models.self_draft:
-                models.self_draft.update(tensors, core.runner.backend, is_draft=True)
+            checked = [models.target.prepare_update(tensors)]
+            checked += [each.prepare_update(tensors, is_draft=True) for each in models.own_drafts]
+            for replace in checked:
+                replace(core.runner.backend)
             core.weights_changed()
             self._fingerprint = None
 

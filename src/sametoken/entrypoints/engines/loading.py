@@ -1,6 +1,8 @@
 """Loads a model and its drafts. The cheapest checks come first, so that a fault shows before a long download."""
 
 import contextlib
+import logging
+import os
 from collections.abc import Callable, Sequence
 
 from ...backends.devices import create_backend
@@ -8,16 +10,21 @@ from ...config import EngineConfig, Location
 from ...engine import self_check
 from ...errors import ArgumentError, ModelError, ResourceError
 from ...loader.checkpoint import Checkpoint
-from ...models.families import build_model
+from ...loader.tensors import Tensors
+from ...models.families import build_model, build_mtp
+from ...models.loaded_head import MTP_PREFIX, LoadedHead
 from ...models.loaded_model import LoadedModel, have_same_encoder
 from ...models.model import Model
 from ...text.processor import TextProcessor
 from ...text.tokenizer import Tokenizer
 from ...utils.machine import format_bytes
+from .cache_size import least_bytes
 from .loaded_models import DraftSource, LoadedModels, backend_for
 
-BUILT_IN_DRAFTS = ("auto", "lookup", "self")
+BUILT_IN_DRAFTS = ("auto", "lookup", "mtp", "self")
 _SELF_DRAFT_BITS = 4
+
+_log = logging.getLogger("sametoken")
 
 
 def load_models(
@@ -28,6 +35,7 @@ def load_models(
     checkpoint = Checkpoint(config.model, config.revision)
     model = build_model(checkpoint.config)
     check_model(checkpoint.name, model)
+    _check_kernels(checkpoint.name, model, config)
     if (config.max_model_len or 0) > (limit := model.max_position_embeddings):
         raise ArgumentError(f"max_model_len is {config.max_model_len}, but {checkpoint.name} has {limit} positions")
     text = TextProcessor(checkpoint, model.vocab_size, config.tokenizer_mode)
@@ -35,26 +43,39 @@ def load_models(
         raise ArgumentError(f"draft='self' is a quantised copy, which device={config.device!r} does not have")
     if "self" in config.drafts and config.quantize == "int4":
         raise ArgumentError("draft='self' is a 4-bit copy, which is no faster than a target with quantize='int4'")
-    draft_checkpoints = {each: Checkpoint(each) for each in config.drafts if each not in BUILT_IN_DRAFTS}
+    mtp = build_mtp(checkpoint.config)
+    draft_checkpoints = {each: Checkpoint(each) for each in config.drafts if not is_built_in(each, mtp is not None)}
+    if "mtp" in config.drafts and "mtp" not in draft_checkpoints and not mtp:
+        raise ModelError(f"draft='mtp' needs a multi-token-prediction layer, and {model.model_type} models have none")
     for each in draft_checkpoints.values():
-        reason = input_mismatch(build_model(each.config), model)
+        _check_kernels(each.name, draft := build_model(each.config), config)
+        reason = input_mismatch(draft, model)
         if reason := reason or _token_mismatch(Tokenizer(each), text.tokenizer, control_tokens):
             raise ModelError(f"{each.name} cannot draft for {checkpoint.name}, because {reason}")
 
-    tensors, self_draft = checkpoint.open_tensors(), None
+    tensors, own_drafts = checkpoint.open_tensors(), dict[Location, LoadedModel]()
     target = LoadedModel(checkpoint.name, model, tensors, config.weight_bits)
     draft_models: dict[Location, DraftSource] = {
         name: _draft_model(each, target, config) for name, each in draft_checkpoints.items()
     }
     if "self" in config.drafts:
         name = f"the 4-bit copy of {checkpoint.name}"
-        self_draft = draft_models["self"] = LoadedModel(name, model, tensors, _SELF_DRAFT_BITS, shares_encoder=True)
-    drafts = [draft_models.get(name, "lookup") for name in config.drafts]
+        own_drafts["self"] = LoadedModel(name, model, tensors, _SELF_DRAFT_BITS, shares_encoder=True)
+    if mtp and (head := _mtp_head(mtp, tensors, target, config)):
+        own_drafts["mtp"] = head
+    draft_models |= own_drafts
+    names = [each for name in config.drafts for each in (("lookup", "mtp") if name == "auto" else (name,))]
+    drafts = [draft_models.get(name, "lookup") for name in names]
     if draft_models and config.draft_tokens is None:
         drafts.append("lookup")  # it is free, and the controller uses it only where it does better
-    models = LoadedModels(target, list(dict.fromkeys(drafts)), config, self_draft)
+    models = LoadedModels(target, list(dict.fromkeys(drafts)), config, list(own_drafts.values()))
     load_weights(models.all, config)
     return models, text
+
+
+def is_built_in(draft: Location, has_mtp: bool = False) -> bool:
+    """A folder called mtp is a draft model for a target whose type has no such layer."""
+    return draft in BUILT_IN_DRAFTS and (draft != "mtp" or has_mtp or not os.path.isdir(draft))
 
 
 def input_mismatch(draft: Model, target: Model) -> str | None:
@@ -65,11 +86,15 @@ def input_mismatch(draft: Model, target: Model) -> str | None:
 
 def load_weights(models: Sequence[LoadedModel], config: EngineConfig) -> None:
     """The first is the target. A draft needs no self-check, since it cannot change an output."""
+    for each in models:
+        _check_kernels(each.name, each.model, config)
     with contextlib.closing(backend_for(config)) as backend:
         needed = sum(min(each.num_bytes, each.num_values * backend.max_weight_bytes) for each in models)
+        needed += (states := least_bytes(models, backend))
         if needed > (available := backend.available_bytes()):
             raise ResourceError(
-                f"the weights of {' and '.join(each.name for each in models)} need {format_bytes(needed)}"
+                f"the weights{' and states' if states else ''} of {' and '.join(each.name for each in models)}"
+                f" need {format_bytes(needed)}"
                 f" of {backend.memory_name}, and {format_bytes(available)} is available"
             )
         for each in models:
@@ -77,6 +102,27 @@ def load_weights(models: Sequence[LoadedModel], config: EngineConfig) -> None:
         if config.is_on_gpu:
             with contextlib.closing(create_backend("cpu")) as reference:
                 self_check.check(models[0], backend, reference)
+
+
+def _check_kernels(name: str, model: Model, config: EngineConfig) -> None:
+    with contextlib.closing(backend_for(config)) as backend:
+        if missing := backend.lacks(model.graph):
+            raise ModelError(f"{name} has {', '.join(missing)}, for which device={config.device!r} has no kernel")
+
+
+def _mtp_head(model: Model, tensors: Tensors, target: LoadedModel, config: EngineConfig) -> LoadedHead | None:
+    """Fine-tuning often drops the layer, or leaves it in another shape. That stops only those who asked for it."""
+    is_wanted, is_stored = "mtp" in config.drafts, any(name.startswith(MTP_PREFIX) for name in tensors)
+    if is_wanted and not is_stored:
+        raise ModelError(f"draft='mtp' needs the tensors {MTP_PREFIX}*, and {target.name} has none")
+    try:
+        is_used = is_wanted or (is_stored and "auto" in config.drafts)
+        return LoadedHead(model, tensors, target, model.draft_bits) if is_used else None
+    except ModelError as error:
+        if is_wanted:
+            raise
+        _log.warning("sametoken: drafting by lookup alone, because %s", error)
+        return None
 
 
 def _token_mismatch(draft: Tokenizer, target: Tokenizer, control_tokens: Sequence[str]) -> str | None:

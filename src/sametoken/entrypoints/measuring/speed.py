@@ -73,12 +73,20 @@ def measure(engine: TextEngine, prompts: Sequence[list[int]], params: SamplingPa
 
 
 def matrix_sizes(loaded: LoadedModel) -> tuple[int, int, int]:
-    """The weights that every row is multiplied with, those that only rows with logits are, and the bytes of both."""
+    """The weights that every row is multiplied with, those that only rows with logits are, and the bytes of both.
+
+    Of a layer's experts, it counts as many as one row uses.
+    """
     products = [op for op in loaded.model.graph.ops if isinstance(op, ops.Linear)]
     every_row, logit_rows = (
         sum(op.x.width * op.out.width for op in products if op.x.rows == rows) for rows in ("tokens", "logit_rows")
     )
-    return every_row, logit_rows, sum(loaded.weights[op.weight].data.nbytes for op in products)
+    num_bytes = sum(loaded.weights[op.weight].data.nbytes for op in products)
+    for op in (op for op in loaded.model.graph.ops if isinstance(op, ops.Experts)):
+        top_k, matrices = op.routes.width // 2, (op.gate_up, op.down)
+        every_row += top_k * 3 * op.out.width * op.down.shape[1]
+        num_bytes += top_k * sum(loaded.weights[each].data.nbytes for each in matrices) // op.num_experts
+    return every_row, logit_rows, num_bytes
 
 
 def _run_phases(client: InlineClient, requests: list[EngineRequest]) -> tuple[_Phase, _Phase, list[Stats]]:

@@ -71,8 +71,17 @@ WRAPPERS: dict[str, tuple[str, bool]] = {
 }
 """Multimodal types, whose text model is run. Each has its `text_config`'s default type and `tie_word_embeddings`."""
 
-_MTP_LAYERS: dict[str, Callable[[Config], Model]] = dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), qwen3_5.build_mtp)
-_OTHER_MODALITIES = ("audio_tower.", "embed_audio.", "embed_vision.", "multi_modal_projector.", "vision_tower.", "visual.")
+_MTP_LAYERS: dict[str, Callable[[Config], Model]] = dict.fromkeys(
+    ("qwen3_5_text", "qwen3_5_moe_text"), qwen3_5.build_mtp
+)
+_OTHER_MODALITIES = (
+    "audio_tower.",
+    "embed_audio.",
+    "embed_vision.",
+    "multi_modal_projector.",
+    "vision_tower.",
+    "visual.",
+)
 
 
 def build_model(config: Config) -> Model:

@@ -40,7 +40,11 @@ def _shared_mlp(config: Config, cfg: ModelConfig, index: int) -> MLP:
 def _mamba(config: Config, cfg: ModelConfig, index: int) -> Mamba2:
     name, size = f"layers.{index}.mamba", int(config.positive("mamba_expand", 2) * cfg.hidden_size)
     num_heads, num_groups = config.size("mamba_n_heads", 128), config.size("mamba_n_groups", 1)
-    if size % num_heads or num_heads % num_groups or config.get("mamba_d_head", "auto") not in ("auto", size // num_heads):
+    if (
+        size % num_heads
+        or num_heads % num_groups
+        or config.get("mamba_d_head", "auto") not in ("auto", size // num_heads)
+    ):
         config.refuse(f"mamba_n_groups, mamba_n_heads and mamba_d_head do not divide a Mamba layer's {size} channels")
     spec = MatrixStateSpec(name, num_heads, num_groups, config.size("mamba_d_state", 256), size // num_heads)
     num_channels, bias = sum(spec.qkv_sizes), config.flag("mamba_proj_bias", False)

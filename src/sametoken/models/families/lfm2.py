@@ -31,7 +31,9 @@ def build_moe(config: Config) -> Model:
 def _read_config(config: Config) -> ModelConfig:
     config = config.with_defaults(num_key_value_heads=8, max_position_embeddings=128000, rope_theta=1e6)
     is_tied = config.flag("tie_embedding", config.flag("tie_word_embeddings", True))
-    return llama.read_config(config.overridden(rms_norm_eps=config.number("norm_eps", 1e-5), tie_word_embeddings=is_tied))
+    return llama.read_config(
+        config.overridden(rms_norm_eps=config.number("norm_eps", 1e-5), tie_word_embeddings=is_tied)
+    )
 
 
 def _model(config: Config, cfg: ModelConfig, ffn: Callable[[int], Transform]) -> Model:
@@ -74,7 +76,9 @@ def _moe(config: Config, cfg: ModelConfig, index: int) -> MoE:
     sizes = (num_experts, cfg.hidden_size, config.size("moe_intermediate_size", 1792))
     return MoE(
         router=Linear.exact({f"{name}.gate": num_experts}, cfg.hidden_size),
-        routing=Routing(top_k, "sigmoid", config.flag("norm_topk_prob", True), config.number("routed_scaling_factor", 1)),
+        routing=Routing(
+            top_k, "sigmoid", config.flag("norm_topk_prob", True), config.number("routed_scaling_factor", 1)
+        ),
         choice_bias=f"{name}.expert_bias" if config.flag("use_expert_bias", True) else None,
         experts=Experts(f"{name}.experts", *sizes, cfg.hidden_act, projections=_PROJECTIONS),
     )

@@ -1,4 +1,4 @@
-"""Qwen3.5: gated DeltaNet, with gated attention in every fourth layer. It is dense, or has routed and shared experts."""
+"""Qwen3.5: gated DeltaNet, with gated attention in every fourth layer. Some sizes have routed and shared experts."""
 
 import math
 from dataclasses import replace
@@ -47,7 +47,7 @@ def build_mtp(config: Config) -> Model:
         hidden_norm=llama.norm(cfg, "pre_fc_norm_hidden"),
         projection=Linear({"fc": cfg.hidden_size}, 2 * cfg.hidden_size),
     )
-    return replace(llama.model(cfg, [_layer(config, cfg, 0, _attention(cfg, 0))]), other_inputs=inputs)
+    return replace(llama.model(cfg, [_layer(config, cfg, 0, _attention(cfg, 0))]), other_inputs=inputs, draft_bits=8)
 
 
 def _has_experts(config: Config) -> bool:
@@ -90,7 +90,9 @@ def _delta_net(config: Config, cfg: ModelConfig, index: int) -> GatedDeltaNet:
     return GatedDeltaNet(
         in_proj=Linear({f"{name}.in_proj_qkv": num_channels, f"{name}.in_proj_z": value_size}, cfg.hidden_size),
         gate_proj=Linear.exact({f"{name}.in_proj_b": num_heads, f"{name}.in_proj_a": num_heads}, cfg.hidden_size),
-        conv=CausalConv(f"{name}.conv1d", num_channels, config.size("linear_conv_kernel_dim", 4), False, cfg.hidden_act),
+        conv=CausalConv(
+            f"{name}.conv1d", num_channels, config.size("linear_conv_kernel_dim", 4), False, cfg.hidden_act
+        ),
         # An L2 norm is an RMS norm over the root of the size. Queries are divided by that root once more.
         q_norm=UnweightedRMSNorm(f"{name}.q_norm", key_dim, _L2_EPS / key_dim, gain=1 / key_dim),
         k_norm=UnweightedRMSNorm(f"{name}.k_norm", key_dim, _L2_EPS / key_dim, gain=1 / math.sqrt(key_dim)),

@@ -12,6 +12,7 @@ from .recurrent import CausalConv, GatedDeltaNet, Mamba2, Recurrence, ShortConv
 from .residual import Layer, OutputNormLayer, ParallelLayer, PostNormLayer, PreNormLayer
 
 __all__ = [
+    "MLP",
     "Attention",
     "CausalConv",
     "Conv1d",
@@ -26,7 +27,6 @@ __all__ = [
     "Layer",
     "LayerNorm",
     "Linear",
-    "MLP",
     "Mamba2",
     "MoE",
     "Module",

@@ -102,7 +102,12 @@ class SharedKVAttention(Transform):
         return super().cost() + Cost(per_key=2 * query_size, cached_values=key_size + value_size)
 
     def describe(self) -> tuple[Any, ...]:
-        return "shared_kv_attention", self.source.name, self.scale, self.rope and (self.rope.frequencies, self.rope.scale)
+        return (
+            "shared_kv_attention",
+            self.source.name,
+            self.scale,
+            self.rope and (self.rope.frequencies, self.rope.scale),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

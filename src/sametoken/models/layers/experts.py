@@ -127,7 +127,9 @@ class MoE(Transform):
     def cost(self) -> Cost:
         experts, top_k = self.experts, self.routing.top_k
         each = 3 * experts.hidden_size * experts.intermediate_size
-        return super().cost() + Cost(top_k * each, routed_weights=top_k * each, expert_weights=experts.num_experts * each)
+        return super().cost() + Cost(
+            top_k * each, routed_weights=top_k * each, expert_weights=experts.num_experts * each
+        )
 
     def describe(self) -> tuple[Any, ...]:
         routing = self.routing

@@ -48,7 +48,7 @@ class PerLayerInput(Transform):
 
 @dataclass(frozen=True, kw_only=True)
 class HiddenStateInput(Transform):
-    """Makes a model a draft head: it joins each token's embedding to the hidden state that the token was sampled from."""
+    """Makes a model a draft head: it joins each token's embedding to the hidden state that it was sampled from."""
 
     hidden_size: int
     embedding_norm: Transform

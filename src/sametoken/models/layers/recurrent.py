@@ -32,7 +32,9 @@ class CausalConv(Transform):
 
     def forward(self, graph: Tracer, x: Tensor) -> Tensor:
         taps, *bias = self.own_weights()
-        y = graph.record(ops.CausalConv(Tensor.new(x.rows, x.width), self.cache_spec(), x, taps, next(iter(bias), None)))
+        y = graph.record(
+            ops.CausalConv(Tensor.new(x.rows, x.width), self.cache_spec(), x, taps, next(iter(bias), None))
+        )
         return graph.activate(y, self.activation) if self.activation else y
 
     def describe(self) -> tuple[Any, ...]:

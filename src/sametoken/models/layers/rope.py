@@ -103,7 +103,9 @@ def _longrope(frequencies: _Frequencies, settings: Config) -> tuple[_Frequencies
     factors, context = settings.items("short_factor"), settings.size("original_max_position_embeddings")
     if len(factors) != len(frequencies) or not all(type(factor) in (int, float) for factor in factors):
         settings.refuse(f"short_factor must be a list of {len(frequencies)} numbers")
-    scale = math.sqrt(1 + exact_log(max(settings.number("factor", settings.number("stretch")), 1)) / exact_log(max(context, 2)))
+    scale = math.sqrt(
+        1 + exact_log(max(settings.number("factor", settings.number("stretch")), 1)) / exact_log(max(context, 2))
+    )
     return np.divide(frequencies, factors, dtype=np.float32), settings.number("attention_factor", scale)
 
 

@@ -55,7 +55,9 @@ def route(
             values = load_or(logits, first, num_experts, -math.inf)
             score = sigmoid(values) if is_sigmoid else exp(values - largest)
             store(scores + first, score)
-            store(ranks + first, maximum((score if is_sigmoid else values) + load(choice_bias + first), splat(-math.inf)))
+            store(
+                ranks + first, maximum((score if is_sigmoid else values) + load(choice_bias + first), splat(-math.inf))
+            )
         for _ in range(top_k):
             _take_best(ranks, num_experts)
         count = 0
