@@ -6,9 +6,10 @@ from collections import Counter
 import pytest
 
 from sametoken import LLM, Prompt, SamplingParams, Transcriber
+from sametoken.backends.interface import NO_SLOT
 from sametoken.engine.output_processor import to_completion
-from tests.support.checkpoints import GPU_VARIANTS, SCHEMA, VARIANTS, write_sentencepiece_tokenizer
-from tests.support.engines import ScriptedDrafter, alone, assert_idle, threads, vary, with_drafter
+from tests.support.checkpoints import GPU_VARIANTS, RECURRENT_VARIANTS, SCHEMA, VARIANTS, write_sentencepiece_tokenizer
+from tests.support.engines import ScriptedDrafter, alone, assert_idle, record_spans, threads, vary, with_drafter
 from tests.support.gpu import on_gpu
 from tests.support.whisper import noise
 
@@ -20,6 +21,9 @@ CASES = [
     ("gpt2", {"quantize": "int8", "kv_dtype": "float16"}),
     ("gemma3", {"quantize": "int4"}),
     ("mistral", {"kv_dtype": "float16", "draft": ["lookup", "self"]}),
+    ("qwen3.5-moe", {"quantize": "int8", "draft": "self"}),
+    ("granite-hybrid-moe", {"quantize": "int4", "kv_dtype": "float16"}),
+    ("qwen3.5", {"draft": "mtp"}),
     *(on_gpu(variant, {"device": "cuda"}) for variant in GPU_VARIANTS),
     *(on_gpu(variant, {"device": "cuda", "kv_dtype": "float16"}) for variant in ("llama", "gemma3", "gpt2")),
 ]
@@ -104,10 +108,23 @@ def run_with_arrivals(draw, llm, prompts, params):
     return [to_completion(outputs[request]) for request in requests]
 
 
+def state_events(passes):
+    """A draft is cut short if a later pass replays some of its tokens, and not all."""
+    ends, drafted = {}, {}
+    for span in (span for spans in passes for span in spans if span.state):
+        source, slot, num_replayed, targets = span.state
+        if source not in (NO_SLOT, ends.get(slot)):
+            yield "snapshot resumed"
+        if 0 < num_replayed < drafted.get(slot, 0):
+            yield "draft cut short"
+        ends[slot], drafted[slot] = targets[-1], num_replayed + len(span.token_ids) - len(targets)
+
+
 @pytest.mark.parametrize(("variant", "options"), CASES, ids=str)
 def test_a_request_equals_its_run_alone(checkpoint, variant, options):
     draw, seen = random.Random(f"{variant} {options}"), Counter()
-    with LLM(checkpoint(variant), **{"draft": checkpoint(variant, noise=0.08), **options}) as llm:
+    folder = checkpoint(variant, mtp=True) if options.get("draft") == "mtp" else checkpoint(variant)
+    with LLM(folder, **{"draft": checkpoint(variant, noise=0.08), **options}) as llm:
         for round_number in range(NUM_ROUNDS):
             stems = [[draw.randrange(2, 285) for _ in range(40)], [draw.randrange(2, 6) for _ in range(40)]]
             prompts = [draw_prompt(draw, stems) for _ in range(draw.randint(3, 8))]
@@ -117,10 +134,12 @@ def test_a_request_equals_its_run_alone(checkpoint, variant, options):
             expected = alone(llm, prompts, params)
             drafter = DRAFTERS[round_number % len(DRAFTERS)]
             with draw_engine(draw, llm, drafter, expected) as engine:
+                passes = record_spans(engine)
                 actual = run_with_arrivals(draw, engine, [pad(draw, prompt) for prompt in prompts], params)
                 assert actual == expected, f"round {round_number}"
                 assert_idle(engine)
             assert not any(completion.error for completion in actual)
+            seen.update(state_events(passes))
             for stats in (completion.stats for completion in actual):
                 seen.update(preemptions=stats.preemptions, cache_hits=stats.cached_tokens)
                 seen.update(
@@ -128,6 +147,7 @@ def test_a_request_equals_its_run_alone(checkpoint, variant, options):
                 )
     wanted = ["preemptions", "cache_hits", "right accepted", "wrong rejected", "lookup rejected"]
     wanted += [f"{drafter} {fate}" for drafter in ("model", "partly right") for fate in ("accepted", "rejected")]
+    wanted += ["snapshot resumed", "draft cut short"] if variant in RECURRENT_VARIANTS else []
     assert [event for event in wanted if not seen[event]] == []
 
 

@@ -94,8 +94,8 @@ def test_batched_assistance_returns_the_unassisted_outputs(assistant, monkeypatc
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_family_converts_and_matches_transformers(variant):
-    model, inputs = build_model(variant).float(), padded([random_prompt(5), random_prompt(30, 1)])
-    options = {"max_new_tokens": 8, "pad_token_id": 1}
-    assert new_tokens(hf.generate(model, **inputs, **options), inputs) == new_tokens(
-        model.generate(**inputs, **options), inputs
-    )
+    """transformers runs each row alone, since its pads reach the tokens through a convolution's bias."""
+    model, rows = build_model(variant).float(), [random_prompt(5), random_prompt(30, 1)]
+    options = {"max_new_tokens": 8, "pad_token_id": 1, "eos_token_id": None}
+    expected = [new_tokens(model.generate(**padded([row]), **options), padded([row]))[0] for row in rows]
+    assert new_tokens(hf.generate(model, **padded(rows), **options), padded(rows)) == expected

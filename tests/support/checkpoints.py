@@ -9,6 +9,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from tests.support.mtp import MtpHead
+
 BOS, EOS, VOCAB_SIZE = 0, 1, 301
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
@@ -295,8 +297,11 @@ def randomize(model, dtype, seed, noise):
     return model.eval()
 
 
-def write_checkpoint(folder, variant, *, shard_size="1GB", **options):
-    build_model(variant, **options).save_pretrained(folder, max_shard_size=shard_size)
+def write_checkpoint(folder, variant, *, shard_size="1GB", mtp=False, **options):
+    (model := build_model(variant, **options)).save_pretrained(folder, max_shard_size=shard_size)
+    if mtp:
+        head = randomize(MtpHead(model), VARIANTS[variant][1], 7, options.get("noise", 0.0)).state_dict(prefix="mtp.")
+        edit_tensors(folder, lambda tensors: tensors.update(head))
     write_tokenizer(folder)
     return folder
 
