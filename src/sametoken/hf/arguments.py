@@ -9,6 +9,7 @@ from typing import Any
 import transformers
 
 from ..errors import ArgumentError, SametokenError
+from ..models.families import WRAPPERS
 from . import refusals
 from .generation import Call
 
@@ -69,6 +70,8 @@ def make_call(
 ) -> Call:
     refusals.check_config(generation_config)
     refusals.check_arguments(inputs)
+    if model.config.model_type in WRAPPERS:
+        inputs = refusals.text_inputs(inputs)
     refusals.check_inputs(input_ids, inputs)
     refusals.check_model_inputs(inputs)
     return Call(

@@ -16,6 +16,8 @@ CACHE_ARGUMENTS = ("cache", "past_key_values")
 _MODEL_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "cache_position", *CACHE_ARGUMENTS}
 _OUTPUT_FLAGS = {"output_attentions", "output_hidden_states"}
 _ARGUMENTS = ("inputs_embeds", "encoder_outputs", "assistant_tokenizer", "negative_prompt_ids", "custom_generate")
+_PIXELS = ("pixel_values", "pixel_values_videos")
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 # Each setting, and the values at which it does nothing.
 _SETTINGS = {
     "num_beams": (None, 1),
@@ -76,11 +78,27 @@ def check_config(config: Any) -> None:
 
 
 def check_arguments(arguments: Mapping[str, Any]) -> None:
-    for name in _ARGUMENTS:
+    for name in (*_ARGUMENTS, *_PIXELS):
         if arguments.get(name) is not None:
             raise ArgumentError(f"{name} is not supported")
     if arguments.get("synced_gpus"):
         raise ArgumentError("synced_gpus is not supported")
+
+
+def text_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """A multimodal wrapper's inputs, without what transformers and its processors add even when there is only text."""
+    text = dict(inputs)
+    if text.pop("mm_encoder_outputs", None):  # transformers has put them through the vision tower already
+        raise ArgumentError("pixel_values is not supported, nor is mm_encoder_outputs. Only text is read")
+    for name in _TOKEN_TYPES:
+        if (types := text.pop(name, None)) is not None and torch.as_tensor(types).any():
+            raise ArgumentError(f"{name} marks tokens that are not text, which is not supported")
+    positions: Any = text.get("position_ids")
+    if torch.is_tensor(positions) and positions.ndim == 3:  # Qwen3.5's are [axis, batch, width]
+        if not (positions == positions[0]).all():
+            raise ArgumentError("position_ids that differ by axis are not supported. Only text is read")
+        text["position_ids"] = positions[0]
+    return text
 
 
 def check_model_inputs(inputs: Mapping[str, Any]) -> None:
