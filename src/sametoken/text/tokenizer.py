@@ -18,7 +18,9 @@ from ..loader.config import Config
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _LONG_TEXT = 8192  # characters
 _END_OF_TEXT = "<|endoftext|>"
-_TRUST_THEIR_FILES = ("mistral", "phi3", "qwen2")  # transformers ignores the tokenizer class that these name
+# transformers ignores the tokenizer class that these name.
+_TRUST_THEIR_FILES = {"granite", "granitemoe", "granitemoehybrid", "olmo2", "olmo3", "phi3", "qwen2"}
+_TRUST_THEIR_FILES |= {"ministral3", "mistral", "mistral3", "mixtral", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"}
 # In a byte-level vocabulary, a byte that prints stands for itself, and the others take the characters from 256 on.
 _PRINTING = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTING}
@@ -38,7 +40,7 @@ class Tokenizer:
         try:
             source = _read_definition(checkpoint, settings, self.named_tokens)
             self._core = tokenizers.Tokenizer.from_str(source)
-            if checkpoint.config.get("model_type") not in _TRUST_THEIR_FILES:
+            if checkpoint.config.text("model_type", "") not in _TRUST_THEIR_FILES:
                 _split_as_class_does(self._core, settings, mode == "transformers")
             self._configure(settings, [*(named.get("additional_special_tokens") or ()), *self.named_tokens.values()])
         except ModelError:
