@@ -71,6 +71,8 @@ WRAPPERS: dict[str, tuple[str, bool]] = {
 }
 """Multimodal types, whose text model is run. Each has its `text_config`'s default type and `tie_word_embeddings`."""
 
+# Fine-tunes that keep only the text model of these may still name the wrapper as their architecture.
+_UNWRAPPED = ("gemma4_text", "qwen3_5_moe_text", "qwen3_5_text")
 _MTP_LAYERS: dict[str, Callable[[Config], Model]] = dict.fromkeys(
     ("qwen3_5_text", "qwen3_5_moe_text"), qwen3_5.build_mtp
 )
@@ -93,7 +95,7 @@ def build_model(config: Config) -> Model:
         _refuse_options(each, text_type)
     model = FAMILIES[text_type](text)
     endings: tuple[str, ...] = ("Model", "ForConditionalGeneration" if model.encoder else "ForCausalLM")
-    endings += ("ForConditionalGeneration",) if model_type in WRAPPERS else ()
+    endings += ("ForConditionalGeneration",) if model_type in (*WRAPPERS, *_UNWRAPPED) else ()
     for name in config.items("architectures"):
         if not str(name).endswith(endings):
             config.refuse(f"the architecture {name} is not supported: it does not generate text from its input")

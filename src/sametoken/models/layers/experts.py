@@ -40,8 +40,11 @@ class Experts(Module):
     def split_stacked(self, tensors: dict[str, StoredTensor]) -> None:
         for stacked, names, size, num_inputs in self._stacks():
             name = f"{self.name}.{stacked}"
-            if {f"{name}_blocks", f"{name}_scales"} <= tensors.keys():
-                tensors[name] = join_mxfp4(name, tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales"))
+            blocks, scales = tensors.pop(f"{name}_blocks", None), tensors.pop(f"{name}_scales", None)
+            if blocks and scales:
+                tensors[name] = join_mxfp4(name, blocks, scales)
+            elif blocks or scales:
+                raise ModelError(f"{name}_blocks and {name}_scales must be given together")
             for stored_name, kind, inputs in ((name, "weight", (num_inputs,)), (f"{name}_bias", "bias", ())):
                 if stored := tensors.pop(stored_name, None):
                     tensors |= self._split(stored_name, stored, names, kind, (size, *inputs))
