@@ -11,6 +11,8 @@ from typing import Any
 import sametoken
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
+EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
+RANDOM_QWEN = "random-qwen3.5-0.8b"  # a folder that random_qwen.py writes
 
 
 def verdict(bar: str, is_met: bool) -> str:

@@ -35,29 +35,30 @@ def decode_seconds(completion: Completion) -> float:
     return completion.stats.total_seconds - completion.stats.first_token_seconds
 
 
-def against_limits(llm: LLM) -> None:
-    """The probes and the model take short turns, since a shared machine's limits drift from second to second."""
-    for_all_rows, for_last_row, num_bytes = matrix_sizes(llm._engine.models.target)
-    probes, bandwidths, rates, peaks, prefills = (
-        limits.Probes(ThreadPool(machine.default_num_threads())),
-        [],
-        [],
-        [],
-        [],
-    )
+def decode_against_bandwidth(llm: LLM, bar: float) -> None:
+    """The probe and the model take short turns, since a shared machine's limits drift from second to second."""
+    probes, bandwidths, rates = limits.Probes(ThreadPool(machine.default_num_threads())), [], []
     with vary(llm, drafts=(), prefix_cache=False) as plain:
         plain.generate(list(range(PREFILL_TOKENS)), SamplingParams(max_tokens=2))
         for _ in range(5 * NUM_REPEATS):
             bandwidths.append(probes.bandwidths())
             rates.append(4 / decode_seconds(plain.generate([1], SamplingParams(max_tokens=5, ignore_eos=True))[0]))
+    rate, bandwidth, burst = statistics.median(rates), limits.sustained(bandwidths), max(map(max, bandwidths))
+    share = matrix_sizes(llm._engine.models.target)[2] * rate / bandwidth
+    text = f"decode: {rate:.1f} tokens/s, {share:.0%} of {bandwidth / 1e9:.1f} GB/s (best burst: {burst / 1e9:.1f})"
+    report(text, f"{bar:.0%}", share >= bar)
+
+
+def against_limits(llm: LLM) -> None:
+    decode_against_bandwidth(llm, 0.8)
+    for_all_rows, for_last_row, _ = matrix_sizes(llm._engine.models.target)
+    probes, peaks, prefills = limits.Probes(ThreadPool(machine.default_num_threads())), [], []
+    with vary(llm, drafts=(), prefix_cache=False) as plain:
+        plain.generate(list(range(PREFILL_TOKENS)), SamplingParams(max_tokens=2))
         for _ in range(NUM_REPEATS):
             peaks.append(probes.flops())
             (completion,) = plain.generate(list(range(PREFILL_TOKENS)), SamplingParams(max_tokens=1))
             prefills.append(completion.stats.first_token_seconds)
-    rate, bandwidth, burst = statistics.median(rates), limits.sustained(bandwidths), max(map(max, bandwidths))
-    share = num_bytes * rate / bandwidth
-    text = f"decode: {rate:.1f} tokens/s, {share:.0%} of {bandwidth / 1e9:.1f} GB/s (best burst: {burst / 1e9:.1f})"
-    report(text, "80%", share >= 0.8)
     seconds, peak = statistics.median(prefills), max(peaks)
     share = 2 * (for_all_rows * PREFILL_TOKENS + for_last_row) / seconds / peak
     report(

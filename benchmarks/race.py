@@ -11,6 +11,7 @@ unless the code, the prompts or the peer have changed.
 import argparse
 import contextlib
 import functools
+import itertools
 import json
 import statistics
 import time
@@ -18,7 +19,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common import LARGE, MEDIUM, SMALL, kept, source_digest, vary, verdict
+from common import EXPERTS, LARGE, MEDIUM, RANDOM_QWEN, SMALL, kept, source_digest, vary, verdict
 from peer import LlamaServer, gguf_path
 
 from sametoken import LLM, SamplingParams
@@ -48,6 +49,7 @@ class Case(NamedTuple):
     quantize: str | None = None
     temperature: float = 0.0
     is_long: bool = False
+    may_draft: bool = True
 
 
 CASES = {
@@ -60,6 +62,11 @@ CASES = {
     "135M x1": Case(SMALL, 1, 1.4),
     "135M x8": Case(SMALL, 8, 1.4),
     "360M long x8": Case(MEDIUM, 8, 1.3, is_long=True),
+}
+NEWER = {"experts": EXPERTS, "DeltaNet": RANDOM_QWEN}
+CASES |= {
+    f"{name}{' int8' * bool(quantize)} x{concurrency}": Case(model, concurrency, 1.4, quantize, may_draft=False)
+    for (name, model), quantize, concurrency in itertools.product(NEWER.items(), (None, "int8"), (1, 8))
 }
 
 
@@ -107,7 +114,7 @@ class Transformers:
 
 @functools.lru_cache(maxsize=1)
 def load(model: str, quantize: str | None) -> LLM:
-    return LLM(model, draft=SMALL if model == LARGE else "auto", quantize=quantize)
+    return LLM(model, draft=SMALL if model == LARGE else None if model in NEWER.values() else "auto", quantize=quantize)
 
 
 class Race:
@@ -148,6 +155,8 @@ class Race:
         )
         ranked = self._trial([best, *(f"{best} {option}" for option in OPTIONS)], concurrency, TRIAL_TOKENS, plain)
         options = [name.split()[-1] for name in ranked[: ranked.index(best)]]
+        if not case.may_draft:
+            return [" ".join([best, *options])]
         modes = ["short-ngram", "draft"] if is_slow else ["short-ngram", "ngram", "ngram-mod"]
         if case.model == LARGE and case.concurrency < NUM_PROMPTS:
             modes += ["short-draft", "sure-draft", "sampled-draft" if case.temperature else "draft+ngram"]

@@ -1,4 +1,4 @@
-"""Writes a random checkpoint with Qwen3.5-0.8B's shapes and SmolLM2's tokenizer, for race.py and memory.py.
+"""Writes a random checkpoint with Qwen3.5-0.8B's shapes and SmolLM2's tokenizer, for race.py and families.py.
 
     python benchmarks/random_qwen.py random-qwen3.5-0.8b
 

@@ -11,12 +11,26 @@ import pytest
 from sametoken.backends.cpu.simd.target import CPU_FEATURES, IS_X86
 from sametoken.backends.interface import NUMERICS_VERSION
 from tests.support.checkpoints import edit_tensors
+from tests.support.mxfp4 import write_mxfp4
 
 # Never edit a digest that is here.
 DIGESTS = {
     1: "56b712e03e9b5c90 a30fee310be6bebf 35542ccb5cf00812",
     2: "56b712e03e9b5c90 b755f51c4b32bde1 c376add7659c7da2 3237f2c86e719bb3",
 }
+# Between them, these use every kernel that the folders above do not. Each has a digest of its own.
+FAMILY_DIGESTS = {
+    "qwen3.5-moe": "9905754547072942",
+    "granite-hybrid-moe": "0edb576e059f6d40",
+    "lfm2-moe": "ca4ff293bd4defbd",
+    "gemma2": "5fea10e06831fc70",
+    "gemma4": "2f4d8d26f3a732f7",
+    "gemma4-moe": "21af3c33e9844c35",
+    "ministral3": "6d59e832c885acb1",
+    "gpt-oss": "ecc1a5867efce6c8",
+    "mxfp4": "c47ee5f2c6ba54bf",
+}
+EXPECTED = " ".join([DIGESTS[NUMERICS_VERSION], *FAMILY_DIGESTS.values()])
 
 
 @pytest.fixture(scope="module")
@@ -30,10 +44,13 @@ def folders(checkpoint, whisper, tmp_path_factory):
         tensors["model.layers.0.self_attn.o_proj.weight"] *= 2.0**127
 
     edit_tensors(subnormal, shrink_values)
+    mxfp4 = tmp_path_factory.mktemp("mxfp4")
+    write_mxfp4(mxfp4)
     return [
         subnormal,
         *map(checkpoint, ("llama", "llama3", "mistral", "gpt2", "gpt2-options")),
         f"--whisper={whisper()}",
+        *(f"--alone={mxfp4 if name == 'mxfp4' else checkpoint(name)}" for name in FAMILY_DIGESTS),
     ]
 
 
@@ -45,22 +62,22 @@ def digest(folders, *flags, **environment):
 
 
 def test_outputs_are_those_recorded_for_this_numerics_version(folders):
-    assert digest(folders) == DIGESTS[NUMERICS_VERSION]
+    assert digest(folders) == EXPECTED
 
 
 def test_a_cpu_without_vector_extensions_gives_the_same_bits(folders):
-    assert digest(folders, NUMBA_CPU_NAME="generic") == DIGESTS[NUMERICS_VERSION]
+    assert digest(folders, NUMBA_CPU_NAME="generic") == EXPECTED
 
 
 @pytest.mark.skipif("+avx512f" not in CPU_FEATURES, reason="needs a CPU that runs AVX2 code but would not choose it")
 def test_avx2_gives_the_same_bits(folders):
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
-    assert digest(folders, **avx2) == DIGESTS[NUMERICS_VERSION]
+    assert digest(folders, **avx2) == EXPECTED
 
 
 @pytest.mark.skipif("+avx512f" in CPU_FEATURES, reason="this CPU uses those tiles anyway")
 def test_the_tiles_of_avx512_give_the_same_bits(folders, tmp_path):
-    assert digest(folders, "--wide-tiles", SAMETOKEN_CACHE_DIR=str(tmp_path)) == DIGESTS[NUMERICS_VERSION]
+    assert digest(folders, "--wide-tiles", SAMETOKEN_CACHE_DIR=str(tmp_path)) == EXPECTED
 
 
 @pytest.mark.skipif(not IS_X86, reason="it compiles for x86")
@@ -73,4 +90,4 @@ def test_the_integer_kernel_compiles_for_vnni(features, tmp_path):
 
 
 def test_flush_to_zero_changes_no_bit(folders):
-    assert digest(folders, "--flush-to-zero") == DIGESTS[NUMERICS_VERSION]
+    assert digest(folders, "--flush-to-zero") == EXPECTED

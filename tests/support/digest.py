@@ -31,17 +31,26 @@ PARAMS = [
     SamplingParams(max_tokens=24, temperature=1.2, seed=2, top_k=60, top_p=0.9, min_p=0.01, logprobs_mode="processed"),
 ]
 
-digests = [hashlib.sha256() for _ in SETTINGS]
-folders = [argument for argument in sys.argv[1:] if not argument.startswith("--")]
-for folder, (options, digest) in itertools.product(folders, zip(SETTINGS, digests, strict=True)):
+
+def add_outputs(digest, folder, **options):
     with LLM(folder, threads=2, **options) as llm:
         for completion in llm.generate([list(range(5, 5 + length)) for length in (1, 19, 70)], PARAMS):
             assert not completion.error
             digest.update(repr((completion.token_ids, completion.logprobs, completion.top_logprobs)).encode())
+
+
+digests = [hashlib.sha256() for _ in SETTINGS]
+folders = [argument for argument in sys.argv[1:] if not argument.startswith("--")]
+for folder, (options, digest) in itertools.product(folders, zip(SETTINGS, digests, strict=True)):
+    add_outputs(digest, folder, **options)
 for folder in (argument.removeprefix("--whisper=") for argument in sys.argv if argument.startswith("--whisper=")):
     digests.append(hashlib.sha256())
     with Transcriber(folder, threads=2) as transcriber:
         (heard,) = transcriber.transcribe(np.random.RandomState(0).randint(-999, 999, 50000).astype(np.int16))
         assert heard.token_ids
         digests[-1].update(repr((heard.token_ids, heard.logprobs)).encode())
+for folder in (argument.removeprefix("--alone=") for argument in sys.argv if argument.startswith("--alone=")):
+    digests.append(hashlib.sha256())
+    for options in SETTINGS:
+        add_outputs(digests[-1], folder, draft_tokens=2, **options)
 print(*(digest.hexdigest()[:16] for digest in digests))

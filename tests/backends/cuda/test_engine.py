@@ -104,6 +104,26 @@ def test_a_step_waits_for_the_gpu_once_and_reads_no_logits(unchecked_gpu, checkp
     assert [call.args[1].numel() for call in fetch.call_args_list] == [8] * 4
 
 
+@pytest.mark.parametrize(
+    ("variant", "mechanism"),
+    [
+        ("granitemoe", "routed experts"),
+        ("qwen3.5", "gated DeltaNet"),
+        ("granite-hybrid", "Mamba-2"),
+        ("lfm2", "short convolutions"),
+        ("gpt-oss", "attention sinks"),
+        ("gemma2", "soft-capping"),
+        ("gemma4", "gains"),
+        ("ministral3", "scaled by their position"),
+    ],
+)
+def test_a_mechanism_without_a_kernel_is_refused_before_its_weights_are_opened(gpu, checkpoint, variant, mechanism):
+    with mock.patch("sametoken.loader.checkpoint.Checkpoint.open_tensors", None):
+        for model, draft in ((variant, "llama"), ("llama", variant)):
+            with pytest.raises(SametokenError, match=f"{mechanism}.* for which device='cuda' has no kernel"):
+                LLM(checkpoint(model), draft=checkpoint(draft), device=gpu)
+
+
 def test_new_weights_equal_a_new_load(unchecked_gpu, checkpoint):
     with LLM(checkpoint("llama", seed=1), device=unchecked_gpu) as llm:
         expected, fingerprint = llm.generate([[5, 6]], exactly(2)), llm.fingerprint

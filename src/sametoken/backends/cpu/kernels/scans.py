@@ -22,6 +22,7 @@ from .reductions import load_or
 
 CHANNELS_PER_TASK = 512
 VALUE_BLOCK = 2 * LANES
+_STEPS_AHEAD = 3  # of the inputs that are fetched. Rows lie too far apart for the CPU's own prefetcher
 
 Slots: TypeAlias = Any
 """A task's share of the state in slot 0, the slots' stride, and the thread's scratch."""
@@ -91,6 +92,12 @@ def _input(origin: int, x: Floats, stride: int, log: Floats, entry_stride: int) 
     return x + origin * stride if origin >= 0 else log + (-1 - origin) * entry_stride
 
 
+@inline
+def _fetch(values: Floats, count: int) -> None:
+    for k in range(0, count, LANES):
+        prefetch(values + k)
+
+
 @Kernel
 def causal_conv(
     start: int,
@@ -122,6 +129,7 @@ def causal_conv(
             row, new = steps[2 * step], _target(slots, steps[2 * step + 1])
             inputs = _input(row, x, x_stride, log, entry_stride)
             for k in range(low, high, LANES):
+                prefetch(inputs + (x_stride + k))
                 at, total, newest = (k - low) * num_kept, load(bias + k), load_or(inputs, k, num_channels, 0.0)
                 for tap in range(num_kept):
                     total = fma(load(old + (at + tap * LANES)), load(weight + (tap * num_channels + k)), total)
@@ -174,40 +182,54 @@ def linear_attention(
     value_dim: int,
     delta_rule: int,
 ) -> None:
-    """Items are spans, and a part is a head. Its state is [block of values][key][VALUE_BLOCK]."""
+    """Items are spans, and a part is a head. Its state is [block of values][key][VALUE_BLOCK].
+
+    What the state holds for the next key is summed while it is written, so a token goes through it once.
+    """
     num_blocks, block_size = (value_dim + VALUE_BLOCK - 1) // VALUE_BLOCK, key_dim * VALUE_BLOCK
     first_key = head // heads_per_key * key_dim
     for item in range(start * num_blocks, stop * num_blocks):
         span, column = item // num_blocks, item % num_blocks * VALUE_BLOCK
         slots = (states + (head * num_blocks + item % num_blocks) * block_size, slot_stride, scratch)
         old, log = _source(slots, spans[3 * span + 1], block_size), spans[3 * span + 2] * slot_stride
-        ahead = old + block_size
-        for step in range(spans[3 * span], spans[3 * span + 3]):
+        first_step, last_step, ahead = spans[3 * span], spans[3 * span + 3] - 1, old + block_size
+        key = _input(steps[2 * first_step], keys, keys_stride, keys_log + log, entry_stride) + first_key
+        low_held = high_held = splat(0.0)
+        for k in range(key_dim if delta_rule else 0):
+            prefetch(ahead + k * VALUE_BLOCK)
+            low_held = fma(load(old + k * VALUE_BLOCK), key[k], low_held)
+            high_held = fma(load(old + (k * VALUE_BLOCK + LANES)), key[k], high_held)
+        for step in range(first_step, last_step + 1):
             row, new = steps[2 * step], _target(slots, steps[2 * step + 1])
-            key = _input(row, keys, keys_stride, keys_log + log, entry_stride) + first_key
+            next_row, later_row = steps[2 * min(step + 1, last_step)], steps[2 * min(step + _STEPS_AHEAD, last_step)]
+            next_key = _input(next_row, keys, keys_stride, keys_log + log, entry_stride) + first_key
+            if later_row > row >= 0:
+                _fetch(keys + (later_row * keys_stride + first_key), key_dim)
+                _fetch(queries + (later_row * queries_stride + first_key), key_dim)
+                _fetch(values + (later_row * values_stride + head * value_dim + column), VALUE_BLOCK)
             value = _input(row, values, values_stride, values_log + log, entry_stride) + head * value_dim
             decay = splat(_input(row, decays, decays_stride, decays_log + log, entry_stride)[head])
             rate = splat(_input(row, rates, rates_stride, rates_log + log, entry_stride)[head])
             query = queries + (row * queries_stride + first_key) if row >= 0 else key  # a replayed step has no output
             low, high = load_or(value, column, value_dim, 0.0), load_or(value, column + LANES, value_dim, 0.0)
             if delta_rule:
-                low_held = high_held = splat(0.0)
-                for k in range(key_dim):
-                    low_held = fma(load(old + k * VALUE_BLOCK), key[k], low_held)
-                    high_held = fma(load(old + (k * VALUE_BLOCK + LANES)), key[k], high_held)
                 low, high = low - low_held * decay, high - high_held * decay
-            low, high, low_out, high_out = low * rate, high * rate, splat(0.0), splat(0.0)
+            low, high = low * rate, high * rate
+            low_out = high_out = low_held = high_held = splat(0.0)
             for k in range(key_dim):
                 at, own_key, own_query = k * VALUE_BLOCK, splat(key[k]), splat(query[k])
-                prefetch(ahead + at)
-                prefetch(ahead + (at + LANES))
+                if step == first_step:  # later, the next block would push this one out of the cache
+                    prefetch(ahead + at)
+                    prefetch(ahead + (at + LANES))
                 low_state = fma(low, own_key, load(old + at) * decay)
                 high_state = fma(high, own_key, load(old + (at + LANES)) * decay)
                 store(new + at, low_state)
                 store(new + (at + LANES), high_state)
                 low_out, high_out = fma(low_state, own_query, low_out), fma(high_state, own_query, high_out)
+                if delta_rule:
+                    low_held, high_held = fma(low_state, next_key[k], low_held), fma(high_state, next_key[k], high_held)
             if row >= 0:
                 out = y + (row * y_stride + head * value_dim + column)
                 _store_first(out, low_out, value_dim - column)
                 _store_first(out + LANES, high_out, value_dim - column - LANES)
-            old = ahead = new  # only the first step fetches the next block, which would push this one out of the cache
+            old, key = new, next_key
