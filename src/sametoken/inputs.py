@@ -14,6 +14,8 @@ from .utils import checks
 from .utils.checks import LARGEST_NUMBER
 from .utils.fields import validate_fields, with_field_docs
 
+_MAX_BEAMS = 128
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -72,6 +74,10 @@ def _checked_stop(stop: Any) -> tuple[str, ...]:
         if not isinstance(string, str) or not string:
             raise ArgumentError(f"each of stop must be a string that is not empty, not {checks.describe(string)}")
     return strings
+
+
+def _checked_early_stopping(value: Any) -> Any:
+    return checks.one_of("early_stopping", value, (False, True, "never"))
 
 
 def _checked_stop_ids(token_ids: Any) -> tuple[int, ...]:
@@ -162,7 +168,46 @@ class SamplingParams:
         ),
     ] = None
 
+    num_beams: Annotated[
+        int, Field(ge=1, le=_MAX_BEAMS, description="Above 1, a beam search, whose `n` best hypotheses are returned.")
+    ] = 1
+    length_penalty: Annotated[
+        float,
+        Field(ge=-100, le=100, description="A finished beam's score is divided by its length to this power."),
+    ] = 1.0
+    early_stopping: Annotated[
+        bool | Literal["never"],
+        PlainValidator(_checked_early_stopping),
+        Field(
+            description="A search ends once `num_beams` hypotheses have finished: at once if true, when no better one"
+            " is likely if false, and when none is possible if 'never'."
+        ),
+    ] = False
+    forced_bos_token_id: Annotated[
+        int | None,
+        Field(
+            ge=0,
+            description="What an encoder-decoder's output follows, such as mBART's code for a language. By default,"
+            " that of the model's generation config.",
+        ),
+    ] = None
+
     def __post_init__(self) -> None:
         validate_fields(self, SamplingParams)
+        if self.num_beams > 1:
+            self._check_beams()
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ArgumentError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
+
+    def _check_beams(self) -> None:
+        if self.n > self.num_beams:
+            raise ArgumentError(f"n ({self.n}) is above num_beams ({self.num_beams})")
+        if self.temperature:
+            raise ArgumentError("num_beams does not work with sampling. Set temperature to 0")
+        for name, is_used in (
+            ("stop", self.stop),
+            ("json_schema", self.json_schema is not None),
+            ("logprobs_mode='processed'", self.logprobs_mode == "processed"),
+        ):
+            if is_used:
+                raise ArgumentError(f"num_beams does not work with {name}")

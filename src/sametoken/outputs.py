@@ -40,6 +40,7 @@ class Completion:
         finish_reason: "stop", "length" (`max_tokens` or the end of the context) or "error".
         error: What went wrong, when the reason is "error".
         seed: The seed that replays this sample.
+        beam_score: What a beam search ranked it by: transformers' `sequences_scores`.
     """
 
     text: str
@@ -49,6 +50,7 @@ class Completion:
     prompt_token_ids: list[int]
     finish_reason: FinishReason
     error: str | None
+    beam_score: float | None = None
     seed: int = field(compare=False)
     stats: Stats = field(compare=False)
 

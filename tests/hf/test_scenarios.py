@@ -65,7 +65,7 @@ def test_batched_assistance_returns_the_unassisted_outputs(assistant, monkeypatc
     plain = hf.generate(model, **padded(rows), **options)
 
     requests, assemble = [], hf.outputs.assemble
-    monkeypatch.setattr(hf.outputs, "assemble", lambda *args: requests.extend(args[5]) or assemble(*args))
+    monkeypatch.setattr(hf.outputs, "assemble", lambda *args: requests.extend(args[1]) or assemble(*args))
     draft = model if assistant == "itself" else build_model("llama", noise=0.08)
     assisted = hf.generate(model, **padded(rows), assistant_model=draft, num_assistant_tokens=3, **options)
     lengths = [len(request.tokens) for request in requests]

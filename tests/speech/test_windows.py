@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from sametoken.backends.cpu.sampler import restricted
+from sametoken.backends.sampling import restricted
 from sametoken.backends.sampling import SampledToken, SamplingMetadata, SamplingSettings
 from sametoken.loader.checkpoint import Checkpoint
 from sametoken.sampling.logits_processor import LogitsRow

@@ -5,14 +5,14 @@ This is the last check before kernels that have none. Requests were validated lo
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain, zip_longest
+from itertools import accumulate, chain, groupby, pairwise, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import ops
-from .cache_spec import MAX_LOGGED_TOKENS, pages_for
+from .cache_spec import MAX_LOGGED_TOKENS, CrossAttentionSpec, pages_for
 from .graph import Graph
 from .interface import NO_SLOT, Capacity, KVCache, Span
 
@@ -60,6 +60,7 @@ class BatchArrays:
     logit_rows: Any
     slot_mappings: list[SlotMapping]  # by `CacheLocation.table`
     query_tiles: dict[int, QueryTiles]  # by `Heads.queries_per_kv`
+    encoder_tiles: dict[int, QueryTiles]  # for cross-attention: neighbours with one encoder input share them
     scans: ScanPlan | None
 
 
@@ -75,15 +76,15 @@ class RaggedBatch:
                 self._heights[op.index] = min(self._heights[op.index], op.table.shape[0])
             elif isinstance(op, ops.ScaleByPosition):
                 self._heights["positions"] = min(self._heights["positions"], op.period * len(op.factors))
-        self._ratios = sorted({op.spec.heads.queries_per_kv for op in graph.ops if isinstance(op, ops.PagedAttention)})
-        self._num_encoder_pages = pages_for(layout.encoder_length)
-        pages_each = len(layout.groups) * pages_for(capacity.sequence_length) + self._num_encoder_pages
+        self._is_encoder = any(isinstance(op, ops.BidirectionalAttention) for op in graph.ops)
+        self._tilings = sorted(set(filter(None, map(_tiling_of, graph.ops))))
+        pages_each = len(layout.groups) * pages_for(capacity.sequence_length) + pages_for(layout.encoder_length)
 
         sizes: dict[Any, int] = {"num_rows": 1, "num_logit_rows": 1}
         sizes |= dict.fromkeys(("token_ids", "positions", "indices", "logit_rows", "last_encoder_index"), max_rows)
         sizes |= {("table_starts", table): max_rows for table in range(len(layout.groups) + 1)}
-        for ratio in self._ratios:
-            sizes |= {("num_tiles", ratio): 1, ("tile_starts", ratio): self.max_tiles(ratio, max_rows) + 1}
+        for tiling in self._tilings:
+            sizes |= {("num_tiles", tiling): 1, ("tile_starts", tiling): self.max_tiles(tiling[0], max_rows) + 1}
         if layout.states:
             sizes |= {"num_spans": 1, "spans": 3 * capacity.num_sequences + 1, "num_logged": 1, "logged": 3 * max_rows}
             sizes["steps"] = 2 * (max_rows + capacity.num_sequences * MAX_LOGGED_TOKENS)
@@ -99,19 +100,26 @@ class RaggedBatch:
     def max_tiles(self, queries_per_kv: int, num_rows: int) -> int:
         return min(num_rows, self.capacity.num_sequences) + num_rows * queries_per_kv // self._tile_size
 
+    @property
+    def num_scratch_pages(self) -> int:
+        """A text encoder's own keys and values lie in these, as if they were the first cache group."""
+        return pages_for(self.capacity.num_rows) + self.capacity.num_sequences
+
     def arrays(self, block: Any) -> BatchArrays:
         views = {name: block[start:] for name, start in self._starts.items()}
         indices = [*[views["indices"]] * len(self._cache.num_pages), views["last_encoder_index"]]
+        tiles = {
+            tiling: QueryTiles(views["tile_starts", tiling], views["num_tiles", tiling], self._tile_size)
+            for tiling in self._tilings
+        }
         return BatchArrays(
             **{name: views[name] for name in ("num_rows", "num_logit_rows", "token_ids", "positions", "logit_rows")},
             slot_mappings=[
                 SlotMapping(each, views["table_starts", table], views["page_tables"])
                 for table, each in enumerate(indices)
             ],
-            query_tiles={
-                ratio: QueryTiles(views["tile_starts", ratio], views["num_tiles", ratio], self._tile_size)
-                for ratio in self._ratios
-            },
+            query_tiles={ratio: each for (ratio, is_cross), each in tiles.items() if not is_cross},
+            encoder_tiles={ratio: each for (ratio, is_cross), each in tiles.items() if is_cross},
             scans=ScanPlan(*(views[name] for name in ScanPlan._fields)) if self._cache.layout.states else None,
         )
 
@@ -120,10 +128,12 @@ class RaggedBatch:
         self._fill_page_tables(spans)
         if self._cache.layout.states:
             self._fill_scans(spans)
-        for ratio in self._ratios:
-            starts = tile_starts([len(span.token_ids) * ratio for span in spans], self._tile_size)
-            self._write(("tile_starts", ratio), starts)
-            self.block[self._starts["num_tiles", ratio]] = len(starts) - 1
+        for tiling in self._tilings:
+            ratio, is_cross = tiling
+            counts = _rows_by_encoder_input(spans) if is_cross else [len(span.token_ids) for span in spans]
+            starts = tile_starts([count * ratio for count in counts], self._tile_size)
+            self._write(("tile_starts", tiling), starts)
+            self.block[self._starts["num_tiles", tiling]] = len(starts) - 1
 
     def _fill_rows(self, spans: Sequence[Span]) -> None:
         token_ids, positions, indices, logit_rows = list[int](), list[int](), list[int](), list[int]()
@@ -158,14 +168,22 @@ class RaggedBatch:
             self._write(("table_starts", number), starts)
 
         lengths = [pages_for(span.start + len(span.token_ids)) for span in spans]
-        for group, num_pages in enumerate(cache.num_pages):
+        if self._is_encoder:
+            require(all(not span.start and span.encoder_length == len(span.token_ids) for span in spans), "an input")
+            add_tables(0, [range(*ends) for ends in pairwise(accumulate(lengths, initial=0))], self.num_scratch_pages)
+        for group, num_pages in enumerate(() if self._is_encoder else cache.num_pages):
             tables = [span.page_tables[group][:length] for span, length in zip(spans, lengths, strict=True)]
             require(list(map(len, tables)) == lengths, "a page table's length")
             add_tables(group, tables, num_pages)
         if (encoder_group := cache.layout.encoder_group) is not None:
             tables = [span.encoder_pages for span in spans]
-            require(set(map(len, tables)) == {self._num_encoder_pages}, "an encoder input's length")
+            lengths = [cache.layout.encoder_pages(encoder_group, span.encoder_length) for span in spans]
+            require(list(map(len, tables)) == lengths, "an encoder input's length")
             add_tables(len(cache.num_pages), tables, cache.num_pages[encoder_group])
+        if cache.layout.has_ragged_encoder:
+            last_indices = [span.encoder_length - 1 for span in spans for _ in span.token_ids]
+            require(min(last_indices) >= 0 and max(last_indices) < cache.layout.encoder_length, "an input's length")
+            self._write("last_encoder_index", last_indices)
         self._write("page_tables", pages)
         self.num_used = self._starts["page_tables"] + len(pages)
 
@@ -193,6 +211,18 @@ class RaggedBatch:
     def _write(self, name: Any, values: list[int]) -> None:
         start = self._starts[name]
         self.block[start : start + len(values)] = values
+
+
+def _tiling_of(op: ops.Op) -> tuple[int, bool] | None:
+    """The queries for each key-value head, and whether they attend to an encoder's output."""
+    if isinstance(op, ops.PagedAttention):
+        return op.spec.heads.queries_per_kv, isinstance(op.spec, CrossAttentionSpec)
+    return (op.heads.queries_per_kv, False) if isinstance(op, ops.BidirectionalAttention) else None
+
+
+def _rows_by_encoder_input(spans: Sequence[Span]) -> list[int]:
+    runs = groupby(spans, lambda span: (span.encoder_length, span.encoder_pages))
+    return [sum(len(span.token_ids) for span in run) for _, run in runs]
 
 
 def input_rows(spans: Sequence[Span]) -> NDArray[Any]:

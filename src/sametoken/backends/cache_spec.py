@@ -47,6 +47,7 @@ class CrossAttentionSpec:
     name: str
     heads: Heads
     encoder_length: int
+    is_ragged: bool = False  # whether an input may be shorter than that
 
 
 @dataclass(frozen=True)
@@ -113,19 +114,19 @@ class CacheLayout:
         distinct = list(dict.fromkeys(shapes.values()))
         self._locations: dict[PagedSpec, CacheLocation] = {}
         num_layers = Counter[tuple[int, int]]()
-        encoders: set[tuple[int, int]] = set()
+        encoders: set[tuple[int, int, bool]] = set()
         for spec, shape in shapes.items():
             group = table = distinct.index(shape)
             if isinstance(spec, CrossAttentionSpec):
                 table = len(distinct)
-                encoders.add((group, spec.encoder_length))
+                encoders.add((group, spec.encoder_length, spec.is_ragged))
             self._locations[spec] = CacheLocation(group, num_layers[group, table], table)
             num_layers[group, table] += 1
         assert len(encoders) <= 1, "all cross-attention layers must have one shape"
         self.encoder_group: int | None = None
-        self.encoder_length = 0
+        self.encoder_length, self.has_ragged_encoder = 0, False
         if encoders:
-            self.encoder_group, self.encoder_length = encoders.pop()
+            self.encoder_group, self.encoder_length, self.has_ragged_encoder = encoders.pop()
         self.groups = tuple(
             CacheGroup(*shape, max(num_layers[group, group], num_layers[group, len(distinct)]))
             for group, shape in enumerate(distinct)
@@ -134,9 +135,9 @@ class CacheLayout:
     def locate(self, spec: PagedSpec) -> CacheLocation:
         return self._locations[spec]
 
-    def encoder_pages(self, group: int) -> int:
-        """How many of a group's pages one encoder input takes."""
-        return pages_for(self.encoder_length) if group == self.encoder_group else 0
+    def encoder_pages(self, group: int, length: int = 0) -> int:
+        """How many of a group's pages one encoder input takes. The `length` counts only for a ragged encoder."""
+        return pages_for(length if self.has_ragged_encoder else self.encoder_length) if group == self.encoder_group else 0
 
 
 def _window_of(spec: PagedSpec) -> int | None:

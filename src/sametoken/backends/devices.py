@@ -4,6 +4,9 @@ from ..utils import machine
 from ..utils.extras import require_extra
 from .cpu.backend import CpuBackend
 from .interface import Backend
+from .sampling import SampledToken, SamplingMetadata
+import numpy as np
+from numpy.typing import NDArray
 
 
 def create_backend(device: str = "cpu", kv_dtype: str = "float32", threads: int | None = None) -> Backend:
@@ -13,3 +16,10 @@ def create_backend(device: str = "cpu", kv_dtype: str = "float32", threads: int 
     from .cuda.backend import CudaBackend
 
     return CudaBackend(device, kv_dtype)
+
+
+def sample_on_host(logits: NDArray[np.float32], metadata: SamplingMetadata) -> SampledToken:
+    """As the CPU backend would, from one row of logits that something else computed."""
+    from .cpu.sampler import sample_row
+
+    return sample_row(logits, metadata)

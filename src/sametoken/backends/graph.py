@@ -7,7 +7,7 @@ from typing import Literal
 
 from . import ops
 from .cache_spec import Heads, PagedSpec
-from .ops import Activation, Buffer, Op, Param, Rope, Rows, Tensor
+from .ops import Activation, Buffer, Op, Param, RelativeBias, Rope, Rows, Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +55,8 @@ class Tracer:
     def activate(self, x: Tensor, activation: Activation, factor: Tensor | None = None) -> Tensor:
         return self.record(ops.Activate(_like(x), x, activation, factor))
 
-    def add(self, a: Tensor, b: Tensor) -> Tensor:
-        assert (a.rows, a.width) == (b.rows, b.width)
+    def add(self, a: Tensor, b: Tensor | Param) -> Tensor:
+        assert b.shape == (a.width,) if isinstance(b, Param) else (a.rows, a.width) == (b.rows, b.width)
         return self.record(ops.Add(_like(a), a, b))
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
@@ -84,14 +84,20 @@ class Tracer:
         self._ops.append(ops.WriteCache(keys, values, spec))
 
     def paged_attention(
-        self, queries: Tensor, spec: PagedSpec, scale: float, softcap: float | None = None, sinks: Param | None = None
+        self,
+        queries: Tensor,
+        spec: PagedSpec,
+        scale: float,
+        softcap: float | None = None,
+        sinks: Param | None = None,
+        bias: RelativeBias | None = None,
     ) -> Tensor:
         assert queries.width == spec.heads.qkv_sizes[0]
-        return self.record(ops.PagedAttention(_like(queries), queries, spec, scale, softcap, sinks))
+        return self.record(ops.PagedAttention(_like(queries), queries, spec, scale, softcap, sinks, bias))
 
-    def bidirectional_attention(self, qkv: Sequence[Tensor], heads: Heads, scale: float) -> Tensor:
+    def bidirectional_attention(self, qkv: Sequence[Tensor], heads: Heads, scale: float, bias: RelativeBias | None = None) -> Tensor:
         queries, keys, values = qkv
-        return self.record(ops.BidirectionalAttention(_like(queries), queries, keys, values, heads, scale))
+        return self.record(ops.BidirectionalAttention(_like(queries), queries, keys, values, heads, scale, bias))
 
     def im2col(self, x: Tensor, stride: int) -> Tensor:
         assert isinstance(x.rows, int)

@@ -83,6 +83,7 @@ class Span(NamedTuple):
     encoder_pages: Sequence[int] = ()
     state: StateSpan | None = None  # for a model with recurrent layers
     inputs: NDArray[Any] | None = None  # a row for each token, for a graph that has an input
+    encoder_length: int = 0  # of its input, if the encoder is ragged
 
 
 class PassResult(Protocol):
@@ -140,12 +141,15 @@ class Backend(Protocol):
 
     def allocate_pages(self, group: CacheGroup, num_pages: int) -> Any: ...
 
+    def copy_page(self, pages: Any, source: int, target: int) -> None:
+        """Within what `allocate_pages` returned."""
+
     def slot_bytes(self, specs: Sequence[StateSpec]) -> int: ...
 
     def allocate_states(self, specs: Sequence[StateSpec], num_slots: int) -> Any: ...
 
     def compile(self, graph: Graph, weights: Weights, cache: KVCache, capacity: Capacity) -> BatchPass:
-        """For a graph that runs on a batch of tokens."""
+        """For a graph that runs on a batch of tokens. Each span of a text encoder's is one whole input."""
 
     def compile_fixed(self, graph: Graph, weights: Weights, cache: KVCache | None = None) -> FixedPass:
         """For a graph with one input of a fixed shape, such as an encoder's."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from .cache_spec import ConvStateSpec, Heads, MatrixStateSpec, PagedSpec, StateSpec
+from .cache_spec import PAGE_SIZE, ConvStateSpec, Heads, MatrixStateSpec, PagedSpec, StateSpec
 
 Rows: TypeAlias = Literal["tokens", "logit_rows"] | int
 """A tensor's height: a row for each token of the batch, a row for each token that needs logits, or a fixed number."""
@@ -74,6 +74,19 @@ class ClampedSwiGLU:
     limit: float
 
 
+@dataclass(frozen=True)
+class RelativeBias:
+    """What each head adds to a score before it is scaled, by the key's index less the query's."""
+
+    table: Param  # a vector of [head][`offsets`]
+    reach: int  # offsets beyond it have the bias that it has
+
+    @staticmethod
+    def offsets(reach: int) -> range:
+        """They go on for a page, so that a page's keys find theirs side by side."""
+        return range(-reach - PAGE_SIZE, reach + PAGE_SIZE)
+
+
 class Op:
     """Each is a dataclass. Its field `out`, if it has one, is the tensor that it writes. It reads its other tensors."""
 
@@ -123,7 +136,7 @@ class Activate(RowOp):
 @dataclass(frozen=True, eq=False)
 class Add(RowOp):
     a: Tensor
-    b: Tensor
+    b: Tensor | Param
 
 
 @dataclass(frozen=True, eq=False)
@@ -231,6 +244,7 @@ class PagedAttention(Op):
     scale: float
     softcap: float | None = None  # a scaled score s becomes softcap * tanh(s / softcap)
     sinks: Param | None = None  # for each head, one more score in the softmax, which has no value
+    bias: RelativeBias | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -269,7 +283,7 @@ class LinearAttention(Scan):
 
 @dataclass(frozen=True, eq=False)
 class BidirectionalAttention(Op):
-    """In a graph of a fixed height, every row attends to every row."""
+    """Every row attends to every row of its input: the whole of a graph of a fixed height, or its span."""
 
     out: Tensor
     queries: Tensor
@@ -277,6 +291,7 @@ class BidirectionalAttention(Op):
     values: Tensor
     heads: Heads
     scale: float
+    bias: RelativeBias | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 """How a backend is asked to sample a token, and its answer."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+_HALVINGS = 12
 BAD_LOGITS, NO_TOKEN_LEFT = -1, -2  # what a kernel gives in place of a token
 ERRORS = {
     BAD_LOGITS: "the model's logits are NaN or infinite",
@@ -54,3 +56,23 @@ class SampledToken(NamedTuple):
     logprob: float
     top_logprobs: dict[int, float]
     error: str | None = None  # when there is one, the other fields mean nothing
+
+
+def restricted(metadata: SamplingMetadata, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The scores that a logits processor leaves, by steps that are exact on every CPU."""
+    scores = logits if metadata.adjusted is None else metadata.adjusted
+    scores = np.where(True if metadata.allowed is None else metadata.allowed, scores, np.float32(-np.inf))
+    if 0 < metadata.tail < len(scores) and _outweigh(scores[metadata.tail :], float(scores[: metadata.tail].max())):
+        scores[: metadata.tail] = -np.inf
+    return scores
+
+
+def _outweigh(logits: NDArray[np.float32], rival: float) -> bool:
+    """Whether these are together likelier than one other token. `np.exp` and `np.sum` differ between CPUs."""
+    if not math.isfinite(rival) or not -30 < float(logits.max()) - rival <= 0:
+        return float(logits.max()) > rival
+    small = np.maximum(logits.astype(np.float64) - rival, -64) / 2**_HALVINGS
+    odds = 1 + small * (1 + small * (1 / 2 + small / 6))
+    for _ in range(_HALVINGS):
+        odds *= odds
+    return math.fsum(odds.tolist()) > 1

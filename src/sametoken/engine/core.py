@@ -10,10 +10,11 @@ from ..backends.cache_spec import PAGE_SIZE
 from ..backends.interface import PassResult, Span
 from ..backends.sampling import SamplingMetadata
 from ..sampling.logits_processor import LogitsRow
+from .beams import BeamState
 from .cost_model import Workload
 from .model_runner import ModelRunner, span_of
-from .request import EngineRequest, RequestOutput
-from .request_state import RequestState
+from .request import Beams, EngineRequest, RequestOutput
+from .request_state import Part, RequestState
 from .scheduler import Scheduler
 from .sequence import TokenSequence
 
@@ -50,17 +51,18 @@ class EngineStats(NamedTuple):
 
 @dataclass(eq=False)
 class _Scheduled:
-    """One request's rows in a step: `count` of its own tokens, then its draft."""
+    """One sequence's rows in a step: `count` of its own tokens, then its draft."""
 
     state: RequestState
+    part: Part
     count: int
     draft: list[int] = field(default_factory=list)
     logit_rows: range = range(0)
 
     def span(self) -> Span:
-        table = self.state.table
+        table = self.part.table
         start, stop = table.num_computed, table.num_computed + self.count
-        num_logits = max(0, stop - self.state.first_logit_index) + len(self.draft)
+        num_logits = max(0, stop - self.part.first_logit_index) + len(self.draft)
         return span_of(table, start, table.sequence.token_ids[start:stop] + self.draft, num_logits)
 
 
@@ -89,10 +91,17 @@ class EngineCore:
 
         Returns the outputs of those with nothing to compute.
         """
-        outputs = []
+        outputs, searches = list[RequestOutput](), dict[Beams | None, BeamState]()
         for request in requests:
+            if request.beams in searches:
+                searches[request.beams].requests.append(request)
+                continue
             try:
-                state = RequestState(request, self._cache, caller, is_streamed=stream)
+                state: RequestState
+                if request.beams:
+                    state = searches[request.beams] = BeamState(request, self._cache, caller)
+                else:
+                    state = RequestState(request, self._cache, caller, is_streamed=stream)
             except Exception as error:  # such as a lack of memory, which must not end the engine's thread
                 _log.exception("sametoken: a request could not start.")
                 outputs.append(RequestOutput.failure(request, f"the engine failed: {error!r}"))
@@ -102,29 +111,30 @@ class EngineCore:
                 self._scheduler.add(state)
             else:
                 state.finish("length")
-                outputs.append(state.take_output())
+                outputs += state.take_outputs()
         return outputs
 
     def step(self) -> list[RequestOutput]:
-        batch = [_Scheduled(state, count) for state, count in self._scheduler.schedule().items()]
-        for each in batch:
-            self.runner.run_encoder(each.state.table)
+        batch = [_Scheduled(part.owner, part, count) for part, count in self._scheduler.schedule().items()]
+        tables = [each.part.table for each in batch]
+        self.runner.run_encoder(tables)
         self._draft(batch)
-        spans = [self._cache.with_state(each.state.table, each.span(), each.count) for each in batch]
+        spans = [self._cache.with_state(each.part.table, each.span(), each.count) for each in batch]
         result = self.runner.run(spans)
         if self.runner.hidden_states:
-            self.runner.hidden_states.record(zip((each.state.table for each in batch), spans, strict=True), result)
+            self.runner.hidden_states.record(zip(tables, spans, strict=True), result)
         num_logits = 0
         for each, span in zip(batch, spans, strict=True):
-            each.state.table.num_computed += each.count
+            each.part.table.num_computed += each.count
             each.logit_rows = range(num_logits, num_logits + span.num_logits)
             num_logits += span.num_logits
         self._commit_scores(batch, result)
         self._commit_tokens(batch, result)
-        for each in batch:
-            self._cache.trim(each.state.table, len(each.state.sequence))
-            self._cache.slide_windows(each.state.table)
-        return self._report([each.state for each in batch if each.state.has_output])
+        for table in tables:
+            self._cache.trim(table, len(table.sequence))
+            self._cache.slide_windows(table)
+        self._commit_beams(batch, result)
+        return self._report(list(dict.fromkeys(each.state for each in batch if each.state.has_output)))
 
     def abort(self, requests: Iterable[EngineRequest], reason: str) -> list[RequestOutput]:
         """End those of the requests that are still under way, and free their pages."""
@@ -162,7 +172,7 @@ class EngineCore:
             self._scheduler.remove(finished)
             for state in finished:
                 del self._states[state.request]
-        return [state.take_output() for state in states]
+        return [output for state in states for output in state.take_outputs()]
 
     def _draft(self, batch: list[_Scheduled]) -> None:
         """Drafts get the rows and pages that are left over, so they never delay a prompt or preempt anyone."""
@@ -176,6 +186,9 @@ class EngineCore:
         }
         if not room:
             return
+        if hidden_states := self.runner.hidden_states:
+            for table in (each.state.table for each in batch if each.state.sequence in room):
+                hidden_states.follow(table)
         spare_rows = self.runner.capacity.num_rows - sum(each.count for each in batch)
         workload = Workload.of([each.span() for each in batch])
         drafts = self.proposer.propose(
@@ -204,7 +217,7 @@ class EngineCore:
 
         If that is the draft token, the next row was computed from the right input, and the request goes on to it.
         """
-        active = [each for each in batch if each.logit_rows and not each.state.finish_reason]
+        active = [each for each in batch if each.logit_rows and each.state.width == 1 and not each.state.finish_reason]
         depth = 0
         while active:
             metadata = [self._sampling_metadata(each.state, result, each.logit_rows[depth]) for each in active]
@@ -217,6 +230,12 @@ class EngineCore:
                         each.state.table.num_computed += 1
                         agreed.append(each)
             active, depth = agreed, depth + 1
+
+    def _commit_beams(self, batch: list[_Scheduled], result: PassResult) -> None:
+        rows = [(each.state, each.part, row) for each in batch if isinstance(each.state, BeamState) for row in each.logit_rows]
+        metadata = [state.sequence.sampler.for_scoring(row, None) for state, _, row in rows]
+        for (state, part, row), likeliest in zip(rows, self.runner.sample(result, metadata), strict=True):
+            state.add_logits(part, result.read("logits", row), likeliest)
 
     def _sampling_metadata(self, state: RequestState, result: PassResult, row: int) -> SamplingMetadata:
         metadata = state.sequence.sampler.for_next_token(row, state.sequence.token_ids)

@@ -26,9 +26,12 @@ class HiddenStates:
     def record(self, spans: Iterable[tuple[PageTable, Span]], result: PassResult) -> None:
         places = []
         for table, span in spans:
-            self._tables[table.sequence] = table
             places += self._places(table, span.start, span.start + len(span.token_ids))
         self._rows[places] = result.read("hidden_states", slice(len(places)))
+
+    def follow(self, table: PageTable) -> None:
+        """Let a head read the table's sequence, until that is released."""
+        self._tables[table.sequence] = table
 
     def count(self, sequence: TokenSequence) -> int:
         """How many of its tokens have one."""

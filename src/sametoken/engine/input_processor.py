@@ -1,6 +1,7 @@
 """The only maker of requests. Whatever passes here is within every limit of the model and the cache."""
 
 import functools
+import math
 import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,19 +10,21 @@ from typing import Any, NamedTuple
 
 from ..errors import ArgumentError, CacheError, ContextError
 from ..inputs import SamplingParams
-from ..models.model import Model
+from ..sampling.beam_search import BeamRules
 from ..sampling.grammar import json_rule
 from ..sampling.logits_processor import LogitsProcessor
 from ..text.detokenizer import StopStrings
 from ..text.processor import TextProcessor
 from ..text.thinking import END_THINK, Thinking
 from ..utils import checks
+from .cache_limits import CacheLimits
 from .prompts import TokenizedPrompt
-from .request import EncoderInput, EngineRequest
+from .request import Beams, EncoderInput, EngineRequest, SourceText
 
 _SEED_BITS = 53  # a drawn seed survives JSON
 _JSON_START = re.compile(r'[{[]|"[^"]*$|-?[0-9.]+$')
 _MAX_DEPTH = 128
+_NO_PROMPT_SCORES = "an encoder-decoder gives no log-probabilities for its prompt, only for what follows it"
 
 
 def draw_seed() -> int:
@@ -44,9 +47,13 @@ class Constraint(NamedTuple):
 class InputProcessor:
     """Any thread may use it. Without a `TextProcessor`, it makes requests that have tokens and no text."""
 
-    def __init__(self, model: Model, context_length: int, cache_tokens: int, text: TextProcessor | None = None) -> None:
-        self.vocab_size, self.context_length = model.vocab_size, context_length
-        self._num_positions, self._cache_tokens, self._text = model.num_positions, cache_tokens, text
+    def __init__(
+        self, vocab_size: int, num_positions: int, context_length: int, cache: CacheLimits, text: TextProcessor | None = None
+    ) -> None:
+        self.vocab_size, self.context_length = vocab_size, context_length
+        self.reads_source = cache.layout.has_ragged_encoder
+        """Whether prompts go to an encoder. The context then limits the prompt and the output, each by itself."""
+        self._num_positions, self._cache, self._text = num_positions, cache, text
 
     def text_requests(
         self,
@@ -80,12 +87,20 @@ class InputProcessor:
         special_ids = text.tokenizer.special_ids if params.stop else {}  # there may be thousands
         hidden_ids = {token: each for token, each in special_ids.items() if token not in shown_tokens}
         thinking = "none" if any(END_THINK in stop for stop in params.stop) else thinking
+        if params.num_beams > 1 and (constraint or scores_prompt):
+            raise ArgumentError(f"num_beams does not work with {'a grammar' if constraint else 'a scored prompt'}")
+        if self.reads_source:
+            request = self._sourced_request(prompt, params, stop_ids, scores_prompt, may_overflow, not constraint)
+        elif params.forced_bos_token_id is not None:
+            raise ArgumentError("forced_bos_token_id is for encoder-decoders. Put the token at the end of the prompt")
+        else:
+            request = self.token_request(prompt, params, stop_token_ids=stop_ids, may_overflow=may_overflow)
         request = replace(
-            self.token_request(prompt, params, stop_token_ids=stop_ids, may_overflow=may_overflow),
+            request,
             num_scored=len(prompt.token_ids) - 1 if scores_prompt else 0,
             decode=text.tokenizer.decoder_showing(shown_tokens),
             stops=StopStrings.of(params.stop, hidden_ids, thinking),
-            starts_text=prompt.reply_prefix is None and (prompt.is_chat or constraint is not None),
+            starts_text=self.reads_source or (prompt.reply_prefix is None and (prompt.is_chat or bool(constraint))),
             reply_prefix=prompt.reply_prefix or "",
         )
         processors: Sequence[LogitsProcessor | None] = [None] * params.n
@@ -107,6 +122,7 @@ class InputProcessor:
         sample_index: int = 0,
         encoder_input: EncoderInput | None = None,
         logits_processor: LogitsProcessor | None = None,
+        beam_rules: BeamRules | None = None,
         may_overflow: bool = False,
     ) -> EngineRequest:
         """One sample, with no text. It stops at `stop_token_ids` and those of `params`, and at no other end token."""
@@ -117,10 +133,17 @@ class InputProcessor:
         if params.min_tokens > room:
             raise ArgumentError(f"min_tokens is {params.min_tokens}, but the context has room for {room} more")
         max_new_tokens, overflow_error = min(room, params.max_tokens or room), None
-        if may_overflow and max_new_tokens > (cache_room := max(self._cache_tokens + 1 - len(prompt.token_ids), 1)):
-            overflow_error = f"the output outgrew the whole cache of {self._cache_tokens} tokens. Raise cache_tokens"
+        length, encoder_length = len(prompt.token_ids), encoder_input.length if encoder_input else 0
+        if params.num_beams > 1 and not self._cache.holds_beams(params.num_beams, length, max_new_tokens, encoder_length):
+            raise CacheError(
+                f"its {params.num_beams} beams of up to {max_new_tokens} tokens could outgrow the whole cache."
+                " Raise cache_tokens, or lower num_beams or max_tokens"
+            )
+        cache_tokens = self._cache.max_tokens(encoder_length)
+        if may_overflow and max_new_tokens > (cache_room := max(cache_tokens + 1 - length, 1)):
+            overflow_error = f"the output outgrew the whole cache of {cache_tokens} tokens. Raise cache_tokens"
             max_new_tokens = cache_room
-        self._check_cache(len(prompt.token_ids), max_new_tokens)
+        self._check_cache(length, max_new_tokens, encoder_input)
         return EngineRequest(
             token_ids=prompt.token_ids,
             positions=prompt.positions,
@@ -132,6 +155,7 @@ class InputProcessor:
             stop_token_ids=frozenset((*params.stop_token_ids, *stop_token_ids)),
             encoder_input=encoder_input,
             logits_processor=logits_processor,
+            beams=Beams(beam_rules) if params.num_beams > 1 else None,
         )
 
     def scoring_request(
@@ -142,6 +166,10 @@ class InputProcessor:
         encoder_input: EncoderInput | None = None,
     ) -> EngineRequest:
         """With no continuation, the prompt is scored from its second token on."""
+        if self.reads_source:
+            if continuation is None:
+                raise ArgumentError(_NO_PROMPT_SCORES)
+            prompt, encoder_input = self._decoder_prompt(params), self.source_text(prompt)
         num_scored = len(prompt.token_ids) - 1 if continuation is None else len(continuation)
         if continuation:
             positions = prompt.positions
@@ -149,7 +177,7 @@ class InputProcessor:
                 positions = [*positions, *range(positions[-1] + 1, positions[-1] + 1 + len(continuation))]
             prompt = TokenizedPrompt(prompt.token_ids + continuation, positions)
         self._check_prompt(prompt)
-        self._check_cache(len(prompt.token_ids), 0)
+        self._check_cache(len(prompt.token_ids), 0, encoder_input)
         return EngineRequest(
             token_ids=prompt.token_ids,
             positions=prompt.positions,
@@ -158,6 +186,18 @@ class InputProcessor:
             num_scored=num_scored,
             encoder_input=encoder_input,
         )
+
+    def source_text(self, prompt: TokenizedPrompt) -> SourceText:
+        if (length := len(prompt.token_ids)) > self.context_length:
+            raise ContextError(f"it has {length} tokens, and the encoder reads at most {self.context_length}")
+        if prompt.positions:
+            raise ArgumentError("position_ids are not supported for an encoder's input")
+        self.check_ids(prompt.token_ids)
+        return SourceText(prompt.token_ids)
+
+    def context_used(self, prompt: TokenizedPrompt) -> int:
+        """How many tokens come before the output."""
+        return len((self._decoder_prompt(SamplingParams()) if self.reads_source else prompt).token_ids)
 
     def room_after(self, prompt: TokenizedPrompt) -> int:
         """How many tokens can follow the prompt. It is refused if none can."""
@@ -176,6 +216,37 @@ class InputProcessor:
     def check_ids(self, token_ids: Iterable[int], what: str = "the token id") -> None:
         checks.within(what, token_ids, self.vocab_size, "the model has ids")
 
+    def _decoder_prompt(self, params: SamplingParams) -> TokenizedPrompt:
+        assert self._text
+        tokens = self._text.decoder_tokens
+        first = tokens.forced_first if params.forced_bos_token_id is None else params.forced_bos_token_id
+        return TokenizedPrompt([tokens.start] if first is None else [tokens.start, first])
+
+    def _sourced_request(
+        self,
+        prompt: TokenizedPrompt,
+        params: SamplingParams,
+        stop_ids: set[int],
+        scores_prompt: bool,
+        may_overflow: bool,
+        may_force: bool,
+    ) -> EngineRequest:
+        assert self._text
+        if scores_prompt:
+            raise ArgumentError(_NO_PROMPT_SCORES)
+        tokens, start = self._text.decoder_tokens, self._decoder_prompt(params)
+        if tokens.forbidden:
+            params = replace(params, logit_bias={**dict.fromkeys(tokens.forbidden, -math.inf), **(params.logit_bias or {})})
+        request = self.token_request(
+            start, params, stop_token_ids=stop_ids, encoder_input=self.source_text(prompt), may_overflow=may_overflow
+        )
+        is_forced = may_force and tokens.forced_last in stop_ids and not request.overflow_error
+        return replace(
+            request,
+            forced_last_token=tokens.forced_last if is_forced else None,
+            beams=request.beams and Beams(num_forced=len(start.token_ids) - 1),
+        )
+
     def _check_prompt(self, prompt: TokenizedPrompt) -> None:
         self._check_length(prompt)
         self.check_ids(prompt.token_ids)
@@ -185,11 +256,12 @@ class InputProcessor:
             raise ContextError(f"it has {len(prompt.token_ids)} tokens, and the context holds {self.context_length}")
         checks.within("the position", prompt.positions or (), self._num_positions, "the model has positions")
 
-    def _check_cache(self, num_prompt_tokens: int, max_new_tokens: int) -> None:
-        if num_prompt_tokens + max_new_tokens - 1 > self._cache_tokens:  # the last token is never computed
+    def _check_cache(self, num_prompt_tokens: int, max_new_tokens: int, encoder_input: EncoderInput | None) -> None:
+        encoder_length = encoder_input.length if encoder_input else 0
+        if num_prompt_tokens + max_new_tokens - 1 > self._cache.max_tokens(encoder_length):  # the last is never computed
             raise CacheError(
-                f"its {num_prompt_tokens} tokens and up to {max_new_tokens} more could outgrow the whole cache of"
-                f" {self._cache_tokens}. Raise cache_tokens or lower max_tokens"
+                f"its {encoder_length + num_prompt_tokens} tokens and up to {max_new_tokens} more could outgrow the whole cache of"
+                f" {self._cache.max_tokens()}. Raise cache_tokens or lower max_tokens"
             )
 
 

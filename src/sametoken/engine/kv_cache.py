@@ -2,20 +2,23 @@
 
 Full pages are shared and never written again. A sequence's last, partly filled page is kept when the sequence ends,
 and goes to the first that continues it, alone. With recurrent layers, a prefix is of use only up to a snapshot.
+Forks share that last page too, until one of them needs to write it and gets a copy.
 """
 
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from ..backends.cache_spec import MAX_LOGGED_TOKENS, PAGE_SIZE, CacheLayout, pages_for
 from ..backends.interface import Span
+from .cache_limits import CacheLimits
 from .page_pool import PagePool
 from .request import EncoderInput
 from .sequence import TokenSequence
 from .state_cache import RecurrentState, StateCache
 
 _FREED = 0  # stands in a page table for a page that has left the window. Kernels need a valid number, and ignore it
+_MAX_PARKED_TEXTS = 16
 
 
 @dataclass(eq=False)
@@ -36,6 +39,7 @@ class PageTable:
     num_published: int = 0  # in pages
     encoder: EncoderPages | None = None
     state: RecurrentState | None = None
+    may_share_last_page: bool = False
 
     @property
     def is_empty(self) -> bool:
@@ -56,23 +60,37 @@ class KVCacheManager:
         self._sliding = [number for number, group in enumerate(layout.groups) if group.sliding_window]
         self._encoder_pages: dict[EncoderInput, EncoderPages] = {}
         self._parked: dict[EncoderInput, EncoderPages] = {}  # the longest parked first
+        self.copy_page: Callable[[int, int, int], None] | None = None
+        """From a group's page to another. Whoever owns the memory sets it."""
 
     @property
-    def max_sequence_tokens(self) -> int:
-        """The most tokens that a sequence can compute when it has the cache to itself."""
-        limits = [
-            max(pool.num_pages - self.layout.encoder_pages(group), 0) * PAGE_SIZE
-            for group, pool in enumerate(self.pools)
-            if pool.num_pages < self._window_pages[group]  # a pool that holds a whole window sets no limit
-        ]
-        return min(limits, default=sys.maxsize)
+    def limits(self) -> CacheLimits:
+        num_slots = self.states.pool.num_pages if self.states else 0
+        return CacheLimits(self.layout, tuple(pool.num_pages for pool in self.pools), num_slots)
 
     def num_available(self, group: int) -> int:
-        return self.pools[group].num_available + len(self._parked) * self.layout.encoder_pages(group)
+        parked = self._parked.values() if group == self.layout.encoder_group else ()
+        return self.pools[group].num_available + sum(len(each.pages) for each in parked)
 
     def new_table(self, sequence: TokenSequence) -> PageTable:
         state = RecurrentState(sequence) if self.states else None
         return PageTable(sequence, [[] for _ in self.pools], [0] * len(self.pools), state=state)
+
+    def fork(self, table: PageTable) -> PageTable:
+        """For a copy of its sequence, which must be computed. The table itself must then be released."""
+        sequence = table.sequence.fork()
+        for pool, pages, num_freed in zip(self.pools, table.pages, table.num_freed, strict=True):
+            for page in pages[num_freed:]:
+                pool.share(page)
+        return replace(
+            table,
+            sequence=sequence,
+            pages=[list(pages) for pages in table.pages],
+            num_freed=list(table.num_freed),
+            encoder=sequence.encoder_input and self._hold(sequence.encoder_input),
+            state=self.states.fork(table.state, sequence) if self.states and table.state else None,
+            may_share_last_page=True,
+        )
 
     def has_encoded(self, encoder_input: EncoderInput) -> bool:
         held = self._encoder_pages.get(encoder_input) or self._parked.get(encoder_input)
@@ -102,10 +120,11 @@ class KVCacheManager:
         """
         encoder_input = None if table.encoder else table.sequence.encoder_input
         needs_encoder_pages = encoder_input is not None and encoder_input not in self._encoder_pages
-        wanted, missing = pages_for(num_tokens), []
+        wanted, missing, shared = pages_for(num_tokens), [], self._shared_groups(table) if table.may_share_last_page else []
         for group, pages in enumerate(table.pages):
             missing.append(min(wanted, table.num_freed[group] + self._window_pages[group]) - len(pages))
-            needed = missing[group] + needs_encoder_pages * self.layout.encoder_pages(group)
+            needed = max(missing[group], 0) + (group in shared)
+            needed += needs_encoder_pages and self.layout.encoder_pages(group, table.sequence.encoder_length)
             if needed > 0 and needed > self.num_available(group):
                 return False
         if self.states and table.state:
@@ -116,6 +135,13 @@ class KVCacheManager:
             table.encoder = self._hold(encoder_input)
         for group, count in enumerate(missing):
             table.pages[group] += self._allocate(group, count)
+        for group in shared:
+            assert self.copy_page
+            pages, index = table.pages[group], table.num_computed // PAGE_SIZE
+            old, (pages[index],) = pages[index], self._allocate(group, 1)
+            self.copy_page(group, old, pages[index])
+            self.pools[group].release(old)
+        table.may_share_last_page = False
         return True
 
     def extend(self, table: PageTable, num_tokens: int) -> int:
@@ -168,7 +194,7 @@ class KVCacheManager:
         self.publish(table, table.num_computed)
         if self.states and table.state:
             self.states.release(table.state)
-        elif table.num_computed % PAGE_SIZE:
+        elif table.num_computed % PAGE_SIZE and not self._shared_groups(table):
             self._publish_last_page(table, table.num_computed)
         for group, pool in enumerate(self.pools):
             # Last page first, so that a prefix outlives its continuations, which are useless without it.
@@ -187,6 +213,11 @@ class KVCacheManager:
         if self.states:
             self.states.forget_prefixes()
         self._unpark(list(self._parked))
+
+    def _shared_groups(self, table: PageTable) -> list[int]:
+        """Those in which the table's partly filled page has other users."""
+        index, rest = divmod(table.num_computed, PAGE_SIZE)
+        return [group for group, pool in enumerate(self.pools) if rest and pool.is_shared(table.pages[group][index])]
 
     def _first_needed_page(self, group: int, num_computed: int) -> int:
         window = self.layout.groups[group].sliding_window
@@ -241,7 +272,7 @@ class KVCacheManager:
             group = self.layout.encoder_group
             assert group is not None
             self._unpark([each for each in self._parked if not each.may_recur])
-            held = EncoderPages(self._allocate(group, self.layout.encoder_pages(group)))
+            held = EncoderPages(self._allocate(group, self.layout.encoder_pages(group, encoder_input.length)))
         self._encoder_pages[encoder_input] = held
         held.num_users += 1
         return held
@@ -253,6 +284,8 @@ class KVCacheManager:
             self._parked[encoder_input] = self._encoder_pages.pop(encoder_input)
             if not encoder_input.may_recur or not held.is_written:
                 self._unpark([encoder_input])
+            elif encoder_input.length:  # nobody closes a text, so only the latest are kept
+                self._unpark(list(self._parked)[: -_MAX_PARKED_TEXTS if self._prefix_cache else None])
 
     def _unpark(self, encoder_inputs: list[EncoderInput]) -> None:
         for encoder_input in encoder_inputs:

@@ -1,13 +1,13 @@
 """A model together with its cache: the target has a runner, and so has each draft model."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ..backends.interface import Backend, Capacity, KVCache, PassResult, Span
 from ..backends.sampling import SampledToken, SamplingMetadata
 from ..models.loaded_model import LoadedModel
 from .cost_model import CostModel, Workload
-from .encoder_runner import EncoderRunner
+from .encoder_runner import AudioEncoderRunner, EncoderRunner, TextEncoderRunner
 from .hidden_states import HiddenStates
 from .kv_cache import KVCacheManager, PageTable
 
@@ -35,8 +35,8 @@ class ModelRunner:
         self.pass_seconds = 0.0  # of the last pass that is known to have ended
         self._target = target
         self._untimed: deque[tuple[Workload, PassResult]] = deque()
-        num_slots = cache.states.pool.num_pages if cache.states else 0
-        self._pages = KVCache.allocate(backend, cache.layout, [pool.num_pages for pool in cache.pools], num_slots)
+        self._pages = pages = KVCache.allocate(backend, cache.layout, cache.limits.num_pages, cache.limits.num_slots)
+        cache.copy_page = lambda group, source, target: backend.copy_page(pages.storage[group], source, target)
         self.hidden_states = HiddenStates(cache, self.model.hidden_size) if keeps_hidden_states else None
         self.compile()
 
@@ -47,15 +47,21 @@ class ModelRunner:
             graph = graph.select("logits")
         self._forward = self.backend.compile(graph, self.loaded.weights, self._pages, self.capacity)
         self.encoder: EncoderRunner | None = None
-        if self.model.encoder:
-            target = self._target.encoder if self._target else None
-            self.encoder = EncoderRunner(self.loaded, self.backend, self._pages, target)
+        if self.model.encoder or self.model.text_encoder:
+            kind = TextEncoderRunner if self.model.text_encoder else AudioEncoderRunner
+            self.encoder = kind(self.loaded, self.backend, self._pages, self._target and self._target.encoder)
 
-    def run_encoder(self, table: PageTable) -> None:
-        """Fill the pages of the table's encoder input, unless that has been done."""
-        if self.encoder and table.sequence.encoder_input and table.encoder and not table.encoder.is_written:
-            self.encoder.run(table.sequence.encoder_input, table.encoder.pages)
-            table.encoder.is_written = True
+    def run_encoder(self, tables: Iterable[PageTable]) -> None:
+        """Fill the pages of those of the tables' encoder inputs that are not written yet."""
+        due = {
+            table.encoder: table.sequence.encoder_input
+            for table in tables
+            if table.encoder and table.sequence.encoder_input and not table.encoder.is_written
+        }
+        if self.encoder and due:
+            self.encoder.run([(encoder_input, held.pages) for held, encoder_input in due.items()])
+            for held in due:
+                held.is_written = True
 
     def run(self, spans: Sequence[Span]) -> PassResult:
         try:
@@ -82,4 +88,5 @@ class ModelRunner:
 
 def span_of(table: PageTable, start: int, token_ids: Sequence[int], num_logits: int) -> Span:
     positions = table.sequence.positions(start, start + len(token_ids))
-    return Span(token_ids, positions, start, table.pages, num_logits, table.encoder.pages if table.encoder else ())
+    encoder_pages, length = table.encoder.pages if table.encoder else (), table.sequence.encoder_length
+    return Span(token_ids, positions, start, table.pages, num_logits, encoder_pages, encoder_length=length)

@@ -19,9 +19,10 @@ def to_completion(output: RequestOutput) -> Completion:
         token_ids=output.token_ids,
         logprobs=[token.logprob for token in output.tokens],
         top_logprobs=_top_logprobs(output.request, output.tokens),
-        prompt_token_ids=list(output.request.token_ids),
+        prompt_token_ids=list(output.request.prompt_token_ids),
         finish_reason=output.finish_reason,
         error=output.error,
+        beam_score=output.beam_score,
         seed=output.request.seed,
         stats=output.stats,
     )
@@ -37,7 +38,7 @@ def to_score(output: RequestOutput) -> Score:
     )
     scores = [*output.prompt_scores, *[SampledToken(-1, math.nan, {})] * num_failed]
     return Score(
-        prompt_token_ids=request.token_ids[:num_context],
+        prompt_token_ids=list(request.prompt_token_ids) if request.encoder_input else request.token_ids[:num_context],
         token_ids=request.token_ids[num_context:],
         logprobs=[score.logprob for score in scores],
         top_logprobs=_top_logprobs(request, scores),

@@ -42,6 +42,13 @@ class PagePool:
         self._num_users[page] += 1
         return page
 
+    def share(self, page: int) -> None:
+        """One more user for a page that is in use."""
+        self._num_users[page] += 1
+
+    def is_shared(self, page: int) -> bool:
+        return self._num_users[page] > 1
+
     def release(self, page: int) -> None:
         self._num_users[page] -= 1
         if self._num_users[page]:

@@ -72,10 +72,15 @@ def unpad(prompt: Prompt) -> TokenizedPrompt:
     return TokenizedPrompt(list(compress(token_ids, mask)), positions and list(compress(positions, mask)))
 
 
-def continuation_ids(prompt: Any, context: TokenizedPrompt, continuation: Any, tokenizer: Tokenizer) -> list[int]:
-    """Text is tokenised together with its prompt, as the model saw text in training, unless a token spans the seam."""
+def continuation_ids(prompt: Any, context: TokenizedPrompt | None, continuation: Any, tokenizer: Tokenizer) -> list[int]:
+    """Text is tokenised together with its prompt, as the model saw text in training, unless a token spans the seam.
+
+    With no `context`, it is an encoder-decoder's output.
+    """
     if not isinstance(continuation, str):
         return checks.integers("a continuation that is not a string", continuation)
+    if context is None:
+        return tokenizer.encode(continuation, add_special_tokens=False, is_output=True)
     if isinstance(prompt, str):
         joined = tokenizer.encode(prompt + continuation)
         if joined[: len(context.token_ids)] == context.token_ids:

@@ -14,7 +14,9 @@ from ..backends.sampling import SampledToken
 from ..inputs import SamplingParams
 from ..outputs import FinishReason, Stats
 from ..sampling.logits_processor import LogitsProcessor
-from ..text.detokenizer import StopStrings
+from ..sampling.beam_search import BeamRules
+from ..sampling.sampler import SequenceSampler
+from ..text.detokenizer import OutputText, StopStrings
 
 ErrorKind: TypeAlias = Literal["request", "cache overflow", "aborted"]
 """Only an error of the first kind follows from the request alone, and would recur on any machine."""
@@ -28,11 +30,13 @@ class FeatureExtractor(Hashable, Protocol):
 class EncoderInput:
     """What a sequence attends to besides its own tokens. Requests that are given the same object share its pages."""
 
+    length = 0  # of a text. Other inputs have their encoder's fixed length
+
     def __init__(
-        self, values: NDArray[np.float32], expected_tokens: int, feature_extractor: FeatureExtractor | None = None
+        self, values: NDArray[Any], expected_tokens: int, feature_extractor: FeatureExtractor | None = None
     ) -> None:
         self.key = hashlib.sha256(f"{values.shape}".encode() + values.tobytes()).digest()
-        self.expected_tokens = expected_tokens  # an estimate of the output's length, for the draft controller
+        self.expected_tokens = expected_tokens  # an estimate of the output's length, or 0, for the draft controller
         self.may_recur = True
         """While it is set, its pages outlast its requests, unless others need the room."""
         # The rest belongs to the engine once a request has been submitted.
@@ -42,6 +46,28 @@ class EncoderInput:
     def close(self) -> None:
         """No further request will use it. Any thread may say so."""
         self.may_recur = False
+
+
+class SourceText(EncoderInput):
+    """The prompt of an encoder-decoder. Equal ones share their pages."""
+
+    def __init__(self, token_ids: list[int]) -> None:
+        super().__init__(np.array(token_ids, "<i4"), 0)
+        self.token_ids, self.length = token_ids, len(token_ids)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SourceText) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+
+@dataclass(frozen=True, eq=False)
+class Beams:
+    """Requests that are submitted together with the same object share one beam search."""
+
+    rules: BeamRules | None = None  # by default, those of the request's parameters and logits processor
+    num_forced: int = 0  # tokens at the end of the prompt that count as output in the length penalty
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -61,6 +87,8 @@ class EngineRequest:
     num_scored: int = 0  # how many of the prompt's last tokens get a log-probability
     encoder_input: EncoderInput | None = None
     logits_processor: LogitsProcessor | None = None
+    beams: Beams | None = None
+    forced_last_token: int | None = None  # ends an output that reaches `max_new_tokens`
     decode: Callable[[Sequence[int]], str] | None = None  # without it, there is no text and no stop string
     stops: StopStrings = field(default_factory=StopStrings)
     starts_text: bool = False  # whether the output is a text of its own, and not the rest of the prompt's
@@ -68,6 +96,22 @@ class EngineRequest:
     check_reply: Callable[[str], str | None] | None = None  # says why one that stopped is an error all the same
     overflow_error: str | None = None  # set if `max_new_tokens` is only as many as the cache can hold
     arrival_time: float = field(default_factory=time.perf_counter)
+
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        """What its caller gave. An encoder-decoder's `token_ids` only start the output."""
+        return self.encoder_input.token_ids if isinstance(self.encoder_input, SourceText) else self.token_ids
+
+    def is_forced(self, output_index: int) -> bool:
+        return self.forced_last_token is not None and output_index == self.max_new_tokens - 1
+
+    def new_sampler(self) -> SequenceSampler:
+        key = self.encoder_input.key if self.encoder_input else b""
+        forced = {} if self.forced_last_token is None else {self.max_new_tokens - 1: self.forced_last_token}
+        return SequenceSampler(self.params, self.token_ids, self.seed, self.sample_index, self.stop_token_ids, key, forced)
+
+    def new_text(self) -> OutputText | None:
+        return OutputText(self.decode, () if self.starts_text else self.token_ids, self.stops) if self.decode else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +128,8 @@ class RequestOutput:
     error: str | None = None
     error_kind: ErrorKind | None = None
     stats: Stats | None = None
+    beam_score: float | None = None
+    beam_parents: tuple[int, ...] = ()  # for each token, the rank of the beam that it continued
 
     @classmethod
     def failure(cls, request: EngineRequest, error: str) -> "RequestOutput":

@@ -1,37 +1,46 @@
 """A request in progress. Only the engine's core and scheduler see one."""
 
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from typing import Protocol
 
 from ..backends.sampling import SampledToken
 from ..outputs import FinishReason, Stats
-from ..sampling.sampler import SequenceSampler
-from ..text.detokenizer import OutputText
-from .kv_cache import KVCacheManager
+from .kv_cache import KVCacheManager, PageTable
 from .request import EngineRequest, ErrorKind, RequestOutput
 from .sequence import TokenSequence
 
 
+class Part(Protocol):
+    """What becomes one span: a request's own sequence, or one of its beams."""
+
+    table: PageTable
+
+    @property
+    def owner(self) -> "RequestState": ...
+
+    @property
+    def num_to_compute(self) -> int: ...
+
+    @property
+    def first_logit_index(self) -> int: ...
+
+
 class RequestState:
+    width = 1  # how many sequences it counts as
+
     def __init__(self, request: EngineRequest, cache: KVCacheManager, caller: Hashable, *, is_streamed: bool) -> None:
         self.request, self.caller, self._is_streamed = request, caller, is_streamed
-        prompt, encoder_input = request.token_ids, request.encoder_input
-        sampler = SequenceSampler(
-            request.params,
-            prompt,
-            request.seed,
-            request.sample_index,
-            request.stop_token_ids,
-            encoder_input.key if encoder_input else b"",
+        self.sequence = TokenSequence(
+            request.token_ids, request.positions, request.new_sampler(), request.encoder_input, cache.layout.encoder_length
         )
-        self.sequence = TokenSequence(prompt, request.positions, sampler, encoder_input, cache.layout.encoder_length)
         self.table = cache.new_table(self.sequence)
         self.tokens: list[SampledToken] = []
         self.finish_reason: FinishReason | None = None
         self.cached_tokens = self.drafted = self.accepted = self.preemptions = 0
+        self.is_running = False
         self.num_overtakes = 0  # by requests that fitted in the cache while it did not
-        context = () if request.starts_text else prompt
-        self._text = OutputText(request.decode, context, request.stops) if request.decode else None
+        self._text = request.new_text()
         self._scores: list[SampledToken] = []
         self._error: str | None = None
         self._error_kind: ErrorKind | None = None
@@ -44,8 +53,13 @@ class RequestState:
         return len(self.sequence) - (self.request.max_new_tokens == 0)
 
     @property
-    def num_uncomputed(self) -> int:
-        return self.num_to_compute - self.table.num_computed
+    def owner(self) -> "RequestState":
+        return self
+
+    @property
+    def parts(self) -> Sequence[Part]:
+        """Those that have tokens to compute."""
+        return (self,)
 
     @property
     def first_logit_index(self) -> int:
@@ -86,7 +100,7 @@ class RequestState:
             is_last = True
         elif self._text:
             is_last |= self._text.add(token.token_id, may_stop=len(self.tokens) >= request.params.min_tokens)
-        if is_last:
+        if is_last and not request.is_forced(len(self.tokens) - 1):
             self.finish("stop")
         elif not self.num_tokens_left and request.overflow_error:
             self.fail(request.overflow_error, "cache overflow")
@@ -107,9 +121,12 @@ class RequestState:
             self._error, self._error_kind = error, kind
             self.finish("error")
 
-    def take_output(self) -> RequestOutput:
+    def release(self, cache: KVCacheManager) -> None:
+        cache.release(self.table)
+
+    def take_outputs(self) -> list[RequestOutput]:
         first, self._num_reported = self._num_reported, len(self.tokens)
-        return RequestOutput(
+        output = RequestOutput(
             request=self.request,
             first_index=first,
             tokens=tuple(self.tokens[first:]),
@@ -120,6 +137,7 @@ class RequestState:
             error_kind=self._error_kind,
             stats=self._stats() if self.finish_reason else None,
         )
+        return [output]
 
     def _stats(self) -> Stats:
         start = self.request.arrival_time
@@ -128,6 +146,6 @@ class RequestState:
             drafted=self.drafted,
             accepted=self.accepted,
             preemptions=self.preemptions,
-            first_token_seconds=(self._first_token_time if self.tokens else self._end_time) - start,
+            first_token_seconds=(self._first_token_time or self._end_time) - start,
             total_seconds=self._end_time - start,
         )

@@ -1,6 +1,7 @@
 """Decides which tokens a step computes, under one budget of rows. Order cannot change a result, so it serves fairness.
 
 Every sequence that is decoding gets its row. Callers then take turns at the rest, for their prompts, oldest first.
+A beam search counts as one sequence for each beam. One with more beams than a batch has room for runs alone.
 """
 
 from collections import deque
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 
 from ..backends.interface import Capacity
 from .kv_cache import KVCacheManager
-from .request_state import RequestState
+from .request_state import Part, RequestState
 from .sequence import TokenSequence
 
 _SHARES = 4  # beside others, a caller's prompts get this part of a step's rows, so that steps stay short
@@ -20,6 +21,7 @@ _MAX_BLOCKED, _MAX_OVERTAKES = 8, 64  # requests that lack pages in one step; ho
 class _Caller:
     waiting: deque[RequestState] = field(default_factory=deque)
     running: list[RequestState] = field(default_factory=list)  # oldest first
+    held: int = 0  # how many sequences those count as
 
 
 class Scheduler:
@@ -28,23 +30,28 @@ class Scheduler:
         self._callers: dict[Hashable, _Caller] = {}  # in the order of their turns
         self._cache, self._capacity, self._on_release = cache, capacity, on_release
         self._may_admit = True
+        self._held = self._num_encoded = 0  # sequences that run, and rows for the encoder in this step
         self._blocked: list[RequestState] = []  # in this step, for lack of pages
 
     def add(self, state: RequestState) -> None:
         self._callers.setdefault(state.caller, _Caller()).waiting.append(state)
 
-    def schedule(self) -> dict[RequestState, int]:
-        """How many tokens each request computes in this step. Their pages are reserved."""
+    def schedule(self) -> dict[Part, int]:
+        """How many tokens each part computes in this step. Their pages are reserved."""
         self._make_room()
-        counts = {state: self._take(state, 1) for state in self.running if state.num_uncomputed == 1}
+        counts = {
+            part: self._take(part, 1)
+            for part in self._parts(self.running)
+            if part.num_to_compute - part.table.num_computed == 1
+        }
         budget, is_shared = self._capacity.num_rows - len(counts), len(self._callers) > 1
         for key, caller in list(self._callers.items()):
             share = left = min(budget, max(self._capacity.num_rows // _SHARES, 1)) if is_shared else budget
-            reading = [state for state in reversed(caller.running) if state not in counts]
-            while left and (state := reading.pop() if reading else self._admit(caller)):
-                if not (is_shared or self._cache.states) or self._skip_cached(state):
-                    counts[state] = self._take(state, left)
-                    left -= counts[state]
+            reading = [part for part in reversed(self._parts(caller.running)) if part not in counts]
+            while left and (part := reading.pop() if reading else self._admit(caller)):
+                if part is not part.owner or not (is_shared or self._cache.states) or self._skip_cached(part.owner):
+                    counts[part] = self._take(part, left)
+                    left -= counts[part]
             if left < share:
                 budget -= share - left
                 self._callers[key] = self._callers.pop(key)
@@ -61,32 +68,35 @@ class Scheduler:
             if not caller.waiting and not caller.running:
                 del self._callers[key]
 
+    def _parts(self, states: list[RequestState]) -> list[Part]:
+        return [part for state in states for part in state.parts][: self._capacity.num_sequences]
+
     def _make_room(self) -> None:
         """All preemption comes first, because a sequence that has been scheduled has offered its pages to others."""
-        is_full = self._blocked or len(self.running) == self._capacity.num_sequences
-        self._may_admit, self._blocked = True, []
+        is_full = self._blocked or self._held >= self._capacity.num_sequences
+        self._may_admit, self._blocked, self._num_encoded = True, [], 0
         if (
             is_full
             and len(self._callers) > 1
             and self.running
-            and self._held_by(self._victim()) > self._least_held() + 1
+            and self._held_by(victim := self._victim()) > self._least_held() + victim.width
         ):
-            self._preempt(self._victim())
+            self._preempt(victim)
         for state in list(self.running):
-            while not state.table.is_empty and not self._cache.reserve(state.table, state.num_to_compute):
+            while state.is_running and not all(self._cache.reserve(p.table, p.num_to_compute) for p in state.parts):
                 self._preempt(self._victim())  # perhaps this very request; the oldest always fits alone
                 self._may_admit = False
 
     def _admit(self, caller: _Caller) -> RequestState | None:
         """Start the caller's next request if all that it has so far fits, and no other caller has a better claim."""
-        if not caller.waiting or not self._may_admit or len(self.running) == self._capacity.num_sequences:
+        if not caller.waiting or not self._may_admit or self._held >= self._capacity.num_sequences:
             return None
-        held = len(caller.running)
+        held, state = caller.held, caller.waiting[0]
         if held >= self._capacity.num_sequences // len(self._callers) and held > self._least_held():
             return None
         if any(held > self._held_by(each) or each.num_overtakes >= _MAX_OVERTAKES for each in self._blocked):
             return None
-        if not self._start(state := caller.waiting[0]):
+        if 0 < self._held > self._capacity.num_sequences - state.width or not self._start(state):
             self._blocked.append(state)
             self._may_admit = len(self._blocked) < _MAX_BLOCKED
             return None
@@ -94,6 +104,7 @@ class Scheduler:
             each.num_overtakes += 1
         self.running.append(state)
         caller.running.append(caller.waiting.popleft())
+        state.is_running, caller.held, self._held = True, held + state.width, self._held + state.width
         return state
 
     def _start(self, state: RequestState, num_computed: int = 0) -> bool:
@@ -118,20 +129,21 @@ class Scheduler:
             self._preempt(state)
         return is_running
 
-    def _take(self, state: RequestState, max_rows: int) -> int:
-        table = state.table
-        stop = self._cache.extend(table, min(state.num_to_compute, table.num_computed + max_rows))
+    def _take(self, part: Part, max_rows: int) -> int:
+        table = part.table
+        stop = self._cache.extend(table, min(part.num_to_compute, table.num_computed + max_rows))
         self._cache.publish(table, stop)
-        if table.encoder and not table.encoder.is_written:
-            self._may_admit = False  # an encoder takes long, and a step cannot be cancelled
+        if table.encoder and not table.encoder.is_written:  # an encoder takes long, and a step cannot be cancelled
+            self._num_encoded += table.sequence.encoder_length
+            self._may_admit &= self._cache.layout.has_ragged_encoder and self._num_encoded < self._capacity.num_rows
         return stop - table.num_computed
 
     def _held_by(self, state: RequestState) -> int:
-        return len(self._callers[state.caller].running)
+        return self._callers[state.caller].held
 
     def _least_held(self) -> int:
         """By a caller that waits."""
-        return min((len(each.running) for each in self._callers.values() if each.waiting), default=len(self.running))
+        return min((each.held for each in self._callers.values() if each.waiting), default=self._held)
 
     def _victim(self) -> RequestState:
         """The newest sequence of the caller that has the most."""
@@ -145,6 +157,7 @@ class Scheduler:
 
     def _release(self, state: RequestState) -> None:
         self.running.remove(state)
-        self._callers[state.caller].running.remove(state)
-        self._cache.release(state.table)
+        (caller := self._callers[state.caller]).running.remove(state)
+        state.is_running, caller.held, self._held = False, caller.held - state.width, self._held - state.width
+        state.release(self._cache)
         self._on_release(state.sequence)

@@ -1,5 +1,6 @@
 """A sequence is its tokens and their positions. There is no padding inside the engine."""
 
+import copy
 import hashlib
 from array import array
 
@@ -25,7 +26,8 @@ class TokenSequence:
         """The prompt and the committed output. It only grows, and never holds a draft."""
         self.num_prompt_tokens = len(prompt)
         self.sampler = sampler
-        self.encoder_input, self._encoder_length = encoder_input, encoder_length
+        self.encoder_input = encoder_input
+        self.encoder_length = (encoder_input.length or encoder_length) if encoder_input else 0
         self._given_positions = prompt_positions or []
         self._position_shift = prompt_positions[-1] + 1 - len(prompt) if prompt_positions else 0
         self._page_keys = [encoder_input.key if encoder_input else b""]  # before the first page, then after each
@@ -36,7 +38,13 @@ class TokenSequence:
     @property
     def context(self) -> int:
         """How many keys its next token attends to."""
-        return len(self.token_ids) + self._encoder_length
+        return len(self.token_ids) + self.encoder_length
+
+    def fork(self) -> "TokenSequence":
+        """A copy that can grow in its own way."""
+        other = copy.copy(self)
+        vars(other).update(token_ids=list(self.token_ids), _page_keys=list(self._page_keys))
+        return other
 
     def positions(self, start: int, stop: int) -> list[int]:
         """For the tokens at these indices, which may lie past the end."""

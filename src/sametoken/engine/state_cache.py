@@ -7,6 +7,7 @@ A state cannot be cut back, so a later request can resume only where a snapshot 
 - where a prompt leaves cached pages that had no snapshot, such as the end of a system prompt.
 """
 
+import sys
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -57,6 +58,11 @@ class StateCache:
         end = min(max_tokens + 1, state.sequence.num_prompt_tokens)
         state.prompt_end = max(0, end - PAGE_SIZE) // PAGE_SIZE * PAGE_SIZE
         state.junction = num_paged if num_paged >= num_tokens + _PERIOD else 0
+
+    def fork(self, state: RecurrentState, sequence: TokenSequence) -> RecurrentState:
+        """It reads the other's slot and writes one of its own, so the other must not go on. It takes no snapshots."""
+        self.pool.share(state.source)
+        return RecurrentState(sequence, source=state.source, num_tokens=state.num_tokens, prompt_end=sys.maxsize)
 
     def can_reserve(self, state: RecurrentState) -> bool:
         return state.own != NO_SLOT or self.pool.num_available > 0

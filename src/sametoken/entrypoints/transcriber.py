@@ -42,6 +42,8 @@ class Transcriber(PublicModel[SpeechEngine]):
         condition_on_previous_text: bool = False,
         temperatures: float | Sequence[float] = TEMPERATURES,
         seed: int = 0,
+        num_beams: int = 1,
+        length_penalty: float = 1.0,
     ) -> list[Transcript]:
         """Transcribe recordings of any length. The result is a list, also for a lone recording.
 
@@ -55,6 +57,8 @@ class Transcriber(PublicModel[SpeechEngine]):
             condition_on_previous_text: Whether the transcript so far is added to that.
             temperatures: Tried in turn on a window whose output repeats itself or has low confidence.
             seed: Decides the samples at temperatures above 0.
+            num_beams: Above 1, a beam search takes the place of greedy decoding at temperature 0.
+            length_penalty: A finished beam's score is divided by its length to this power.
 
         Raises:
             SametokenError: Before any work, for a bad argument or a recording whose start cannot be read. Damage
@@ -68,6 +72,8 @@ class Transcriber(PublicModel[SpeechEngine]):
             condition_on_previous_text=condition_on_previous_text,
             temperatures=temperatures,
             seed=seed,
+            num_beams=num_beams,
+            length_penalty=length_penalty,
         )
         transcripts = dict(self._engine.transcribe_each(as_clips(audios), settings))
         for error in filter(None, (transcript.error for transcript in transcripts.values())):

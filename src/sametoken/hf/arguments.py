@@ -2,16 +2,19 @@
 
 import contextlib
 import copy
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import transformers
+from transformers.generation.utils import ALL_CACHE_NAMES
+from transformers.modeling_outputs import BaseModelOutput
 
 from ..errors import ArgumentError, SametokenError
 from ..models.families import WRAPPERS
 from . import refusals
-from .generation import Call
+from .call import Call, Options, Source
+from .quiet import quiet_generation
 
 
 def resolve(
@@ -29,7 +32,7 @@ def resolve(
     def capture(model: Any, input_ids: Any, **arguments: Any) -> None:
         prepared.update(arguments, input_ids=input_ids)
 
-    with as_argument_errors(), _without_padding_warning():
+    with as_argument_errors(), quiet_generation(("right-padding",)):
         config = merged_config(model, generation_config, kwargs)
         refusals.check_config(config)
         criteria = transformers.StoppingCriteriaList(stopping_criteria or [])
@@ -48,6 +51,28 @@ def resolve(
     return prepared
 
 
+def resolve_sourced(model: Any, input_ids: Any, generation_config: Any, logits_processor: Any, stopping_criteria: Any, tokenizer: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """For a text encoder-decoder. What it returns is about the decoder, apart from `source`."""
+    if input_ids is None:
+        raise ArgumentError("an encoder-decoder needs input_ids")
+    refusals.check_inputs(kwargs.get("decoder_input_ids"), kwargs, "decoder_")
+    for name in ("position_ids", "decoder_position_ids"):
+        if kwargs.get(name) is not None:
+            raise ArgumentError(f"{name} is not supported for a text encoder-decoder")
+    mask = kwargs.get("attention_mask")
+    # Given the encoder's outputs, transformers runs no encoder.
+    kwargs = kwargs | {"encoder_outputs": BaseModelOutput(torch.zeros(*input_ids.shape, 1, device=input_ids.device))}
+    prepared = resolve(model, input_ids, generation_config, logits_processor, stopping_criteria, tokenizer, kwargs)
+    if mask is None:
+        mask = model._prepare_attention_mask_for_generation(input_ids, prepared["generation_config"], {})  # noqa: SLF001
+    repeats = len(prepared["input_ids"]) // len(input_ids)
+    for name in ("encoder_outputs", "position_ids", "decoder_position_ids"):
+        prepared.pop(name, None)
+    source = Source(input_ids.repeat_interleave(repeats, 0), mask.repeat_interleave(repeats, 0))
+    decoder_mask = prepared.pop("decoder_attention_mask", None)
+    return prepared | {"attention_mask": decoder_mask, "source": source}
+
+
 def merged_config(model: Any, generation_config: Any, kwargs: dict[str, Any]) -> Any:
     """The settings that the caller or the model asks for, in transformers' order of precedence. The rest are None."""
     config = transformers.GenerationConfig() if generation_config is None else copy.deepcopy(generation_config)
@@ -59,32 +84,40 @@ def merged_config(model: Any, generation_config: Any, kwargs: dict[str, Any]) ->
 def make_call(
     model: Any,
     draft_model: Any,
-    seed: int | None,
+    options: Options,
     streamer: Any,
     input_ids: Any,
     *,
     generation_config: Any,
     logits_processor: Any,
     stopping_criteria: Any,
+    source: Source | None = None,
     **inputs: Any,
 ) -> Call:
     refusals.check_config(generation_config)
     refusals.check_arguments(inputs)
-    if model.config.model_type in WRAPPERS:
+    refusals.check_beams(generation_config, streamer)
+    if model.config.model_type in WRAPPERS or model.config.get_text_config() is not model.config:
         inputs = refusals.text_inputs(inputs)
     refusals.check_inputs(input_ids, inputs)
-    refusals.check_model_inputs(inputs)
+    refusals.check_model_inputs({name: value for name, value in inputs.items() if name not in ALL_CACHE_NAMES})
+
+    def unexpanded(rows: Any) -> Any:
+        """transformers has made a row for each beam."""
+        return None if rows is None else rows[:: generation_config.num_beams or 1]
+
     return Call(
         model=model,
         draft_model=draft_model,
         config=generation_config,
-        input_ids=input_ids,
-        attention_mask=inputs.get("attention_mask"),
-        position_ids=inputs.get("position_ids"),
+        input_ids=unexpanded(input_ids),
+        attention_mask=unexpanded(inputs.get("attention_mask")),
+        position_ids=unexpanded(inputs.get("position_ids")),
         processors=list(logits_processor),
         criteria=stopping_criteria,
         streamer=streamer,
-        seed=seed,
+        options=options,
+        source=source and Source(*map(unexpanded, source)),
     )
 
 
@@ -97,18 +130,3 @@ def as_argument_errors(is_generating: Callable[[], bool] | None = None) -> Itera
         if isinstance(error, SametokenError) or (is_generating and is_generating()):
             raise
         raise ArgumentError(f"transformers refused the arguments: {error}") from error
-
-
-@contextlib.contextmanager
-def _without_padding_warning() -> Iterator[None]:
-    """transformers warns that right padding gives wrong results. Here it does not."""
-
-    def is_wanted(record: logging.LogRecord) -> bool:
-        return "right-padding" not in str(record.msg)
-
-    logger = logging.getLogger("transformers.generation.utils")
-    logger.addFilter(is_wanted)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_wanted)

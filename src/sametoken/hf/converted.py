@@ -50,14 +50,15 @@ def device_of(model: Any) -> str:
     return str(model.device) if model.device.type == "cuda" and torch.version.cuda else "cpu"
 
 
-def convert(torch_model: Any, device: str) -> ConvertedModel:
+def convert(torch_model: Any, device: str, quantize: Any = None) -> ConvertedModel:
     """Converts the model, or those of its tensors that have changed since the last call."""
     name = type(torch_model).__name__
     model = build_model(Config({**torch_model.config.to_dict(), "architectures": None}, name))
+    config = EngineConfig(name, device=device, quantize=quantize)
     with _lock:
         converted = _converted.pop(torch_model, None)  # it stays out if it is interrupted half updated
-        if converted is None or (converted.model, converted.config.device) != (model, device):
-            converted = ConvertedModel(model, EngineConfig(name, device=device), expected_types(torch_model))
+        if converted is None or (converted.model, converted.config) != (model, config):
+            converted = ConvertedModel(model, config, expected_types(torch_model))
         _synchronize(converted, torch_model, name)
         _converted[torch_model] = converted
     return converted
@@ -72,11 +73,17 @@ def _synchronize(converted: ConvertedModel, torch_model: Any, name: str) -> None
         del tensors[head]
     encoder_names = (model.base_model_prefix + each for each in encoder_tensor_names(model))
     encoder_checksums = [tensors[key].checksum for key in encoder_names if key in tensors]
+    by_own_name: dict[str | None, str] = {}
+    for key in list(tensors):  # an encoder and a decoder may each list the embedding that they share
+        if (first := by_own_name.setdefault(model.own_name(key), key)) != key:
+            if tensors.pop(key).checksum != tensors[first].checksum:
+                raise ModelError(f"{name} ties {key} to {first}, but they differ")
     changed = {key: live.stored for key, live in tensors.items() if converted.checksums.get(key) != live.checksum}
-    if converted.loaded is None or tensors.keys() != converted.checksums.keys():
+    # Matrices that are quantised together are replaced together.
+    if converted.loaded is None or tensors.keys() != converted.checksums.keys() or (changed and converted.config.quantize):
         converted.idle_cores.clear()
         stored, model = {key: live.stored for key, live in tensors.items()}, replace(model, tie_word_embeddings=is_tied)
-        converted.loaded = LoadedModel(name, model, stored, shares_encoder=not encoder_checksums)
+        converted.loaded = LoadedModel(name, model, stored, converted.config.weight_bits, shares_encoder=not encoder_checksums)
         load_weights([converted.loaded], converted.config)
     elif changed:
         converted.loaded.update(changed, backend_for(converted.config))

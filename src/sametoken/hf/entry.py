@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 from ..errors import ArgumentError
+from ..utils import checks
 from . import refusals
-from .arguments import make_call, resolve
+from .arguments import make_call, resolve, resolve_sourced
+from .call import Options
 from .generation import run
 
 
@@ -22,6 +24,9 @@ def generate(
     streamer: Any = None,
     tokenizer: Any = None,
     seed: int | None = None,
+    threads: int | None = None,
+    quantize: str | None = None,
+    fallback: bool = True,
     **kwargs: Any,
 ) -> Any:
     """`model.generate(input_ids, ...)`, with each row's result a function of that row alone.
@@ -30,7 +35,7 @@ def generate(
     converted on the first call, and later calls pick up changes to its weights and LoRA adapters.
 
     Args:
-        model: A transformers model of a supported family, or a PEFT model around one.
+        model: A transformers model that generates text, or a PEFT model around one.
         input_ids: [batch, width], or for Whisper `input_features`. The result comes back on its device.
         generation_config: As in `model.generate`.
         logits_processor: Each is called with one unpadded row, once for each token of its output, in order.
@@ -39,35 +44,42 @@ def generate(
         streamer: As in `model.generate`.
         tokenizer: Needed for `stop_strings`.
         seed: Decides the samples. Without it, one is drawn from torch's global generator.
+        threads: The engine's. By default, one for each physical core.
+        quantize: "int8" or "int4" rounds sametoken's copy of the weights.
+        fallback: Whether a model that the engine cannot run goes row by row through its own forward pass, with a
+            warning. Otherwise it is refused.
         **kwargs: `model.generate`'s other arguments.
 
     Raises:
         SametokenError: For what cannot be honoured, by name, and for invalid arguments.
     """
-    model = refusals.unwrap(model)
+    model, options = refusals.unwrap(model), Options(seed, threads, quantize, checks.flag("fallback", fallback))
     input_ids = kwargs.pop("inputs", input_ids)
     caches = {name: kwargs.pop(name, None) for name in refusals.CACHE_ARGUMENTS}
     refusals.check_arguments(kwargs)
     draft_model = None if assistant_model is None else refusals.unwrap(assistant_model)
-    if model.config.is_encoder_decoder:
+    if model.config.is_encoder_decoder and model.config.model_type == "whisper":
         from . import whisper  # it imports transformers' Whisper
 
         refusals.check_cache(kwargs.get("decoder_input_ids"), caches)
         features, own = (
             kwargs.pop("input_features", input_ids),
-            {"seed": seed, "streamer": streamer, "tokenizer": tokenizer},
+            {"options": options, "streamer": streamer, "tokenizer": tokenizer},
         )
         lists = {"logits_processor": logits_processor, "stopping_criteria": stopping_criteria}
         return whisper.generate(
             model, features, draft_model, own, {**kwargs, **lists, "generation_config": generation_config}
         )
-    refusals.check_inputs(input_ids, kwargs | caches)
-    prepared = resolve(model, input_ids, generation_config, logits_processor, stopping_criteria, tokenizer, kwargs)
+    if model.config.is_encoder_decoder:
+        refusals.check_cache(kwargs.get("decoder_input_ids"), caches)
+    refusals.check_inputs(input_ids, kwargs if model.config.is_encoder_decoder else kwargs | caches)
+    prepare = resolve_sourced if model.config.is_encoder_decoder else resolve
+    prepared = prepare(model, input_ids, generation_config, logits_processor, stopping_criteria, tokenizer, kwargs)
     with torch.no_grad():
-        return run(make_call(model, draft_model, seed, streamer, **prepared))
+        return run(make_call(model, draft_model, options, streamer, **prepared))
 
 
-def decode(model: Any, input_ids: Any, *, draft_model: Any = None, seed: int | None = None, **kwargs: Any) -> Any:
+def decode(model: Any, input_ids: Any, *, draft_model: Any = None, seed: int | None = None, threads: int | None = None, quantize: str | None = None, fallback: bool = True, **kwargs: Any) -> Any:
     """For `model.generate(..., custom_generate=sametoken.hf.decode)`.
 
     transformers passes no `assistant_model`, `streamer` or `tokenizer` to such a function. Give the first as
@@ -79,7 +91,8 @@ def decode(model: Any, input_ids: Any, *, draft_model: Any = None, seed: int | N
     if model.config.is_encoder_decoder:
         raise ArgumentError("through custom_generate, transformers would run the encoder. Use sametoken.hf.generate")
     draft_model = None if draft_model is None else refusals.unwrap(draft_model)
-    return run(make_call(refusals.unwrap(model), draft_model, seed, None, input_ids, **kwargs))
+    options = Options(seed, threads, quantize, checks.flag("fallback", fallback))
+    return run(make_call(refusals.unwrap(model), draft_model, options, None, input_ids, **kwargs))
 
 
 def _streamer_of_caller() -> Any:

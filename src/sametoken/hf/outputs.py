@@ -5,12 +5,22 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
+from transformers import generation
 
 from ..engine.request import EngineRequest, RequestOutput
-from .processors import RowLogitsProcessor
+from .beams import beam_fields
+from .call import Call
 from .refusals import EmptyCache
 from .replay import replay
+from .requests import RowKeeper
+
+# By whether there are beams, and an encoder.
+_OUTPUT_CLASSES = {
+    (False, False): generation.GenerateDecoderOnlyOutput,
+    (False, True): generation.GenerateEncoderDecoderOutput,
+    (True, False): generation.GenerateBeamDecoderOnlyOutput,
+    (True, True): generation.GenerateBeamEncoderDecoderOutput,
+}
 
 
 @contextlib.contextmanager
@@ -37,29 +47,21 @@ def streaming(
         streamer.end()  # also after an error, or a reader on another thread would wait for ever
 
 
-def assemble(
-    model: Any,
-    config: Any,
-    input_ids: Any,
-    mask: Any,
-    pad_id: int,
-    results: Sequence[RequestOutput],
-    processors: Sequence[RowLogitsProcessor],
-    features: Any,
-) -> Any:
-    rows = [result.token_ids for result in results]
-    num_steps = max(map(len, rows))
-    columns = torch.tensor([_column(rows, step, pad_id) for step in range(num_steps)], device=input_ids.device)
-    sequences = torch.cat([input_ids, columns.T], dim=1)
+def assemble(call: Call, results: Sequence[RequestOutput], keepers: Sequence[RowKeeper]) -> Any:
+    """Without a pad token there is no end token either, so only the context's end can leave a gap."""
+    config, device, rows = call.config, call.input_ids.device, [result.token_ids for result in results]
+    columns = torch.tensor([_column(rows, step, call.pad_id or 0) for step in range(max(map(len, rows)))], device=device)
+    sequences = torch.cat([call.input_ids.repeat_interleave(len(rows) // len(call.input_ids), 0), columns.T], dim=1)
     if not config.return_dict_in_generate:
         return sequences
-    is_replayed = config.output_hidden_states or config.output_attentions
-    return (GenerateDecoderOnlyOutput if features is None else GenerateEncoderDecoderOutput)(
+    has_encoder = call.model.config.is_encoder_decoder
+    return _OUTPUT_CLASSES[call.num_beams > 1, has_encoder](
         sequences=sequences,
-        cache=EmptyCache(model.config, sequences) if config.use_cache and features is None else None,
-        scores=_by_step([row.scores for row in processors], num_steps) if config.output_scores else None,
-        logits=_by_step([row.logits for row in processors], num_steps) if config.output_logits else None,
-        **replay(model, config, input_ids, mask, results, features) if is_replayed else {},
+        cache=EmptyCache(call.model.config, sequences) if config.use_cache and not has_encoder else None,
+        scores=_by_step([row.kept_scores for row in keepers]) if config.output_scores else None,
+        logits=_by_step([row.kept_logits for row in keepers]) if config.output_logits else None,
+        **beam_fields(config, results, device) if call.num_beams > 1 else {},
+        **replay(call, results) if config.output_hidden_states or config.output_attentions else {},
     )
 
 
@@ -67,6 +69,6 @@ def _column(rows: Iterable[list[int]], step: int, pad_id: int) -> list[int]:
     return [row[step] if step < len(row) else pad_id for row in rows]
 
 
-def _by_step(rows: list[list[Any]], num_steps: int) -> tuple[Any, ...]:
-    blank = torch.zeros_like(rows[0][0])
+def _by_step(rows: list[list[Any]]) -> tuple[Any, ...]:
+    blank, num_steps = torch.zeros_like(rows[0][0]), max(map(len, rows))
     return tuple(torch.cat([row[step] if step < len(row) else blank for row in rows]) for step in range(num_steps))

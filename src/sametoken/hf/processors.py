@@ -12,6 +12,7 @@ import transformers
 from ..backends.sampling import SamplingMetadata
 from ..errors import ArgumentError
 from ..sampling.logits_processor import LogitsProcessor, LogitsRow
+from .call import Call, unpadded
 
 _CONSTRAINT = transformers.PrefixConstrainedLogitsProcessor
 _MIN_LENGTHS = (transformers.MinLengthLogitsProcessor, transformers.MinNewTokensLengthLogitsProcessor)
@@ -37,26 +38,32 @@ class RowProcessors:
 class Processors:
     """Tells the caller's processors from those that the config asks for, and builds the latter anew for each row."""
 
-    def __init__(self, model: Any, config: Any, merged: Sequence[Any], input_ids: Any, mask: Any) -> None:
-        self._model, self._config, self._width = model, config, input_ids.shape[1]
-        self._group = config.num_return_sequences or 1
+    def __init__(self, call: Call) -> None:
+        self._model, self._config, self._width = call.model, call.config, call.input_ids.shape[1]
+        self._group, merged = call.num_repeats, call.processors
+        self._sources = unpadded(*call.source) if call.source else None
         constraint = next((each for each in merged if type(each) is _CONSTRAINT), None)
         self._allowed = constraint and constraint._prefix_allowed_tokens_fn  # noqa: SLF001
-        unexpanded = input_ids[:: self._group]
-        defaults = self._build(config, unexpanded, self._allowed, [], {"attention_mask": mask})
+        read, mask = call.source or (call.input_ids, call.attention_mask)
+        defaults = self._build(call.config, self._width, read[:: self._group], self._allowed, [], {"attention_mask": mask})
         self._callers = [
             each for each in merged if each is not constraint and not any(_same(each, d) for d in defaults)
         ]
 
-    def for_row(self, row: int, token_ids: Any, *, reports_scores: bool) -> RowProcessors:
+    def steps_for(self, row: int, token_ids: Any) -> list[Any]:
         """`token_ids` is [1, length]. `max_length` and `min_length` count the padded width, as in transformers."""
         config, num_pads = copy.copy(self._config), self._width - token_ids.shape[1]
-        min_tokens = max((config.min_length or 0) - self._width, 0)
         config.max_length, config.min_length = config.max_length - num_pads, max((config.min_length or 0) - num_pads, 0)
         allowed = self._allowed and functools.partial(_call_for_row, self._allowed, row // self._group)
         config.num_return_sequences = 1
-        built = self._build(config, token_ids, allowed, self._callers, {})
-        steps = [_begun_at(step, token_ids.shape[1]) if type(step) in _WHISPERS else step for step in built]
+        read = token_ids.new_tensor([self._sources[row].token_ids]) if self._sources else token_ids
+        built = self._build(config, token_ids.shape[1], read, allowed, self._callers, {})
+        return [_begun_at(step, token_ids.shape[1]) if type(step) in _WHISPERS else step for step in built]
+
+    def for_row(self, row: int, token_ids: Any, *, reports_scores: bool) -> RowProcessors:
+        """The same, with as many as possible left to the engine's sampler."""
+        config, steps = self._config, self.steps_for(row, token_ids)
+        min_tokens = max((config.min_length or 0) - self._width, 0)
         result = RowProcessors(steps, [], {"temperature": float(bool(config.do_sample))})
         while steps and type(steps[-1]) in _NATIVE_STEPS and not self._is_callers(steps[-1]):
             result.native.insert(0, steps.pop())
@@ -71,14 +78,14 @@ class Processors:
     def _is_callers(self, step: Any) -> bool:
         return any(step is each for each in self._callers)
 
-    def _build(self, config: Any, token_ids: Any, allowed: Any, callers: list[Any], inputs: dict[str, Any]) -> Any:
+    def _build(self, config: Any, length: int, read: Any, allowed: Any, callers: list[Any], inputs: dict[str, Any]) -> Any:
         return self._model._get_logits_processor(  # noqa: SLF001 (the only maker of a config's processors)
             generation_config=config,
-            input_ids_seq_length=token_ids.shape[1],
-            encoder_input_ids=token_ids,
+            input_ids_seq_length=length,
+            encoder_input_ids=read,
             prefix_allowed_tokens_fn=allowed,
             logits_processor=transformers.LogitsProcessorList(callers),
-            device=token_ids.device,
+            device=read.device,
             model_kwargs=inputs,
         )
 
@@ -119,8 +126,8 @@ class RowLogitsProcessor(LogitsProcessor):
     criteria: Sequence[Any]
     keeps_scores: bool
     keeps_logits: bool
-    scores: list[Any] = field(default_factory=list)
-    logits: list[Any] = field(default_factory=list)
+    kept_scores: list[Any] = field(default_factory=list)
+    kept_logits: list[Any] = field(default_factory=list)
 
     @property
     def is_needed(self) -> bool:
@@ -131,23 +138,22 @@ class RowLogitsProcessor(LogitsProcessor):
             return metadata
         scores = torch.from_numpy(logits.read())[None].to(self.token_ids.device)
         if self.keeps_logits:
-            self.logits.append(scores.clone())
-        scores = self._apply(self.processors.deciding, scores)
+            self.kept_logits.append(scores.clone())
+        scores = apply_steps(self.processors.deciding, self.token_ids, scores)
         if self.keeps_scores:
-            self.scores.append(self._apply(self.processors.native, scores.clone()))
+            self.kept_scores.append(apply_steps(self.processors.native, self.token_ids, scores.clone()))
         return metadata._replace(adjusted=scores[0].float().cpu().numpy())
 
     def commit(self, token_id: int) -> bool:
         self.token_ids = torch.cat([self.token_ids, self.token_ids.new_tensor([[token_id]])], dim=1)
-        scores = tuple(self.scores) if self.keeps_scores else None
+        scores = tuple(self.kept_scores) if self.keeps_scores else None
         verdicts = [bool(torch.as_tensor(criterion(self.token_ids, scores)).any()) for criterion in self.criteria]
         return any(verdicts)
 
-    def _apply(self, steps: list[Any], scores: Any) -> Any:
-        for step in steps:
-            shape, scores = scores.shape, step(self.token_ids, scores)
-            if not torch.is_tensor(scores) or scores.shape != shape:
-                raise ArgumentError(
-                    f"{type(step).__name__} must return scores of the shape it was given, {tuple(shape)}"
-                )
-        return scores
+
+def apply_steps(steps: list[Any], token_ids: Any, scores: Any) -> Any:
+    for step in steps:
+        shape, scores = scores.shape, step(token_ids, scores)
+        if not torch.is_tensor(scores) or scores.shape != shape:
+            raise ArgumentError(f"{type(step).__name__} must return scores of the shape it was given, {tuple(shape)}")
+    return scores

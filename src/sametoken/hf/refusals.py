@@ -20,7 +20,6 @@ _PIXELS = ("pixel_values", "pixel_values_videos")
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 # Each setting, and the values at which it does nothing.
 _SETTINGS = {
-    "num_beams": (None, 1),
     "num_beam_groups": (None, 1),
     "constraints": (None,),
     "force_words_ids": (None,),
@@ -59,8 +58,8 @@ def unwrap(model: Any) -> Any:
         model.generation_config = config  # as PEFT's `generate` does
     if not isinstance(model, transformers.PreTrainedModel) or not isinstance(model, transformers.GenerationMixin):
         raise ModelError(f"the model must be a transformers model that generates text, not {type(model).__name__}")
-    if model.config.is_encoder_decoder and model.config.model_type != "whisper":
-        raise ModelError(f"{type(model).__name__} is an encoder-decoder model. Of those, only Whisper is supported")
+    if model.main_input_name != "input_ids" and model.config.model_type != "whisper":
+        raise ModelError(f"{type(model).__name__} reads {model.main_input_name}. Besides text, only Whisper is supported")
     return model
 
 
@@ -73,8 +72,14 @@ def _check_peft(wrapper: Any) -> None:
 def check_config(config: Any) -> None:
     for name, harmless in _SETTINGS.items():
         if (value := getattr(config, name, None)) not in harmless:
-            kind = "beam search is" if "beam" in name else "it is"
-            raise ArgumentError(f"{name}={describe(value)} cannot be honoured: {kind} not supported")
+            raise ArgumentError(f"{name}={describe(value)} cannot be honoured: it is not supported")
+
+
+def check_beams(config: Any, streamer: Any) -> None:
+    flags = {name: config.return_dict_in_generate and getattr(config, name) for name in sorted(_OUTPUT_FLAGS)}
+    for name, value in {"do_sample": config.do_sample, "streamer": streamer is not None, **flags}.items():
+        if value and (config.num_beams or 1) > 1:
+            raise ArgumentError(f"num_beams={config.num_beams} does not work with {name}")
 
 
 def check_arguments(arguments: Mapping[str, Any]) -> None:

@@ -22,12 +22,12 @@ from ..utils import checks
 from . import refusals
 from .arguments import as_argument_errors, make_call, merged_config, resolve
 from .converted import Lease
-from .generation import lease_for, raise_first_error, run_on
+from .generation import converted_for, lease_for, raise_first_error, run_on
 from .modules import attention_implementation
 
 
 def generate(model: Any, features: Any, draft_model: Any, own: dict[str, Any], kwargs: dict[str, Any]) -> Any:
-    """`own` has the seed, the streamer and the tokenizer."""
+    """`own` has sametoken's options, the streamer and the tokenizer."""
     num_bands = model.config.num_mel_bins
     if not torch.is_tensor(features) or features.shape[1:-1] != (num_bands,) or not features.numel():
         shown = tuple(features.shape) if torch.is_tensor(features) else checks.describe(features)
@@ -43,8 +43,9 @@ def generate(model: Any, features: Any, draft_model: Any, own: dict[str, Any], k
     given = {name: value for name, value in kwargs.items() if value is not None}
     if len(given.get("decoder_input_ids", features)) != len(features):
         raise ArgumentError(f"decoder_input_ids must have a row for each of the {len(features)} in input_features")
-    implementation, num_rows = attention_implementation(model), len(features) * (config.num_return_sequences or 1)
-    with lease_for(model, draft_model, config, num_rows, None) as lease, torch.no_grad():
+    implementation, num_rows = attention_implementation(model), len(features) * max(config.num_return_sequences or 1, config.num_beams or 1)
+    converted = converted_for(model, own["options"])
+    with lease_for(converted, model, draft_model, config, own["options"], num_rows, None) as lease, torch.no_grad():
         stand_in = _StandIn(model, lease, given.get("decoder_input_ids"), given.pop("decoder_position_ids", None), own)
         try:
             with contextlib.closing(stand_in), as_argument_errors(lambda: stand_in.is_running):
@@ -89,7 +90,7 @@ class _Windows(transformers.GenerationMixin):  # type: ignore[misc]
         prepared.pop("input_features", None)
         prepared["attention_mask"] = prepared.pop("decoder_attention_mask", None)
         prepared["position_ids"] = self._positions_of(kwargs["decoder_input_ids"], windows)
-        call = replace(make_call(model, None, own["seed"], own["streamer"], **prepared), features=features)
+        call = replace(make_call(model, None, own["options"], own["streamer"], **prepared), features=features)
         self.is_running = True
         for detector in (each for each in logits_processor or () if isinstance(each, WhisperNoSpeechDetection)):
             detector.no_speech_prob = self._no_speech(detector, call.input_ids, call.attention_mask, windows)

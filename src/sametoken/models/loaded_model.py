@@ -51,6 +51,9 @@ class LoadedModel:
         }
         for zeros in (part for weight in self._own_weights for part in weight.zero_parts):
             self._unloaded[zeros] = in_memory(zeros, np.zeros(self._shapes[zeros], np.float32))
+        for weight in self._own_weights:
+            if weight.default and weight.name not in self._unloaded:
+                self._unloaded[weight.name] = in_memory(weight.name, weight.default())
         self._check_complete()
         self.num_bytes = sum(self._loaded_bytes(weight) for weight in self._own_weights)
         self.num_values = sum(map(math.prod, self._shapes.values()))
@@ -108,8 +111,13 @@ class LoadedModel:
         return sum(self._unloaded[name].num_bytes for name in weight.part_names)
 
     def _renamed(self, tensors: Tensors) -> dict[str, StoredTensor]:
-        own_names = ((self.model.own_name(name), tensor) for name, tensor in tensors.items())
-        renamed = {name: tensor for name, tensor in own_names if name is not None and name not in self._skipped}
+        renamed: dict[str, StoredTensor] = {}
+        for stored_name, tensor in tensors.items():
+            if (name := self.model.own_name(stored_name)) is None or name in self._skipped:
+                continue
+            if self.model.renames and name in renamed and not _same_values(renamed[name], tensor):
+                raise ModelError(f"{self.name} ties {stored_name} to {name}, but different values were given")
+            renamed[name] = tensor
         try:
             for module in self.model.modules():
                 module.split_stacked(renamed)
@@ -163,6 +171,8 @@ class LoadedModel:
         order = weight.row_order
         parts = {name: tensors[name].read() for name in weight.part_names if name in tensors}
         parts = {name: values.T if weight.transposed else _flattened(values) for name, values in parts.items()}
+        if weight.column_order is not None:
+            parts = {name: values[:, weight.column_order] for name, values in parts.items()}
         if len(parts) < len(weight.parts):  # an update of some of a stack: the rest comes from what is loaded
             old = backend.read_weight(self.weights[weight])
             old = old if order is None else old[np.unique(order, return_index=True)[1]]

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from ..backends.cache_spec import CacheLayout
 from ..backends.graph import Graph, Tracer, keep_logit_rows
+from ..backends.ops import Tensor
 from .layers import CrossAttention, Embedding, Layer, Linear, Module, Norm
 from .layers.module import Cost, Transform, apply_optional
 
@@ -39,6 +40,21 @@ class Encoder(Transform):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TextEncoder(Module):
+    """Reads a ragged batch of prompts, each as a whole. Its fields are as in `Model`."""
+
+    embed_tokens: Embedding
+    embed_positions: Embedding | None = None
+    other_inputs: Transform | None = None
+    layers: tuple[Layer, ...]
+    norm: Norm | None
+    embedding_scale: float = 1.0
+
+    def describe(self) -> tuple[Any, ...]:
+        return "text_encoder", self.embedding_scale
+
+
+@dataclass(frozen=True, kw_only=True)
 class Model(Module):
     """Weights load in the order of the fields: the largest first, while there is most room for unpacked copies."""
 
@@ -52,6 +68,7 @@ class Model(Module):
     project_out: Linear | None = None
     logits_transform: Transform | None = None
     encoder: Encoder | None = None
+    text_encoder: TextEncoder | None = None  # with one, the prompt goes there, and the output is a text of its own
 
     model_type: str = ""  # set by `build_model`
     base_model_prefix: str  # of all names but the head's. Modules leave it out, as some checkpoints do
@@ -95,24 +112,18 @@ class Model(Module):
     @functools.cached_property
     def _graph_of_all_rows(self) -> Graph:
         graph = Tracer()
-        x = self.embed_tokens.forward(graph)
-        if self.embedding_scale != 1:
-            x = graph.scale(x, self.embedding_scale)
-        x = apply_optional(self.project_in, graph, x)
-        if self.embed_positions:
-            x = graph.add(x, self.embed_positions.forward(graph))
-        x = apply_optional(self.other_inputs, graph, x)
-        for layer in self.layers:
-            x = layer.forward(graph, x)
-        x = apply_optional(self.project_out, graph, apply_optional(self.norm, graph, x))
+        x = apply_optional(self.project_out, graph, _hidden_states(self, graph, self.project_in))
         logits = apply_optional(self.logits_transform, graph, self.lm_head.forward(graph, x))
         return graph.finish(hidden_states=x, logits=logits)
 
     @functools.cached_property
     def cross_attention_graph(self) -> Graph:
-        """From the encoder's output to every layer's keys and values for it, in the cache."""
+        """From the encoder's output, or a text encoder's input, to every layer's keys and values in the cache."""
         graph = Tracer()
-        encoder_output = graph.input(self.cache_layout.encoder_length, self.hidden_size)
+        if self.text_encoder:
+            encoder_output = _hidden_states(self.text_encoder, graph)
+        else:
+            encoder_output = graph.input(self.cache_layout.encoder_length, self.hidden_size)
         for module in self.modules():
             if isinstance(module, CrossAttention):
                 module.write_cache(graph, encoder_output)
@@ -130,7 +141,21 @@ class Model(Module):
 
     def cost(self) -> Cost:
         """Of the decoder. The encoder runs once for each input, not for each token."""
-        return sum((child.cost() for child in self.children() if child is not self.encoder), Cost())
+        parts = (child for child in self.children() if not isinstance(child, Encoder | TextEncoder))
+        return sum((part.cost() for part in parts), Cost())
 
     def describe(self) -> tuple[Any, ...]:
         return "model", self.max_position_embeddings, self.embedding_scale
+
+
+def _hidden_states(stack: Model | TextEncoder, graph: Tracer, project_in: Linear | None = None) -> Tensor:
+    x = stack.embed_tokens.forward(graph)
+    if stack.embedding_scale != 1:
+        x = graph.scale(x, stack.embedding_scale)
+    x = apply_optional(project_in, graph, x)
+    if stack.embed_positions:
+        x = graph.add(x, stack.embed_positions.forward(graph))
+    x = apply_optional(stack.other_inputs, graph, x)
+    for layer in stack.layers:
+        x = layer.forward(graph, x)
+    return apply_optional(stack.norm, graph, x)

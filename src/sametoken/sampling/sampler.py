@@ -2,11 +2,12 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ..backends.sampling import SamplingMetadata, SamplingSettings
 from ..inputs import SamplingParams
+from ..utils.checks import LARGEST_NUMBER
 
 
 class SequenceSampler:
@@ -20,7 +21,10 @@ class SequenceSampler:
         sample_index: int,
         stop_token_ids: frozenset[int],
         encoder_key: bytes = b"",
+        forced: Mapping[int, int] | None = None,
     ) -> None:
+        """`forced` has the token that must stand at an index of the output."""
+        self._forced = {index: {token: LARGEST_NUMBER} for index, token in (forced or {}).items()}
         self._num_prompt_tokens = len(prompt)
         self._min_tokens = params.min_tokens
         self._bias = params.logit_bias
@@ -45,10 +49,11 @@ class SequenceSampler:
         A draft model gets the same noise as the target, which is why the two agree as often as they do.
         """
         index = len(history) - self._num_prompt_tokens
-        bias = self._early_bias if index < self._min_tokens else self._bias
+        bias = self._forced.get(index, self._early_bias if index < self._min_tokens else self._bias)
         return SamplingMetadata(row, self._draft_settings if for_draft else self._settings, index, history, bias)
 
-    def for_scoring(self, row: int, token_id: int) -> SamplingMetadata:
+    def for_scoring(self, row: int, token_id: int | None) -> SamplingMetadata:
+        """With no token, the likeliest is scored."""
         return SamplingMetadata(
             row, SamplingSettings(num_top_logprobs=self._settings.num_top_logprobs), scored_token=token_id
         )

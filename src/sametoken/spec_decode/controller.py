@@ -67,7 +67,8 @@ def _probe_rows(num_sequences: int) -> int:
 
 def _tokens_left(sequence: TokenSequence) -> int:
     num_written = len(sequence) - sequence.num_prompt_tokens
-    if sequence.encoder_input:  # an output that is far longer than expected is a loop, and will go on
+    # An output that is far longer than expected is a loop, and will go on.
+    if sequence.encoder_input and not sequence.encoder_input.length:
         return abs(sequence.encoder_input.expected_tokens - num_written)
     return max(_TYPICAL_TOKENS_LEFT, num_written)
 

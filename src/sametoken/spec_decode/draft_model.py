@@ -64,7 +64,7 @@ class ModelDrafter:
         num_rows = len(sequence) - 1 - num_seen
         encoder, encoder_input = self.runner.encoder, sequence.encoder_input
         encoding = (
-            encoder.seconds if encoder and encoder_input and not self.runner.cache.has_encoded(encoder_input) else 0.0
+            encoder.seconds_per_row * sequence.encoder_length if encoder and encoder_input and not self.runner.cache.has_encoded(encoder_input) else 0.0
         )
         if num_rows < 2:
             return encoding
@@ -112,11 +112,13 @@ class ModelDrafter:
             cache.max_draft_tokens,
         )
         draft.limit = min(draft.limit, room) if room > 0 and max(positions) < num_positions else 0
+        if sequence.encoder_length > cache.layout.encoder_length:
+            draft.limit = 0
         if draft.limit and state.table.is_empty:
             cache.reuse_prefix(state.table, len(sequence) - 1)
         if draft.limit and not cache.reserve(state.table, len(sequence) + draft.limit - 1):
             draft.limit = 0
-        self.runner.run_encoder(state.table)
+        self.runner.run_encoder([state.table])
         return draft.is_open
 
     def _advance(self, drafts: list[Draft]) -> list[Draft]:

@@ -1,8 +1,9 @@
-"""Drafts by copying what followed the same tokens before: in the sequence, or in an earlier output."""
+"""Drafts by copying what followed the same tokens before: in the sequence, its encoder's text, or an earlier output."""
 
 from collections import deque
 from collections.abc import Sequence
 
+from ..engine.request import SourceText
 from ..engine.sequence import TokenSequence
 from .drafter import Draft
 
@@ -58,6 +59,7 @@ class LookupDrafter:
     def __init__(self, *, keeps_outputs: bool) -> None:
         self._keeps_outputs = keeps_outputs
         self._own: dict[TokenSequence, _OwnIndex] = {}
+        self._sources: dict[TokenSequence, _Index] = {}
         self._kept: deque[_OwnIndex] = deque(maxlen=_KEPT_INDEXES if keeps_outputs else 0)
         self._store = (_Index(), _Index())  # the older is dropped when the newer is full
 
@@ -80,6 +82,7 @@ class LookupDrafter:
         return 0.0
 
     def release(self, sequence: TokenSequence) -> None:
+        self._sources.pop(sequence, None)
         if own := self._own.pop(sequence, None):
             self._kept.append(own)
         num_output = min(len(sequence) - sequence.num_prompt_tokens, _STORE_TOKENS)
@@ -104,9 +107,13 @@ class LookupDrafter:
         """Where the longest key that ends the sequence has occurred, the most relevant last."""
         own = self._own.get(sequence) or self._own.setdefault(sequence, self._index_to_continue(sequence.token_ids))
         own.catch_up(sequence.token_ids)
+        if not (source := self._sources.get(sequence)):
+            source = self._sources[sequence] = _Index()
+            if isinstance(sequence.encoder_input, SourceText):
+                source.add(sequence.encoder_input.token_ids, 0)
         for length in _KEY_LENGTHS:
             key = tuple(sequence.token_ids[-length:])
-            if occurrences := [occurrence for index in (*self._store, own) for occurrence in index.find(key)]:
+            if occurrences := [occurrence for index in (*self._store, source, own) for occurrence in index.find(key)]:
                 return occurrences
         return []
 

@@ -1,6 +1,6 @@
 """The arguments of a transcription, checked against the model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import ArgumentError
@@ -36,6 +36,8 @@ def check_settings(
     condition_on_previous_text: Any = False,
     temperatures: Any = TEMPERATURES,
     seed: Any = 0,
+    num_beams: Any = 1,
+    length_penalty: Any = 1.0,
 ) -> Settings:
     if checks.one_of("task", task, TASKS) == "translate" and not vocabulary.is_multilingual:
         raise ArgumentError("the model knows only English, so it cannot translate")
@@ -54,6 +56,10 @@ def check_settings(
     if not temperatures:
         raise ArgumentError("temperatures is empty. For no fallback, give just 0")
     seed = checks.integer("seed", seed)
+    attempts = [SamplingParams(max_tokens=None, temperature=each, seed=seed) for each in temperatures]
+    beams = {"num_beams": num_beams, "length_penalty": length_penalty}
+    if SamplingParams(**beams).num_beams > 1 and all(each.temperature for each in attempts):
+        raise ArgumentError("num_beams does not work with sampling, so temperatures must hold 0")
     return Settings(
         language=_language_code(language, vocabulary),
         task=task,
@@ -61,7 +67,7 @@ def check_settings(
         prompt=ids,
         max_earlier_tokens=limit,
         keeps_history=checks.flag("condition_on_previous_text", condition_on_previous_text),
-        attempts=[SamplingParams(max_tokens=None, temperature=each, seed=seed) for each in temperatures],
+        attempts=[replace(each, **beams) if not each.temperature else each for each in attempts],
     )
 
 

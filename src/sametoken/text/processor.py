@@ -11,6 +11,7 @@ from ..sampling.grammar import GrammarCompiler
 from ..utils import checks
 from .chat import ChatTemplates, checked_messages
 from .control_tokens import Escaper
+from .decoder_prompt import DecoderTokens
 from .thinking import END_THINK
 from .tokenizer import Tokenizer
 
@@ -56,6 +57,10 @@ class TextProcessor:
     @functools.cached_property
     def grammars(self) -> GrammarCompiler:
         return GrammarCompiler(self.tokenizer.definition(), self._vocab_size, self.eos_token_ids)
+
+    @functools.cached_property
+    def decoder_tokens(self) -> DecoderTokens:
+        return DecoderTokens.read(self.generation_config, self._vocab_size)
 
     def in_mode(self, tokenizer_mode: str) -> "TextProcessor":
         is_same = tokenizer_mode == self._mode

@@ -14,6 +14,7 @@ import tokenizers
 from ..errors import ArgumentError, ModelError
 from ..loader.checkpoint import Checkpoint
 from ..loader.config import Config
+from .sentencepiece_files import SentencePieces, has_only_sentencepiece
 
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _LONG_TEXT = 8192  # characters
@@ -38,7 +39,10 @@ class Tokenizer:
         }
         """`bos_token`, `eos_token` and their like."""
         try:
-            source = _read_definition(checkpoint, settings, self.named_tokens)
+            self._pieces = None
+            if has_only_sentencepiece(checkpoint):
+                self._pieces = SentencePieces(checkpoint, Config(named, settings.source), self.named_tokens)
+            source = self._pieces.definition if self._pieces else _read_definition(checkpoint, settings, self.named_tokens)
             self._core = tokenizers.Tokenizer.from_str(source)
             if checkpoint.config.text("model_type", "") not in _TRUST_THEIR_FILES:
                 _split_as_class_does(self._core, settings, mode == "transformers")
@@ -67,13 +71,16 @@ class Tokenizer:
     def vocab_size(self) -> int:
         return int(self._core.get_vocab_size())
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = True, is_output: bool = False) -> list[int]:
+        """Marian splits its outputs in another way than its prompts."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ArgumentError(f"the text is not valid Unicode: character {error.start} is a lone surrogate") from None
-        if len(text) < _LONG_TEXT:
-            ids: list[int] = self._core.encode(text, add_special_tokens=add_special_tokens).ids
+        if self._pieces:
+            ids: list[int] = self._encode_pieces(self._pieces, text, add_special_tokens, is_output)
+        elif len(text) < _LONG_TEXT:
+            ids = self._core.encode(text, add_special_tokens=add_special_tokens).ids
         else:  # only this form lets other threads run meanwhile
             ids = self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         if self._real_ids:
@@ -162,11 +169,21 @@ class Tokenizer:
     @functools.cached_property
     def digest(self) -> bytes:
         described = f"{self.definition()} {sorted(self.named_tokens.items())}{self._bos_change or ''}"
-        return hashlib.sha256(described.encode()).digest()
+        return hashlib.sha256(described.encode() + (self._pieces.digest if self._pieces else b"")).digest()
 
     @functools.cached_property
     def _aliased_tokens(self) -> re.Pattern[str]:
         return any_of(self._aliases)
+
+    def _encode_pieces(self, pieces: SentencePieces, text: str, add_special_tokens: bool, is_output: bool) -> list[int]:
+        added = any_of(token.content for token in self._core.get_added_tokens_decoder().values())
+        tokens, start = list[str](), 0
+        for found in added.finditer(text):
+            tokens += [*pieces.split(text[start : found.start()], is_output=is_output), found[0]]
+            start = found.end()
+        tokens += pieces.split(text[start:], is_output=is_output)
+        ids: list[int] = self._core.encode(tokens, is_pretokenized=True, add_special_tokens=add_special_tokens).ids
+        return ids
 
     def _find_bos_change(self, settings: Config) -> int:
         """1 if `add_bos_token` asks for a BOS that tokenizer.json does not add, and -1 for the reverse."""

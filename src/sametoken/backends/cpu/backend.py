@@ -66,6 +66,9 @@ class CpuBackend:
     def allocate_pages(self, group: CacheGroup, num_pages: int) -> Pages:
         return Pages(group, num_pages, self._kv_dtype)
 
+    def copy_page(self, pages: Pages, source: int, target: int) -> None:
+        pages.copy(source, target)
+
     def slot_bytes(self, specs: Sequence[StateSpec]) -> int:
         return slot_bytes(specs)
 

@@ -29,6 +29,10 @@ class Pages:
         self._page_stride = page_bytes(group, dtype) // dtype.itemsize
         self._data = allocate(num_pages * self._page_stride, dtype)
 
+    def copy(self, source: int, target: int) -> None:
+        pages = self._data.reshape(-1, self._page_stride)
+        pages[target] = pages[source]
+
     def write_step(self, keys: Strided, values: Strided, layer: int, slots: SlotMapping) -> Step:
         """One task has all of a head's rows, because the rows of a page share their cache lines."""
         entry, arguments = attention.write_cache.address(self._data.dtype), (keys, values, *slots, *self._layer(layer))
@@ -45,14 +49,15 @@ class Pages:
         length: int,
         softcap: float | None = None,
         sinks: NDArray[np.float32] | None = None,
+        bias: tuple[NDArray[np.float32], int, NDArray[np.int32]] | None = None,
     ) -> Step:
-        """`length` is that of the longest sequence."""
+        """`length` is that of the longest sequence. `bias` is a `RelativeBias` and each row's own index."""
         group, entry = self._group, attention.attend.address(self._data.dtype)
         queries_per_kv = queries.width // (group.num_kv_heads * group.head_dim)
         window = min(group.sliding_window or length, length)
         if sinks is None:
             sinks = np.full(queries.width // group.head_dim, -np.inf, np.float32)
-        softmax = (float(scale), float(softcap or 0), sinks)
+        softmax = (float(scale), float(softcap or 0), sinks, *(bias or (sinks, 0, slots.indices)))
         arguments = (queries, y, tiles.starts, *slots, *self._layer(layer), queries_per_kv, window, *softmax)
         scratch_floats = attention.scratch_floats(group.head_dim, length)
         return Step(entry, arguments, Count.at(tiles.count), 1, group.num_kv_heads, scratch_floats)

@@ -36,6 +36,7 @@ class Lowering:
         self._graph, self._weights, self._cache, self._num_threads = graph, weights, cache, num_threads
         if batch:
             self._capacity, self._batch = batch.capacity, batch.arrays(batch.block)
+            self._num_scratch_pages = batch.num_scratch_pages
         self.encoder_pages = np.zeros(pages_for(cache.layout.encoder_length) if cache else 0, np.int32)
         """Where a graph of a fixed shape writes its keys and values."""
         self._scratch_pages = functools.cache(Pages)  # an encoder's layers take turns in them
@@ -69,7 +70,8 @@ class Lowering:
                 options = (x.width, rowwise.ACTIVATIONS.index(activation), factor is not None)
                 yield self._by_row(rowwise.activate, out, view(x), view(factor or x), view(out), *options)
             case ops.Add(out, a, b):
-                yield self._by_row(rowwise.add, out, view(a), view(b), view(out), out.width)
+                terms = (weights[b].data, 0) if isinstance(b, ops.Param) else (view(b),)
+                yield self._by_row(rowwise.add, out, view(a), *terms, view(out), out.width)
             case ops.Scale(out, x, factor):
                 yield self._by_row(rowwise.scale, out, view(x), view(out), out.width, float(factor))
             case ops.Multiply(out, x, ops.Tensor() as column_or_tensor):
@@ -141,33 +143,43 @@ class Lowering:
     def _write_cache(self, op: ops.WriteCache) -> Step:
         assert self._cache
         group, layer, table = self._cache.layout.locate(op.spec)
-        if isinstance(op.spec, CrossAttentionSpec):
-            slots = _one_sequence(op.spec.encoder_length, self.encoder_pages)
+        if isinstance(op.keys.rows, int):
+            slots = _one_sequence(op.keys.rows, self.encoder_pages)
         else:
-            slots = self._batch.slot_mappings[table]
+            slots = self._batch.slot_mappings[table]._replace(indices=self._batch.slot_mappings[0].indices)
         pages: Pages = self._cache.storage[group]
         return pages.write_step(self.view(op.keys), self.view(op.values), layer, slots)
 
     def _paged_attention(self, op: ops.PagedAttention) -> Step:
         assert self._cache
         group, layer, table = self._cache.layout.locate(op.spec)
-        slots, tiles = self._batch.slot_mappings[table], self._batch.query_tiles[op.spec.heads.queries_per_kv]
-        length = op.spec.encoder_length if isinstance(op.spec, CrossAttentionSpec) else self._capacity.sequence_length
+        tilings, length = self._batch.query_tiles, self._capacity.sequence_length
+        if isinstance(op.spec, CrossAttentionSpec):
+            tilings, length = self._batch.encoder_tiles, op.spec.encoder_length
+        slots, tiles = self._batch.slot_mappings[table], tilings[op.spec.heads.queries_per_kv]
         pages: Pages = self._cache.storage[group]
         queries, y, sinks = self.view(op.queries), self.view(op.out), self._weights[op.sinks].data if op.sinks else None
-        return pages.attend_step(queries, y, layer, slots, tiles, op.scale, length, op.softcap, sinks)
+        return pages.attend_step(queries, y, layer, slots, tiles, op.scale, length, op.softcap, sinks, self._bias(op, slots))
 
     def _bidirectional_attention(self, op: ops.BidirectionalAttention) -> Iterator[Step]:
         """It is paged attention over scratch pages, with every query placed at the last index."""
         heads, length = op.heads, self._max_rows(op.out.rows)
+        if isinstance(op.out.rows, int):
+            num_pages, last_indices = pages_for(length), np.full(length, length - 1, np.int32)
+            slots = _one_sequence(length, np.arange(num_pages, dtype=np.int32))
+            starts = np.array(tile_starts([length * heads.queries_per_kv], QUERY_TILE), np.int32)
+            tiles = QueryTiles(starts, np.array([len(starts) - 1, 0], np.int32), QUERY_TILE)
+        else:
+            num_pages, last_indices = self._num_scratch_pages, self._batch.slot_mappings[-1].indices
+            slots, tiles = self._batch.slot_mappings[0], self._batch.query_tiles[heads.queries_per_kv]
         group = CacheGroup(heads.num_kv_heads, heads.head_dim, None, 1)
-        pages = self._scratch_pages(group, pages_for(length), np.dtype(np.float32))
-        slots = _one_sequence(length, np.arange(pages_for(length), dtype=np.int32))
-        starts = np.array(tile_starts([length * heads.queries_per_kv], QUERY_TILE), np.int32)
-        tiles = QueryTiles(starts, np.array([len(starts) - 1, 0], np.int32), QUERY_TILE)
+        pages, bias = self._scratch_pages(group, num_pages, np.dtype(np.float32)), self._bias(op, slots)
         yield pages.write_step(self.view(op.keys), self.view(op.values), 0, slots)
-        slots = slots._replace(indices=np.full(length, length - 1, np.int32))
-        yield pages.attend_step(self.view(op.queries), self.view(op.out), 0, slots, tiles, op.scale, length)
+        slots = slots._replace(indices=last_indices)
+        yield pages.attend_step(self.view(op.queries), self.view(op.out), 0, slots, tiles, op.scale, length, bias=bias)
+
+    def _bias(self, op: ops.PagedAttention | ops.BidirectionalAttention, slots: SlotMapping) -> Any:
+        return op.bias and (self._weights[op.bias.table].data, op.bias.reach, slots.indices)
 
     def _by_row(self, kernel: Kernel, like: ops.Tensor, *arguments: Any) -> Step:
         return by_row(kernel, self.view(like), *arguments)

@@ -25,7 +25,9 @@ class CpuBatchPass:
         self._program = lowering.program()
         self._outputs = {name: lowering.view(tensor) for name, tensor in graph.outputs.items()}
         self._input = lowering.view(graph.input) if graph.input else None
-        self._sampler, self._seconds = Sampler(pool, self._outputs["logits"]), 0.0
+        self._seconds = 0.0
+        if "logits" in self._outputs:  # an encoder has none
+            self._sampler = Sampler(pool, self._outputs["logits"])
 
     def __call__(self, spans: Sequence[Span]) -> "CpuBatchPass":
         start = time.perf_counter()

@@ -1,19 +1,18 @@
 """Hands sampling metadata to the kernel and reads its answers."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..batch import require
-from ..sampling import ERRORS, SampledToken, SamplingMetadata
+from ..sampling import ERRORS, SampledToken, SamplingMetadata, restricted
 from .kernels import sampling
 from .memory import address_of
+from .products import row_stride
 from .program import Count, Program, Step, Strided
 from .thread_pool import ThreadPool
 
-_HALVINGS = 12
 
 
 class Sampler:
@@ -79,21 +78,8 @@ class Sampler:
         self._program = Program([Step(sampling.sample.address(), arguments, self._count, scratch_floats=scratch)])
 
 
-def restricted(metadata: SamplingMetadata, logits: NDArray[np.float32]) -> NDArray[np.float32]:
-    """The scores that a logits processor leaves, by steps that are exact on every CPU."""
-    scores = logits if metadata.adjusted is None else metadata.adjusted
-    scores = np.where(True if metadata.allowed is None else metadata.allowed, scores, np.float32(-np.inf))
-    if 0 < metadata.tail < len(scores) and _outweigh(scores[metadata.tail :], float(scores[: metadata.tail].max())):
-        scores[: metadata.tail] = -np.inf
-    return scores
-
-
-def _outweigh(logits: NDArray[np.float32], rival: float) -> bool:
-    """Whether these are together likelier than one other token. `np.exp` and `np.sum` differ between CPUs."""
-    if not math.isfinite(rival) or not -30 < float(logits.max()) - rival <= 0:
-        return float(logits.max()) > rival
-    small = np.maximum(logits.astype(np.float64) - rival, -64) / 2**_HALVINGS
-    odds = 1 + small * (1 + small * (1 / 2 + small / 6))
-    for _ in range(_HALVINGS):
-        odds *= odds
-    return math.fsum(odds.tolist()) > 1
+def sample_row(logits: NDArray[np.float32], metadata: SamplingMetadata) -> SampledToken:
+    """From logits that no pass computed."""
+    data = np.zeros(row_stride(len(logits)), np.float32)
+    data[: len(logits)] = logits
+    return Sampler(ThreadPool(1), Strided(data, len(data), len(logits), Count(1), 1)).sample([metadata])[0]

@@ -58,6 +58,10 @@ class CudaBackend:
         with self._device.active():
             return Pages(self._device, group, num_pages, self._kv_dtype)
 
+    def copy_page(self, pages: Pages, source: int, target: int) -> None:
+        with self._device.active():
+            pages.copy(source, target)
+
     def slot_bytes(self, specs: Sequence[StateSpec]) -> int:
         raise ModelError("device='cuda' has no kernel for recurrent layers")
 

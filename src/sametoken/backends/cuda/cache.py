@@ -23,6 +23,9 @@ class Pages:
         self._lanes = max(16, next_power_of_2(group.head_dim))
         self._shape = {"NUM_KV_HEADS": group.num_kv_heads, "HEAD_DIM": group.head_dim, "LANES": self._lanes}
 
+    def copy(self, source: int, target: int) -> None:
+        self._data[:, target] = self._data[:, source]
+
     def write(self, keys: Strided, values: Strided, layer: int, slots: SlotMapping) -> Launch:
         arguments, num_parts = (keys, values, *slots, self._data[layer]), self._group.num_kv_heads
         return Launch(attention.write_cache, keys.count, rowwise.ROWS.value, num_parts, arguments, self._shape)

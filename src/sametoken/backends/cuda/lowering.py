@@ -39,6 +39,8 @@ def missing_kernel(op: ops.Op) -> str | None:
     match op:
         case ops.LinearAttention():
             return "gated DeltaNet" if op.delta_rule else "Mamba-2"
+        case ops.PagedAttention(spec=CrossAttentionSpec(is_ragged=True)):
+            return "a text encoder"
         case ops.PagedAttention() if op.sinks:
             return "attention sinks"
         case ops.PagedAttention(softcap=float()) | ops.Activate(activation="tanh"):
@@ -93,7 +95,7 @@ class Lowering:
             case ops.Activate(out, x, activation, factor):
                 factors = (view(factor),) if factor else (None, 0)
                 yield self._by_tile(rowwise.activate, out, view(x), *factors, KIND=activation)
-            case ops.Add(out, a, b):
+            case ops.Add(out, a, ops.Tensor() as b):
                 yield self._by_tile(rowwise.add, out, view(a), view(b))
             case ops.Scale(out, x, factor):
                 yield self._by_tile(rowwise.scale, out, view(x), float(factor))
@@ -157,7 +159,8 @@ class Lowering:
     def _paged_attention(self, op: ops.PagedAttention) -> Launch:
         assert self._cache
         (group, layer, table), ratio = self._cache.layout.locate(op.spec), op.spec.heads.queries_per_kv
-        slots, tiles = self._batch.slot_mappings[table], self._batch.query_tiles[ratio]
+        tilings = self._batch.encoder_tiles if isinstance(op.spec, CrossAttentionSpec) else self._batch.query_tiles
+        slots, tiles = self._batch.slot_mappings[table], tilings[ratio]
         max_tiles = functools.partial(self._ragged.max_tiles, ratio)
         pages: Pages = self._cache.storage[group]
         return pages.attend(self.view(op.queries), self.view(op.out), layer, slots, tiles, max_tiles, op.scale)

@@ -19,6 +19,9 @@ _PARAMETERS = {field.name for field in dataclasses.fields(SamplingParams)} | {
     "max_completion_tokens",
     "response_format",
 }
+# Jobs that were begun before these existed may carry such columns along, so a row gives them inside `params`.
+_NESTED_PARAMETERS = {"num_beams", "length_penalty", "early_stopping", "forced_bos_token_id"}
+_PARAMETERS -= _NESTED_PARAMETERS
 _PARAMETERS |= ChatBody.model_fields.keys() & {
     "tools",
     "tool_choice",
@@ -105,6 +108,8 @@ class JobConfig:
         """A warning, if a column that is only carried along looks as if it were meant as a parameter."""
         if (plain := _plain(name)) in self.columns or (has_parameters and plain in _PARAMETERS | {"params"}):
             return None
+        if plain in _NESTED_PARAMETERS:
+            return f"the column {describe(name)} is copied to the output and does not affect generation. Put it in 'params'."
         others = (parameter for parameter, names in _OTHER_NAMES.items() if plain in names)
         if not (meant := next(others, None) or next(iter(difflib.get_close_matches(plain, _PARAMETERS, 1, 0.8)), None)):
             return None

@@ -66,6 +66,7 @@ class SamplingFlags(FlagGroup):
     flags["json_schema"] = flags["json_schema"]._replace(
         description="A JSON schema for the output: its text, or a file."
     )
+    flags["early_stopping"] = flags["early_stopping"]._replace(default=None)
 
     def params(self, **defaults: Any) -> SamplingParams:
         """A default for `max_tokens` gives way to `--min-tokens`."""
@@ -74,6 +75,8 @@ class SamplingFlags(FlagGroup):
             values["max_tokens"] = max(defaults["max_tokens"], values["min_tokens"])
         if (schema := values.get("json_schema")) is not None and not schema.lstrip().startswith("{"):
             values["json_schema"] = "\n".join(decode_lines(Path(schema).read_bytes(), schema).values())
+        if when := values.get("early_stopping"):
+            values["early_stopping"] = {"true": True, "false": False}.get(when.lower(), when)
         return SamplingParams(**values)
 
     def changed(self) -> dict[str, Any]:

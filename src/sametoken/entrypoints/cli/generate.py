@@ -37,7 +37,7 @@ def generate(
     with engine_flags.load(model) as engine:
         encoded = encode_prompts(engine, texts, raw=raw)
         start = time.perf_counter()
-        if len(encoded) * params.n == 1 and not as_json:
+        if len(encoded) * params.n == 1 and params.num_beams == 1 and not as_json:
             completions = _stream(engine, encoded[0], params)
         else:
             completions = engine.complete(engine.prompt_requests(encoded, params))

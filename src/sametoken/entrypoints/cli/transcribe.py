@@ -37,6 +37,7 @@ def transcribe(
         list[float] | None, typer.Option(help="May be repeated, for fallbacks. By default 0, 0.2, ..., 1.")
     ] = None,
     seed: Annotated[int, typer.Option(help="Decides the samples.")] = 0,
+    num_beams: Annotated[int, typer.Option(help="Above 1, a beam search at temperature 0.")] = 1,
     engine_flags: EngineFlags,
 ) -> None:
     """Transcribe recordings with a Whisper model. A file that cannot be read does not stop the others."""
@@ -57,6 +58,7 @@ def transcribe(
             condition_on_previous_text=condition_on_previous_text,
             temperatures=temperature or TEMPERATURES,
             seed=seed,
+            num_beams=num_beams,
         )
         start, names, num_done, seconds = time.perf_counter(), list(clips), 0, 0.0
         unprinted, num_printed = dict[int, str](), 0

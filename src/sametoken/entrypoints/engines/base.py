@@ -2,6 +2,7 @@
 
 import hashlib
 import weakref
+from dataclasses import astuple
 from typing import Any, Generic, Self, TypeVar
 
 from ...backends.interface import NUMERICS_VERSION
@@ -76,7 +77,8 @@ class Engine:
         self.close()
 
     def _vocabulary_digest(self) -> bytes:
-        return self.text.digest()
+        dictated = ascii(astuple(self.text.decoder_tokens)).encode() if self.inputs.reads_source else b""
+        return self.text.digest() + dictated
 
 
 EngineType = TypeVar("EngineType", bound=Engine)

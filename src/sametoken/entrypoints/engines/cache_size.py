@@ -70,7 +70,7 @@ class CacheSize:
     def _max_idle(self, num_pages: int) -> int | None:
         if self._config.cache_tokens:
             return None
-        if self._models[0].model.encoder:  # a prefix is of no use under another encoder input
+        if self._models[0].model.cache_layout.encoder_length:  # a prefix is of no use under another encoder input
             return pages_for(self._context_length)
         return int(num_pages * _IDLE_SHARE_OF_CACHE)
 

@@ -67,19 +67,21 @@ class LoadedModels:
         return EngineCore(target, Speculator(drafters, target.model.vocab_size, config.draft_tokens))
 
     def input_processor(self, core: EngineCore, text: TextProcessor | None = None) -> InputProcessor:
-        return InputProcessor(self.target.model, self.context_length, core.runner.cache.max_sequence_tokens, text)
+        model = self.target.model
+        return InputProcessor(model.vocab_size, model.num_positions, self.context_length, core.runner.cache.limits, text)
 
     def pages_per_context(self, num_tokens: int | None = None) -> int:
         """For one sequence of that many tokens, or of the whole context, and its encoder input."""
         length = min(num_tokens or self.context_length, self.context_length)
-        return pages_for(length) + pages_for(self.target.model.cache_layout.encoder_length)
+        layout = self.target.model.cache_layout
+        return pages_for(length) + layout.encoder_pages(layout.encoder_group or 0, length)
 
     def _runner(
         self, loaded: LoadedModel, backend: Backend, size: CacheSize, target: ModelRunner | None
     ) -> ModelRunner:
         config, cache = self.config, size.new_cache(loaded.model.cache_layout)
         num_sequences = min(config.max_num_seqs, config.max_num_batched_tokens)
-        length = min(self.context_length, max(cache.max_sequence_tokens, 1))
+        length = min(self.context_length, max(cache.limits.max_tokens(), 1))
         capacity = Capacity(min(config.max_num_batched_tokens, num_sequences * length), num_sequences, length)
         has_head = target is None and any(isinstance(draft, LoadedHead) for draft in self.drafts)
         return ModelRunner(loaded, backend, capacity, cache, target, keeps_hidden_states=has_head)

@@ -39,6 +39,8 @@ def load_models(
     if (config.max_model_len or 0) > (limit := model.max_position_embeddings):
         raise ArgumentError(f"max_model_len is {config.max_model_len}, but {checkpoint.name} has {limit} positions")
     text = TextProcessor(checkpoint, model.vocab_size, config.tokenizer_mode)
+    if model.text_encoder:
+        text.decoder_tokens  # noqa: B018 (a fault in them shows now)
     if "self" in config.drafts and config.is_on_gpu:
         raise ArgumentError(f"draft='self' is a quantised copy, which device={config.device!r} does not have")
     if "self" in config.drafts and config.quantize == "int4":
@@ -80,7 +82,10 @@ def is_built_in(draft: Location, has_mtp: bool = False) -> bool:
 
 def input_mismatch(draft: Model, target: Model) -> str | None:
     """Why one model cannot read the other's input, if it cannot."""
-    ours, theirs = (each.encoder.input_description if each.encoder else "text alone" for each in (target, draft))
+    ours, theirs = (
+        each.encoder.input_description if each.encoder else "text through an encoder" if each.text_encoder else "text alone"
+        for each in (target, draft)
+    )
     return None if ours == theirs else f"it reads {theirs}, and the target reads {ours}"
 
 

@@ -51,6 +51,8 @@ class TextEngine(Engine):
     def stream_requests(self, prompt: Any, params: Any, subject: str = "the prompt") -> list[EngineRequest]:
         """For one prompt or conversation."""
         (params,) = prompts.params_for_each(params, 1)
+        if params.num_beams > 1:
+            raise ArgumentError("num_beams does not work with streaming, nor in a conversation")
         with checks.naming(subject):
             encoded = self.encode_chat(prompt) if prompts.is_conversation(prompt) else self.encode(prompt)
             return self.inputs.text_requests(encoded, params)
@@ -64,7 +66,8 @@ class TextEngine(Engine):
         for index, (prompt, ending) in enumerate(zip(batch, endings, strict=True)):
             with checks.naming(f"prompt {index}"):
                 context = self.encode(prompt)
-                ids = None if ending is None else prompts.continuation_ids(prompt, context, ending, self.text.tokenizer)
+                before, tokenizer = None if self.inputs.reads_source else context, self.text.tokenizer
+                ids = None if ending is None else prompts.continuation_ids(prompt, before, ending, tokenizer)
                 requests.append(self.inputs.scoring_request(context, ids, params))
         return requests
 

@@ -56,6 +56,8 @@ def verify(engine: TextEngine, cases: Sequence[Case]) -> Iterator[Outcome]:
     yield run("chunked", max_num_batched_tokens=_CHUNK_TOKENS)
     yield run("cached", [*everything, *everything], prefix_cache=True, max_num_seqs=len(cases))
     crowd, small_cache = _crowding(cases, references, engine.models.context_length)
+    if engine.inputs.reads_source:  # room for the largest request, which the copies of another then outgrow
+        small_cache = max(_sourced_pages(case, engine.models.context_length) for case in cases) * PAGE_SIZE
     yield run("preempted", crowd, cache_tokens=small_cache)
     if not engine.config.is_on_gpu:
         yield run("one thread", threads=1)
@@ -75,6 +77,10 @@ def _crowding(cases: Sequence[Case], references: list[list[Completion]], context
     pages_needed = pages_for(min(context_length, max(len(c.token_ids) + (c.params.max_tokens or 0) for c in cases)))
     num_copies = max(2, -(-pages_needed // pages_each))
     return [wordiest] * num_copies + list(range(len(cases))), num_copies * pages_each * PAGE_SIZE
+
+
+def _sourced_pages(case: Case, context_length: int) -> int:
+    return pages_for(len(case.token_ids)) + pages_for(min(context_length, 2 + (case.params.max_tokens or context_length)))
 
 
 def _pad(token_ids: list[int], number: int) -> Prompt:

@@ -68,7 +68,7 @@ class CompletionHandler(RequestHandler):
 
     def _echo(self, index: int) -> tuple[str, list[int]]:
         """The prompt's text, and where each of its tokens starts."""
-        prompt, ids = self._prompts[index // self.body.n], self.requests[index].token_ids
+        prompt, ids = self._prompts[index // self.body.n], self.requests[index].prompt_token_ids
         detokenizer = Detokenizer(functools.partial(self._tokenizer.decode, skip_special_tokens=False), [])
         num_added = isinstance(prompt, str) and len(ids) - len(self._tokenizer.encode(prompt, add_special_tokens=False))
         pieces = [""] * num_added + [detokenizer.add(token) for token in ids[num_added:]]

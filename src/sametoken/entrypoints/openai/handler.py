@@ -67,7 +67,7 @@ class RequestHandler(abc.ABC):
         choice = {"index": index, "finish_reason": output.finish_reason, **self._describe(index, output)}
         if self.body.return_token_ids:
             choice["token_ids"] = output.token_ids
-            choice |= {} if output.first_index else {"prompt_token_ids": output.request.token_ids}
+            choice |= {} if output.first_index else {"prompt_token_ids": output.request.prompt_token_ids}
         return choice
 
     def choices(self, outputs: Sequence[RequestOutput]) -> list[dict[str, Any]]:
@@ -76,7 +76,7 @@ class RequestHandler(abc.ABC):
 
     def usage(self, *, with_cache: bool) -> dict[str, Any]:
         """Of the outputs so far."""
-        prompt, generated = sum(len(each.token_ids) for each in self.requests[:: self.body.n]), self._num_generated
+        prompt, generated = sum(len(each.prompt_token_ids) for each in self.requests[:: self.body.n]), self._num_generated
         usage: dict[str, Any] = {
             "prompt_tokens": prompt,
             "completion_tokens": generated,
@@ -119,10 +119,12 @@ class RequestHandler(abc.ABC):
         self, prompt: TokenizedPrompt, reply_format: ReplyFormat, top_logprobs: int, limit: int | None, is_scored: bool
     ) -> None:
         body, inputs, context = self.body, self._engine.inputs, self._engine.inputs.context_length
-        ids = prompt.token_ids
-        if self._limit and not self._may_shorten and len(ids) + self._limit > context:
+        ids, num_before = prompt.token_ids, inputs.context_used(prompt)
+        if body.num_beams > 1 and body.stream:
+            raise ApiError("num_beams does not work with streaming", param="num_beams")
+        if self._limit and not self._may_shorten and num_before + self._limit > context:
             raise ContextError(
-                f"the prompt's {len(ids)} tokens and up to {self._limit} more exceed the context of {context}"
+                f"the prompt's {num_before} tokens and up to {self._limit} more exceed the context of {context}"
             )
         values: dict[str, Any] = {name: getattr(body, name) for name in SAMPLING_FIELDS} | {
             "max_tokens": limit or None,
@@ -133,6 +135,7 @@ class RequestHandler(abc.ABC):
             "logit_bias": {int(token): amount for token, amount in body.logit_bias.items()} or None,
             "top_logprobs": top_logprobs,
             "json_schema": None,
+            "temperature": body.temperature if body.num_beams == 1 or "temperature" in body.model_fields_set else 0,
         }
         params = SamplingParams(**values)
         self._count(len(ids), top_logprobs, is_scored)

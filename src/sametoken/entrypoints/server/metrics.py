@@ -43,7 +43,7 @@ class Metrics:
         stats = output.stats
         assert stats
         counts = (
-            len(output.request.token_ids),
+            len(output.request.prompt_token_ids),
             stats.cached_tokens,
             output.num_generated,
             stats.drafted,

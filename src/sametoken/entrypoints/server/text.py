@@ -79,7 +79,7 @@ class _Reply(fastapi.Response):
         return heading | {"model": service.name, "system_fingerprint": service.fingerprint, "seed": handler.seed}
 
     def _size(self, outputs: Sequence[RequestOutput]) -> int:
-        first = sum(len(output.request.token_ids) for output in outputs if not output.first_index)
+        first = sum(len(output.request.prompt_token_ids) for output in outputs if not output.first_index)
         return sum(output.num_values for output in outputs) + first * self._handler.repeats_prompt
 
     async def _in_lane(self, encode: Callable[[list[RequestOutput]], T], outputs: list[RequestOutput]) -> T:

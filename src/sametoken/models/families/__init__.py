@@ -6,6 +6,7 @@ from dataclasses import replace
 from ...loader.config import Config
 from ..model import Model
 from . import (
+    bart,
     gemma2,
     gemma3,
     gemma4,
@@ -28,10 +29,12 @@ from . import (
     qwen3_5,
     qwen3_moe,
     smollm3,
+    t5,
     whisper,
 )
 
 FAMILIES: dict[str, Callable[[Config], Model]] = {
+    "bart": bart.build,
     "gemma2": gemma2.build,
     "gemma3_text": gemma3.build,
     "gemma4_text": gemma4.build,
@@ -46,9 +49,12 @@ FAMILIES: dict[str, Callable[[Config], Model]] = {
     "lfm2": lfm2.build,
     "lfm2_moe": lfm2.build_moe,
     "llama": llama.build,
+    "marian": bart.build,
+    "mbart": bart.build,
     "ministral3": ministral3.build,
     "mistral": mistral.build,
     "mixtral": mixtral.build,
+    "mt5": t5.build_mt5,
     "olmo2": olmo.build_olmo2,
     "olmo3": olmo.build_olmo3,
     "opt": opt.build,
@@ -59,6 +65,7 @@ FAMILIES: dict[str, Callable[[Config], Model]] = {
     "qwen3_5_text": qwen3_5.build,
     "qwen3_moe": qwen3_moe.build,
     "smollm3": smollm3.build,
+    "t5": t5.build,
     "whisper": whisper.build,
 }
 
@@ -94,7 +101,7 @@ def build_model(config: Config) -> Model:
     for each in (config, text):
         _refuse_options(each, text_type)
     model = FAMILIES[text_type](text)
-    endings: tuple[str, ...] = ("Model", "ForConditionalGeneration" if model.encoder else "ForCausalLM")
+    endings: tuple[str, ...] = ("Model", "ForConditionalGeneration" if model.cache_layout.encoder_length else "ForCausalLM")
     endings += ("ForConditionalGeneration",) if model_type in (*WRAPPERS, *_UNWRAPPED) else ()
     for name in config.items("architectures"):
         if not str(name).endswith(endings):

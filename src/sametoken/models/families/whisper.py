@@ -90,9 +90,7 @@ def _read_config(config: Config, side: str, max_position_embeddings: int) -> Mod
 def _encoder(cfg: ModelConfig, num_mel_bins: int) -> WhisperEncoder:
     layers, size = [], cfg.hidden_size
     for name in (f"encoder.layers.{index}" for index in range(cfg.num_hidden_layers)):
-        causal = _attention(cfg, f"{name}.self_attn")
-        mixer = EncoderAttention(qkv_proj=causal.qkv_proj, o_proj=causal.o_proj, heads=cfg.heads, scale=causal.scale)
-        layers.append(_layer(cfg, name, mixer))
+        layers.append(_layer(cfg, name, EncoderAttention.like(_attention(cfg, f"{name}.self_attn"))))
     return WhisperEncoder(
         conv1=Conv1d("encoder.conv1", num_mel_bins, size),
         conv2=Conv1d("encoder.conv2", size, size, stride=2),

@@ -11,7 +11,8 @@ from ...backends.ops import Rope, Tensor
 from .linear import Linear
 from .module import Cost, Transform, Weight, apply_optional
 from .norm import Norm
-from .rope import exact_log
+from .positions import RelativeBias
+from ...utils.exact import exact_log
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Attention(Transform):
     k_norm: Norm | None = None
     v_norm: Norm | None = None
     q_scale: ScaleByPosition | None = None
+    relative_bias: RelativeBias | None = None
     o_proj: Linear
     heads: Heads
     scale: float
@@ -68,7 +70,8 @@ class Attention(Transform):
             queries, keys = (graph.rope(each, self.heads.head_dim, self.rope) for each in (queries, keys))
         graph.write_cache(keys, values, self.cache_spec())
         queries = apply_optional(self.q_scale, graph, queries)
-        y = graph.paged_attention(queries, self.cache_spec(), self.scale, self.softcap, *self.own_weights())
+        sinks, bias = next(iter(self.own_weights()), None), self.relative_bias.bias if self.relative_bias else None
+        y = graph.paged_attention(queries, self.cache_spec(), self.scale, self.softcap, sinks, bias)
         return self.o_proj.forward(graph, graph.activate(gates, "sigmoid", y) if self.gated else y)
 
     def cost(self) -> Cost:
@@ -120,9 +123,23 @@ class CrossAttention(Transform):
     heads: Heads
     scale: float
     encoder_length: int
+    is_ragged: bool = False  # whether an input may be shorter than that
+
+    @classmethod
+    def like(cls, causal: Attention, max_length: int) -> "CrossAttention":
+        """With the same projections, for a text encoder."""
+        return cls(
+            q_proj=causal.qkv_proj.first(1),
+            kv_proj=causal.qkv_proj.after(1),
+            o_proj=causal.o_proj,
+            heads=causal.heads,
+            scale=causal.scale,
+            encoder_length=max_length,
+            is_ragged=True,
+        )
 
     def cache_spec(self) -> CrossAttentionSpec:
-        return CrossAttentionSpec(self.kv_proj.weight.name, self.heads, self.encoder_length)
+        return CrossAttentionSpec(self.kv_proj.weight.name, self.heads, self.encoder_length, self.is_ragged)
 
     def write_cache(self, graph: Tracer, encoder_output: Tensor) -> None:
         keys, values = graph.split(self.kv_proj.forward(graph, encoder_output), self.heads.qkv_sizes[1:])
@@ -142,16 +159,22 @@ class CrossAttention(Transform):
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderAttention(Transform):
-    """Every row attends to every row, so nothing is cached."""
+    """Every row attends to every row of its input, so nothing is cached."""
 
     qkv_proj: Linear
     o_proj: Linear
     heads: Heads
     scale: float
+    relative_bias: RelativeBias | None = None
+
+    @classmethod
+    def like(cls, causal: Attention) -> "EncoderAttention":
+        return cls(qkv_proj=causal.qkv_proj, o_proj=causal.o_proj, heads=causal.heads, scale=causal.scale, relative_bias=causal.relative_bias)
 
     def forward(self, graph: Tracer, x: Tensor) -> Tensor:
         qkv = graph.split(self.qkv_proj.forward(graph, x), self.heads.qkv_sizes)
-        return self.o_proj.forward(graph, graph.bidirectional_attention(qkv, self.heads, self.scale))
+        bias = self.relative_bias.bias if self.relative_bias else None
+        return self.o_proj.forward(graph, graph.bidirectional_attention(qkv, self.heads, self.scale, bias))
 
     def cost(self) -> Cost:
         return super().cost() + Cost(per_key=2 * self.heads.qkv_sizes[0])

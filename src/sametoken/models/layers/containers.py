@@ -93,3 +93,21 @@ class Gain(Transform):
 
     def describe(self) -> tuple[Any, ...]:
         return "gain", self.tensor_name, self.size, self.repeats
+
+
+@dataclass(frozen=True)
+class Bias(Transform):
+    """Adds a vector that is stored as one row, and is zero if a checkpoint leaves it out."""
+
+    tensor_name: str
+    size: int
+
+    def own_weights(self) -> list[Weight]:
+        name, shape = self.tensor_name, (1, self.size)
+        return [Weight(name, (self.size,), parts=((name, shape),), default=lambda: np.zeros(shape, np.float32))]
+
+    def forward(self, graph: Tracer, x: Tensor) -> Tensor:
+        return graph.add(x, *self.own_weights())
+
+    def describe(self) -> tuple[Any, ...]:
+        return "bias", self.tensor_name, self.size

@@ -1,7 +1,7 @@
 """Matrices: projections, embeddings and convolutions. A name is that of a module in the checkpoint."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
@@ -40,6 +40,10 @@ class Linear(Transform):
     def first(self, count: int) -> "Linear":
         """With only so many of its projections."""
         return replace(self, out_features=dict(list(self.out_features.items())[:count]))
+
+    def after(self, count: int) -> "Linear":
+        """Without so many of its projections."""
+        return replace(self, out_features=dict(list(self.out_features.items())[count:]))
 
     @functools.cached_property
     def weight(self) -> Weight:
@@ -82,6 +86,7 @@ class Embedding(Module):
     _: KW_ONLY
     index: Literal["token_ids", "positions", "all"] = "token_ids"  # "all": an encoder's rows, in order
     num_unused: int = 0  # stored rows before the first that is used
+    default: Callable[[], NDArray[Any]] | None = field(default=None, compare=False)  # as in `Weight`
 
     @property
     def weight(self) -> Weight:
@@ -92,6 +97,7 @@ class Embedding(Module):
             parts=((name, (num_stored, self.embedding_dim)),),
             row_order=np.arange(self.num_unused, num_stored) if self.num_unused else None,
             min_bits=_MIN_TABLE_BITS if self.index == "token_ids" else None,
+            default=self.default,
         )
 
     def own_weights(self) -> list[Weight]:

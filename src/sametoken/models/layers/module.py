@@ -2,7 +2,7 @@
 
 import abc
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass, field, fields
 from typing import Any
 
@@ -19,15 +19,17 @@ from ...loader.tensors import StoredTensor
 class Weight(Param):
     """A matrix or vector, and the checkpoint's tensors that make it up.
 
-    The loader transposes them, stacks them, takes the rows in `row_order` and adds the offset, in that order.
+    The loader transposes them, stacks them, takes the rows and the columns in their orders, and adds the offset.
     """
 
     parts: tuple[tuple[str, tuple[int, ...]], ...]  # each tensor's name, and its shape once transposed
     transposed: bool = False
     row_order: NDArray[np.intp] | None = field(default=None, compare=False)
+    column_order: NDArray[np.intp] | None = field(default=None, compare=False)
     offset: float = 0.0
     min_bits: int | None = None  # the fewest that it may be quantised to; None if it may not be
     zero_parts: tuple[str, ...] = ()  # those that checkpoints leave out, because they are zero
+    default: Callable[[], NDArray[Any]] | None = field(default=None, compare=False)  # if a checkpoint leaves it out
 
     @classmethod
     def stored_as(cls, name: str, *shape: int, **options: Any) -> "Weight":
@@ -96,7 +98,8 @@ class Module(abc.ABC):
             yield from child.modules()
 
     def weights(self) -> list[Weight]:
-        return [weight for module in self.modules() for weight in module.own_weights()]
+        """Each once, although modules may share one."""
+        return list(dict.fromkeys(weight for module in self.modules() for weight in module.own_weights()))
 
 
 @dataclass(frozen=True)

@@ -64,11 +64,15 @@ class PostNormLayer(Transform):
 
     mixer_norm: Norm
     mixer: Transform
+    cross_attention_norm: Norm | None = None
+    cross_attention: CrossAttention | None = None
     ffn_norm: Norm
     ffn: Transform
 
     def forward(self, graph: Tracer, x: Tensor) -> Tensor:
         x = self.mixer_norm.forward(graph, graph.add(x, self.mixer.forward(graph, x)))
+        if self.cross_attention:
+            x = apply_optional(self.cross_attention_norm, graph, graph.add(x, self.cross_attention.forward(graph, x)))
         return self.ffn_norm.forward(graph, graph.add(x, self.ffn.forward(graph, x)))
 
     def describe(self) -> tuple[Any, ...]:

@@ -1,6 +1,5 @@
 """Rope frequencies. Each step rounds to float32 where transformers does, in arithmetic that is alike everywhere."""
 
-import decimal
 import math
 from collections.abc import Callable
 
@@ -9,9 +8,9 @@ from numpy.typing import NDArray
 
 from ...backends.ops import Rope
 from ...loader.config import Config
+from ...utils.exact import exact_log, power
 
 _Frequencies = NDArray[np.float32]
-_DECIMAL = decimal.Context(prec=25)  # `pow` and `log` differ between maths libraries; these do not
 
 
 def read_rope(config: Config, head_dim: int) -> tuple[Rope, int]:
@@ -53,12 +52,8 @@ def read_rope(config: Config, head_dim: int) -> tuple[Rope, int]:
 
 def plain_frequencies(base: float, rotary_dim: int) -> _Frequencies:
     exponents = np.arange(0, rotary_dim, 2, dtype=np.float32) / rotary_dim
-    powers = [float(_DECIMAL.power(decimal.Decimal(base), decimal.Decimal(each))) for each in exponents.tolist()]
+    powers = [power(base, each) for each in exponents.tolist()]
     return np.float32(1) / np.array(powers, np.float32)
-
-
-def exact_log(value: float) -> float:
-    return float(_DECIMAL.ln(decimal.Decimal(value)))
 
 
 def _llama3(frequencies: _Frequencies, settings: Config) -> tuple[_Frequencies, float]:

@@ -1,7 +1,7 @@
 """Causal attention over the paged cache.
 
-Order: a score is one chain of fused multiply-adds over `head_dim`, then scaled. The softmax's sum puts key i in lane
-i mod 16. An output is one chain over the keys, ascending, then divided by that sum. A sink is added to the sum last.
+Order: a score is one chain of fused multiply-adds over `head_dim`, then biased, then scaled. The softmax's sum puts key
+i in lane i mod 16. An output is one chain over the keys, ascending, then divided by that sum, which takes a sink last.
 
 In a page, each head has its keys as [head_dim][16] and then its values as [16][head_dim]. A *query* is one head of one
 token. A *query tile* is up to QUERY_TILE consecutive queries of one sequence, which share one reading of the pages; it
@@ -29,6 +29,9 @@ _MIX_PAGES = 4  # whose values stay in the nearest cache while the tiles take th
 
 Pages: TypeAlias = Any
 """One head's keys or values in page 0, a page table, its last entry, the page stride, `head_dim`."""
+
+Bias: TypeAlias = Any
+"""Head 0's `RelativeBias` table, its reach or 0, the rows' own indices, the tile's first query, `queries_per_kv`."""
 
 
 def scratch_floats(head_dim: int, sequence_length: int) -> int:
@@ -110,6 +113,17 @@ def _score(
 
 
 @inline
+def _add_bias(scores: Floats, height: int, low: int, high: int, bias: Bias, query: int) -> None:
+    tables, reach, own_indices, first, queries_per_kv = bias
+    if reach:
+        row, member = (first + query) // queries_per_kv, (first + query) % queries_per_kv
+        middle = tables + (2 * member + 1) * (reach + PAGE_SIZE)
+        for key in range(low - low % LANES, high, LANES):
+            cell, offset = _cell(scores, height, key), min(max(key - own_indices[row], -reach - PAGE_SIZE), reach)
+            store(cell, load(cell) + load(middle + offset))
+
+
+@inline
 def _exponentiate(scores: Floats, height: int, low: int, high: int, scale: float, softcap: float, sink: float) -> float:
     """Turn one query's scores into weights and return their sum. The scale is positive.
 
@@ -151,7 +165,7 @@ def _mix(like: Tile, mixed: Floats, weights: Floats, height: int, values: Pages,
 
 
 @inline
-def _attend_query_tile(scratch: Floats, count: int, keys: Pages, window: int, scale: float, softcap: float) -> None:
+def _attend_query_tile(scratch: Floats, count: int, keys: Pages, window: int, scale: float, softcap: float, bias: Bias) -> None:
     """From the queries, their indices and their sinks in `scratch` to their outputs and their softmaxes' sums."""
     cache, pages, last, stride, head_dim = keys
     indices, totals, queries, mixed, scores = _regions(scratch, head_dim)
@@ -177,6 +191,7 @@ def _attend_query_tile(scratch: Floats, count: int, keys: Pages, window: int, sc
             _visible(indices, query, window),
             _shared(indices, first, min(rows, count - first), window),
         )
+        _add_bias(scores + own, height, low, high, bias, query)
         totals[query] = _exponentiate(scores + own, height, low, high, scale, softcap, totals[query])
         _mix(one_row, mixed + own, scores + own, height, values, low, min(shared, high))
     for key in range(lowest - lowest % PAGE_SIZE, highest, _MIX_PAGES * PAGE_SIZE):
@@ -233,6 +248,9 @@ def attend(
     scale: float,
     softcap: float,
     sinks: Floats,
+    biases: Floats,
+    reach: int,
+    own_indices: Ints,
 ) -> None:
     """Items are query tiles, and a part is one key-value head."""
     indices, totals, queries, mixed, _ = _regions(scratch, head_dim)
@@ -257,6 +275,7 @@ def attend(
             window,
             scale,
             softcap,
+            (biases + head * queries_per_kv * 2 * (reach + PAGE_SIZE), reach, own_indices, first, queries_per_kv),
         )
         for query in range(count):
             row, member = (first + query) // queries_per_kv, (first + query) % queries_per_kv

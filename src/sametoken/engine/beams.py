@@ -1,0 +1,152 @@
+"""A beam search in progress.
+
+What its beams have in common, the *trunk*, is computed like any prompt. Then each beam is a *branch* with a fork of
+that page table, and a span of its own. The search takes a step once every branch has its logits, so they need not
+fit in one pass. Preemption drops the branches, and they grow again from a longer trunk.
+"""
+
+import copy
+import os
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backends.sampling import NO_TOKEN_LEFT, ERRORS, SampledToken, restricted
+from ..sampling.beam_search import BeamRules, BeamSearch, Hypothesis, Rows
+from ..sampling.logits_processor import LogitsRow
+from .kv_cache import KVCacheManager, PageTable
+from .request import EngineRequest, RequestOutput
+from .request_state import Part, RequestState
+from .sequence import TokenSequence
+
+
+@dataclass(eq=False)
+class _Branch:
+    owner: RequestState
+    table: PageTable
+
+    @property
+    def num_to_compute(self) -> int:
+        return len(self.table.sequence)
+
+    @property
+    def first_logit_index(self) -> int:
+        return len(self.table.sequence) - 1
+
+
+class BeamState(RequestState):
+    """Its own sequence and table are the trunk's."""
+
+    def __init__(self, request: EngineRequest, cache: KVCacheManager, caller: Hashable) -> None:
+        super().__init__(request, cache, caller, is_streamed=False)
+        self.requests = [request]
+        """Those that share it. Each gets the hypothesis of its `sample_index`."""
+        self.width = request.params.num_beams
+        assert request.beams
+        rules = request.beams.rules or _ParamsRules(request, self.sequence)
+        limits = (request.max_new_tokens, len(request.stop_token_ids), request.beams.num_forced)
+        self._search, self._cache = BeamSearch(request.params, rules, *limits), cache
+        self._branches: list[_Branch] = []  # one for each running beam, or none
+        self._rows: dict[Part, tuple[NDArray[np.float32], SampledToken]] = {}
+
+    @property
+    def parts(self) -> Sequence[Part]:
+        return [each for each in self._branches if each not in self._rows] if self._branches else [self]
+
+    def add_logits(self, part: Part, logits: NDArray[np.float32], likeliest: SampledToken) -> None:
+        search, waiting = self._search, self._branches or [self]
+        if likeliest.error:
+            self.fail(likeliest.error, "request")
+        elif part is self and search.running[0].tokens:  # it was preempted, and these logits have been used
+            self._branch([self.table], [0] * len(search.running))
+        elif not self.finish_reason:
+            self._rows[part] = logits, likeliest
+        if len(self._rows) == len(waiting):
+            rows, self._rows = [self._rows[each] for each in waiting], {}
+            search.step([logits for logits, _ in rows], [token for _, token in rows])
+            if search.running:
+                self._branch([each.table for each in waiting], [beam.parents[-1] for beam in search.running])
+            else:
+                self.finish("length")
+
+    def release(self, cache: KVCacheManager) -> None:
+        for each in self._branches or [self]:
+            cache.release(each.table)
+        self._branches, self._rows = [], {}
+        if running := self._search.running:
+            common = os.path.commonprefix([beam.token_ids[:-1] for beam in running])
+            self.sequence.token_ids += common[len(self.sequence) - self.sequence.num_prompt_tokens :]
+
+    def take_outputs(self) -> list[RequestOutput]:
+        (whole,) = super().take_outputs()
+        return [replace(whole, request=each) if whole.error else self._output(whole, each) for each in self.requests]
+
+    def _branch(self, tables: list[PageTable], parents: list[int]) -> None:
+        """An only child takes its parent's table as it is, unless that is the trunk's."""
+        branches, kept = [], set()
+        for beam, parent in zip(self._search.running, parents, strict=True):
+            table = tables[parent]
+            if table is self.table or parents.count(parent) > 1:
+                table = self._cache.fork(table)
+            sequence = table.sequence
+            sequence.token_ids += (each.token_id for each in beam.tokens[len(sequence) - sequence.num_prompt_tokens :])
+            branches.append(_Branch(self, table))
+            kept.add(table)
+        for table in (table for table in tables if table not in kept):
+            self._cache.release(table)
+        self._branches = branches
+
+    def _output(self, whole: RequestOutput, request: EngineRequest) -> RequestOutput:
+        if request.sample_index >= len(self._search.finished):
+            return replace(whole, request=request, finish_reason="error", error=ERRORS[NO_TOKEN_LEFT], error_kind="request")
+        best = self._search.finished[request.sample_index]
+        if text := request.new_text():
+            for token_id in best.token_ids[: len(best.tokens) - (best.token_ids[-1] in request.stop_token_ids)]:
+                text.add(token_id, may_stop=False)
+            text.finish()
+        is_stopped = best.is_stopped and not request.is_forced(len(best.tokens) - 1)
+        return replace(
+            whole,
+            request=request,
+            tokens=best.tokens,
+            text=text.take() if text else "",
+            finish_reason="stop" if is_stopped else "length",
+            beam_score=best.score,
+            beam_parents=best.parents,
+        )
+
+
+class _ParamsRules(BeamRules):
+    """A request's logits processor, bias and penalties. As in transformers, they act on log-probabilities."""
+
+    def __init__(self, request: EngineRequest, trunk: TokenSequence) -> None:
+        self._request, self._sampler = request, trunk.sampler
+
+    def scores(self, beams: Sequence[Hypothesis], logprobs: Rows, logits: Sequence[NDArray[np.float32]]) -> Rows:
+        request, params = self._request, self._request.params
+        for beam, row, own_logits in zip(beams, logprobs, logits, strict=True):
+            metadata = self._sampler.for_next_token(0, request.token_ids + beam.token_ids)
+            if request.is_forced(len(beam.tokens)):
+                row[:], row[request.forced_last_token] = -np.inf, 0
+                continue
+            if processor := beam.rule_state or request.logits_processor:
+                row[:] = restricted(processor.process(metadata, LogitsRow(len(row), own_logits.copy)), row)
+            if metadata.bias:
+                row[list(metadata.bias)] += np.array(list(metadata.bias.values()), np.float32)
+            if metadata.settings.has_penalties:
+                seen, penalty = np.unique(metadata.history), np.float32(params.repetition_penalty)
+                row[seen] = np.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
+                said, counts = np.unique(np.array(beam.token_ids, np.intp), return_counts=True)
+                row[said] -= counts * params.frequency_penalty + params.presence_penalty
+        return logprobs
+
+    def ends(self, candidates: Sequence[Hypothesis]) -> list[bool]:
+        verdicts = []
+        for each in candidates:
+            token_id = each.tokens[-1].token_id
+            each.rule_state = copy.copy(each.rule_state or self._request.logits_processor)
+            is_last = bool(each.rule_state and each.rule_state.commit(token_id))
+            verdicts.append(is_last or token_id in self._request.stop_token_ids)
+        return verdicts
