@@ -8,7 +8,7 @@ import pytest
 from sametoken import LLM, Prompt, SamplingParams, Transcriber
 from sametoken.backends.interface import NO_SLOT
 from sametoken.engine.output_processor import to_completion
-from tests.support.checkpoints import GPU_VARIANTS, RECURRENT_VARIANTS, SCHEMA, VARIANTS, write_sentencepiece_tokenizer
+from tests.support.checkpoints import GPU_VARIANTS, RECURRENT_VARIANTS, SCHEMA, SEQ2SEQ_VARIANTS, VARIANTS, write_sentencepiece_tokenizer
 from tests.support.engines import ScriptedDrafter, alone, assert_idle, record_spans, threads, vary, with_drafter
 from tests.support.gpu import on_gpu
 from tests.support.whisper import noise
@@ -24,16 +24,19 @@ CASES = [
     ("qwen3.5-moe", {"quantize": "int8", "draft": "self"}),
     ("granite-hybrid-moe", {"quantize": "int4", "kv_dtype": "float16"}),
     ("qwen3.5", {"draft": "mtp"}),
+    *((variant, {}) for variant in ("t5", "mt5", "bart", "mbart", "marian")),
+    ("flan-t5", {"quantize": "int8", "kv_dtype": "float16", "draft": "self"}),
+    ("bart-untied", {"quantize": "int4"}),
     *(on_gpu(variant, {"device": "cuda"}) for variant in GPU_VARIANTS),
     *(on_gpu(variant, {"device": "cuda", "kv_dtype": "float16"}) for variant in ("llama", "gemma3", "gpt2")),
 ]
 
 
-def draw_prompt(draw, stems):
+def draw_prompt(draw, stems, has_positions=True):
     tokens = draw.choice(stems)[: draw.choice([0, 5, 16, 32, 40])]
     tokens += [draw.randrange(2, 285) for _ in range(draw.choice([0, 1, 3, 16, 29]) or (not tokens))]
     positions = None
-    if draw.random() < 0.25:
+    if draw.random() < 0.25 and has_positions:
         start = draw.randrange(20)
         positions = [start + i * draw.choice([0, 1, 2]) for i in range(len(tokens))]
     return Prompt(tokens, position_ids=positions)
@@ -46,6 +49,14 @@ def draw_params(draw):
     max_tokens = draw.randint(1, 40)
     if draw.random() < 0.1:
         return SamplingParams(max_tokens=max_tokens, temperature=draw.choice([0, 1]), seed=1, json_schema=SCHEMA)
+    if draw.random() < 0.1:
+        return SamplingParams(
+            max_tokens=min(max_tokens, 12),
+            num_beams=2,
+            n=draw.randint(1, 2),
+            top_logprobs=sometimes(2, 0),
+            stop_token_ids=sometimes(draw.sample(range(285), 30), ()),
+        )
     return SamplingParams(
         max_tokens=max_tokens,
         temperature=draw.choice([0, 0, 0.7, 1.3]),
@@ -79,7 +90,7 @@ def draw_engine(draw, llm, drafter, expected):
     options = {
         "max_num_seqs": draw.choice([1, 3, 8, 8]),
         "max_num_batched_tokens": draw.choice([1, 5, 17, 64, 512]),
-        "cache_tokens": draw.choice([112, 112, 160, 4096]),
+        "cache_tokens": draw.choice([128, 128, 160, 4096]),
         "prefix_cache": draw.random() < 0.7,
         **threads(llm, draw.choice([1, 2, 3])),
         "draft_tokens": draw.choice([None, 1, 3, 7]),
@@ -127,7 +138,7 @@ def test_a_request_equals_its_run_alone(checkpoint, variant, options):
     with LLM(folder, **{"draft": checkpoint(variant, noise=0.08), **options}) as llm:
         for round_number in range(NUM_ROUNDS):
             stems = [[draw.randrange(2, 285) for _ in range(40)], [draw.randrange(2, 6) for _ in range(40)]]
-            prompts = [draw_prompt(draw, stems) for _ in range(draw.randint(3, 8))]
+            prompts = [draw_prompt(draw, stems, variant in VARIANTS) for _ in range(draw.randint(3, 8))]
             params = [draw_params(draw) for _ in prompts]
             prompts.append(Prompt(stems[1]))  # an output that repeats itself gives lookup something to find
             params.append(SamplingParams(max_tokens=12, temperature=9, seed=0, logit_bias={2: 99, 3: 99}))
@@ -139,13 +150,14 @@ def test_a_request_equals_its_run_alone(checkpoint, variant, options):
                 assert actual == expected, f"round {round_number}"
                 assert_idle(engine)
             assert not any(completion.error for completion in actual)
-            seen.update(state_events(passes))
+            seen.update(state_events(passes), beams=sum(each.beam_score is not None for each in actual))
             for stats in (completion.stats for completion in actual):
                 seen.update(preemptions=stats.preemptions, cache_hits=stats.cached_tokens)
                 seen.update(
                     {f"{drafter} accepted": stats.accepted, f"{drafter} rejected": stats.drafted - stats.accepted}
                 )
-    wanted = ["preemptions", "cache_hits", "right accepted", "wrong rejected", "lookup rejected"]
+    wanted = ["preemptions", "beams", "right accepted", "wrong rejected", "lookup rejected"]
+    wanted += ["cache_hits"] if variant not in SEQ2SEQ_VARIANTS else []
     wanted += [f"{drafter} {fate}" for drafter in ("model", "partly right") for fate in ("accepted", "rejected")]
     wanted += ["snapshot resumed", "draft cut short"] if variant in RECURRENT_VARIANTS else []
     assert [event for event in wanted if not seen[event]] == []
@@ -175,13 +187,14 @@ def test_a_transcript_equals_its_run_alone(whisper, shape, options):
                 "temperatures": draw.choice([0, 0.9, (0, 0.3)]),
                 "seed": draw.randrange(3),
             }
+            settings["num_beams"] = 2 if round_number % 4 == 0 and settings["temperatures"] != 0.9 else 1
             with vary(loaded, drafts=(), prefix_cache=False, **threads(loaded, 1)) as reference:
                 expected = [reference.transcribe(clip, **settings)[0] for clip in clips]
             varied = {
                 "drafts": draw.choice([None, None, ["lookup"]]),
                 "max_num_seqs": draw.choice([1, 3, 8]),
                 "max_num_batched_tokens": draw.choice([1, 5, 17, 512]),
-                "cache_tokens": draw.choice([128, 208, 4096]),
+                "cache_tokens": draw.choice([128, 208, 4096][settings["num_beams"] - 1 :]),
                 "prefix_cache": draw.random() < 0.7,
                 **threads(loaded, draw.choice([1, 2, 3])),
                 "draft_tokens": draw.choice([None, 1, 3, 7]),

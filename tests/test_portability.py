@@ -29,6 +29,8 @@ FAMILY_DIGESTS = {
     "ministral3": "6d59e832c885acb1",
     "gpt-oss": "ecc1a5867efce6c8",
     "mxfp4": "c47ee5f2c6ba54bf",
+    "flan-t5": "",
+    "marian": "",
 }
 EXPECTED = " ".join([DIGESTS[NUMERICS_VERSION], *FAMILY_DIGESTS.values()])
 

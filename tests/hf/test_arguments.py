@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+import transformers
 
 from sametoken import SametokenError, hf
 from tests.support.batches import new_tokens, padded
@@ -209,7 +210,12 @@ def test_the_end_of_the_context_is_reported(model):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"num_beams": 2}, "beam search"),
+        ({"num_beams": 2, "do_sample": True}, "num_beams=2 does not work with do_sample"),
+        ({"num_beams": 2, "streamer": transformers.TextStreamer(None)}, "does not work with streamer"),
+        ({"num_beams": 2, "return_dict_in_generate": True, "output_attentions": True}, "with output_attentions"),
+        ({"num_beams": 4, "num_beam_groups": 2}, "num_beam_groups"),
+        ({"quantize": "int3"}, "quantize must be"),
+        ({"threads": 0}, "threads must be"),
         ({"penalty_alpha": 0.6}, "penalty_alpha"),
         ({"guidance_scale": 2.0}, "guidance_scale"),
         ({"inputs_embeds": torch.zeros(3, 11, 72)}, "inputs_embeds"),
@@ -232,9 +238,9 @@ def test_what_cannot_be_honoured_is_refused_by_name(model, options, message):
         hf.generate(model, **padded(ROWS) | options)
 
 
-def test_beam_search_is_refused_through_custom_generate_too(model):
-    with pytest.raises(SametokenError, match="beam search"):
-        model.generate(**padded(ROWS), num_beams=2, custom_generate=hf.decode)
+def test_beam_search_works_through_custom_generate_too(model):
+    ours = model.generate(**padded(ROWS), num_beams=2, custom_generate=hf.decode)
+    assert torch.equal(ours, model.generate(**padded(ROWS), num_beams=2))
 
 
 def test_a_streamer_is_refused_and_ended_through_custom_generate(model):

@@ -21,7 +21,7 @@ IDS = torch.tensor([random_prompt(40)])
 
 
 def logits(model, **options):
-    output = hf.generate(model, IDS, max_new_tokens=1, return_dict_in_generate=True, output_logits=True, **options)
+    output = hf.generate(model, IDS, max_new_tokens=1, return_dict_in_generate=True, output_logits=True, fallback=False, **options)
     return output.logits[0]
 
 
@@ -125,15 +125,11 @@ def test_a_model_that_would_compute_something_else_is_refused_even_after_convers
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (transformers.T5Config(num_layers=1), "T5ForConditionalGeneration is an encoder-decoder"),
-        (
-            transformers.BartConfig(encoder_layers=1, decoder_layers=1),
-            "BartForConditionalGeneration is an encoder-decoder",
-        ),
+        (transformers.UMT5Config(num_layers=1, decoder_start_token_id=0), "model type 'umt5' is not supported"),
         (transformers.BloomConfig(), "model type 'bloom' is not supported"),
     ],
 )
-def test_another_kind_of_model_is_refused_by_name(config, message):
+def test_without_the_fallback_another_kind_of_model_is_refused_by_name(config, message):
     kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     with torch.device("meta"):
         model = kind.from_config(config)

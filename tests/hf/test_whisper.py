@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from sametoken import SametokenError, hf
-from sametoken.engine.encoder_runner import EncoderRunner
+from sametoken.engine.encoder_runner import AudioEncoderRunner
 from tests.support.whisper import END, IDS, ROWS, build_whisper, features, noise
 
 FEATURES = features([noise(1.2, seed) for seed in range(3)])
@@ -32,6 +32,7 @@ def padded_prompts():
         {},
         {"language": ["en", "fr", "de"], "task": "translate"},
         {"return_timestamps": True},
+        {"num_beams": 3, "return_timestamps": True},
         {"prompt_ids": torch.tensor([IDS["startofprev"], 40, 41]), "repetition_penalty": 1.3},
         {"temperature": (0.0,), "no_speech_threshold": 1e-4, "logprob_threshold": -0.9, "return_timestamps": True},
     ],
@@ -101,8 +102,8 @@ def test_a_distilled_assistant_borrows_the_encoder_and_torch_runs_nothing(
     if is_decoder_only:
         distilled.save_pretrained(tmp_path)
         distilled = transformers.WhisperForCausalLM.from_pretrained(tmp_path)
-    expected, encodes, read = model.generate(FEATURES, **ONCE), [], EncoderRunner.run
-    monkeypatch.setattr(EncoderRunner, "run", lambda *args: encodes.append(bool(args[0]._encode)) or read(*args))
+    expected, encodes, read = model.generate(FEATURES, **ONCE), [], AudioEncoderRunner.run
+    monkeypatch.setattr(AudioEncoderRunner, "run", lambda *args: encodes.append(bool(args[0]._encode)) or read(*args))
     monkeypatch.setattr(torch.nn.functional, "conv1d", None)
     assert hf.generate(model, FEATURES, assistant_model=distilled, num_assistant_tokens=3, **ONCE).equal(expected)
     assert sorted(encodes) == [False] * 3 + [True] * 3
@@ -111,7 +112,7 @@ def test_a_distilled_assistant_borrows_the_encoder_and_torch_runs_nothing(
 def test_what_cannot_be_honoured_is_refused(model):
     for options, message in [
         ({"input_features": FEATURES[:, :40]}, r"\[batch, 80, frames\]"),
-        ({"num_beams": 2}, "beam search"),
+        ({"num_beam_groups": 2}, "num_beam_groups"),
         ({"language": "klingon"}, "klingon"),
         ({"encoder_outputs": FEATURES}, "encoder_outputs"),
         ({"decoder_input_ids": padded_prompts()[0][:2]}, "a row for each"),

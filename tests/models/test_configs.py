@@ -35,7 +35,7 @@ def test_all_three_spellings_of_rope_scaling_give_equal_logits(folder):
         ({"model_type": "smollm3", "no_rope_layers": [1, "0"]}, "no_rope_layers must give"),
         ({"model_type": "smollm3", "layer_types": ["sliding_attention"] * 2}, "sliding_window is missing"),
         ({"rope_scaling": {"type": "llama3", **LLAMA3_ROPE, "factor": 0}}, "rotary frequencies outside"),
-        ({"model_type": "t5"}, "model type 't5' is not supported. These are: .*llama"),
+        ({"model_type": "bloom"}, "model type 'bloom' is not supported. These are: .*llama"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification is not supported"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config is not supported"),
         ({"is_causal": False}, "is_causal=false is not supported"),

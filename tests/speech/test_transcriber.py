@@ -12,7 +12,7 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from sametoken import LLM, SametokenError, Transcriber
 from sametoken.backends.cpu.backend import CpuBackend
-from sametoken.engine.encoder_runner import EncoderRunner
+from sametoken.engine.encoder_runner import AudioEncoderRunner
 from sametoken.models.families.whisper import WhisperEncoder
 from sametoken.speech.languages import NAMES
 from sametoken.speech.log_mel import LogMel
@@ -31,8 +31,8 @@ def words(text):
 @pytest.fixture
 def reads(monkeypatch):
     """How often each encoder runner has run on each input."""
-    counts, read = collections.Counter(), EncoderRunner.run
-    monkeypatch.setattr(EncoderRunner, "run", lambda *args: counts.update([args[:2]]) or read(*args))
+    counts, read = collections.Counter(), AudioEncoderRunner.run
+    monkeypatch.setattr(AudioEncoderRunner, "run", lambda *args: counts.update([args[:2]]) or read(*args))
     return counts
 
 
@@ -151,7 +151,7 @@ def test_an_encoder_that_a_draft_shares_runs_once(whisper, draft, num_encoders):
 
 
 def test_the_controller_counts_a_drafts_encoder(whisper, monkeypatch, reads):
-    monkeypatch.setattr(EncoderRunner, "seconds", 60.0)
+    monkeypatch.setattr(AudioEncoderRunner, "seconds", 60.0)
     with Transcriber(whisper(), draft=whisper(noise=0.05)) as transcriber:
         transcriber.transcribe(noise(1.2), temperatures=0, timestamps=False)
         drafter = transcriber._engine.client.call(lambda core: core.proposer.drafters[0])

@@ -268,20 +268,54 @@ VARIANTS |= {
         },
     ),
 }
+_T5 = {"d_model": 40, "d_kv": 12, "d_ff": 70, "num_layers": 2, "num_heads": 3, "decoder_start_token_id": BOS}
+_BART = {
+    "d_model": 48,
+    "encoder_layers": 2,
+    "decoder_layers": 2,
+    "encoder_attention_heads": 2,
+    "decoder_attention_heads": 3,
+    "encoder_ffn_dim": 70,
+    "decoder_ffn_dim": 90,
+    "pad_token_id": 300,
+    "decoder_start_token_id": BOS,
+    "forced_eos_token_id": EOS,
+}
+SEQ2SEQ_VARIANTS = {
+    "t5": ("t5", "float32", _T5),
+    "flan-t5": (
+        "t5",
+        "bfloat16",
+        {
+            **_T5,
+            "feed_forward_proj": "gated-gelu",
+            "tie_word_embeddings": False,
+            "num_decoder_layers": 3,
+            "relative_attention_num_buckets": 12,
+            "relative_attention_max_distance": 20,
+        },
+    ),
+    "mt5": ("mt5", "bfloat16", {**_T5, "num_decoder_layers": 1}),
+    "bart": ("bart", "float32", _BART),
+    "bart-untied": ("bart", "float16", {**_BART, "tie_word_embeddings": False}),
+    "mbart": ("mbart", "bfloat16", {**_BART, "scale_embedding": True}),
+    "marian": ("marian", "float32", {**_BART, "scale_embedding": True, "activation_function": "swish"}),
+}
 RECURRENT_VARIANTS = [name for name in VARIANTS if name.startswith(("qwen3.5", "lfm2", "granite-hybrid"))]
 
 
 def build_model(variant, *, seed=0, noise=0.0, **overrides):
     """`noise` moves every weight a little, which makes a draft that is right only some of the time."""
-    model_type, dtype, settings = VARIANTS[variant]
+    model_type, dtype, settings = (VARIANTS | SEQ2SEQ_VARIANTS)[variant]
     config = transformers.AutoConfig.for_model(model_type, **{**_COMMON, **settings, **overrides})
-    return randomize(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32), dtype, seed, noise)
+    kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    return randomize(kind.from_config(config, dtype=torch.float32), dtype, seed, noise)
 
 
 def named_weights(model):
     """Its parameters, and the buffers that hold trained values."""
-    buffers = [(name, each) for name, each in model.named_buffers() if name.endswith(("layer_scalar", "expert_bias"))]
-    return [*model.named_parameters(), *buffers]
+    buffers = [(name, each) for name, each in model.named_buffers() if name.endswith(("layer_scalar", "expert_bias", "logits_bias"))]
+    return [*((name, each) for name, each in model.named_parameters() if each.requires_grad), *buffers]
 
 
 def randomize(model, dtype, seed, noise):
