@@ -30,8 +30,9 @@ def memory_and_second_turn() -> None:
         backend, layout = llm._engine.client.call(lambda core: core.runner.backend), target.model.cache_layout
         pages = pages_for(PROMPT_TOKENS + 100) * sum(map(backend.page_bytes, layout.groups))
         states = 4 * backend.slot_bytes(layout.states)  # its own, and three snapshots
-        parts = f"{target.num_bytes / 1e9:.2f} of weights, {pages / 1e9:.2f} of pages and {states / 1e9:.2f} of states"
-        limit = 1.1 * (target.num_bytes + pages + states) + 4e8
+        weights = sum(each.num_bytes for each in llm._engine.models.all)
+        parts = f"{weights / 1e9:.2f} of weights, {pages / 1e9:.2f} of pages and {states / 1e9:.2f} of states"
+        limit = 1.1 * (weights + pages + states) + 4e8
         report(f"peak memory: {peak / 1e9:.2f} GB, with {parts}", f"{limit / 1e9:.2f} GB", peak <= limit)
         (second,) = llm.generate(prompt + first.token_ids + prompt[:20], SamplingParams(max_tokens=1))
         num_again = PROMPT_TOKENS + 100 - second.stats.cached_tokens

@@ -21,7 +21,12 @@ import sametoken.hf
 from sametoken.entrypoints.measuring.workloads import load_conversations
 from sametoken.utils import machine
 
-BART, T5, FLAN, FLAN_SMALL = "facebook/bart-large-cnn", "google-t5/t5-small", "google/flan-t5-base", "google/flan-t5-small"
+BART, T5, FLAN, FLAN_SMALL = (
+    "facebook/bart-large-cnn",
+    "google-t5/t5-small",
+    "google/flan-t5-base",
+    "google/flan-t5-small",
+)
 T5_TOKENS = 64
 
 
@@ -34,7 +39,9 @@ def articles(source: str, name: str, count: int) -> list[str]:
     texts = (each[-1]["content"] for each in load_conversations(source))
     texts = (text.removeprefix("Summarize: ") for text in texts if text.startswith("Summarize: "))
     limit = AutoTokenizer.from_pretrained(BART)
-    return [("" if name == BART else "summarize: ") + text for text in texts if len(limit(text).input_ids) <= 1024][:count]
+    return [("" if name == BART else "summarize: ") + text for text in texts if len(limit(text).input_ids) <= 1024][
+        :count
+    ]
 
 
 def settings_for(name: str) -> dict[str, Any]:
@@ -47,7 +54,9 @@ def assisted_batch(source: str) -> None:
     options = {"max_new_tokens": T5_TOKENS, "return_dict_in_generate": True, "output_scores": True, "fallback": False}
     flags = {"output_attentions": True, "output_hidden_states": True}
     inputs = tokenizer(texts, padding=True, return_tensors="pt")
-    batch = sametoken.hf.generate(model, **inputs, assistant_model=assistant, num_assistant_tokens=3, **options, **flags)
+    batch = sametoken.hf.generate(
+        model, **inputs, assistant_model=assistant, num_assistant_tokens=3, **options, **flags
+    )
     num_same = 0
     for row, text in enumerate(texts):
         alone = sametoken.hf.generate(model, **tokenizer(text, return_tensors="pt"), **options)
@@ -72,14 +81,18 @@ def agreement(source: str) -> None:
     for name in (T5, BART):
         model, tokenizer = load(name)
         texts, options = articles(source, name, 16), settings_for(name)
-        batch = sametoken.hf.generate(model, **tokenizer(texts, padding=True, return_tensors="pt"), **options, fallback=False)
+        batch = sametoken.hf.generate(
+            model, **tokenizer(texts, padding=True, return_tensors="pt"), **options, fallback=False
+        )
         num_same = 0
         for row, text in enumerate(texts):
             (theirs,) = model.generate(**tokenizer(text, return_tensors="pt"), **options)
             if torch.equal(batch[row, : len(theirs)], theirs):
                 num_same += 1
             else:
-                print(f"    {row}:", *tokenizer.batch_decode([batch[row], theirs], skip_special_tokens=True), sep="\n    ")
+                print(
+                    f"    {row}:", *tokenizer.batch_decode([batch[row], theirs], skip_special_tokens=True), sep="\n    "
+                )
         print(f"{name}: {num_same} of {len(texts)} are transformers'", verdict("16", num_same == 16), flush=True)
 
 
@@ -88,7 +101,9 @@ def ctranslate2_engine(name: str, folder: Path, compute_type: str, model: Any, t
 
     if not (path := folder / name.rpartition("/")[2]).exists():
         ctranslate2.converters.TransformersConverter(name).convert(str(path))
-    translator = ctranslate2.Translator(str(path), compute_type=compute_type, intra_threads=machine.default_num_threads())
+    translator = ctranslate2.Translator(
+        str(path), compute_type=compute_type, intra_threads=machine.default_num_threads()
+    )
     config, options = model.generation_config, {"beam_size": 1, "max_decoding_length": T5_TOKENS}
     if name == BART:
         options = {"beam_size": config.num_beams, "max_decoding_length": config.max_length - 1}
@@ -116,7 +131,10 @@ def race(name: str, source: str, folder: Path, repeats: int) -> None:
             return start, sametoken.hf.generate(model, **inputs, **options, quantize=quantize, fallback=False)
 
         peer = ctranslate2_engine(name, folder, quantize or "float32", model, tokenizer, texts)
-        engines: dict[str, Callable[[], Any]] = {"sametoken": ours, "CTranslate2": lambda peer=peer: (time.perf_counter(), peer())}
+        engines: dict[str, Callable[[], Any]] = {
+            "sametoken": ours,
+            "CTranslate2": lambda peer=peer: (time.perf_counter(), peer()),
+        }
         if not quantize:
             engines["transformers"] = lambda: (time.perf_counter(), model.generate(**inputs, **options))
         sametoken.hf.generate(model, inputs.input_ids[:1, :9], max_new_tokens=2, min_length=0, quantize=quantize)
@@ -128,7 +146,10 @@ def race(name: str, source: str, folder: Path, repeats: int) -> None:
                 lengths[engine] = sum(int(token) not in tokenizer.all_special_ids for row in rows for token in row)
         for engine, times in seconds.items():
             shown = f"{statistics.median(times):.1f} s ({min(times):.1f} to {max(times):.1f}), {lengths[engine]} tokens"
-            ratio, bar = statistics.median(times) / statistics.median(seconds["sametoken"]), 2 if engine == "transformers" else 1.2
+            ratio, bar = (
+                statistics.median(times) / statistics.median(seconds["sametoken"]),
+                2 if engine == "transformers" else 1.2,
+            )
             judged = "" if engine == "sametoken" else f", {ratio:.2f}x {verdict(f'{bar}x', ratio >= bar)}"
             print(f"    {quantize or 'float32'}, {engine}: {shown}{judged}", flush=True)
 

@@ -26,7 +26,7 @@ KINDS = {
 }
 ROWS = [random_prompt(length, length) for length in (3, 12, 7)]
 OPTIONS = {"max_new_tokens": 5, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
-OPTIONS |= {"eos_token_id": None, "pad_token_id": 0}
+OPTIONS |= {"eos_token_id": None, "pad_token_id": 0, "num_beams": 1}
 MAX_PARAMETERS = 60_000_000
 
 _SIZES = {
@@ -46,6 +46,29 @@ _SIZES = {
     320: "vocab_size decoder_vocab_size src_vocab_size tgt_vocab_size vocab_size_per_layer_input",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+# What these need besides, to be valid at such sizes.
+SETTINGS = {
+    "bailing_hybrid": _HYBRID,
+    "bamba": {"attn_layer_indices": [1]},
+    "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 64}},
+    "dots1": {"n_shared_experts": 1},
+    "gemma3n_text": {"num_kv_shared_layers": 0, "intermediate_size": 128},
+    "granitemoehybrid": _HYBRID,
+    "hunyuan_v1_dense": {"head_dim": 16},
+    "hunyuan_v1_moe": {"head_dim": 16},
+    "kimi_linear": _HYBRID,
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "ministral": {"head_dim": 16},
+    "nemotron": {"num_key_value_heads": 4},
+    "reformer": {"axial_pos_embds_dim": (32, 32), "attn_layers": ["local", "local"]},
+    "xlstm": {"hidden_size": 256, "embedding_dim": 256, "num_blocks": 2},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 9, "attention_hidden_size": 128, "attention_head_dim": 32},
+    "zaya": {"num_experts_per_tok": 1},
+}
 _LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
 
 
@@ -59,14 +82,17 @@ def shrunk(config, kept):
             values[name] = SIZES[name]
         elif name in ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"):
             values[name] = 0 if name == "pad_token_id" else 1
-    return type(config)(**values)
+    return type(config)(**values | SETTINGS.get(config.model_type, {}))
 
 
 def runnable(kind, model_type):
     """A model, and what transformers generates with it for each row alone. None if no way of shrinking it runs."""
     for kept in ((), _LAYER_COUNTS, ("head_dim",), ("head_dim", *_LAYER_COUNTS)):
         with contextlib.suppress(Exception):
-            config, make = shrunk(transformers.AutoConfig.for_model(model_type), kept), getattr(transformers, KINDS[kind][model_type])
+            config, make = (
+                shrunk(transformers.AutoConfig.for_model(model_type), kept),
+                getattr(transformers, KINDS[kind][model_type]),
+            )
             if not isinstance(config, make.config_class):
                 config = config.get_text_config()
             if kind == "causal" and hasattr(config, "is_decoder"):

@@ -8,7 +8,14 @@ import pytest
 from sametoken import LLM, Prompt, SamplingParams, Transcriber
 from sametoken.backends.interface import NO_SLOT
 from sametoken.engine.output_processor import to_completion
-from tests.support.checkpoints import GPU_VARIANTS, RECURRENT_VARIANTS, SCHEMA, SEQ2SEQ_VARIANTS, VARIANTS, write_sentencepiece_tokenizer
+from tests.support.checkpoints import (
+    GPU_VARIANTS,
+    RECURRENT_VARIANTS,
+    SCHEMA,
+    SEQ2SEQ_VARIANTS,
+    VARIANTS,
+    write_sentencepiece_tokenizer,
+)
 from tests.support.engines import ScriptedDrafter, alone, assert_idle, record_spans, threads, vary, with_drafter
 from tests.support.gpu import on_gpu
 from tests.support.whisper import noise

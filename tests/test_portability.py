@@ -29,8 +29,8 @@ FAMILY_DIGESTS = {
     "ministral3": "6d59e832c885acb1",
     "gpt-oss": "ecc1a5867efce6c8",
     "mxfp4": "c47ee5f2c6ba54bf",
-    "flan-t5": "",
-    "marian": "",
+    "flan-t5": "450683b255e6c5fb",
+    "marian": "1d0fede1f5b77535",
 }
 EXPECTED = " ".join([DIGESTS[NUMERICS_VERSION], *FAMILY_DIGESTS.values()])
 

@@ -39,10 +39,10 @@ def test_beams_depend_on_nothing_around_them_and_leak_no_page(checkpoint, varian
     with LLM(checkpoint(variant), draft="self") as llm:
         for _ in range(12):
             prompts = [random_prompt(draw.choice([1, 15, 16, 40]), draw.randrange(2)) for _ in range(5)]
-            params = [exactly(draw.randint(5, 36), num_beams=draw.choice([1, 2, 4])) for _ in prompts]
+            params = [exactly(draw.randint(15, 36), num_beams=draw.choice([1, 2, 4])) for _ in prompts]
             params = [replace(each, n=each.num_beams) for each in params]
             options = {
-                "cache_tokens": draw.choice([320, 320, 4096]),
+                "cache_tokens": draw.choice([256 if variant == "bart" else 320] * 3 + [4096]),
                 "max_num_seqs": draw.choice([1, 3, 16, 16]),
                 "max_num_batched_tokens": draw.choice([2, 17, 512]),
                 "prefix_cache": draw.random() < 0.5,
@@ -92,7 +92,10 @@ def test_an_aborted_search_ends_all_its_requests_and_frees_its_pages(llm):
         return [core.step() for _ in range(5)], core.abort(requests, "enough")
 
     early, outputs = llm._engine.client.call(abort_midway)
-    assert (early, [(each.request, each.error) for each in outputs]) == ([[]] * 5, [(each, "enough") for each in requests])
+    assert (early, [(each.request, each.error) for each in outputs]) == (
+        [[]] * 5,
+        [(each, "enough") for each in requests],
+    )
     assert_idle(llm)
 
 

@@ -47,6 +47,13 @@ def test_a_second_turn_computes_its_new_tokens_and_at_most_64_others(llm, prompt
             assert num_rows(passes) <= len(new) + 64
 
 
+def test_a_full_batch_of_conversations_keeps_the_ends_of_its_prompts(llm):
+    prompts = [random_prompt(50, seed) for seed in range(64)]
+    llm.generate(prompts, exactly(80))
+    second = llm.generate([[*prompt[:-4], 5] for prompt in prompts], exactly(1))
+    assert {each.stats.cached_tokens for each in second} == {32}
+
+
 def test_a_conversation_resumes_its_last_turn(llm):
     chat = llm.conversation()
     first = chat.chat("a long question " * 8, exactly(60))

@@ -3,7 +3,6 @@
 import pytest
 import torch
 import transformers
-import transformers
 
 from sametoken import SametokenError, hf
 from tests.support.batches import new_tokens, padded

@@ -21,7 +21,9 @@ IDS = torch.tensor([random_prompt(40)])
 
 
 def logits(model, **options):
-    output = hf.generate(model, IDS, max_new_tokens=1, return_dict_in_generate=True, output_logits=True, fallback=False, **options)
+    output = hf.generate(
+        model, IDS, max_new_tokens=1, return_dict_in_generate=True, output_logits=True, fallback=False, **options
+    )
     return output.logits[0]
 
 

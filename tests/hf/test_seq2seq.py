@@ -38,13 +38,21 @@ def test_attentions_and_hidden_states_have_transformers_shapes_and_values(varian
             torch.testing.assert_close(a.transpose(1, axis)[real], b.transpose(1, axis)[real], atol=1e-4, rtol=1e-4)
 
 
-def test_decoder_prompts_and_a_missing_mask_are_read_as_in_transformers():
+def test_decoder_prompts_and_unmasked_pads_are_read_as_in_transformers():
     model, ids = build_model("bart").float(), padded(ROWS, "right", 300)["input_ids"]
-    for options in ({}, {"decoder_input_ids": torch.tensor([[0, 9, 8]] * 3)}, {"decoder_input_ids": torch.tensor([[9]] * 3)}):
-        assert torch.equal(hf.generate(model, ids, max_new_tokens=5, **options), model.generate(ids, max_new_tokens=5, **options))
+    for options in (
+        {},
+        {"decoder_input_ids": torch.tensor([[0, 9, 8]] * 3)},
+        {"decoder_input_ids": torch.tensor([[9]] * 3)},
+    ):
+        assert torch.equal(
+            hf.generate(model, ids, max_new_tokens=5, **options), model.generate(ids, max_new_tokens=5, **options)
+        )
     samples = hf.generate(model, ids, max_new_tokens=5, do_sample=True, num_return_sequences=2, seed=0)
     assert len({tuple(row) for row in samples.tolist()}) == 6
-    assert torch.equal(samples[2:4], hf.generate(model, ids[1:2], max_new_tokens=5, do_sample=True, num_return_sequences=2, seed=0))
+    assert torch.equal(
+        samples[2:4], hf.generate(model, ids[1:2], max_new_tokens=5, do_sample=True, num_return_sequences=2, seed=0)
+    )
     with pytest.raises(SametokenError, match="row 0: it has 257 tokens, and the encoder reads at most 256"):
         hf.generate(model, torch.tensor([random_prompt(257)]))
 
@@ -56,7 +64,7 @@ def test_beams_come_back_with_transformers_scores_and_indices(variant, is_hooked
     model, inputs = build_model(variant).float(), padded(ROWS)
     if is_hooked:
         model.lm_head.register_forward_hook(lambda *_: None)
-    options = {"max_new_tokens": 9, "num_beams": 4, "num_return_sequences": 2, "length_penalty": 1.5, **SCORES}
+    options = {"max_new_tokens": 9, "num_beams": 4, "num_return_sequences": 2, "length_penalty": 0.7, **SCORES}
     options |= {"eos_token_id": list(range(EOS, 301, 12)), "pad_token_id": 0}
     options["prefix_allowed_tokens_fn"] = lambda row, ids: list(range(20 * row, 301))
     ours, theirs = hf.generate(model, **inputs, **options, fallback=is_hooked), model.generate(**inputs, **options)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sametoken import LLM, Prompt
 from tests.support.checkpoints import VARIANTS, VOCAB_SIZE
@@ -23,6 +23,26 @@ def test_every_log_probability_of_a_tiny_model_agrees(checkpoint, variant):
         (score,) = llm.score(prompt, top_logprobs=VOCAB_SIZE)
     ours = torch.tensor([[row[token] for token in range(VOCAB_SIZE)] for row in score.top_logprobs])
     assert (ours - oracle_logprobs(load_oracle(checkpoint(variant)), prompt)[:-1]).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("variant", "sizes"),
+    [
+        ("qwen3.5-moe", {"num_experts": 70, "num_experts_per_tok": 8, "linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+        ("gemma4-moe", {"head_dim": 256, "global_head_dim": 512, "num_experts": 33, "moe_intermediate_size": 17}),
+        ("granite-hybrid-moe", {"mamba_expand": 8, "mamba_n_heads": 9, "mamba_n_groups": 1, "mamba_d_state": 128}),
+    ],
+)
+def test_real_head_sizes_and_many_experts_agree_and_quantising_stays_near(checkpoint, variant, sizes):
+    folder, prompt, errors = checkpoint(variant, **sizes), random_prompt(60), []
+    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    expected = oracle_logprobs(oracle, prompt)[range(59), prompt[1:]]
+    for quantize in (None, "int8", "int4"):
+        with LLM(folder, quantize=quantize) as llm:
+            errors.append((torch.tensor(llm.score(prompt)[0].logprobs) - expected).abs().mean())
+    spread = (expected - expected.mean()).abs().mean()  # less than unrelated outputs would give
+    assert errors[0] < 1e-4 < errors[1] < spread / 10
+    assert errors[1] < errors[2] < 0.75 * spread
 
 
 @pytest.mark.parametrize("variant", ["llama", "gpt2"])

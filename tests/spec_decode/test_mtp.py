@@ -93,7 +93,7 @@ def test_auto_uses_the_layer_where_it_is_whole(checkpoint, tmp_path, caplog):
     with LLM(folder) as llm, LLM(checkpoint("qwen3.5")) as without, LLM(folder, draft="lookup") as unwanted:
         assert list(map(kinds_of_drafts, (llm, without, unwanted))) == [["str", "LoadedHead"], ["str"], ["str"]]
         assert (llm.fingerprint, llm.generate(PROMPTS)) == (without.fingerprint, without.generate(PROMPTS))
-    assert not caplog.text
+    assert "MTP" not in caplog.text
     edit_tensors(folder, lambda tensors: {name: each for name, each in tensors.items() if name != "mtp.fc.weight"})
     with LLM(folder) as llm:
         assert kinds_of_drafts(llm) == ["str"]

@@ -5,8 +5,7 @@ import pytest
 import torch
 import transformers
 
-from sametoken.backends.sampling import restricted
-from sametoken.backends.sampling import SampledToken, SamplingMetadata, SamplingSettings
+from sametoken.backends.sampling import SampledToken, SamplingMetadata, SamplingSettings, restricted
 from sametoken.loader.checkpoint import Checkpoint
 from sametoken.sampling.logits_processor import LogitsRow
 from sametoken.speech.logits_processors import TimestampLogitsProcessor

@@ -290,7 +290,8 @@ SEQ2SEQ_VARIANTS = {
             **_T5,
             "feed_forward_proj": "gated-gelu",
             "tie_word_embeddings": False,
-            "num_decoder_layers": 3,
+            "num_layers": 3,
+            "num_decoder_layers": 2,
             "relative_attention_num_buckets": 12,
             "relative_attention_max_distance": 20,
         },
@@ -314,8 +315,13 @@ def build_model(variant, *, seed=0, noise=0.0, **overrides):
 
 def named_weights(model):
     """Its parameters, and the buffers that hold trained values."""
-    buffers = [(name, each) for name, each in model.named_buffers() if name.endswith(("layer_scalar", "expert_bias", "logits_bias"))]
-    return [*((name, each) for name, each in model.named_parameters() if each.requires_grad), *buffers]
+    buffers = [
+        (name, each)
+        for name, each in model.named_buffers()
+        if name.endswith(("layer_scalar", "expert_bias", "logits_bias"))
+    ]
+    is_marian = getattr(getattr(model, "config", None), "model_type", None) == "marian"  # its sinusoids are not stored
+    return [*((name, each) for name, each in model.named_parameters() if each.requires_grad or not is_marian), *buffers]
 
 
 def randomize(model, dtype, seed, noise):

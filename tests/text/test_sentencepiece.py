@@ -11,7 +11,14 @@ import transformers
 
 from sametoken import LLM, SametokenError
 
-TEXTS = ["the rain in the north", "  Two  spaces,\nａ line ", "unknown: 雨 ☃", "a </s> b", "é" * 3, ">>fr<< on the road"]
+TEXTS = [
+    "the rain in the north",
+    "  Two  spaces,\n\uff41 line ",
+    "unknown: 雨 ☃",
+    "a </s> b",
+    "é" * 3,
+    ">>fr<< on the road",
+]
 
 
 def train(seed, **ids):

@@ -137,7 +137,9 @@ class CacheLayout:
 
     def encoder_pages(self, group: int, length: int = 0) -> int:
         """How many of a group's pages one encoder input takes. The `length` counts only for a ragged encoder."""
-        return pages_for(length if self.has_ragged_encoder else self.encoder_length) if group == self.encoder_group else 0
+        return (
+            pages_for(length if self.has_ragged_encoder else self.encoder_length) if group == self.encoder_group else 0
+        )
 
 
 def _window_of(spec: PagedSpec) -> int | None:

@@ -1,12 +1,13 @@
 """Which backend runs."""
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ..utils import machine
 from ..utils.extras import require_extra
 from .cpu.backend import CpuBackend
 from .interface import Backend
 from .sampling import SampledToken, SamplingMetadata
-import numpy as np
-from numpy.typing import NDArray
 
 
 def create_backend(device: str = "cpu", kv_dtype: str = "float32", threads: int | None = None) -> Backend:

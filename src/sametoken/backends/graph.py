@@ -95,7 +95,9 @@ class Tracer:
         assert queries.width == spec.heads.qkv_sizes[0]
         return self.record(ops.PagedAttention(_like(queries), queries, spec, scale, softcap, sinks, bias))
 
-    def bidirectional_attention(self, qkv: Sequence[Tensor], heads: Heads, scale: float, bias: RelativeBias | None = None) -> Tensor:
+    def bidirectional_attention(
+        self, qkv: Sequence[Tensor], heads: Heads, scale: float, bias: RelativeBias | None = None
+    ) -> Tensor:
         queries, keys, values = qkv
         return self.record(ops.BidirectionalAttention(_like(queries), queries, keys, values, heads, scale, bias))
 

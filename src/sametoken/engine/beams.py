@@ -6,14 +6,14 @@ fit in one pass. Preemption drops the branches, and they grow again from a longe
 """
 
 import copy
-import os
+from itertools import takewhile
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backends.sampling import NO_TOKEN_LEFT, ERRORS, SampledToken, restricted
+from ..backends.sampling import ERRORS, NO_TOKEN_LEFT, SampledToken, restricted
 from ..sampling.beam_search import BeamRules, BeamSearch, Hypothesis, Rows
 from ..sampling.logits_processor import LogitsRow
 from .kv_cache import KVCacheManager, PageTable
@@ -48,7 +48,7 @@ class BeamState(RequestState):
         rules = request.beams.rules or _ParamsRules(request, self.sequence)
         limits = (request.max_new_tokens, len(request.stop_token_ids), request.beams.num_forced)
         self._search, self._cache = BeamSearch(request.params, rules, *limits), cache
-        self._branches: list[_Branch] = []  # one for each running beam, or none
+        self._branches: list[Part] = []  # one for each running beam, or none
         self._rows: dict[Part, tuple[NDArray[np.float32], SampledToken]] = {}
 
     @property
@@ -76,7 +76,8 @@ class BeamState(RequestState):
             cache.release(each.table)
         self._branches, self._rows = [], {}
         if running := self._search.running:
-            common = os.path.commonprefix([beam.token_ids[:-1] for beam in running])
+            columns = zip(*(beam.token_ids[:-1] for beam in running), strict=True)
+            common = [ids[0] for ids in takewhile(lambda ids: len(set(ids)) == 1, columns)]
             self.sequence.token_ids += common[len(self.sequence) - self.sequence.num_prompt_tokens :]
 
     def take_outputs(self) -> list[RequestOutput]:
@@ -85,7 +86,7 @@ class BeamState(RequestState):
 
     def _branch(self, tables: list[PageTable], parents: list[int]) -> None:
         """An only child takes its parent's table as it is, unless that is the trunk's."""
-        branches, kept = [], set()
+        branches, kept = list[Part](), set()
         for beam, parent in zip(self._search.running, parents, strict=True):
             table = tables[parent]
             if table is self.table or parents.count(parent) > 1:
@@ -100,7 +101,9 @@ class BeamState(RequestState):
 
     def _output(self, whole: RequestOutput, request: EngineRequest) -> RequestOutput:
         if request.sample_index >= len(self._search.finished):
-            return replace(whole, request=request, finish_reason="error", error=ERRORS[NO_TOKEN_LEFT], error_kind="request")
+            return replace(
+                whole, request=request, finish_reason="error", error=ERRORS[NO_TOKEN_LEFT], error_kind="request"
+            )
         best = self._search.finished[request.sample_index]
         if text := request.new_text():
             for token_id in best.token_ids[: len(best.tokens) - (best.token_ids[-1] in request.stop_token_ids)]:

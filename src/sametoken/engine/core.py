@@ -232,7 +232,12 @@ class EngineCore:
             active, depth = agreed, depth + 1
 
     def _commit_beams(self, batch: list[_Scheduled], result: PassResult) -> None:
-        rows = [(each.state, each.part, row) for each in batch if isinstance(each.state, BeamState) for row in each.logit_rows]
+        rows = [
+            (each.state, each.part, row)
+            for each in batch
+            if isinstance(each.state, BeamState)
+            for row in each.logit_rows
+        ]
         metadata = [state.sequence.sampler.for_scoring(row, None) for state, _, row in rows]
         for (state, part, row), likeliest in zip(rows, self.runner.sample(result, metadata), strict=True):
             state.add_logits(part, result.read("logits", row), likeliest)

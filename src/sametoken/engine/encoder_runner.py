@@ -53,7 +53,9 @@ class TextEncoderRunner(EncoderRunner):
         for text, pages in inputs:
             if num_rows + text.length > self._max_rows or len(batches[-1]) == _MAX_TEXTS:
                 batches, num_rows = [*batches, []], 0
-            batches[-1].append(Span(text.values.tolist(), range(text.length), 0, (), 0, pages, encoder_length=text.length))
+            batches[-1].append(
+                Span(text.values.tolist(), range(text.length), 0, (), 0, pages, encoder_length=text.length)
+            )
             num_rows += text.length
         for spans in batches:
             self._forward(spans)

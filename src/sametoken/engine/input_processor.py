@@ -48,7 +48,12 @@ class InputProcessor:
     """Any thread may use it. Without a `TextProcessor`, it makes requests that have tokens and no text."""
 
     def __init__(
-        self, vocab_size: int, num_positions: int, context_length: int, cache: CacheLimits, text: TextProcessor | None = None
+        self,
+        vocab_size: int,
+        num_positions: int,
+        context_length: int,
+        cache: CacheLimits,
+        text: TextProcessor | None = None,
     ) -> None:
         self.vocab_size, self.context_length = vocab_size, context_length
         self.reads_source = cache.layout.has_ragged_encoder
@@ -134,7 +139,9 @@ class InputProcessor:
             raise ArgumentError(f"min_tokens is {params.min_tokens}, but the context has room for {room} more")
         max_new_tokens, overflow_error = min(room, params.max_tokens or room), None
         length, encoder_length = len(prompt.token_ids), encoder_input.length if encoder_input else 0
-        if params.num_beams > 1 and not self._cache.holds_beams(params.num_beams, length, max_new_tokens, encoder_length):
+        if params.num_beams > 1 and not self._cache.holds_beams(
+            params.num_beams, length, max_new_tokens, encoder_length
+        ):
             raise CacheError(
                 f"its {params.num_beams} beams of up to {max_new_tokens} tokens could outgrow the whole cache."
                 " Raise cache_tokens, or lower num_beams or max_tokens"
@@ -236,7 +243,9 @@ class InputProcessor:
             raise ArgumentError(_NO_PROMPT_SCORES)
         tokens, start = self._text.decoder_tokens, self._decoder_prompt(params)
         if tokens.forbidden:
-            params = replace(params, logit_bias={**dict.fromkeys(tokens.forbidden, -math.inf), **(params.logit_bias or {})})
+            params = replace(
+                params, logit_bias={**dict.fromkeys(tokens.forbidden, -math.inf), **(params.logit_bias or {})}
+            )
         request = self.token_request(
             start, params, stop_token_ids=stop_ids, encoder_input=self.source_text(prompt), may_overflow=may_overflow
         )
@@ -258,10 +267,12 @@ class InputProcessor:
 
     def _check_cache(self, num_prompt_tokens: int, max_new_tokens: int, encoder_input: EncoderInput | None) -> None:
         encoder_length = encoder_input.length if encoder_input else 0
-        if num_prompt_tokens + max_new_tokens - 1 > self._cache.max_tokens(encoder_length):  # the last is never computed
+        if num_prompt_tokens + max_new_tokens - 1 > self._cache.max_tokens(
+            encoder_length
+        ):  # the last is never computed
             raise CacheError(
-                f"its {encoder_length + num_prompt_tokens} tokens and up to {max_new_tokens} more could outgrow the whole cache of"
-                f" {self._cache.max_tokens()}. Raise cache_tokens or lower max_tokens"
+                f"its {encoder_length + num_prompt_tokens} tokens and up to {max_new_tokens} more could outgrow"
+                f" the whole cache of {self._cache.max_tokens()}. Raise cache_tokens or lower max_tokens"
             )
 
 

@@ -87,7 +87,7 @@ class KVCacheManager:
             sequence=sequence,
             pages=[list(pages) for pages in table.pages],
             num_freed=list(table.num_freed),
-            encoder=sequence.encoder_input and self._hold(sequence.encoder_input),
+            encoder=self._hold(sequence.encoder_input) if sequence.encoder_input else None,
             state=self.states.fork(table.state, sequence) if self.states and table.state else None,
             may_share_last_page=True,
         )
@@ -120,7 +120,11 @@ class KVCacheManager:
         """
         encoder_input = None if table.encoder else table.sequence.encoder_input
         needs_encoder_pages = encoder_input is not None and encoder_input not in self._encoder_pages
-        wanted, missing, shared = pages_for(num_tokens), [], self._shared_groups(table) if table.may_share_last_page else []
+        wanted, missing, shared = (
+            pages_for(num_tokens),
+            [],
+            self._shared_groups(table) if table.may_share_last_page else [],
+        )
         for group, pages in enumerate(table.pages):
             missing.append(min(wanted, table.num_freed[group] + self._window_pages[group]) - len(pages))
             needed = max(missing[group], 0) + (group in shared)

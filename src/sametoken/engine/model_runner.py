@@ -49,7 +49,7 @@ class ModelRunner:
         self.encoder: EncoderRunner | None = None
         if self.model.encoder or self.model.text_encoder:
             kind = TextEncoderRunner if self.model.text_encoder else AudioEncoderRunner
-            self.encoder = kind(self.loaded, self.backend, self._pages, self._target and self._target.encoder)
+            self.encoder = kind(self.loaded, self.backend, self._pages, self._target.encoder if self._target else None)
 
     def run_encoder(self, tables: Iterable[PageTable]) -> None:
         """Fill the pages of those of the tables' encoder inputs that are not written yet."""

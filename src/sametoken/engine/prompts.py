@@ -72,7 +72,9 @@ def unpad(prompt: Prompt) -> TokenizedPrompt:
     return TokenizedPrompt(list(compress(token_ids, mask)), positions and list(compress(positions, mask)))
 
 
-def continuation_ids(prompt: Any, context: TokenizedPrompt | None, continuation: Any, tokenizer: Tokenizer) -> list[int]:
+def continuation_ids(
+    prompt: Any, context: TokenizedPrompt | None, continuation: Any, tokenizer: Tokenizer
+) -> list[int]:
     """Text is tokenised together with its prompt, as the model saw text in training, unless a token spans the seam.
 
     With no `context`, it is an encoder-decoder's output.

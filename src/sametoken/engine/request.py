@@ -13,8 +13,8 @@ from ..backends.interface import Backend
 from ..backends.sampling import SampledToken
 from ..inputs import SamplingParams
 from ..outputs import FinishReason, Stats
-from ..sampling.logits_processor import LogitsProcessor
 from ..sampling.beam_search import BeamRules
+from ..sampling.logits_processor import LogitsProcessor
 from ..sampling.sampler import SequenceSampler
 from ..text.detokenizer import OutputText, StopStrings
 
@@ -108,7 +108,9 @@ class EngineRequest:
     def new_sampler(self) -> SequenceSampler:
         key = self.encoder_input.key if self.encoder_input else b""
         forced = {} if self.forced_last_token is None else {self.max_new_tokens - 1: self.forced_last_token}
-        return SequenceSampler(self.params, self.token_ids, self.seed, self.sample_index, self.stop_token_ids, key, forced)
+        return SequenceSampler(
+            self.params, self.token_ids, self.seed, self.sample_index, self.stop_token_ids, key, forced
+        )
 
     def new_text(self) -> OutputText | None:
         return OutputText(self.decode, () if self.starts_text else self.token_ids, self.stops) if self.decode else None

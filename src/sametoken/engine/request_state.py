@@ -32,7 +32,11 @@ class RequestState:
     def __init__(self, request: EngineRequest, cache: KVCacheManager, caller: Hashable, *, is_streamed: bool) -> None:
         self.request, self.caller, self._is_streamed = request, caller, is_streamed
         self.sequence = TokenSequence(
-            request.token_ids, request.positions, request.new_sampler(), request.encoder_input, cache.layout.encoder_length
+            request.token_ids,
+            request.positions,
+            request.new_sampler(),
+            request.encoder_input,
+            cache.layout.encoder_length,
         )
         self.table = cache.new_table(self.sequence)
         self.tokens: list[SampledToken] = []

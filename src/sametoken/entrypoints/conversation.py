@@ -47,7 +47,9 @@ class History:
 
     def __init__(self, engine: TextEngine, system: str | None, variables: Mapping[str, Any] | None = None) -> None:
         if engine.inputs.reads_source:
-            raise ArgumentError("an encoder-decoder cannot hold a conversation, since its output does not continue its prompt")
+            raise ArgumentError(
+                "an encoder-decoder cannot hold a conversation, since its output does not continue its prompt"
+            )
         self.token_ids: list[int] = []
         self._engine, self._variables = engine, variables
         self._messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]

@@ -51,7 +51,15 @@ def resolve(
     return prepared
 
 
-def resolve_sourced(model: Any, input_ids: Any, generation_config: Any, logits_processor: Any, stopping_criteria: Any, tokenizer: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def resolve_sourced(
+    model: Any,
+    input_ids: Any,
+    generation_config: Any,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    tokenizer: Any,
+    kwargs: dict[str, Any],
+) -> dict[str, Any]:
     """For a text encoder-decoder. What it returns is about the decoder, apart from `source`."""
     if input_ids is None:
         raise ArgumentError("an encoder-decoder needs input_ids")
@@ -63,8 +71,7 @@ def resolve_sourced(model: Any, input_ids: Any, generation_config: Any, logits_p
     # Given the encoder's outputs, transformers runs no encoder.
     kwargs = kwargs | {"encoder_outputs": BaseModelOutput(torch.zeros(*input_ids.shape, 1, device=input_ids.device))}
     prepared = resolve(model, input_ids, generation_config, logits_processor, stopping_criteria, tokenizer, kwargs)
-    if mask is None:
-        mask = model._prepare_attention_mask_for_generation(input_ids, prepared["generation_config"], {})  # noqa: SLF001
+    mask = torch.ones_like(input_ids) if mask is None else mask
     repeats = len(prepared["input_ids"]) // len(input_ids)
     for name in ("encoder_outputs", "position_ids", "decoder_position_ids"):
         prepared.pop(name, None)

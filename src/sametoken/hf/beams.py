@@ -53,7 +53,8 @@ def beam_fields(config: Any, results: Sequence[RequestOutput], device: Any) -> d
     """An index counts the beams of all rows, and is -1 past a sequence's end."""
     length, per_row = max(len(each.tokens) for each in results), config.num_return_sequences or 1
     indices = [
-        [number // per_row * config.num_beams + parent for parent in each.beam_parents] + [-1] * (length - len(each.tokens))
+        [number // per_row * config.num_beams + parent for parent in each.beam_parents]
+        + [-1] * (length - len(each.tokens))
         for number, each in enumerate(results)
     ]
     scores = torch.tensor([each.beam_score for each in results], device=device) if config.output_scores else None

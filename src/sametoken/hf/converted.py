@@ -15,6 +15,7 @@ from ..engine.core import EngineCore
 from ..engine.input_processor import InputProcessor
 from ..entrypoints.engines.loaded_models import LoadedModels, backend_for
 from ..entrypoints.engines.loading import load_weights
+from ..errors import ModelError
 from ..loader.config import Config
 from ..models.families import build_model
 from ..models.loaded_model import LoadedModel, encoder_tensor_names
@@ -75,15 +76,21 @@ def _synchronize(converted: ConvertedModel, torch_model: Any, name: str) -> None
     encoder_checksums = [tensors[key].checksum for key in encoder_names if key in tensors]
     by_own_name: dict[str | None, str] = {}
     for key in list(tensors):  # an encoder and a decoder may each list the embedding that they share
-        if (first := by_own_name.setdefault(model.own_name(key), key)) != key:
-            if tensors.pop(key).checksum != tensors[first].checksum:
-                raise ModelError(f"{name} ties {key} to {first}, but they differ")
+        first = by_own_name.setdefault(model.own_name(key), key)
+        if first != key and tensors.pop(key).checksum != tensors[first].checksum:
+            raise ModelError(f"{name} ties {key} to {first}, but they differ")
     changed = {key: live.stored for key, live in tensors.items() if converted.checksums.get(key) != live.checksum}
     # Matrices that are quantised together are replaced together.
-    if converted.loaded is None or tensors.keys() != converted.checksums.keys() or (changed and converted.config.quantize):
+    if (
+        converted.loaded is None
+        or tensors.keys() != converted.checksums.keys()
+        or (changed and converted.config.quantize)
+    ):
         converted.idle_cores.clear()
         stored, model = {key: live.stored for key, live in tensors.items()}, replace(model, tie_word_embeddings=is_tied)
-        converted.loaded = LoadedModel(name, model, stored, converted.config.weight_bits, shares_encoder=not encoder_checksums)
+        converted.loaded = LoadedModel(
+            name, model, stored, converted.config.weight_bits, shares_encoder=not encoder_checksums
+        )
         load_weights([converted.loaded], converted.config)
     elif changed:
         converted.loaded.update(changed, backend_for(converted.config))

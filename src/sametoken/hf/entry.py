@@ -79,7 +79,17 @@ def generate(
         return run(make_call(model, draft_model, options, streamer, **prepared))
 
 
-def decode(model: Any, input_ids: Any, *, draft_model: Any = None, seed: int | None = None, threads: int | None = None, quantize: str | None = None, fallback: bool = True, **kwargs: Any) -> Any:
+def decode(
+    model: Any,
+    input_ids: Any,
+    *,
+    draft_model: Any = None,
+    seed: int | None = None,
+    threads: int | None = None,
+    quantize: str | None = None,
+    fallback: bool = True,
+    **kwargs: Any,
+) -> Any:
     """For `model.generate(..., custom_generate=sametoken.hf.decode)`.
 
     transformers passes no `assistant_model`, `streamer` or `tokenizer` to such a function. Give the first as

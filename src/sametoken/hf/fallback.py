@@ -62,7 +62,9 @@ class Fallback:
         criteria = [transformers.MaxLengthCriteria(start + requests[0].max_new_tokens), *rules.criteria]
         criteria += [transformers.EosTokenCriteria(list(rules.eos_token_ids))] if rules.eos_token_ids else []
         flags = {"return_dict_in_generate": True, "output_scores": True, "output_logits": rules.keeps_logits}
-        found = self._decode("_beam_search", requests[0], rules.steps, criteria, num_return_sequences=len(requests), **flags)
+        found = self._decode(
+            "_beam_search", requests[0], rules.steps, criteria, num_return_sequences=len(requests), **flags
+        )
         rules.kept_scores, rules.kept_logits, results = list(found.scores), list(found.logits or ()), []
         for rank, request in enumerate(requests):
             parents = tuple(parent for parent in found.beam_indices[rank].tolist() if parent >= 0)
@@ -86,7 +88,7 @@ class Fallback:
         elif request.positions and request.positions != list(range(len(request.positions))):
             inputs["position_ids"] = ids.new_tensor([request.positions])
         config = copy.deepcopy(self._config)
-        own = {"do_sample": False, "num_return_sequences": 1, "output_attentions": False, "output_hidden_states": False}
+        own: dict[str, Any] = {"do_sample": False, "num_return_sequences": 1, "output_attentions": False, "output_hidden_states": False}
         own |= {"max_new_tokens": request.max_new_tokens, "max_length": None, "min_length": 0, "min_new_tokens": None}
         vars(config).update(own | settings, prompt_lookup_num_tokens=None)
         with quiet_generation():
@@ -108,7 +110,9 @@ class _Row:
             metadata = request.logits_processor.process(metadata, LogitsRow(len(logits), logits.copy))
         self.tokens.append(token := sample_on_host(logits, metadata))
         self._history.append(token.token_id)
-        self._is_last = bool(token.error or (request.logits_processor and request.logits_processor.commit(token.token_id)))
+        self._is_last = bool(
+            token.error or (request.logits_processor and request.logits_processor.commit(token.token_id))
+        )
         self._is_last |= token.token_id in request.stop_token_ids
         if not token.error:
             self._send(self.last_output())
@@ -120,7 +124,9 @@ class _Row:
     def last_output(self) -> RequestOutput:
         is_full = len(self.tokens) == self._request.max_new_tokens
         reason = "stop" if self._is_last else "length" if is_full else None
-        return replace(_output(self._request, len(self.tokens) - 1, self.tokens[-1:], reason), error=self.tokens[-1].error)
+        return replace(
+            _output(self._request, len(self.tokens) - 1, self.tokens[-1:], reason), error=self.tokens[-1].error
+        )
 
 
 def _output(request: EngineRequest, first_index: int, tokens: list[SampledToken], reason: Any) -> RequestOutput:

@@ -52,7 +52,13 @@ def converted_for(model: Any, options: Options) -> ConvertedModel:
 
 @contextlib.contextmanager
 def lease_for(
-    converted: ConvertedModel, model: Any, draft_model: Any, config: Any, options: Options, num_rows: int, longest: int | None
+    converted: ConvertedModel,
+    model: Any,
+    draft_model: Any,
+    config: Any,
+    options: Options,
+    num_rows: int,
+    longest: int | None,
 ) -> Iterator[Lease]:
     sources = [converted]
     try:

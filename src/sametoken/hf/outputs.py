@@ -50,7 +50,9 @@ def streaming(
 def assemble(call: Call, results: Sequence[RequestOutput], keepers: Sequence[RowKeeper]) -> Any:
     """Without a pad token there is no end token either, so only the context's end can leave a gap."""
     config, device, rows = call.config, call.input_ids.device, [result.token_ids for result in results]
-    columns = torch.tensor([_column(rows, step, call.pad_id or 0) for step in range(max(map(len, rows)))], device=device)
+    columns = torch.tensor(
+        [_column(rows, step, call.pad_id or 0) for step in range(max(map(len, rows)))], device=device
+    )
     sequences = torch.cat([call.input_ids.repeat_interleave(len(rows) // len(call.input_ids), 0), columns.T], dim=1)
     if not config.return_dict_in_generate:
         return sequences

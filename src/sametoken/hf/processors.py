@@ -45,7 +45,9 @@ class Processors:
         constraint = next((each for each in merged if type(each) is _CONSTRAINT), None)
         self._allowed = constraint and constraint._prefix_allowed_tokens_fn  # noqa: SLF001
         read, mask = call.source or (call.input_ids, call.attention_mask)
-        defaults = self._build(call.config, self._width, read[:: self._group], self._allowed, [], {"attention_mask": mask})
+        defaults = self._build(
+            call.config, self._width, read[:: self._group], self._allowed, [], {"attention_mask": mask}
+        )
         self._callers = [
             each for each in merged if each is not constraint and not any(_same(each, d) for d in defaults)
         ]
@@ -78,7 +80,9 @@ class Processors:
     def _is_callers(self, step: Any) -> bool:
         return any(step is each for each in self._callers)
 
-    def _build(self, config: Any, length: int, read: Any, allowed: Any, callers: list[Any], inputs: dict[str, Any]) -> Any:
+    def _build(
+        self, config: Any, length: int, read: Any, allowed: Any, callers: list[Any], inputs: dict[str, Any]
+    ) -> Any:
         return self._model._get_logits_processor(  # noqa: SLF001 (the only maker of a config's processors)
             generation_config=config,
             input_ids_seq_length=length,

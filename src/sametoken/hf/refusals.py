@@ -59,7 +59,9 @@ def unwrap(model: Any) -> Any:
     if not isinstance(model, transformers.PreTrainedModel) or not isinstance(model, transformers.GenerationMixin):
         raise ModelError(f"the model must be a transformers model that generates text, not {type(model).__name__}")
     if model.main_input_name != "input_ids" and model.config.model_type != "whisper":
-        raise ModelError(f"{type(model).__name__} reads {model.main_input_name}. Besides text, only Whisper is supported")
+        raise ModelError(
+            f"{type(model).__name__} reads {model.main_input_name}. Besides text, only Whisper is supported"
+        )
     return model
 
 

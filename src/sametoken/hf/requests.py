@@ -36,7 +36,8 @@ def make_requests(
 ) -> tuple[list[EngineRequest], list[RowKeeper]]:
     config, prompts = call.config, unpadded(call.input_ids, call.attention_mask, call.position_ids)
     seed = int(torch.randint(2**62, ())) if call.options.seed is None and config.do_sample else call.options.seed
-    keeps = [bool(config.return_dict_in_generate and each) for each in (config.output_scores, config.output_logits)]
+    is_dict = config.return_dict_in_generate
+    keeps = (bool(is_dict and config.output_scores), bool(is_dict and config.output_logits))
     processors, (eos_token_ids, others) = Processors(call), _split_criteria(call, inputs.vocab_size)
     requests, keepers, num_seen = list[EngineRequest](), list[RowKeeper](), Counter[tuple[Any, ...]]()
     for index, (prompt, encoder_input) in enumerate(zip(prompts, encoder_inputs, strict=True)):
@@ -70,7 +71,9 @@ def _split_criteria(call: Call, vocab_size: int) -> tuple[list[int], list[Any]]:
     """The end tokens, and the criteria that the engine does not apply itself."""
     endings = [each for each in call.criteria if type(each) is transformers.EosTokenCriteria]
     tokens = [token for each in endings for token in each.eos_token_id.flatten().tolist() if 0 <= token < vocab_size]
-    others = [each for each in call.criteria if type(each) is not transformers.MaxLengthCriteria and each not in endings]
+    others = [
+        each for each in call.criteria if type(each) is not transformers.MaxLengthCriteria and each not in endings
+    ]
     if others and len(call.input_ids) > 1 and call.pad_id is None:
         raise ArgumentError("rows that stop at different steps must be padded: pass pad_token_id")
     return tokens, others

@@ -43,7 +43,10 @@ def generate(model: Any, features: Any, draft_model: Any, own: dict[str, Any], k
     given = {name: value for name, value in kwargs.items() if value is not None}
     if len(given.get("decoder_input_ids", features)) != len(features):
         raise ArgumentError(f"decoder_input_ids must have a row for each of the {len(features)} in input_features")
-    implementation, num_rows = attention_implementation(model), len(features) * max(config.num_return_sequences or 1, config.num_beams or 1)
+    implementation, num_rows = (
+        attention_implementation(model),
+        len(features) * max(config.num_return_sequences or 1, config.num_beams or 1),
+    )
     converted = converted_for(model, own["options"])
     with lease_for(converted, model, draft_model, config, own["options"], num_rows, None) as lease, torch.no_grad():
         stand_in = _StandIn(model, lease, given.get("decoder_input_ids"), given.pop("decoder_position_ids", None), own)

@@ -2,8 +2,10 @@
 
 import functools
 import hashlib
+import itertools
 import logging
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -56,9 +58,10 @@ class LoadedModel:
                 self._unloaded[weight.name] = in_memory(weight.name, weight.default())
         self._check_complete()
         self.num_bytes = sum(self._loaded_bytes(weight) for weight in self._own_weights)
+        self.peak_bytes = self._peak_bytes()
         self.num_values = sum(map(math.prod, self._shapes.values()))
 
-    @property
+    @functools.cached_property
     def bytes_per_token(self) -> float:
         """About how much of the weights a pass over one token reads."""
         return self.model.cost().weights * self.num_bytes / self.num_values
@@ -110,6 +113,16 @@ class LoadedModel:
             return math.prod(weight.shape) * (2 * bits + 1) // 16  # half a bit for its share of a scale
         return sum(self._unloaded[name].num_bytes for name in weight.part_names)
 
+    def _peak_bytes(self) -> int:
+        """While it loads. A weight's tensors are read whole before they are packed, so the largest go first."""
+        order = self._in_loading_order()
+        loaded = itertools.accumulate(map(self._loaded_bytes, order))
+        read = (sum(self._unloaded[name].num_bytes for name in weight.part_names) for weight in order)
+        return max(map(operator.add, loaded, read))
+
+    def _in_loading_order(self) -> list[Weight]:
+        return sorted(self._own_weights, key=lambda weight: -math.prod(weight.shape))
+
     def _renamed(self, tensors: Tensors) -> dict[str, StoredTensor]:
         renamed: dict[str, StoredTensor] = {}
         for stored_name, tensor in tensors.items():
@@ -154,7 +167,7 @@ class LoadedModel:
             )
 
     def _load(self, tensors: Tensors, backend: Backend) -> None:
-        for weight in self._own_weights:
+        for weight in self._in_loading_order():
             if not any(name in tensors for name in weight.part_names):
                 continue
             parts, old = self._read(weight, tensors, backend), self.weights.get(weight)
@@ -164,6 +177,7 @@ class LoadedModel:
             else:
                 self.weights[weight] = backend.load_matrix(parts, old, self._bits_of(weight))
                 self._in_mxfp4 = self._in_mxfp4 | {weight} if parts[0].dtype == MXFP4 else self._in_mxfp4 - {weight}
+            del parts  # before the next are read
         if self.is_tied:
             self.weights[self._head] = self.weights[self._embedding]
 

@@ -56,7 +56,7 @@ class TextEncoder(Module):
 
 @dataclass(frozen=True, kw_only=True)
 class Model(Module):
-    """Weights load in the order of the fields: the largest first, while there is most room for unpacked copies."""
+    """Fingerprints list weights in the order of the fields, so that order never changes."""
 
     embed_tokens: Embedding
     lm_head: Linear

@@ -64,7 +64,9 @@ class ModelDrafter:
         num_rows = len(sequence) - 1 - num_seen
         encoder, encoder_input = self.runner.encoder, sequence.encoder_input
         encoding = (
-            encoder.seconds_per_row * sequence.encoder_length if encoder and encoder_input and not self.runner.cache.has_encoded(encoder_input) else 0.0
+            encoder.seconds_per_row * sequence.encoder_length
+            if encoder and encoder_input and not self.runner.cache.has_encoded(encoder_input)
+            else 0.0
         )
         if num_rows < 2:
             return encoding

@@ -66,7 +66,9 @@ class SentencePieces:
         core.add_special_tokens([each for each in (*added, "<s>") if each in ids])
         marks = [(each, ids[each]) for each in template if each != "$A"]
         core.post_processor = tokenizers.processors.TemplateProcessing(template, None, marks)
-        core.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.Metaspace(), tokenizers.decoders.ByteFallback()])
+        core.decoder = tokenizers.decoders.Sequence(
+            [tokenizers.decoders.Metaspace(), tokenizers.decoders.ByteFallback()]
+        )
         return core
 
 

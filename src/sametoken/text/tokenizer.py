@@ -42,7 +42,9 @@ class Tokenizer:
             self._pieces = None
             if has_only_sentencepiece(checkpoint):
                 self._pieces = SentencePieces(checkpoint, Config(named, settings.source), self.named_tokens)
-            source = self._pieces.definition if self._pieces else _read_definition(checkpoint, settings, self.named_tokens)
+            source = (
+                self._pieces.definition if self._pieces else _read_definition(checkpoint, settings, self.named_tokens)
+            )
             self._core = tokenizers.Tokenizer.from_str(source)
             if checkpoint.config.text("model_type", "") not in _TRUST_THEIR_FILES:
                 _split_as_class_does(self._core, settings, mode == "transformers")

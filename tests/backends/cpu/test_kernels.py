@@ -220,6 +220,13 @@ def test_quantising_does_not_hide_a_value_that_is_not_finite(weights, bad):
     assert np.array_equal(is_finite, np.outer([1, 0, 1], [1, 1, 0, 1]))
 
 
+def test_quantising_in_slices_changes_no_bit(weights, monkeypatch):
+    backend, parts = weights.backend, [normal(70, 50), normal(3, 50).astype(np.float16), normal(100, 50)]
+    whole = backend.digest(backend.load_matrix(parts, bits=4))
+    monkeypatch.setattr("sametoken.backends.cpu.quantized._SLICE_VALUES", 1)
+    assert backend.digest(backend.load_matrix(parts, bits=4)) == whole
+
+
 def test_a_float16_cache_rounds_to_nearest_even_and_saturates():
     """With a window of one, a token's output is its own value as the cache holds it."""
     exact = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)

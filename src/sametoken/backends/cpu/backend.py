@@ -47,7 +47,7 @@ class CpuBackend:
             replacing = None
         if bits is None or bits == 32:
             return pack_matrix(parts, self._arena, replacing)
-        return quantize_matrix(pack_matrix(parts, Arena(), None), bits, self._pool, self._arena, replacing)
+        return quantize_matrix(parts, bits, self._pool, self._arena, replacing)
 
     def load_vector(self, values: NDArray[Any], replacing: PaddedVector | None = None) -> PaddedVector:
         return pad_vector(values, self._arena, replacing)

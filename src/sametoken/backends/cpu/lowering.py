@@ -159,7 +159,9 @@ class Lowering:
         slots, tiles = self._batch.slot_mappings[table], tilings[op.spec.heads.queries_per_kv]
         pages: Pages = self._cache.storage[group]
         queries, y, sinks = self.view(op.queries), self.view(op.out), self._weights[op.sinks].data if op.sinks else None
-        return pages.attend_step(queries, y, layer, slots, tiles, op.scale, length, op.softcap, sinks, self._bias(op, slots))
+        return pages.attend_step(
+            queries, y, layer, slots, tiles, op.scale, length, op.softcap, sinks, self._bias(op, slots)
+        )
 
     def _bidirectional_attention(self, op: ops.BidirectionalAttention) -> Iterator[Step]:
         """It is paged attention over scratch pages, with every query placed at the last index."""

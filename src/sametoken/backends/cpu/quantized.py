@@ -1,17 +1,22 @@
 """Weights rounded to 8 or 4 bits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .kernels import quantize
+from .kernels.matmul import PANEL
 from .memory import Arena, round_up
 from .program import Count, Program, Step
 from .simd.vectors import LANES
 from .thread_pool import ThreadPool
-from .weights import PackedMatrix
+from .weights import pack_matrix
+
+_SLICE_VALUES = 1 << 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,13 +40,17 @@ class QuantizedMatrix:
 
 
 def quantize_matrix(
-    source: PackedMatrix, bits: int, pool: ThreadPool, arena: Arena, replacing: QuantizedMatrix | None
+    parts: Sequence[NDArray[Any]], bits: int, pool: ThreadPool, arena: Arena, replacing: QuantizedMatrix | None
 ) -> QuantizedMatrix:
-    shape = (len(source.data), round_up(source.depth, quantize.GROUP) // quantize.GROUP, quantize.group_words(bits))
+    """A slice of rows is packed at a time, so that a large table needs no second copy."""
+    num_outputs, num_inputs, words = sum(map(len, parts)), parts[0].shape[1], quantize.group_words(bits)
+    shape = (-(-num_outputs // PANEL), -(-num_inputs // quantize.GROUP), words)
     data = replacing.data if replacing else arena.take(shape, np.int32)
-    entry, arguments = (
-        quantize.quantize_weights.address(source.data.dtype),
-        (source.data, source.depth, data, shape[2], bits),
-    )
-    pool.run(Program([Step(entry, arguments, Count(len(data)), scratch_floats=quantize.GROUP * LANES)]))
-    return QuantizedMatrix(data, source.num_outputs, source.num_inputs, bits)
+    num_rows, starts = round_up(_SLICE_VALUES // num_inputs + 1, PANEL), list(accumulate(map(len, parts), initial=0))
+    for first in range(0, num_outputs, num_rows):
+        pieces = (part[max(first - at, 0) : max(first + num_rows - at, 0)] for part, at in zip(parts, starts, strict=False))
+        source = pack_matrix([piece for piece in pieces if len(piece)], Arena(), None)
+        entry = quantize.quantize_weights.address(source.data.dtype)
+        arguments = (source.data, source.depth, data[first // PANEL :], words, bits)
+        pool.run(Program([Step(entry, arguments, Count(len(source.data)), scratch_floats=quantize.GROUP * LANES)]))
+    return QuantizedMatrix(data, num_outputs, num_inputs, bits)

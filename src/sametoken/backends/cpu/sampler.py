@@ -14,7 +14,6 @@ from .program import Count, Program, Step, Strided
 from .thread_pool import ThreadPool
 
 
-
 class Sampler:
     """Samples from one tensor of logits. Its arrays and program last from call to call, and grow when they must."""
 

@@ -108,13 +108,14 @@ class JobConfig:
         """A warning, if a column that is only carried along looks as if it were meant as a parameter."""
         if (plain := _plain(name)) in self.columns or (has_parameters and plain in _PARAMETERS | {"params"}):
             return None
+        ignored = f"the column {describe(name)} is copied to the output and does not affect generation"
         if plain in _NESTED_PARAMETERS:
-            return f"the column {describe(name)} is copied to the output and does not affect generation. Put it in 'params'."
+            return f"{ignored}. Put it in 'params'."
         others = (parameter for parameter, names in _OTHER_NAMES.items() if plain in names)
         if not (meant := next(others, None) or next(iter(difflib.get_close_matches(plain, _PARAMETERS, 1, 0.8)), None)):
             return None
         advice = f"Did you mean {meant!r}?" if has_parameters else "Only JSON Lines and Parquet rows have parameters."
-        return f"the column {describe(name)} is copied to the output and does not affect generation. {advice}"
+        return f"{ignored}. {advice}"
 
     def task(self, number: int, fields: Mapping[str, Any], *, has_parameters: bool, has_template: bool) -> Task:
         seed = int(digest([self.seed, number]), 16) >> 75  # 53 bits survive any JSON reader

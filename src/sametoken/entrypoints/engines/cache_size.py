@@ -18,7 +18,7 @@ from ...utils.machine import format_bytes
 _CACHE_SHARE_OF_FREE_MEMORY = 0.5
 _IDLE_SHARE_OF_CACHE = 0.25
 _STATES_SHARE_OF_CACHE = 0.5
-_MAX_IDLE_SNAPSHOTS = 64  # a conversation leaves three
+_SNAPSHOTS_EACH, _MIN_CONVERSATIONS = 4, 16  # idle ones: as many as a full batch of conversations leaves
 
 
 def least_bytes(models: Sequence[LoadedModel], backend: Backend) -> int:
@@ -40,7 +40,8 @@ class CacheSize:
         self._models, self._config, self._backend, self._context_length = models, config, backend, context_length
         available, slot_bytes = backend.available_bytes(), _slot_bytes(models, backend)
         budget = int(available * _CACHE_SHARE_OF_FREE_MEMORY * memory_share)
-        useful_slots = MIN_SLOTS * config.max_num_seqs + _MAX_IDLE_SNAPSHOTS
+        self._max_idle_snapshots = _SNAPSHOTS_EACH * max(config.max_num_seqs, _MIN_CONVERSATIONS)
+        useful_slots = MIN_SLOTS * config.max_num_seqs + self._max_idle_snapshots
         self._num_slots = max(MIN_SLOTS, min(useful_slots, int(budget * _STATES_SHARE_OF_CACHE) // (slot_bytes or 1)))
         state_bytes = self._num_slots * slot_bytes
         if config.cache_tokens is None:
@@ -57,7 +58,7 @@ class CacheSize:
     def new_cache(self, layout: CacheLayout) -> KVCacheManager:
         num_pages = self._num_pages
         pools = [PagePool(self._group_pages(group, num_pages), self._max_idle(num_pages)) for group in layout.groups]
-        slots = PagePool(self._num_slots, _MAX_IDLE_SNAPSHOTS) if layout.states else None
+        slots = PagePool(self._num_slots, self._max_idle_snapshots) if layout.states else None
         return KVCacheManager(layout, pools, slots, prefix_cache=self._config.prefix_cache)
 
     def _bytes(self, num_pages: int) -> int:

@@ -68,7 +68,9 @@ class LoadedModels:
 
     def input_processor(self, core: EngineCore, text: TextProcessor | None = None) -> InputProcessor:
         model = self.target.model
-        return InputProcessor(model.vocab_size, model.num_positions, self.context_length, core.runner.cache.limits, text)
+        return InputProcessor(
+            model.vocab_size, model.num_positions, self.context_length, core.runner.cache.limits, text
+        )
 
     def pages_per_context(self, num_tokens: int | None = None) -> int:
         """For one sequence of that many tokens, or of the whole context, and its encoder input."""

@@ -80,7 +80,9 @@ def _crowding(cases: Sequence[Case], references: list[list[Completion]], context
 
 
 def _sourced_pages(case: Case, context_length: int) -> int:
-    return pages_for(len(case.token_ids)) + pages_for(min(context_length, 2 + (case.params.max_tokens or context_length)))
+    return pages_for(len(case.token_ids)) + pages_for(
+        min(context_length, 2 + (case.params.max_tokens or context_length))
+    )
 
 
 def _pad(token_ids: list[int], number: int) -> Prompt:

@@ -76,7 +76,10 @@ class RequestHandler(abc.ABC):
 
     def usage(self, *, with_cache: bool) -> dict[str, Any]:
         """Of the outputs so far."""
-        prompt, generated = sum(len(each.prompt_token_ids) for each in self.requests[:: self.body.n]), self._num_generated
+        prompt, generated = (
+            sum(len(each.prompt_token_ids) for each in self.requests[:: self.body.n]),
+            self._num_generated,
+        )
         usage: dict[str, Any] = {
             "prompt_tokens": prompt,
             "completion_tokens": generated,

@@ -101,7 +101,10 @@ def build_model(config: Config) -> Model:
     for each in (config, text):
         _refuse_options(each, text_type)
     model = FAMILIES[text_type](text)
-    endings: tuple[str, ...] = ("Model", "ForConditionalGeneration" if model.cache_layout.encoder_length else "ForCausalLM")
+    endings: tuple[str, ...] = (
+        "Model",
+        "ForConditionalGeneration" if model.cache_layout.encoder_length else "ForCausalLM",
+    )
     endings += ("ForConditionalGeneration",) if model_type in (*WRAPPERS, *_UNWRAPPED) else ()
     for name in config.items("architectures"):
         if not str(name).endswith(endings):

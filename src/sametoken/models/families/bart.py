@@ -77,5 +77,7 @@ def _layer(cfg: ModelConfig, side: str, index: int, is_pre_norm: bool) -> Layer:
     )
     if side == "encoder":
         return replace(layer, mixer=EncoderAttention.like(attention))
-    cross = CrossAttention.like(gpt2.attention(cfg, f"{name}.encoder_attn", _QKV, "out_proj"), cfg.max_position_embeddings)
+    cross = CrossAttention.like(
+        gpt2.attention(cfg, f"{name}.encoder_attn", _QKV, "out_proj"), cfg.max_position_embeddings
+    )
     return replace(layer, cross_attention_norm=gpt2.norm(cfg, f"{name}.encoder_attn_layer_norm"), cross_attention=cross)

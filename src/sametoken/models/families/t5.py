@@ -1,4 +1,4 @@
-"""T5, Flan-T5 and mT5: an encoder and a decoder with RMS norms, no biases, and a bias by distance on unscaled scores."""
+"""T5, Flan-T5 and mT5: an encoder and a decoder with RMS norms, and a bias by distance on unscaled scores."""
 
 import math
 from dataclasses import replace
@@ -46,7 +46,9 @@ def _model(config: Config) -> Model:
         name = f"decoder.block.{index}.layer"
         layer = _layer(config, cfg, name, _attention(cfg, f"{name}.0.SelfAttention", decoder_bias), 2)
         cross = CrossAttention.like(_attention(cfg, f"{name}.1.EncDecAttention", None), _MAX_LENGTH)
-        layers.append(replace(layer, cross_attention_norm=llama.norm(cfg, f"{name}.1.layer_norm"), cross_attention=cross))
+        layers.append(
+            replace(layer, cross_attention_norm=llama.norm(cfg, f"{name}.1.layer_norm"), cross_attention=cross)
+        )
     return Model(
         embed_tokens=embedding,
         lm_head=Linear.head("lm_head", cfg.vocab_size, cfg.hidden_size),

@@ -8,11 +8,11 @@ from ...backends import ops
 from ...backends.cache_spec import AttentionSpec, CrossAttentionSpec, Heads
 from ...backends.graph import Tracer
 from ...backends.ops import Rope, Tensor
+from ...utils.exact import exact_log
 from .linear import Linear
 from .module import Cost, Transform, Weight, apply_optional
 from .norm import Norm
 from .positions import RelativeBias
-from ...utils.exact import exact_log
 
 
 @dataclass(frozen=True)
@@ -169,7 +169,13 @@ class EncoderAttention(Transform):
 
     @classmethod
     def like(cls, causal: Attention) -> "EncoderAttention":
-        return cls(qkv_proj=causal.qkv_proj, o_proj=causal.o_proj, heads=causal.heads, scale=causal.scale, relative_bias=causal.relative_bias)
+        return cls(
+            qkv_proj=causal.qkv_proj,
+            o_proj=causal.o_proj,
+            heads=causal.heads,
+            scale=causal.scale,
+            relative_bias=causal.relative_bias,
+        )
 
     def forward(self, graph: Tracer, x: Tensor) -> Tensor:
         qkv = graph.split(self.qkv_proj.forward(graph, x), self.heads.qkv_sizes)

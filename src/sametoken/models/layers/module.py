@@ -3,7 +3,7 @@
 import abc
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import astuple, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -51,12 +51,11 @@ class Cost:
     weights: int = 0  # multiply-adds with weights, each of which a pass reads once
     per_key: int = 0  # multiply-adds for each key that the token attends to
     cached_values: int = 0  # what it leaves in the KV cache for later tokens to read
-    state_values: int = 0  # in recurrent states, each of which it reads and writes
     routed_weights: int = 0  # those of `weights` that are in the experts which it chose
     expert_weights: int = 0  # in all experts
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(*map(operator.add, astuple(self), astuple(other)))
+        return Cost(*map(operator.add, vars(self).values(), vars(other).values()))
 
     def weights_read(self, num_rows: Any) -> Any:
         """By a pass over so many rows, or over each of an array of counts, if rows choose their experts at random."""

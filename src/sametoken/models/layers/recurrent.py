@@ -9,7 +9,7 @@ from ...backends.cache_spec import ConvStateSpec, MatrixStateSpec
 from ...backends.graph import Tracer
 from ...backends.ops import Activation, Tensor
 from .linear import Linear
-from .module import Cost, Module, Transform, Weight
+from .module import Module, Transform, Weight
 
 
 @dataclass(frozen=True)
@@ -77,9 +77,6 @@ class Recurrence(Module):
         decays, dt = graph.split(both, [dt.width] * 2)
         out = Tensor.new(values.rows, values.width)
         return graph.record(ops.LinearAttention(out, self.spec, queries, keys, values, decays, beta or dt, bool(beta)))
-
-    def cost(self) -> Cost:
-        return Cost(state_values=self.spec.num_heads * self.spec.key_dim * self.spec.value_dim)
 
     def describe(self) -> tuple[Any, ...]:
         return "recurrence", self.spec.name, self.spec.qkv_sizes, self.spec.key_dim, self.spec.value_dim, self.dt_limits

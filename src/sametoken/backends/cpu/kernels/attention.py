@@ -165,7 +165,9 @@ def _mix(like: Tile, mixed: Floats, weights: Floats, height: int, values: Pages,
 
 
 @inline
-def _attend_query_tile(scratch: Floats, count: int, keys: Pages, window: int, scale: float, softcap: float, bias: Bias) -> None:
+def _attend_query_tile(
+    scratch: Floats, count: int, keys: Pages, window: int, scale: float, softcap: float, bias: Bias
+) -> None:
     """From the queries, their indices and their sinks in `scratch` to their outputs and their softmaxes' sums."""
     cache, pages, last, stride, head_dim = keys
     indices, totals, queries, mixed, scores = _regions(scratch, head_dim)
