@@ -37,5 +37,8 @@ if __name__ == "__main__":
     head = {"layers.0" + name.partition("layers.23")[2]: each for name, each in tensors.items() if "layers.23." in name}
     head |= {f"{name}.weight": torch.zeros(size) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
     head["fc.weight"] = torch.randn(size, 2 * size) * config.initializer_range
-    save_file(tensors | {f"mtp.{name}": each.bfloat16().clone() for name, each in head.items()}, new := path.with_suffix(".new"))
+    save_file(
+        tensors | {f"mtp.{name}": each.bfloat16().clone() for name, each in head.items()},
+        new := path.with_suffix(".new"),
+    )
     new.replace(path)

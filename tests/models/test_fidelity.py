@@ -28,7 +28,10 @@ def test_every_log_probability_of_a_tiny_model_agrees(checkpoint, variant):
 @pytest.mark.parametrize(
     ("variant", "sizes"),
     [
-        ("qwen3.5-moe", {"num_experts": 70, "num_experts_per_tok": 8, "linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+        (
+            "qwen3.5-moe",
+            {"num_experts": 70, "num_experts_per_tok": 8, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+        ),
         ("gemma4-moe", {"head_dim": 256, "global_head_dim": 512, "num_experts": 33, "moe_intermediate_size": 17}),
         ("granite-hybrid-moe", {"mamba_expand": 8, "mamba_n_heads": 9, "mamba_n_groups": 1, "mamba_d_state": 128}),
     ],

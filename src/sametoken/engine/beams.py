@@ -6,9 +6,9 @@ fit in one pass. Preemption drops the branches, and they grow again from a longe
 """
 
 import copy
-from itertools import takewhile
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray

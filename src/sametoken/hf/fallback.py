@@ -88,7 +88,12 @@ class Fallback:
         elif request.positions and request.positions != list(range(len(request.positions))):
             inputs["position_ids"] = ids.new_tensor([request.positions])
         config = copy.deepcopy(self._config)
-        own: dict[str, Any] = {"do_sample": False, "num_return_sequences": 1, "output_attentions": False, "output_hidden_states": False}
+        own: dict[str, Any] = {
+            "do_sample": False,
+            "num_return_sequences": 1,
+            "output_attentions": False,
+            "output_hidden_states": False,
+        }
         own |= {"max_new_tokens": request.max_new_tokens, "max_length": None, "min_length": 0, "min_new_tokens": None}
         vars(config).update(own | settings, prompt_lookup_num_tokens=None)
         with quiet_generation():

@@ -48,7 +48,9 @@ def quantize_matrix(
     data = replacing.data if replacing else arena.take(shape, np.int32)
     num_rows, starts = round_up(_SLICE_VALUES // num_inputs + 1, PANEL), list(accumulate(map(len, parts), initial=0))
     for first in range(0, num_outputs, num_rows):
-        pieces = (part[max(first - at, 0) : max(first + num_rows - at, 0)] for part, at in zip(parts, starts, strict=False))
+        pieces = (
+            part[max(first - at, 0) : max(first + num_rows - at, 0)] for part, at in zip(parts, starts, strict=False)
+        )
         source = pack_matrix([piece for piece in pieces if len(piece)], Arena(), None)
         entry = quantize.quantize_weights.address(source.data.dtype)
         arguments = (source.data, source.depth, data[first // PANEL :], words, bits)

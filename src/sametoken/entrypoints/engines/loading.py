@@ -106,7 +106,8 @@ def load_weights(models: Sequence[LoadedModel], config: EngineConfig) -> None:
                 f"the weights{' and states' if states else ''} of {' and '.join(each.name for each in models)}"
                 f" need {format_bytes(needed)}"
                 f" of {backend.memory_name}, and {format_bytes(available)} is available"
-                + ". draft='lookup' needs no weights" * (len(models) > 1)
+                + ". draft='lookup' needs no weights"
+                * (len(models) > 1)
             )
         for each in models:
             each.load(backend)

@@ -10,7 +10,7 @@ Activations are first staged as [block][row][SUM_BLOCK], which puts a tile's ope
 from ..simd.compiler import Kernel
 from ..simd.pointers import Floats, Ints, Weights, prefetch
 from ..simd.primitive import inline
-from ..simd.target import TILE_ROWS
+from ..simd.target import CPU_NAME, TILE_ROWS
 from ..simd.tiles import (
     TILE_COLUMNS,
     Tile,
@@ -30,8 +30,8 @@ SUM_BLOCK = 128
 PANEL = 2 * LANES
 ROWS_PER_TASK = 256
 _PREFETCH_WEIGHTS = 2048
-# With few rows, and reads that are strictly in order, the CPU's own prefetcher does better alone.
-MAX_ROWS_UNAIDED = 2 if TILE_COLUMNS == PANEL else 0
+# With few rows, and reads that are strictly in order, the CPU's own prefetcher does better alone. Zen 5's does not.
+MAX_ROWS_UNAIDED = 2 if TILE_COLUMNS == PANEL and CPU_NAME != "znver5" else 0
 # A taller tile is probably one of many, whose inputs do not stay in a near cache: its next block is fetched ahead.
 _MAX_ROWS_NEARBY = TILE_ROWS - 2
 
