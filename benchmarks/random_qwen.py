@@ -2,7 +2,8 @@
 
     python benchmarks/random_qwen.py random-qwen3.5-0.8b
 
-It has an MTP layer, as the real one has. Undrafted, its speed is that of the real model, since no kernel's time depends on the values.
+It has an MTP layer, as the real one has. Undrafted, its speed is that of the real model, since no
+kernel's time depends on the values.
 """
 
 import sys

@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import logging
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -118,7 +117,7 @@ class LoadedModel:
         order = self._in_loading_order()
         loaded = itertools.accumulate(map(self._loaded_bytes, order))
         read = (sum(self._unloaded[name].num_bytes for name in weight.part_names) for weight in order)
-        return max(map(operator.add, loaded, read))
+        return max(held + extra for held, extra in zip(loaded, read, strict=True))
 
     def _in_loading_order(self) -> list[Weight]:
         return sorted(self._own_weights, key=lambda weight: -math.prod(weight.shape))
