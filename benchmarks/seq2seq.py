@@ -118,12 +118,12 @@ def ctranslate2_engine(name: str, folder: Path, compute_type: str, model: Any, t
     return generate
 
 
-def race(name: str, source: str, folder: Path, repeats: int) -> None:
+def race(name: str, source: str, folder: Path, repeats: int, types: list[str]) -> None:
     model, tokenizer = load(name)
     texts, options = articles(source, name, 8), settings_for(name)
     inputs = tokenizer(texts, padding=True, return_tensors="pt")
     print(name, f"{int(inputs.attention_mask.sum())} input tokens", flush=True)
-    for quantize in (None, "int8"):
+    for quantize in (None if each == "float32" else each for each in types):
 
         def ours(quantize: str | None = quantize) -> Any:
             sametoken.hf.converted.convert(model, "cpu", quantize).idle_cores.clear()  # nothing is cached
@@ -160,9 +160,10 @@ if __name__ == "__main__":
     parser.add_argument("--prompts", required=True, help="conversations that start with 'Summarize: '")
     parser.add_argument("--converted", type=Path, default=Path())
     parser.add_argument("--models", nargs="+", default=[FLAN, BART])
+    parser.add_argument("--types", nargs="+", choices=["float32", "int8"], default=["float32", "int8"])
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     if arguments.what == "agreement":
         agreement(arguments.prompts)
     for each in arguments.models if arguments.what == "race" else ():
-        race(each, arguments.prompts, arguments.converted, arguments.repeats)
+        race(each, arguments.prompts, arguments.converted, arguments.repeats, arguments.types)
