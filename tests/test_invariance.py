@@ -58,7 +58,7 @@ def draw_params(draw):
         return SamplingParams(max_tokens=max_tokens, temperature=draw.choice([0, 1]), seed=1, json_schema=SCHEMA)
     if draw.random() < 0.1:
         return SamplingParams(
-            max_tokens=min(max_tokens, 12),
+            max_tokens=min(max_tokens + 1, 12),  # a forced end as the only token would leave one hypothesis
             num_beams=2,
             n=draw.randint(1, 2),
             top_logprobs=sometimes(2, 0),
@@ -156,7 +156,7 @@ def test_a_request_equals_its_run_alone(checkpoint, variant, options):
                 actual = run_with_arrivals(draw, engine, [pad(draw, prompt) for prompt in prompts], params)
                 assert actual == expected, f"round {round_number}"
                 assert_idle(engine)
-            assert not any(completion.error for completion in actual)
+            assert [completion.error for completion in actual if completion.error] == []
             seen.update(state_events(passes), beams=sum(each.beam_score is not None for each in actual))
             for stats in (completion.stats for completion in actual):
                 seen.update(preemptions=stats.preemptions, cache_hits=stats.cached_tokens)

@@ -133,7 +133,7 @@ def test_a_forked_childs_first_calls_may_come_from_many_threads(llm, monkeypatch
 
 def test_a_request_that_cannot_start_fails_alone(llm, monkeypatch, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr("sametoken.engine.request_state.SequenceSampler", lambda *arguments: 1 / 0)
+        patch.setattr("sametoken.engine.request.SequenceSampler", lambda *arguments: 1 / 0)
         assert "ZeroDivisionError" in llm.generate(PROMPT, exactly(2))[0].error
     assert llm.generate(PROMPT, exactly(2))[0].error is None
     caplog.clear()

@@ -2,6 +2,7 @@
 
 import warnings
 
+import peft
 import pytest
 import torch
 import transformers
@@ -68,6 +69,16 @@ def test_it_streams_and_takes_positions_and_custom_generate():
     assert torch.equal(output, hf.generate(build_model("llama"), ids, **options))
     assert torch.equal(torch.cat([each.flatten() for each in streamer]), output[0])
     assert torch.equal(model.generate(ids, custom_generate=hf.decode, **options), output)
+
+
+def test_it_keeps_to_the_context_and_refuses_an_adapter_that_it_would_leave_off():
+    with pytest.raises(SametokenError, match="257 tokens, and the encoder reads at most 256"):
+        hf.generate(hooked("bart"), torch.tensor([random_prompt(257)]))
+    with pytest.warns(UserWarning, match="stopped at the end of the model's context"):
+        hf.generate(hooked("gpt2"), torch.tensor([random_prompt(254)]), max_new_tokens=9, eos_token_id=None)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[7, 8])
+    with pytest.raises(SametokenError, match="alora_invocation_tokens"):
+        hf.generate(peft.get_peft_model(build_model("llama"), config), torch.tensor(ROWS[:1]))
 
 
 def test_an_assistant_that_the_engine_cannot_run_is_left_out():

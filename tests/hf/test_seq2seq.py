@@ -57,6 +57,21 @@ def test_decoder_prompts_and_unmasked_pads_are_read_as_in_transformers():
         hf.generate(model, torch.tensor([random_prompt(257)]))
 
 
+@pytest.mark.parametrize("num_beams", [1, 2])
+@pytest.mark.parametrize("is_hooked", [False, True])
+@pytest.mark.filterwarnings("ignore:sametoken runs each row alone")
+def test_each_rows_decoder_prompt_gets_a_start_token_as_it_would_alone(is_hooked, num_beams):
+    model, options = build_model("t5").float(), {"max_new_tokens": 4, "eos_token_id": None, "num_beams": num_beams}
+    if is_hooked:
+        model.lm_head.register_forward_hook(lambda *_: None)
+    for starts in ([[9], [8, 7, 6], [5, 4]], [[0, 9], [8, 9], [0]]):
+        decoder = {f"decoder_{name}": rows for name, rows in padded(starts, "left", 0).items()}
+        ours = hf.generate(model, **padded(ROWS), **decoder, **options)[:, -4:]
+        for row, start, tokens in zip(ROWS, starts, ours, strict=True):
+            theirs = model.generate(torch.tensor([row]), decoder_input_ids=torch.tensor([start]), **options)
+            assert torch.equal(tokens, theirs[0, -4:])
+
+
 @pytest.mark.parametrize("is_hooked", [False, True])
 @pytest.mark.parametrize("variant", ["llama", "t5"])
 @pytest.mark.filterwarnings("ignore:sametoken runs each row alone")

@@ -72,7 +72,7 @@ def test_forced_first_and_last_tokens_and_bad_words_are_honoured(checkpoint, tmp
     params = SamplingParams(max_tokens=9, num_beams=num_beams)
     with LLM(folder) as llm:
         (free,), fingerprint = llm.generate(PROMPTS[1], params), llm.fingerprint
-    edit_json(folder / "generation_config.json", forced_bos_token_id=7, bad_words_ids=[[free.token_ids[1]]])
+    edit_json(folder / "generation_config.json", forced_bos_token_id=7, bad_words_ids=[[free.token_ids[1]], [EOS]])
     oracle = load_oracle(folder)
     with LLM(folder, draft="self", draft_tokens=3) as llm:
         assert llm.fingerprint != fingerprint
@@ -136,7 +136,7 @@ def test_the_command_line_the_server_and_jobs_give_the_same_beams(checkpoint, ru
     settings = {"num_beams": 3, "early_stopping": "never"}
     with LLM(folder) as llm:
         best, second = llm.generate("the rat", SamplingParams(max_tokens=6, n=2, **settings))
-    assert run("generate", folder, "the rat", *flags).out.count(best.text)
+    assert run("generate", folder, "the rat", *flags).out == f">>> the rat\n{best.text}\n\n"
     (tmp_path / "in.txt").write_text("the rat\n")
     assert run("batch", folder, tmp_path / "in.txt", "-o", tmp_path / "out.jsonl", *flags).code == 0
     assert json.loads((tmp_path / "out.jsonl").read_text())["token_ids"] == best.token_ids
@@ -148,4 +148,5 @@ def test_the_command_line_the_server_and_jobs_give_the_same_beams(checkpoint, ru
         for body in ({"stream": True}, {"temperature": 0.5}):
             status, text = server.fetch("/v1/completions", {"prompt": "a", **settings, **body})
             assert (status, "num_beams does not work with" in text) == (400, True)
+        assert "16 at most" in server.fetch("/v1/completions", {"prompt": "a", "num_beams": 17})[1]
         server.wait_until_idle()

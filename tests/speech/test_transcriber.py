@@ -32,7 +32,12 @@ def words(text):
 def reads(monkeypatch):
     """How often each encoder runner has run on each input."""
     counts, read = collections.Counter(), AudioEncoderRunner.run
-    monkeypatch.setattr(AudioEncoderRunner, "run", lambda *args: counts.update([args[:2]]) or read(*args))
+
+    def counting(runner, inputs):
+        counts.update((runner, window) for window, _ in inputs)
+        read(runner, inputs)
+
+    monkeypatch.setattr(AudioEncoderRunner, "run", counting)
     return counts
 
 
@@ -151,7 +156,7 @@ def test_an_encoder_that_a_draft_shares_runs_once(whisper, draft, num_encoders):
 
 
 def test_the_controller_counts_a_drafts_encoder(whisper, monkeypatch, reads):
-    monkeypatch.setattr(AudioEncoderRunner, "seconds", 60.0)
+    monkeypatch.setattr(AudioEncoderRunner, "seconds_per_row", 60.0)
     with Transcriber(whisper(), draft=whisper(noise=0.05)) as transcriber:
         transcriber.transcribe(noise(1.2), temperatures=0, timestamps=False)
         drafter = transcriber._engine.client.call(lambda core: core.proposer.drafters[0])

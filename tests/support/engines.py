@@ -43,17 +43,15 @@ class ScriptedDrafter:
     is_free = False
 
     def __init__(self, completions, wrong=0.0, overshoot=0):
-        self._completions = [c for c in completions if c.beam_score is None]
+        self._texts = [c.prompt_token_ids + c.token_ids for c in completions if c.beam_score is None]
         self._wrong, self._overshoot, self._random = wrong, overshoot, random.Random(0)
 
     def extend(self, drafts):
         for draft in drafts:
-            sequence, length = draft.sequence, draft.sequence.num_prompt_tokens
-            prompt = sequence.encoder_input.token_ids if sequence.encoder_input else sequence.token_ids[:length]
-            said = sequence.token_ids[length:]
-            outputs = (c.token_ids for c in self._completions if c.prompt_token_ids == prompt)
-            known = next(output for output in outputs if output[: len(said)] == said)
-            for token in known[len(said) + len(draft.tokens) :][: 1 + self._overshoot]:
+            tokens, source = draft.sequence.token_ids, draft.sequence.encoder_input
+            tokens = source.token_ids + tokens[1:] if source else tokens
+            known = next(text for text in self._texts if text[: len(tokens)] == tokens)
+            for token in known[len(tokens) + len(draft.tokens) :][: 1 + self._overshoot]:
                 draft.tokens.append((token + 1) % 285 if self._random.random() < self._wrong else token)
                 draft.confidences.append(0.9)
 

@@ -46,7 +46,7 @@ class BeamState(RequestState):
         self.width = request.params.num_beams
         assert request.beams
         rules = request.beams.rules or _ParamsRules(request, self.sequence)
-        limits = (request.max_new_tokens, len(request.stop_token_ids), request.beams.num_forced)
+        limits = (request.max_new_tokens, request.stop_token_ids, request.beams.num_forced)
         self._search, self._cache = BeamSearch(request.params, rules, *limits), cache
         self._branches: list[Part] = []  # one for each running beam, or none
         self._rows: dict[Part, tuple[NDArray[np.float32], SampledToken]] = {}

@@ -68,6 +68,9 @@ def resolve_sourced(
         if kwargs.get(name) is not None:
             raise ArgumentError(f"{name} is not supported for a text encoder-decoder")
     mask = kwargs.get("attention_mask")
+    if kwargs.get("decoder_input_ids") is not None:
+        with as_argument_errors():
+            kwargs = kwargs | _with_start_tokens(merged_config(model, generation_config, kwargs), kwargs)
     # Given the encoder's outputs, transformers runs no encoder.
     kwargs = kwargs | {"encoder_outputs": BaseModelOutput(torch.zeros(*input_ids.shape, 1, device=input_ids.device))}
     prepared = resolve(model, input_ids, generation_config, logits_processor, stopping_criteria, tokenizer, kwargs)
@@ -78,6 +81,18 @@ def resolve_sourced(
     source = Source(input_ids.repeat_interleave(repeats, 0), mask.repeat_interleave(repeats, 0))
     decoder_mask = prepared.pop("decoder_attention_mask", None)
     return prepared | {"attention_mask": decoder_mask, "source": source}
+
+
+def _with_start_tokens(config: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Each row gets one if it lacks one. transformers would decide once for the batch, and count pads."""
+    ids, mask = kwargs["decoder_input_ids"], kwargs.get("decoder_attention_mask")
+    mask = torch.ones_like(ids) if mask is None else mask.to(ids.dtype)
+    start = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
+    starts = torch.as_tensor(start, device=ids.device).reshape(-1, 1).expand(len(ids), 1)
+    lacks = (ids.gather(1, mask.argmax(1, keepdim=True)) != starts) | ~mask.bool().any(1, keepdim=True)
+    if lacks.any():
+        ids, mask = torch.cat([starts, ids], 1), torch.cat([lacks.to(mask.dtype), mask], 1)
+    return {"decoder_input_ids": ids, "decoder_attention_mask": mask, "decoder_start_token_id": int(ids[0, 0])}
 
 
 def merged_config(model: Any, generation_config: Any, kwargs: dict[str, Any]) -> Any:

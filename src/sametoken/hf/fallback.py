@@ -19,7 +19,9 @@ from ..engine.input_processor import InputProcessor
 from ..engine.request import EngineRequest, RequestOutput, SourceText
 from ..errors import ArgumentError, ModelError
 from ..sampling.logits_processor import LogitsRow
+from ..utils import checks
 from .beams import RowBeamRules
+from .call import Options
 from .quiet import quiet_generation
 from .replay import evaluating
 
@@ -38,7 +40,9 @@ class Fallback:
 
     def __init__(self, model: Any, config: Any) -> None:
         self._model, self._config = model, config
-        self.inputs = InputProcessor(_vocab_size(model), sys.maxsize, sys.maxsize, CacheLimits(CacheLayout(()), ()))
+        limit = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or 0
+        limit = limit if limit > 0 else sys.maxsize
+        self.inputs = InputProcessor(_vocab_size(model), limit, limit, CacheLimits(CacheLayout(()), ()))
 
     def run(self, requests: Sequence[EngineRequest], send: _Send | None) -> list[RequestOutput]:
         results: list[RequestOutput] = []
@@ -85,6 +89,7 @@ class Fallback:
         inputs = {"attention_mask": torch.ones_like(ids)}
         if isinstance(request.encoder_input, SourceText):
             inputs["decoder_input_ids"] = ids.new_tensor([request.token_ids])
+            settings["decoder_start_token_id"] = request.token_ids[0]  # or transformers may add another
         elif request.positions and request.positions != list(range(len(request.positions))):
             inputs["position_ids"] = ids.new_tensor([request.positions])
         config = copy.deepcopy(self._config)
@@ -97,7 +102,9 @@ class Fallback:
         own |= {"max_new_tokens": request.max_new_tokens, "max_length": None, "min_length": 0, "min_new_tokens": None}
         vars(config).update(own | settings, prompt_lookup_num_tokens=None)
         with quiet_generation():
-            return transformers.GenerationMixin.generate(model, ids, config, custom_generate=decode, **inputs)
+            return transformers.GenerationMixin.generate(
+                model, ids, config, custom_generate=decode, stop_strings=None, **inputs
+            )
 
 
 class _Row:
@@ -147,6 +154,7 @@ def _vocab_size(model: Any) -> int:
     return max((getattr(side, name, None) or 0 for side in sides for name in names), default=0) or 2**31
 
 
-def check_options(quantize: str | None, error: ModelError) -> None:
-    if quantize:
+def check_options(options: Options, error: ModelError) -> None:
+    checks.optional_integer("threads", options.threads, 1)
+    if options.quantize:
         raise ArgumentError(f"quantize needs a model that the engine can run. The cause: {error}")

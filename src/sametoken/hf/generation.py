@@ -35,7 +35,7 @@ def run(call: Call) -> Any:
     except ModelError as error:
         if not call.options.fallback:
             raise
-        fallback.check_options(call.options.quantize, error)
+        fallback.check_options(call.options, error)
         fallback.warn_once(call.model, _FALLS_BACK, error)
         runner = fallback.Fallback(call.model, call.config)
         return _run(runner.inputs, runner.run, call, source_texts(call, runner.inputs))

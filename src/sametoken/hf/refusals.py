@@ -69,6 +69,8 @@ def _check_peft(wrapper: Any) -> None:
     for config in wrapper.peft_config.values():
         if config.is_prompt_learning:
             raise ModelError(f"PEFT's {type(config).__name__} is not supported. LoRA is")
+        if getattr(config, "alora_invocation_tokens", None):  # only PEFT's own `generate` switches it on
+            raise ModelError("a LoRA adapter with alora_invocation_tokens is not supported")
 
 
 def check_config(config: Any) -> None:

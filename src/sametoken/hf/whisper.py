@@ -92,7 +92,9 @@ class _Windows(transformers.GenerationMixin):  # type: ignore[misc]
         del prepared["encoder_outputs"]
         prepared.pop("input_features", None)
         prepared["attention_mask"] = prepared.pop("decoder_attention_mask", None)
-        prepared["position_ids"] = self._positions_of(kwargs["decoder_input_ids"], windows)
+        if (positions := self._positions_of(kwargs["decoder_input_ids"], windows)) is not None:
+            positions = positions.repeat_interleave(len(prepared["input_ids"]) // len(positions), 0)  # for each beam
+        prepared["position_ids"] = positions
         call = replace(make_call(model, None, own["options"], own["streamer"], **prepared), features=features)
         self.is_running = True
         for detector in (each for each in logits_processor or () if isinstance(each, WhisperNoSpeechDetection)):

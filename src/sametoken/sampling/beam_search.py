@@ -4,7 +4,7 @@ Scores are summed in float32. Of equal continuations, that of the better beam wi
 equal finished hypotheses, the earlier wins.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -19,6 +19,7 @@ Rows: TypeAlias = NDArray[np.float32]
 """[beam, token]."""
 
 _BLOCK = 256
+_MAX_CANDIDATES_EACH = 8  # for each beam, however many stop tokens there are
 
 
 @dataclass(eq=False)
@@ -46,12 +47,13 @@ class BeamRules(Protocol):
 
 class BeamSearch:
     def __init__(
-        self, params: SamplingParams, rules: BeamRules, max_tokens: int, num_stop_tokens: int, num_forced: int = 0
+        self, params: SamplingParams, rules: BeamRules, max_tokens: int, stop_token_ids: Set[int], num_forced: int = 0
     ) -> None:
         """`num_forced` tokens of the prompt count towards a hypothesis's length."""
         self.running, self.finished = [Hypothesis()], list[Hypothesis]()  # the best first
         self._params, self._rules, self._max_tokens, self._num_forced = params, rules, max_tokens, num_forced
-        self._num_candidates = max(2, 1 + num_stop_tokens) * params.num_beams  # so that enough of them go on
+        self._stop_token_ids = stop_token_ids
+        self._num_candidates = max(2, 1 + len(stop_token_ids)) * params.num_beams  # so that enough of them go on
 
     def step(self, logits: Sequence[NDArray[np.float32]], likeliest: Sequence[SampledToken]) -> None:
         """From each running beam's logits and greedy token. None is running afterwards if the search is over."""
@@ -77,9 +79,13 @@ class BeamSearch:
         with np.errstate(all="ignore"):
             scores = self._rules.scores(self.running, np.stack([logprob(*each) for each in enumerate(logits)]), logits)
             totals = scores + np.array([[each.score] for each in self.running], np.float32)
-        candidates = []
+        candidates, num_beams = list[Hypothesis](), self._params.num_beams
         for index in _highest(totals.ravel(), self._num_candidates):
             number, token_id = divmod(index, totals.shape[1])
+            if len(candidates) == _MAX_CANDIDATES_EACH * num_beams:
+                break
+            if len(candidates) >= num_beams and token_id in self._stop_token_ids:  # it can neither finish nor go on
+                continue
             beam, top = self.running[number], likeliest[number].top_logprobs
             tokens = (*beam.tokens, SampledToken(token_id, float(logprob(number, logits[number][token_id])), top))
             score = float(totals[number, token_id])

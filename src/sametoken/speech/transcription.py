@@ -152,7 +152,7 @@ class Transcription:
             TokenizedPrompt(prompt),
             params,
             stop_token_ids=[self._vocabulary.end],
-            sample_index=number,
+            sample_index=number if params.num_beams == 1 else 0,  # among beams it is a rank
             encoder_input=window,
             logits_processor=processor,
         )

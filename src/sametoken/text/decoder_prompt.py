@@ -13,7 +13,7 @@ class DecoderTokens:
     forbidden: tuple[int, ...]
 
     @classmethod
-    def read(cls, config: Config, vocab_size: int) -> "DecoderTokens":
+    def read(cls, config: Config, vocab_size: int, eos_token_ids: frozenset[int]) -> "DecoderTokens":
         def checked(key: str, value: object) -> int:
             is_id = type(value) is int and 0 <= value < vocab_size
             return (
@@ -29,5 +29,5 @@ class DecoderTokens:
             checked("decoder_start_token_id", config.get("decoder_start_token_id", config.get("bos_token_id"))),
             optional("forced_bos_token_id"),
             optional("forced_eos_token_id"),
-            tuple(checked("each of bad_words_ids", token) for (token,) in words),
+            tuple(sorted({checked("each of bad_words_ids", token) for (token,) in words} - eos_token_ids)),
         )

@@ -60,7 +60,11 @@ class TextProcessor:
 
     @functools.cached_property
     def decoder_tokens(self) -> DecoderTokens:
-        return DecoderTokens.read(self.generation_config, self._vocab_size)
+        """As in transformers, config.json forces tokens only where there is no generation config."""
+        config = self._checkpoint.read_json("generation_config.json")
+        config = config if config.values else self._checkpoint.config
+        start = {"decoder_start_token_id": self._checkpoint.config.get("decoder_start_token_id")}
+        return DecoderTokens.read(config.with_defaults(**start), self._vocab_size, self.eos_token_ids)
 
     def in_mode(self, tokenizer_mode: str) -> "TextProcessor":
         is_same = tokenizer_mode == self._mode

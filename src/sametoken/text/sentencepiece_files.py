@@ -49,14 +49,17 @@ class SentencePieces:
         added = [each["content"] if isinstance(each, dict) else each for each in _extra_tokens(settings)]
         template = ["$A", _END]
         if self._kind == "marian":
-            ids, added = dict(checkpoint.read_json("vocab.json").values), []
+            ids, added = dict((vocab := checkpoint.read_json("vocab.json")).values), []
+            for token in (token for token, number in ids.items() if type(number) is not int or number < 0):
+                vocab.refuse(f"the id of {token!r} must be a whole number, not {ids[token]!r}")
         elif self._kind == "mbart":  # fairseq's ids, and then the languages' codes
             language = settings.text("src_lang", "en_XX")
             if language not in added:
                 settings.refuse(f"the special tokens do not list the language {language}")
             added = [*(each for each in added if each != "<mask>"), "<mask>"]
             ids = _numbered(["<s>", "<pad>", _END, _UNKNOWN, *pieces[3:], *added])
-            template = [language, *template] if "50" in settings.text("tokenizer_class", "") else [*template, language]
+            kind = settings.text("tokenizer_class", checkpoint.config.text("tokenizer_class", ""))
+            template = [language, *template] if "50" in kind else [*template, language]
         else:
             added = [f"<extra_id_{number}>" for number in reversed(range(int(settings.number("extra_ids", 100))))]
             ids = _numbered([*pieces, *added])

@@ -20,6 +20,7 @@ from .protocol import SAMPLING_FIELDS, Body
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 MAX_PROMPT_TOKENS = 1 << 23  # on a server, over all of a request's sequences
 _PIECE_CHARACTERS, _SEAM_TOKENS = 1 << 15, 64
+_SEARCHES_AT_ONCE = 4  # a beam search runs whole or not at all, so a wide one would shut other clients out
 
 
 class RequestHandler(abc.ABC):
@@ -161,6 +162,9 @@ class RequestHandler(abc.ABC):
     def _count(self, num_prompt_tokens: int, top_logprobs: int, is_scored: bool) -> None:
         """Refuse at once what is sure to be too large."""
         body = self.body
+        most_beams = max(1, self._engine.config.max_num_seqs // _SEARCHES_AT_ONCE)
+        if self._max_reply_values and body.num_beams > most_beams:
+            raise ApiError(f"num_beams may be {most_beams} at most, a quarter of --max-num-seqs", param="num_beams")
         self._num_prompt_tokens += body.n * num_prompt_tokens
         if self._max_reply_values and self._num_prompt_tokens > MAX_PROMPT_TOKENS:
             raise ApiError(f"n times the prompts' tokens is more than {MAX_PROMPT_TOKENS}", param="n")
