@@ -60,6 +60,8 @@ def draw_params(draw):
         return SamplingParams(
             max_tokens=min(max_tokens + 1, 12),  # a forced end as the only token would leave one hypothesis
             num_beams=2,
+            length_penalty=(1.0, 0.0, 2.0, -0.5)[max_tokens % 4],
+            early_stopping=(False, True, "never")[max_tokens % 3],
             n=draw.randint(1, 2),
             top_logprobs=sometimes(2, 0),
             stop_token_ids=sometimes(draw.sample(range(285), 30), ()),

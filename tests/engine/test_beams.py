@@ -41,6 +41,7 @@ def test_beams_depend_on_nothing_around_them_and_leak_no_page(checkpoint, varian
             prompts = [random_prompt(draw.choice([1, 15, 16, 40]), draw.randrange(2)) for _ in range(5)]
             params = [exactly(draw.randint(15, 36), num_beams=draw.choice([1, 2, 4])) for _ in prompts]
             params = [replace(each, n=each.num_beams) for each in params]
+            params[0] = replace(params[0], forced_bos_token_id=7 if variant == "bart" else None)
             options = {
                 "cache_tokens": draw.choice([256 if variant == "bart" else 320] * 3 + [4096]),
                 "max_num_seqs": draw.choice([1, 3, 16, 16]),
