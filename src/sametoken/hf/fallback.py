@@ -4,7 +4,7 @@ import copy
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,10 +22,10 @@ from ..sampling.logits_processor import LogitsRow
 from ..utils import checks
 from .beams import RowBeamRules
 from .call import Options
+from .outputs import Send
 from .quiet import quiet_generation
 from .replay import evaluating
 
-_Send = Callable[[RequestOutput], None]
 _warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -44,7 +44,7 @@ class Fallback:
         limit = limit if limit > 0 else sys.maxsize
         self.inputs = InputProcessor(_vocab_size(model), limit, limit, CacheLimits(CacheLayout(()), ()))
 
-    def run(self, requests: Sequence[EngineRequest], send: _Send | None) -> list[RequestOutput]:
+    def run(self, requests: Sequence[EngineRequest], send: Send | None) -> list[RequestOutput]:
         results: list[RequestOutput] = []
         with evaluating(self._model), torch.no_grad():
             for request in requests:
@@ -54,7 +54,7 @@ class Fallback:
                     results += self._search([each for each in requests if each.beams is request.beams])
         return results
 
-    def _sample(self, request: EngineRequest, send: _Send) -> RequestOutput:
+    def _sample(self, request: EngineRequest, send: Send) -> RequestOutput:
         row = _Row(request, send)
         self._decode("_sample", request, [row.choose], [row.has_ended], num_beams=1, return_dict_in_generate=False)
         return replace(row.last_output(), first_index=0, tokens=tuple(row.tokens))
@@ -110,7 +110,7 @@ class Fallback:
 class _Row:
     """A logits processor that leaves transformers' greedy loop no choice, and a criterion that ends it."""
 
-    def __init__(self, request: EngineRequest, send: _Send) -> None:
+    def __init__(self, request: EngineRequest, send: Send) -> None:
         self.tokens: list[SampledToken] = []
         self._request, self._send, self._sampler = request, send, request.new_sampler()
         self._history, self._is_last = list(request.token_ids), False

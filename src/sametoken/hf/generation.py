@@ -22,7 +22,6 @@ from .requests import make_requests, source_texts
 DEFAULT_NUM_ASSISTANT_TOKENS = 20
 """What transformers fills in when nobody has asked for a number."""
 
-_Send = Callable[[RequestOutput], None]
 _FALLS_BACK = (
     "runs each row alone through your own model. That is slow, it does not draft, and its bits hold only on one"
     " machine and thread count. fallback=False makes this an error"
@@ -83,7 +82,7 @@ def run_on(lease: Lease, call: Call, encoder_inputs: Sequence[EncoderInput | Non
 
 def _run(
     inputs: InputProcessor,
-    runner: Callable[[list[EngineRequest], _Send | None], list[RequestOutput]],
+    runner: Callable[[list[EngineRequest], outputs.Send | None], list[RequestOutput]],
     call: Call,
     encoder_inputs: Sequence[EncoderInput | None],
 ) -> Any:
@@ -97,7 +96,7 @@ def _run(
     return outputs.assemble(call, results, keepers)
 
 
-def _on_engine(lease: Lease, requests: list[EngineRequest], send: _Send | None) -> list[RequestOutput]:
+def _on_engine(lease: Lease, requests: list[EngineRequest], send: outputs.Send | None) -> list[RequestOutput]:
     if send is None:
         return lease.client.run(requests)
     parts: dict[EngineRequest, list[RequestOutput]] = {request: [] for request in requests}

@@ -14,6 +14,8 @@ from .refusals import EmptyCache
 from .replay import replay
 from .requests import RowKeeper
 
+Send = Callable[[RequestOutput], None]
+
 # By whether there are beams, and an encoder.
 _OUTPUT_CLASSES = {
     (False, False): generation.GenerateDecoderOnlyOutput,
@@ -24,9 +26,7 @@ _OUTPUT_CLASSES = {
 
 
 @contextlib.contextmanager
-def streaming(
-    streamer: Any, input_ids: Any, requests: Sequence[EngineRequest], pad_id: int
-) -> Iterator[Callable[[RequestOutput], None]]:
+def streaming(streamer: Any, input_ids: Any, requests: Sequence[EngineRequest], pad_id: int) -> Iterator[Send]:
     """Yields a function for each output. It sends each column that every row has now reached or will never reach."""
     rows: dict[EngineRequest, list[int]] = {request: [] for request in requests}
     unfinished, num_sent = set(requests), 0

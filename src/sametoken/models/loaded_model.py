@@ -69,9 +69,9 @@ class LoadedModel:
         self._load(self._unloaded, backend)
         self._unloaded = {}  # closes the files
 
-    def update(self, tensors: Tensors, backend: Backend, *, is_draft: bool = False) -> None:
+    def update(self, tensors: Tensors, backend: Backend) -> None:
         """Replace some or all tensors. If one is refused, none is replaced. Graphs must then be compiled again."""
-        self.prepare_update(tensors, is_draft=is_draft)(backend)
+        self.prepare_update(tensors)(backend)
 
     def prepare_update(self, tensors: Tensors, *, is_draft: bool = False) -> Callable[[Backend], None]:
         """Checks the tensors, and returns what replaces them."""

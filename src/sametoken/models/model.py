@@ -95,6 +95,13 @@ class Model(Module):
     def modality(self) -> str:
         return self.encoder.modality if self.encoder else "text"
 
+    @property
+    def input_description(self) -> str:
+        """For messages. A draft model's must equal its target's."""
+        if self.encoder:
+            return self.encoder.input_description
+        return "text through an encoder" if self.text_encoder else "text alone"
+
     @functools.cached_property
     def cache_layout(self) -> CacheLayout:
         return CacheLayout(filter(None, (module.cache_spec() for module in self.modules())))

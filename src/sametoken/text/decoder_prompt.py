@@ -15,10 +15,9 @@ class DecoderTokens:
     @classmethod
     def read(cls, config: Config, vocab_size: int, eos_token_ids: frozenset[int]) -> "DecoderTokens":
         def checked(key: str, value: object) -> int:
-            is_id = type(value) is int and 0 <= value < vocab_size
-            return (
-                value if is_id and isinstance(value, int) else config.refuse(f"{key} must be a token id, not {value!r}")
-            )
+            if type(value) is int and 0 <= value < vocab_size:
+                return value
+            return config.refuse(f"{key} must be a token id, not {value!r}")
 
         def optional(key: str) -> int | None:
             value = config.get(key)

@@ -117,6 +117,7 @@ class Tokenizer:
         real_ids = {core.token_to_id(token.content): token_id for token_id, token in added.items()}
         adds_bos = self._bos_id is not None and self.encode("")[:1] == [self._bos_id]
         vars(other).update(_core=core, _aliases=aliases, _real_ids=real_ids, _bos_change=int(adds_bos))
+        vars(other).pop("_added_pattern", None)
         return other
 
     def aliased(self, text: str) -> str:
@@ -177,10 +178,13 @@ class Tokenizer:
     def _aliased_tokens(self) -> re.Pattern[str]:
         return any_of(self._aliases)
 
+    @functools.cached_property
+    def _added_pattern(self) -> re.Pattern[str]:
+        return any_of(self._aliases.get(token, token) for token in self.added_tokens)
+
     def _encode_pieces(self, pieces: SentencePieces, text: str, add_special_tokens: bool, is_output: bool) -> list[int]:
-        added = any_of(token.content for token in self._core.get_added_tokens_decoder().values())
         tokens, start = list[str](), 0
-        for found in added.finditer(text):
+        for found in self._added_pattern.finditer(text):
             tokens += [*pieces.split(text[start : found.start()], is_output=is_output), found[0]]
             start = found.end()
         tokens += pieces.split(text[start:], is_output=is_output)

@@ -82,14 +82,7 @@ def is_built_in(draft: Location, has_mtp: bool = False) -> bool:
 
 def input_mismatch(draft: Model, target: Model) -> str | None:
     """Why one model cannot read the other's input, if it cannot."""
-    ours, theirs = (
-        each.encoder.input_description
-        if each.encoder
-        else "text through an encoder"
-        if each.text_encoder
-        else "text alone"
-        for each in (target, draft)
-    )
+    ours, theirs = target.input_description, draft.input_description
     return None if ours == theirs else f"it reads {theirs}, and the target reads {ours}"
 
 
@@ -102,12 +95,11 @@ def load_weights(models: Sequence[LoadedModel], config: EngineConfig) -> None:
         states = least_bytes(models, backend)
         needed += max(states, 0 if config.is_on_gpu else max(each.peak_bytes - each.num_bytes for each in models))
         if needed > (available := backend.available_bytes()):
+            advice = ". draft='lookup' needs no weights" if len(models) > 1 else ""
             raise ResourceError(
                 f"the weights{' and states' if states else ''} of {' and '.join(each.name for each in models)}"
                 f" need {format_bytes(needed)}"
-                f" of {backend.memory_name}, and {format_bytes(available)} is available"
-                + ". draft='lookup' needs no weights"
-                * (len(models) > 1)
+                f" of {backend.memory_name}, and {format_bytes(available)} is available{advice}"
             )
         for each in models:
             each.load(backend)
