@@ -39,7 +39,11 @@ def _checked_device(device: Any) -> str:
 
 @dataclass(frozen=True)
 class EngineConfig:
-    model: Annotated[Location, PlainValidator(_checked_model), Field(description="A Hugging Face hub id or a folder.")]
+    model: Annotated[
+        Location,
+        PlainValidator(_checked_model),
+        Field(description="A Hugging Face hub id, a folder or a GGUF file. 'owner/repo:Q4_K_M' is a file on the hub."),
+    ]
     _: KW_ONLY
     draft: Annotated[
         Location | Sequence[Location] | None,
@@ -83,9 +87,12 @@ class EngineConfig:
         Field(description="'int8' or 'int4' rounds the weights on load. The guarantee holds within each setting."),
     ] = None
     kv_dtype: Annotated[
-        Literal["float32", "float16"],
-        Field(description="'float16' halves the KV cache. Like quantising, it changes the outputs."),
-    ] = "float32"
+        Literal["float32", "float16"] | None,
+        Field(
+            description="'float16' halves the KV cache. Like quantising, it changes the outputs. It is the default for"
+            " GGUF files, and 'float32' for other models."
+        ),
+    ] = None
     device: Annotated[
         str,
         PlainValidator(_checked_device),

@@ -7,13 +7,13 @@ import pytest
 from sametoken.backends import ops
 from sametoken.backends.cache_spec import AttentionSpec, CacheGroup, CacheLayout, CrossAttentionSpec, Heads
 from sametoken.backends.planner import plan_buffers
-from sametoken.loader.checkpoint import Checkpoint
+from sametoken.loader.locate import open_checkpoint
 from sametoken.models.families import build_model
 from tests.support.checkpoints import VARIANTS
 
 
 def graph_of(folder):
-    return build_model(Checkpoint(folder).config).graph
+    return build_model(open_checkpoint(folder).config).graph
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

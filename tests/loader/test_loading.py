@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from sametoken import LLM, SametokenError, SamplingParams
-from sametoken.loader.checkpoint import Checkpoint
+from sametoken.loader.locate import open_checkpoint
 from sametoken.utils import machine
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.engines import SMOL, exactly, random_prompt
@@ -203,7 +203,7 @@ def test_a_model_that_another_program_cached_in_part_is_completed(tmp_path, monk
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     for name in ("config.json", "tokenizer.json"):
         hf_hub_download(SMOL, name)
-    folder = Checkpoint(SMOL).folder
+    folder = open_checkpoint(SMOL).location
     assert folder.is_relative_to(tmp_path.resolve())
     assert {"generation_config.json", "tokenizer_config.json"} <= set(os.listdir(folder))
 

@@ -11,7 +11,7 @@ from sametoken.backends.cache_spec import Heads
 from sametoken.backends.devices import create_backend
 from sametoken.backends.interface import Capacity, KVCache, Span
 from sametoken.backends.ops import Rope
-from sametoken.loader.checkpoint import Checkpoint
+from sametoken.loader.locate import open_checkpoint
 from sametoken.models.families import build_model, llama
 from sametoken.models.fingerprint import serialize
 from sametoken.models.layers import ParallelLayer, RMSNorm
@@ -37,7 +37,7 @@ def compile_pass(model, weights, backend):
 
 
 def test_the_graph_has_hidden_states_beside_its_logits(checkpoint, backend):
-    opened, prompt = Checkpoint(checkpoint("llama")), random_prompt(7)
+    opened, prompt = open_checkpoint(checkpoint("llama")), random_prompt(7)
     loaded = LoadedModel("llama", build_model(opened.config), opened.open_tensors())
     loaded.load(backend)
     result = compile_pass(loaded.model, loaded.weights, backend)(prompt, 0, 7)
@@ -48,7 +48,7 @@ def test_the_graph_has_hidden_states_beside_its_logits(checkpoint, backend):
 
 
 def test_layers_may_differ_in_their_heads_and_windows(checkpoint, backend):
-    cfg, random = llama.read_config(Checkpoint(checkpoint("llama")).config), np.random.default_rng(0)
+    cfg, random = llama.read_config(open_checkpoint(checkpoint("llama")).config), np.random.default_rng(0)
     wide = replace(llama.attention(replace(cfg, heads=Heads(2, 2, 20)), 1), sliding_window=5)
     model = llama.model(cfg, [llama.layer(cfg, 0, llama.attention(cfg, 0)), llama.layer(cfg, 1, wide)])
     values = {
@@ -65,7 +65,7 @@ def test_layers_may_differ_in_their_heads_and_windows(checkpoint, backend):
 
 
 def test_a_new_model_types_fingerprint_covers_every_setting_of_its_modules(checkpoint):
-    model = replace(build_model(Checkpoint(checkpoint("llama")).config), model_type="new")
+    model = replace(build_model(open_checkpoint(checkpoint("llama")).config), model_type="new")
     first, layer = model.layers
 
     def with_layer(**changes):

@@ -16,8 +16,8 @@ import sametoken.hf
 from sametoken import LLM, SametokenError
 from sametoken.backends.cpu.mxfp4 import Mxfp4Matrix
 from sametoken.loader import tensors as tensor_files
-from sametoken.loader.checkpoint import Checkpoint
 from sametoken.loader.config import Config
+from sametoken.loader.locate import open_checkpoint
 from sametoken.models import families
 from sametoken.text.processor import TextProcessor
 from sametoken.text.tokenizer import Tokenizer
@@ -115,7 +115,7 @@ def test_a_wrappers_end_token_and_template_are_found_where_it_keeps_them(kind, t
     edit_json(folder / "config.json", without=["eos_token_id"], text_config=text_config)
     edit_json(folder / "tokenizer_config.json", without=["chat_template"])
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
-    text = TextProcessor(Checkpoint(folder), 301)
+    text = TextProcessor(open_checkpoint(folder), 301)
     assert text.eos_token_ids == {EOS, 7}
     assert text.templates.sources == {"default": TEMPLATE}
 
@@ -173,7 +173,7 @@ def test_a_tokenizer_class_that_transformers_ignores_is_ignored(tmp_path, kind, 
         edit_json(tmp_path / "tokenizer_config.json", tokenizer_class=named)
     transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
     text, theirs = "a the</s>the", transformers.AutoTokenizer.from_pretrained(tmp_path)
-    assert Tokenizer(Checkpoint(tmp_path), "transformers").encode(text) == theirs(text).input_ids
+    assert Tokenizer(open_checkpoint(tmp_path), "transformers").encode(text) == theirs(text).input_ids
 
 
 def test_mxfp4_experts_give_the_bits_of_the_same_values_as_floats(mxfp4):

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from sametoken.backends.sampling import SampledToken, SamplingMetadata, SamplingSettings, restricted
-from sametoken.loader.checkpoint import Checkpoint
+from sametoken.loader.locate import open_checkpoint
 from sametoken.sampling.logits_processor import LogitsRow
 from sametoken.speech.logits_processors import TimestampLogitsProcessor
 from sametoken.speech.segments import Attempt
@@ -19,7 +19,7 @@ SIZE = FIRST_TIMESTAMP + ROWS + 1
 
 @pytest.fixture(scope="module")
 def vocabulary(whisper):
-    return Vocabulary(TextProcessor(Checkpoint(whisper()), SIZE), SIZE)
+    return Vocabulary(TextProcessor(open_checkpoint(whisper()), SIZE), SIZE)
 
 
 def attempt(vocabulary, script, logprob=-0.1):

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from sametoken import SamplingParams
-from sametoken.loader.checkpoint import Checkpoint
+from sametoken.loader.locate import open_checkpoint
 from sametoken.text.detokenizer import OutputText, StopStrings
 from sametoken.text.tokenizer import Tokenizer
 from tests.support.checkpoints import write_sentencepiece_tokenizer
@@ -16,7 +16,7 @@ TEXT = "the word 안녕하세요 👩‍👩‍👧 a  é the end"
 def tokenizer(request, folder):
     if request.param == "sentencepiece":
         write_sentencepiece_tokenizer(folder, legacy=False)
-    return Tokenizer(Checkpoint(folder))
+    return Tokenizer(open_checkpoint(folder))
 
 
 def pieces(tokenizer, prompt, tokens, stop=()):
@@ -50,7 +50,7 @@ def test_a_space_survives_a_special_token(tokenizer):
 
 
 def test_any_bytes_give_the_text_of_decoding_them_at_once(folder):
-    tokenizer, draw = Tokenizer(Checkpoint(folder)), random.Random(0)
+    tokenizer, draw = Tokenizer(open_checkpoint(folder)), random.Random(0)
     for _ in range(200):
         tokens = [draw.randrange(301) for _ in range(30)]
         assert "".join(pieces(tokenizer, [0], tokens)) == tokenizer.decode(tokens)
@@ -67,7 +67,7 @@ def test_any_bytes_give_the_text_of_decoding_them_at_once(folder):
     ],
 )
 def test_the_start_of_a_stop_string_is_held_back_and_released_if_it_does_not_complete(folder, text, stop, expected):
-    tokenizer = Tokenizer(Checkpoint(folder))
+    tokenizer = Tokenizer(open_checkpoint(folder))
     assert pieces(tokenizer, [0], tokenizer.encode(text, add_special_tokens=False), stop) == expected
 
 

@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 
 from sametoken import LLM, SametokenError, SamplingParams
-from sametoken.loader.checkpoint import Checkpoint
+from sametoken.loader.locate import open_checkpoint
 from tests.support.checkpoints import BOS, edit_json, write_sentencepiece_tokenizer
 from tests.support.engines import SMOL, exactly
 
@@ -24,7 +24,7 @@ def assert_tokenises_as_its_file(llm, folder):
 
 
 def test_a_real_model_tokenises_as_its_file_says(smol):
-    assert_tokenises_as_its_file(smol, Checkpoint(SMOL).folder)
+    assert_tokenises_as_its_file(smol, open_checkpoint(SMOL).location)
 
 
 @pytest.mark.parametrize("legacy", [False, True])

@@ -1,7 +1,9 @@
 """The Hugging Face hub and its local cache. Its library is slow to import, and a folder needs none of it."""
 
+import contextlib
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..errors import ModelError
@@ -30,10 +32,39 @@ def open_cached_or_download(repo_id: str, revision: str | None, names: Sequence[
 
 def download(repo_id: str, revision: str | None, names: Sequence[str]) -> Path:
     """Fetch those of the named files that the repository has, with a progress bar, and return their folder."""
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
+
+    with _explaining(repo_id, revision):
+        return Path(snapshot_download(repo_id, revision=revision, allow_patterns=list(names)))
+
+
+def list_files(repo_id: str, revision: str | None) -> list[str]:
+    """Those of the cached commit, or else the hub's. If it cannot be reached, those that another program cached."""
+    from huggingface_hub import get_cached_repo_tree, list_repo_files, snapshot_download
+
+    with contextlib.suppress(Exception):
+        return [file.path for file in get_cached_repo_tree(repo_id, revision=revision)]
+    try:
+        with _explaining(repo_id, revision):
+            return list_repo_files(repo_id, revision=revision)
+    except ModelError:
+        with contextlib.suppress(OSError, ValueError):
+            folder = Path(snapshot_download(repo_id, revision=revision, local_files_only=True))
+            return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+        raise
+
+
+def is_id(name: str) -> bool:
+    return bool(re.fullmatch(r"[\w.-]+/[\w.-]+", name))
+
+
+@contextlib.contextmanager
+def _explaining(repo_id: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
 
     try:
-        return Path(snapshot_download(repo_id, revision=revision, allow_patterns=list(names)))
+        yield
+        return
     except errors.HFValidationError:
         reason = "there is no such folder, and it is not a hub id like 'owner/name'"
     except errors.GatedRepoError:

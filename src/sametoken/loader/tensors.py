@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from ..errors import ModelError
-from ..utils.dtypes import MXFP4, MXFP4_BLOCK
+from ..utils.dtypes import BLOCK_TYPES, MXFP4, MXFP4_BLOCK
 
 _DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
 FLOAT_TYPES: dict[str, np.dtype[Any]] = {dtype.name: dtype for dtype in _DTYPES.values()}
@@ -22,14 +22,16 @@ FLOAT_TYPES: dict[str, np.dtype[Any]] = {dtype.name: dtype for dtype in _DTYPES.
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """The shape counts weights. One of the `BLOCK_TYPES` reads as an array whose last axis counts blocks."""
+
     shape: tuple[int, ...]
     type_name: str
     read: Callable[[], NDArray[Any]]
 
     @property
     def num_bytes(self) -> int:
-        if self.type_name == "mxfp4":
-            return math.prod(self.shape) // MXFP4_BLOCK * MXFP4.itemsize
+        if block := BLOCK_TYPES.get(self.type_name):
+            return math.prod(self.shape) // block.num_weights * block.dtype.itemsize
         return math.prod(self.shape) * FLOAT_TYPES[self.type_name].itemsize
 
 
@@ -55,7 +57,6 @@ def in_memory(name: str, tensor: Any) -> StoredTensor:
 
 
 def join_mxfp4(name: str, blocks: StoredTensor, scales: StoredTensor) -> StoredTensor:
-    """Its shape counts weights, and it reads as an array of `MXFP4` blocks."""
     is_bytes = {blocks.type_name, scales.type_name} <= {"U8", "uint8"}
     if not is_bytes or not scales.shape or blocks.shape != (*scales.shape, MXFP4_BLOCK // 2):
         raise ModelError(

@@ -28,8 +28,8 @@ class ChatTemplates:
 
     def __init__(self, checkpoint: Checkpoint, named_tokens: Mapping[str, str]) -> None:
         self._named_tokens = named_tokens
-        files = {path.stem: path for path in sorted(checkpoint.folder.glob("additional_chat_templates/*.jinja"))}
-        if (default := checkpoint.folder / "chat_template.jinja").exists():
+        files = {path.stem: path for path in sorted(checkpoint.location.glob("additional_chat_templates/*.jinja"))}
+        if (default := checkpoint.location / "chat_template.jinja").exists():
             files["default"] = default
         self.sources = {name: _read_template(path) for name, path in files.items()} or _from_settings(checkpoint)
 

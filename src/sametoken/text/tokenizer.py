@@ -3,7 +3,6 @@
 import copy
 import functools
 import hashlib
-import json
 import re
 import secrets
 from collections.abc import Callable, Iterable, Sequence
@@ -52,7 +51,7 @@ class Tokenizer:
         except ModelError:
             raise
         except Exception as error:  # the library raises nothing more specific
-            raise ModelError(f"the tokenizer in {checkpoint.folder} cannot be read: {error}") from None
+            raise ModelError(f"the tokenizer in {checkpoint.location} cannot be read: {error}") from None
         self.files_digest = hashlib.sha256(f"{source} {sorted(named.items())}".encode()).digest()
         added = self._core.get_added_tokens_decoder()
         self.added_ids, self.is_byte_level = frozenset(added), "ByteLevel" in repr(self._core.decoder)
@@ -219,10 +218,9 @@ class Tokenizer:
 
 def _read_definition(checkpoint: Checkpoint, settings: Config, named_tokens: dict[str, str]) -> str:
     """The contents of tokenizer.json, or their equivalent for GPT-2's older pair of files."""
-    whole, vocab, merges = (checkpoint.folder / name for name in ("tokenizer.json", "vocab.json", "merges.txt"))
-    if whole.exists():
-        data = whole.read_bytes()
-        return data.decode(json.detect_encoding(data))
+    if (definition := checkpoint.tokenizer_definition()) is not None:
+        return definition
+    vocab, merges = checkpoint.location / "vocab.json", checkpoint.location / "merges.txt"
     if not (vocab.exists() and merges.exists()):
         raise ModelError(f"{checkpoint.name} has neither tokenizer.json nor vocab.json and merges.txt")
     kind = settings.text("tokenizer_class", "Qwen2Tokenizer" if "qwen" in checkpoint.config.text("model_type") else "")

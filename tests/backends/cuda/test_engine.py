@@ -118,7 +118,7 @@ def test_a_step_waits_for_the_gpu_once_and_reads_no_logits(unchecked_gpu, checkp
     ],
 )
 def test_a_mechanism_without_a_kernel_is_refused_before_its_weights_are_opened(gpu, checkpoint, variant, mechanism):
-    with mock.patch("sametoken.loader.checkpoint.Checkpoint.open_tensors", None):
+    with mock.patch("sametoken.loader.folder.FolderCheckpoint.open_tensors", None):
         for model, draft in ((variant, "llama"), ("llama", variant)):
             with pytest.raises(SametokenError, match=f"{mechanism}.* for which device='cuda' has no kernel"):
                 LLM(checkpoint(model), draft=checkpoint(draft), device=gpu)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ...errors import ArgumentError
-from ...loader.checkpoint import Checkpoint
+from ...loader.locate import open_checkpoint
 from ...models.families import build_model
 from ...utils import checks
 from ...utils.extras import require_extra
@@ -40,7 +40,7 @@ def serve(
     if api_key == "":
         raise ArgumentError("--api-key is empty")
     with listening.bind(host, checks.integer("--port", port, 0, 65535)) as bound:
-        is_speech = build_model(Checkpoint(model, engine_flags.config(model).revision).config).modality == "audio"
+        is_speech = build_model(open_checkpoint(model, engine_flags.config(model).revision).config).modality == "audio"
         if is_speech:
             require_extra("serving Whisper", "audio", "av")
         loaded = engine_flags.load_speech(model) if is_speech else engine_flags.load(model)

@@ -4,12 +4,14 @@ import contextlib
 import logging
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from ...backends.devices import create_backend
 from ...config import EngineConfig, Location
 from ...engine import self_check
 from ...errors import ArgumentError, ModelError, ResourceError
 from ...loader.checkpoint import Checkpoint
+from ...loader.locate import open_checkpoint
 from ...loader.tensors import Tensors
 from ...models.families import build_model, build_mtp
 from ...models.loaded_head import MTP_PREFIX, LoadedHead
@@ -32,7 +34,8 @@ def load_models(
 ) -> tuple[LoadedModels, TextProcessor]:
     """`check_model` refuses a model of the wrong kind. Drafts must agree with it on `control_tokens`."""
     backend_for(config).close()  # only to find a missing GPU or extra before any download
-    checkpoint = Checkpoint(config.model, config.revision)
+    checkpoint = open_checkpoint(config.model, config.revision)
+    config = replace(config, kv_dtype=config.kv_dtype or checkpoint.default_kv_dtype)
     model = build_model(checkpoint.config)
     check_model(checkpoint.name, model)
     _check_kernels(checkpoint.name, model, config)
@@ -46,7 +49,9 @@ def load_models(
     if "self" in config.drafts and config.quantize == "int4":
         raise ArgumentError("draft='self' is a 4-bit copy, which is no faster than a target with quantize='int4'")
     mtp = build_mtp(checkpoint.config)
-    draft_checkpoints = {each: Checkpoint(each) for each in config.drafts if not is_built_in(each, mtp is not None)}
+    draft_checkpoints = {
+        each: open_checkpoint(each) for each in config.drafts if not is_built_in(each, mtp is not None)
+    }
     if "mtp" in config.drafts and "mtp" not in draft_checkpoints and not mtp:
         raise ModelError(f"draft='mtp' needs a multi-token-prediction layer, and {model.model_type} models have none")
     for each in draft_checkpoints.values():

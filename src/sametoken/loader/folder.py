@@ -1,0 +1,114 @@
+"""A model's files as transformers saves them, in a folder or on the hub."""
+
+import json
+import logging
+import os
+from pathlib import Path
+
+from ..errors import ModelError
+from . import hub
+from .checkpoint import Checkpoint
+from .config import Config
+from .tensors import Tensors, open_safetensors
+from .torch_files import open_torch_file
+
+_log = logging.getLogger("sametoken")
+
+# In order of preference. Other files in the folder are never read as weights, whatever they are called.
+LAYOUTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "source.spm",
+    "target.spm",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    *(name for name in LAYOUTS if name.endswith(".json")),
+)
+
+
+class FolderCheckpoint(Checkpoint):
+    """Opening one fetches the small files only, so that a model is refused before its weights are downloaded."""
+
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.name = os.fspath(model)
+        self.location = Path(os.path.expanduser(self.name))
+        self._is_on_hub = not os.path.isdir(self.location)
+        if self._is_on_hub:
+            self.location = hub.open_cached_or_download(self.name, revision, _SMALL_FILES)
+        if not (self.location / "config.json").exists():
+            raise ModelError(f"{self.name} has no config.json")
+        self.config = self.read_json("config.json")
+
+    def read_json(self, name: str) -> Config:
+        return Config.read(self.location / name)
+
+    def tokenizer_definition(self) -> str | None:
+        if not (path := self.location / "tokenizer.json").exists():
+            return None
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
+
+    def open_tensors(self) -> Tensors:
+        if self._is_on_hub and not any(map(self._is_complete, LAYOUTS)):
+            self._download_weights()
+        errors = []
+        for layout in filter(lambda name: (self.location / name).exists(), LAYOUTS):
+            try:
+                tensors = self._open(layout)
+            except ModelError as error:
+                errors.append(error)
+                continue
+            if errors and not self._is_on_hub:
+                _log.warning("sametoken: using %s, because %s", layout, errors[0])
+            return tensors
+        raise errors[0] if errors else ModelError(f"{self.name} has no weights: none of {', '.join(LAYOUTS)}")
+
+    def _open(self, layout: str) -> Tensors:
+        """A shard may hold a stale copy of a tensor that the index assigns to another. The index decides."""
+        open_file = open_safetensors if "safetensors" in layout else open_torch_file
+        shards = {name: open_file(self.location / name) for name in self._files_of(layout)}
+        homes = self.read_json(layout).section("weight_map").values if layout.endswith(".json") else {}
+        tensors = {}
+        for shard, held in shards.items():
+            for name, tensor in held.items():
+                if name in homes and name not in shards[homes[name]]:
+                    raise ModelError(f"{self.location / layout} puts {name} in {homes[name]}, but it is in {shard}")
+                if name in tensors and name not in homes:
+                    raise ModelError(f"two shards hold {name}, and {self.location / layout} does not say which counts")
+                if homes.get(name, shard) == shard:
+                    tensors[name] = tensor
+        return tensors
+
+    def _download_weights(self) -> None:
+        for layout in LAYOUTS:
+            if not layout.endswith(".json") or (self.location / layout).exists():
+                hub.download(
+                    self.name, self.location.name, self._files_of(layout)
+                )  # the folder is named for its commit
+                if self._is_complete(layout):
+                    return
+
+    def _is_complete(self, layout: str) -> bool:
+        return (self.location / layout).exists() and all(
+            (self.location / name).exists() for name in self._files_of(layout)
+        )
+
+    def _files_of(self, layout: str) -> list[str]:
+        if not layout.endswith(".json"):
+            return [layout]
+        shards = self.read_json(layout).section("weight_map")
+        names = sorted({shards.text(tensor) for tensor in shards.values})
+        for name in names:
+            if Path(name).name != name:
+                shards.refuse(f"the shard {name!r} is not a file in the model's folder")
+        return names or shards.refuse("it lists no shards")

@@ -1,0 +1,42 @@
+"""A GGUF file in the place of a checkpoint's folder."""
+
+import logging
+from pathlib import Path
+
+from ...utils.machine import format_bytes
+from ..checkpoint import Checkpoint
+from ..config import Config
+from ..tensors import Tensors
+from . import architectures, vocabulary
+from .container import GgufFile
+
+_log = logging.getLogger("sametoken")
+
+
+class GgufCheckpoint(Checkpoint):
+    default_kv_dtype = "float16"
+
+    def __init__(self, name: str, path: Path) -> None:
+        self.name, self.location, self._file = name, path, GgufFile(path)
+        self.config, self._tensors = architectures.convert(self._file)
+
+    def read_json(self, name: str) -> Config:
+        read = {"tokenizer_config.json": vocabulary.settings, "generation_config.json": vocabulary.generation_config}
+        return Config(read[name](self._file.metadata) if name in read else {}, self._file.metadata.source)
+
+    def tokenizer_definition(self) -> str:
+        return vocabulary.definition(self._file.metadata)
+
+    def open_tensors(self) -> Tensors:
+        if widened := self._file.widened:
+            kinds, sizes = zip(*widened.values(), strict=True)
+            _log.warning(
+                "sametoken: %s has %d tensors of %s, for which there is no integer kernel. As floats they take up to"
+                " %s of memory in place of %s",
+                self.name,
+                len(widened),
+                ", ".join(sorted(set(kinds))),
+                format_bytes(sum(self._file.tensors[name].num_bytes for name in widened)),
+                format_bytes(sum(sizes)),
+            )
+        return self._tensors

@@ -1,0 +1,184 @@
+"""The metadata and tensors of a GGUF file, or of all the splits of one. Every size and offset is checked first."""
+
+import itertools
+import math
+import struct
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType, GGUFValueType
+from numpy.typing import NDArray
+
+from ...errors import ModelError
+from ...utils.dtypes import GGUF_BLOCKS
+from ..config import Config
+from ..tensors import FLOAT_TYPES, StoredTensor, damaged
+from .names import split_names
+
+_FLOAT_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_MAX_AXES = 4
+_LENGTH, _ARRAY_HEADER = struct.Struct("<Q"), struct.Struct("<IQ")
+
+
+class GgufFile:
+    def __init__(self, path: Path) -> None:
+        """`path` is the file, or any of its splits."""
+        paths = [path.with_name(name) for name in split_names(path.name)]
+        readers = [_open(each, path) for each in paths]
+        self.metadata = Config(readers[0].values, str(paths[0]))
+        """By key, such as "llama.block_count". Arrays are lists. Bytes that are not UTF-8 become surrogates."""
+        self.tensors: dict[str, StoredTensor] = {}
+        """By the file's names, with the axes in NumPy's order. Types without a kernel read as float32."""
+        self.widened: dict[str, tuple[str, int]] = {}
+        """The type of each of those, and its bytes in the file."""
+        _check_splits(paths, readers)
+        for each, reader in zip(paths, readers, strict=True):
+            for tensor in reader.tensors:
+                if tensor.name in self.tensors:
+                    raise ModelError(f"two splits of {path} hold {tensor.name}")
+                self.tensors[tensor.name] = self._stored(each, tensor)
+
+    def _stored(self, path: Path, tensor: gguf.ReaderTensor) -> StoredTensor:
+        kind, shape = tensor.tensor_type, tuple(tensor.shape.tolist()[::-1])
+        read_as = partial(_map, path, tensor.data_offset, tensor.n_bytes, shape)
+        if float_name := _FLOAT_NAMES.get(kind.name):
+            return StoredTensor(shape, float_name, partial(read_as, FLOAT_TYPES[float_name]))
+        if kind.name in GGUF_BLOCKS:
+            return StoredTensor(shape, kind.name, partial(read_as, GGUF_BLOCKS[kind.name].dtype))
+        if not _can_dequantize(kind):
+            raise ModelError(f"{path}: {tensor.name} has the type {kind.name}, which is not supported")
+        self.widened[tensor.name] = kind.name, tensor.n_bytes
+        return StoredTensor(shape, "float32", lambda: _dequantize(read_as(np.dtype(np.uint8)), kind))
+
+
+def as_floats(tensor: StoredTensor) -> StoredTensor:
+    """For a small tensor that is not used as a matrix, which a file may have quantised all the same."""
+    if tensor.type_name not in GGUF_BLOCKS:
+        return tensor
+    kind = GGMLQuantizationType[tensor.type_name]
+    return StoredTensor(tensor.shape, "float32", lambda: _dequantize(tensor.read().copy().view(np.uint8), kind))
+
+
+class _Reader(gguf.GGUFReader):
+    """The package checks no length, and makes several arrays for each item of a list, which takes many seconds."""
+
+    def __init__(self, path: Path) -> None:
+        self._lists: list[list[Any]] = []
+        super().__init__(path)
+        lists = iter(self._lists)
+        self.values = {
+            name: next(lists) if field.types == [GGUFValueType.ARRAY] else _scalar(field)
+            for name, field in self.fields.items()
+        }
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> NDArray[Any]:
+        if self.byte_order != "I":
+            raise ModelError("it is big-endian. Convert it with gguf-convert-endian")
+        if (end := int(offset) + int(count) * np.dtype(dtype).itemsize) > len(self.data):
+            raise ValueError(f"its header refers to byte {end}, and it has {len(self.data)}")
+        return np.frombuffer(self.data, dtype, int(count), int(offset))
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> tuple[int, list[NDArray[Any]], list[int], list[Any]]:
+        if raw_type != GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        (kind, count), start = _ARRAY_HEADER.unpack_from(self.data.data, orig_offs), orig_offs + _ARRAY_HEADER.size
+        if kind == GGUFValueType.STRING:
+            items, end = self._get_strings(start, count)
+        elif kind in self.gguf_scalar_to_np:
+            numbers = self._get(start, self.gguf_scalar_to_np[kind], count)
+            items, end = numbers.tolist(), start + numbers.nbytes
+        else:
+            raise ValueError(f"an array holds items of type {kind}")
+        self._lists.append(items)
+        return end - orig_offs, [], [], [GGUFValueType.ARRAY]
+
+    def _get_strings(self, offset: int, count: int) -> tuple[list[str], int]:
+        self._get(offset, np.uint64, count)
+        data, strings = self.data.data, []
+        for _ in range(count):
+            start = offset + _LENGTH.size
+            offset = start + _LENGTH.unpack_from(data, offset)[0]
+            if offset > len(data):
+                raise ValueError(f"a string ends at byte {offset}, and the file has {len(data)}")
+            strings.append(str(data[start:offset], "utf-8", "surrogateescape"))
+        return strings, offset
+
+    def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
+        extents = sorted(_extent(field, int(self.alignment)) for field in fields)
+        for (_, end, name), (start, _, next_name) in itertools.pairwise(extents):
+            if start < end:
+                raise ValueError(f"{name} and {next_name} overlap")
+        if extents and (end := int(start_offs) + extents[-1][1]) > len(self.data):
+            raise ValueError(f"{extents[-1][2]} ends at byte {end}, and the file has {len(self.data)}")
+        super()._build_tensors(int(start_offs), fields)
+
+
+def _extent(field: gguf.ReaderField, alignment: int) -> tuple[int, int, str]:
+    """Where a tensor starts and ends among the data, and its name."""
+    sizes, (kind,), (offset,) = (part.tolist() for part in field.parts[3:])
+    if kind not in gguf.GGML_QUANT_SIZES:
+        raise ModelError(f"{field.name} has the type number {kind}, which is not supported")
+    block_weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    if not 0 < len(sizes) <= _MAX_AXES or 0 in sizes or sizes[0] % block_weights:
+        raise ValueError(f"{field.name} cannot have the sizes {sizes[:8]} as {GGMLQuantizationType(kind).name}")
+    if offset % alignment:
+        raise ValueError(f"the offset of {field.name} is not a multiple of {alignment}")
+    return offset, offset + math.prod(sizes) // block_weights * block_bytes, field.name
+
+
+def _scalar(field: gguf.ReaderField) -> Any:
+    is_text = field.types == [GGUFValueType.STRING]
+    return str(field.parts[-1].data, "utf-8", "surrogateescape") if is_text else field.contents()
+
+
+def _open(path: Path, given: Path) -> _Reader:
+    if path != given and not path.exists():
+        raise ModelError(f"{given} is one of several splits, and {path.name} is not beside it")
+    try:
+        with path.open("rb") as file:
+            if (start := file.read(4)) != b"GGUF":
+                is_pointer = start == b"vers"  # the first word of the text that Git LFS leaves in a file's place
+                raise ModelError("it is a Git LFS pointer. Run `git lfs pull`" if is_pointer else "it is not GGUF")
+        return _Reader(path)
+    except ModelError as error:
+        raise ModelError(f"{path} cannot be read: {error}") from None
+    except (OSError, ValueError, KeyError, struct.error) as error:
+        raise damaged(path, error) from None
+
+
+def _check_splits(paths: Sequence[Path], readers: Sequence[_Reader]) -> None:
+    for number, (path, reader) in enumerate(zip(paths, readers, strict=True)):
+        own, count = reader.values.get("split.no", 0), reader.values.get("split.count") or 1
+        if (own, count) != (number, len(paths)):
+            raise ModelError(
+                f"{path} has split.no {own} and split.count {count}, which its name does not say. Splits must keep"
+                " the names that they were written with, such as model-00001-of-00002.gguf"
+            )
+    found = sum(len(reader.tensors) for reader in readers)
+    if len(paths) > 1 and (expected := readers[0].values.get("split.tensors.count", found)) != found:
+        raise ModelError(f"the splits of {paths[0]} should hold {expected} tensors, and hold {found}")
+
+
+def _map(path: Path, offset: int, num_bytes: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Each tensor has a mapping of its own, whose pages stop counting against the process once it is packed."""
+    try:
+        return np.asarray(np.memmap(path, np.uint8, "r", offset, (num_bytes,))).view(dtype).reshape(*shape[:-1], -1)
+    except (OSError, ValueError) as error:
+        raise damaged(path, error) from None
+
+
+def _dequantize(data: NDArray[np.uint8], kind: GGMLQuantizationType) -> NDArray[np.float32]:
+    with np.errstate(all="ignore"):
+        return np.asarray(gguf.dequantize(data, kind), np.float32)
+
+
+def _can_dequantize(kind: GGMLQuantizationType) -> bool:
+    try:
+        _dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+    except NotImplementedError:
+        return False
+    return True
