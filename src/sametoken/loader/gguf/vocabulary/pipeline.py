@@ -1,0 +1,188 @@
+"""Writes a file's vocabulary as a pipeline of the `tokenizers` library."""
+
+import collections
+import json
+import math
+from typing import Any, NamedTuple
+
+from gguf import TokenType
+
+from ...config import Config
+from .metadata import PREFIX, Vocabulary, is_unicode
+from .pre_tokenizers import pre_tokenizer_of
+from .special_tokens import added_tokens
+
+_SPACE = "▁"
+_NOT_TEXT = "\ufdd0"  # a noncharacter, which keeps a prompt that says "[PAD7]" from being that token
+_UNSUPPORTED_FLAGS = ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces")
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+_PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
+
+_Json = dict[str, Any]
+
+
+class _Stages(NamedTuple):
+    """What differs between the kinds of tokenizer."""
+
+    normalizers: list[_Json]
+    pre_tokenizer: _Json | None
+    model: _Json
+    decoder: _Json
+    add_bos: bool
+    nfc: bool = False
+
+
+def definition(metadata: Config) -> str:
+    """As tokenizer.json."""
+    vocabulary = Vocabulary(metadata)
+    for key in _UNSUPPORTED_FLAGS:
+        if vocabulary.flag(key, False):
+            metadata.refuse(f"{PREFIX}{key} is not supported")
+    added = added_tokens(vocabulary)
+    tokens, gaps = _without_padding(vocabulary)
+    ids = _ids_by_token(metadata, tokens)
+    added |= dict.fromkeys(gaps, True)
+    stages = _byte_level(vocabulary) if vocabulary.model == "gpt2" else _sentencepiece(vocabulary, ids, added)
+    normalizers = [{"type": "NFC"}] * vocabulary.flag("normalizer.nfc", stages.nfc) + stages.normalizers
+    strips_spaces = _strips_spaces_after_added_tokens(vocabulary)
+    pipeline = {
+        "version": "1.0",
+        "added_tokens": [
+            {
+                "id": token_id,
+                "content": tokens[token_id],
+                "special": is_special,
+                "rstrip": strips_spaces and tokens[token_id] not in _PHI3_KEEPS_SPACE_AFTER,
+                **dict.fromkeys(("lstrip", "single_word", "normalized"), False),
+            }
+            for token_id, is_special in sorted(added.items())
+        ],
+        "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
+        "pre_tokenizer": stages.pre_tokenizer,
+        "post_processor": _post_processor(vocabulary, stages.add_bos),
+        "decoder": stages.decoder,
+        "model": {"type": "BPE", "vocab": ids, **stages.model},
+    }
+    return json.dumps(pipeline, separators=(",", ":"))
+
+
+def _without_padding(vocabulary: Vocabulary) -> tuple[list[str], list[int]]:
+    """The tokens up to the last real one, and the ids of padding among them, which stays since ids may have no gaps."""
+    count = len(vocabulary.tokens)
+    while count and vocabulary.is_padding(count - 1):
+        count -= 1
+    tokens = vocabulary.tokens[:count]
+    gaps = [each for each, token in enumerate(tokens) if token[:4] in ("", "[PAD") and vocabulary.is_padding(each)]
+    for token_id in gaps:
+        tokens[token_id] = f"{_NOT_TEXT}[PAD{token_id}]"
+    return tokens, gaps
+
+
+def _ids_by_token(metadata: Config, tokens: list[str]) -> dict[str, int]:
+    if not tokens:
+        metadata.refuse(f"{PREFIX}tokens holds only padding")
+    if not is_unicode("".join(tokens)):
+        token_id = next(each for each, token in enumerate(tokens) if not is_unicode(token))
+        metadata.refuse(f"token {token_id} is not valid UTF-8: {tokens[token_id].encode(errors='surrogateescape')!r}")
+    ids = dict(zip(tokens, range(len(tokens)), strict=True))
+    if len(ids) < len(tokens):
+        token_id, token = next(each for each in enumerate(tokens) if ids[each[1]] != each[0])
+        metadata.refuse(f"tokens {token_id} and {ids[token]} are both {token!r}")
+    return ids
+
+
+def _byte_level(vocabulary: Vocabulary) -> _Stages:
+    pre = pre_tokenizer_of(vocabulary)
+    splits = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in pre.patterns
+    ]
+    model = {"merges": vocabulary.array("merges", str), "ignore_merges": pre.ignore_merges}
+    pre_tokenizer = {"type": "Sequence", "pretokenizers": [*splits, _BYTE_LEVEL]}
+    return _Stages([], pre_tokenizer, model, _BYTE_LEVEL, pre.add_bos, pre.nfc)
+
+
+def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int], added: dict[int, bool]) -> _Stages:
+    """Merges run over the whole text, with "▁" for a space, and a character that has no token falls back on bytes."""
+    has_scores = vocabulary.model == "llama"
+    merges = _merges_from_scores(vocabulary, ids, added) if has_scores else vocabulary.array("merges", str)
+    unknown_id = vocabulary.id_for("unknown")
+    unknown = vocabulary.tokens[unknown_id] if unknown_id in added else None
+    if unknown is None and "<0x00>" not in ids:
+        vocabulary.metadata.refuse("the tokenizer has neither tokens for bytes nor a token for unknown characters")
+    model = {"merges": merges, "byte_fallback": True, "unk_token": unknown, "fuse_unk": True}
+
+    scheme = vocabulary.metadata.text(PREFIX + "metaspace.prepend_scheme", "")
+    if scheme not in ("", "always", "first", "never"):
+        vocabulary.metadata.refuse(f"{PREFIX}metaspace.prepend_scheme must be always, first or never, not {scheme!r}")
+    adds_space = vocabulary.flag("add_space_prefix", has_scores) and scheme != "never"
+    normalizers, pre_tokenizer = [_replace(" ", _SPACE)], None
+    if adds_space and scheme:
+        normalizers = []
+        pre_tokenizer = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": False}
+    elif adds_space:  # at the start and after each added token, even before another space
+        normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
+    decoders = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * adds_space
+    return _Stages(normalizers, pre_tokenizer, model, {"type": "Sequence", "decoders": decoders}, add_bos=True)
+
+
+def _merges_from_scores(vocabulary: Vocabulary, ids: dict[str, int], added: dict[int, bool]) -> list[str]:
+    """SentencePiece joins the two neighbours that make the piece with the best score, so each cut is a merge.
+
+    Among equal scores it takes the leftmost pair. In a run of spaces, that is the pair whose left half is longest.
+    """
+    scores, types = vocabulary.per_token("scores", float, int), vocabulary.types
+    if any(map(math.isnan, scores)):
+        vocabulary.metadata.refuse(f"{PREFIX}scores holds NaN")
+    byte_type = TokenType.BYTE.value
+    pieces = {
+        piece: scores[each]
+        for piece, each in ids.items()
+        if each not in added and types[each] != byte_type and " " not in piece
+    }
+    if len(set(pieces.values())) == 1:
+        # Converted from tokenizer.json, which has no scores. Ids are in their order, but that spaces merge last.
+        pieces = {piece: -ids[piece] if piece.strip(_SPACE) else -math.inf for piece in pieces}
+    by_score = collections.defaultdict(list)
+    for piece, score in pieces.items():
+        by_score[score].append(piece)
+    merges = []
+    for score in sorted(by_score, reverse=True):
+        tied = by_score[score]
+        cuts = [
+            f"{piece[:cut]} {piece[cut:]}"
+            for piece in tied
+            for cut in range(len(piece) - 1, 0, -1)
+            if piece[:cut] in pieces and piece[cut:] in pieces
+        ]
+        merges += sorted(cuts, key=lambda merge: -merge.index(" ")) if len(tied) > 1 else cuts
+    return merges
+
+
+def _strips_spaces_after_added_tokens(vocabulary: Vocabulary) -> bool:
+    """Phi-3's tokenizer does, and its template counts on it. A file has no key for that."""
+    names = " ".join(vocabulary.metadata.text(f"general.{key}", "") for key in ("architecture", "name")).lower()
+    return vocabulary.model == "llama" and "phi3" in names.replace("-", "") and "<|end|>" in vocabulary.tokens
+
+
+def _post_processor(vocabulary: Vocabulary, add_bos: bool) -> _Json | None:
+    # The first files of Gemma 4 wrongly ask for no BOS.
+    wanted = {"bos": vocabulary.flag("add_bos_token", add_bos) or vocabulary.model == "gemma4"}
+    wanted["eos"] = vocabulary.flag("add_eos_token", False)
+    special = {}
+    for role in filter(wanted.get, wanted):
+        if (token_id := vocabulary.id_for(role)) is None:
+            vocabulary.metadata.refuse(
+                f"the tokenizer adds a token to each prompt, and {PREFIX}{role}_token_id is missing"
+            )
+        special[role] = {"id": role, "ids": [token_id], "tokens": [vocabulary.tokens[token_id]]}
+    if not special:
+        return None
+    before, after = ([{"SpecialToken": {"id": role, "type_id": 0}}] * wanted[role] for role in ("bos", "eos"))
+    first, second = ([*before, {"Sequence": {"id": name, "type_id": 0}}, *after] for name in "AB")
+    return {"type": "TemplateProcessing", "single": first, "pair": first + second, "special_tokens": special}
+
+
+def _replace(old: str, new: str) -> _Json:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
