@@ -1,6 +1,5 @@
 """The tokenizer's keys in a GGUF file, read with their types and ranges checked."""
 
-import re
 from typing import Any
 
 from gguf import TokenType
@@ -11,7 +10,6 @@ from ...config import Config
 PREFIX = "tokenizer.ggml."
 _MODELS = ("gpt2", "llama", "gemma4")
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where a file names no others
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Vocabulary:
@@ -21,7 +19,9 @@ class Vocabulary:
             metadata.refuse(f"the tokenizer {self.model!r} is not supported. These are: {', '.join(_MODELS)}")
         self.tokens: list[str] = self.array("tokens", str)
         has_types = metadata.get(PREFIX + "token_type") is not None
-        self.types: list[int] = self.per_token("token_type", int) if has_types else [1] * len(self.tokens)
+        self.types: list[int] = (
+            self.per_token("token_type", int) if has_types else [TokenType.NORMAL] * len(self.tokens)
+        )
         """Values of `TokenType`."""
         if unknown := set(self.types) - set(TokenType):
             metadata.refuse(f"{PREFIX}token_type holds {min(unknown)}, which is not a type of token")
@@ -71,4 +71,8 @@ class Vocabulary:
 
 def is_unicode(text: str) -> bool:
     """The container reads bytes that are not UTF-8 as surrogates."""
-    return not _SURROGATE.search(text)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True

@@ -1,10 +1,9 @@
 """Writes a file's vocabulary as a pipeline of the `tokenizers` library."""
 
-import collections
 import json
-import math
 from typing import Any, NamedTuple
 
+import numpy as np
 from gguf import TokenType
 
 from ...config import Config
@@ -16,6 +15,7 @@ _SPACE = "▁"
 _NOT_TEXT = "\ufdd0"  # a noncharacter, which keeps a prompt that says "[PAD7]" from being that token
 _UNSUPPORTED_FLAGS = ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces")
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+_MAX_PIECE_CHARACTERS = 512  # the most that SentencePiece trains
 _PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 
 _Json = dict[str, Any]
@@ -42,7 +42,7 @@ def definition(metadata: Config) -> str:
     tokens, gaps = _without_padding(vocabulary)
     ids = _ids_by_token(metadata, tokens)
     added |= dict.fromkeys(gaps, True)
-    stages = _byte_level(vocabulary) if vocabulary.model == "gpt2" else _sentencepiece(vocabulary, ids, added)
+    stages = _byte_level(vocabulary, ids) if vocabulary.model == "gpt2" else _sentencepiece(vocabulary, ids, added)
     normalizers = [{"type": "NFC"}] * vocabulary.flag("normalizer.nfc", stages.nfc) + stages.normalizers
     strips_spaces = _strips_spaces_after_added_tokens(vocabulary)
     pipeline = {
@@ -91,13 +91,13 @@ def _ids_by_token(metadata: Config, tokens: list[str]) -> dict[str, int]:
     return ids
 
 
-def _byte_level(vocabulary: Vocabulary) -> _Stages:
+def _byte_level(vocabulary: Vocabulary, ids: dict[str, int]) -> _Stages:
     pre = pre_tokenizer_of(vocabulary)
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in pre.patterns
     ]
-    model = {"merges": vocabulary.array("merges", str), "ignore_merges": pre.ignore_merges}
+    model = {"merges": _listed_merges(vocabulary, ids), "ignore_merges": pre.ignore_merges}
     pre_tokenizer = {"type": "Sequence", "pretokenizers": [*splits, _BYTE_LEVEL]}
     return _Stages([], pre_tokenizer, model, _BYTE_LEVEL, pre.add_bos, pre.nfc)
 
@@ -105,9 +105,9 @@ def _byte_level(vocabulary: Vocabulary) -> _Stages:
 def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int], added: dict[int, bool]) -> _Stages:
     """Merges run over the whole text, with "▁" for a space, and a character that has no token falls back on bytes."""
     has_scores = vocabulary.model == "llama"
-    merges = _merges_from_scores(vocabulary, ids, added) if has_scores else vocabulary.array("merges", str)
+    merges = _merges_from_scores(vocabulary, ids, added) if has_scores else _listed_merges(vocabulary, ids)
     unknown_id = vocabulary.id_for("unknown")
-    unknown = vocabulary.tokens[unknown_id] if unknown_id in added else None
+    unknown = vocabulary.tokens[unknown_id] if unknown_id in added and not vocabulary.is_padding(unknown_id) else None
     if unknown is None and "<0x00>" not in ids:
         vocabulary.metadata.refuse("the tokenizer has neither tokens for bytes nor a token for unknown characters")
     model = {"merges": merges, "byte_fallback": True, "unk_token": unknown, "fuse_unk": True}
@@ -127,37 +127,43 @@ def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int], added: dict[int,
     return _Stages(normalizers, pre_tokenizer, model, {"type": "Sequence", "decoders": decoders}, add_bos=True)
 
 
+def _listed_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> list[str]:
+    """The library checks that each joins two tokens into a third, but panics at one that is longer than any token."""
+    merges: list[str] = vocabulary.array("merges", str)
+    try:
+        longest_merge, longest_token = (max(map(len, map(str.encode, texts))) for texts in (merges, ids))
+    except UnicodeEncodeError as error:
+        vocabulary.metadata.refuse(f"the merge {error.object.encode(errors='surrogateescape')!r} is not valid UTF-8")
+    if longest_merge > longest_token + len(" "):
+        vocabulary.metadata.refuse(f"{PREFIX}merges holds one of {longest_merge} bytes, which makes no token")
+    return merges
+
+
 def _merges_from_scores(vocabulary: Vocabulary, ids: dict[str, int], added: dict[int, bool]) -> list[str]:
     """SentencePiece joins the two neighbours that make the piece with the best score, so each cut is a merge.
 
-    Among equal scores it takes the leftmost pair. In a run of spaces, that is the pair whose left half is longest.
+    Among equal scores it takes the leftmost pair. In a run of spaces, that is the same as taking the longest.
     """
-    scores, types = vocabulary.per_token("scores", float, int), vocabulary.types
-    if any(map(math.isnan, scores)):
+    tokens, all_scores = vocabulary.tokens, np.array(vocabulary.per_token("scores", float, int), np.float64)
+    if np.isnan(all_scores).any():
         vocabulary.metadata.refuse(f"{PREFIX}scores holds NaN")
-    byte_type = TokenType.BYTE.value
-    pieces = {
-        piece: scores[each]
-        for piece, each in ids.items()
-        if each not in added and types[each] != byte_type and " " not in piece
-    }
-    if len(set(pieces.values())) == 1:
-        # Converted from tokenizer.json, which has no scores. Ids are in their order, but that spaces merge last.
-        pieces = {piece: -ids[piece] if piece.strip(_SPACE) else -math.inf for piece in pieces}
-    by_score = collections.defaultdict(list)
-    for piece, score in pieces.items():
-        by_score[score].append(piece)
-    merges = []
-    for score in sorted(by_score, reverse=True):
-        tied = by_score[score]
-        cuts = [
-            f"{piece[:cut]} {piece[cut:]}"
-            for piece in tied
-            for cut in range(len(piece) - 1, 0, -1)
-            if piece[:cut] in pieces and piece[cut:] in pieces
-        ]
-        merges += sorted(cuts, key=lambda merge: -merge.index(" ")) if len(tied) > 1 else cuts
-    return merges
+    is_piece = np.array(vocabulary.types[: len(ids)]) != TokenType.BYTE
+    is_piece[[*added, *(each for token, each in ids.items() if " " in token)]] = False
+    piece_ids = np.flatnonzero(is_piece)
+    scores, lengths = all_scores[piece_ids], np.fromiter(map(len, tokens), np.int64)[piece_ids]
+    if lengths.max(initial=0) > _MAX_PIECE_CHARACTERS:
+        vocabulary.metadata.refuse(f"token {piece_ids[lengths.argmax()]} has {lengths.max()} characters, too many")
+    if (scores == scores[:1]).all():
+        # Converted from tokenizer.json, which has no scores. Ids are in their order, except that spaces merge last.
+        scores = np.where([not tokens[each].strip(_SPACE) for each in piece_ids.tolist()], -np.inf, -piece_ids)
+    pieces = [tokens[each] for each in piece_ids[np.lexsort((-lengths, -scores))].tolist()]
+    known = set(pieces)
+    return [
+        f"{left} {right}"
+        for piece in pieces
+        for cut in range(len(piece) - 1, 0, -1)
+        if (right := piece[cut:]) in known and (left := piece[:cut]) in known
+    ]
 
 
 def _strips_spaces_after_added_tokens(vocabulary: Vocabulary) -> bool:

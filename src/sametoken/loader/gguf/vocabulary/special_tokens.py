@@ -31,9 +31,9 @@ def added_tokens(vocabulary: Vocabulary) -> dict[int, bool]:
         if kind not in text_types and not vocabulary.is_padding(token_id)
     }
     # A converter types SentencePiece's user-defined pieces as normal, unless the checkpoint lists them a second time.
-    for text in set(_TURN_MARKUP.findall(" ".join(vocabulary.templates().values()))):
-        if vocabulary.model == "llama" and text in tokens:
-            added.setdefault(tokens.index(text), True)
+    in_templates = set(_TURN_MARKUP.findall(" ".join(vocabulary.templates().values())))
+    if untyped := in_templates - {tokens[each] for each in added}:
+        added |= {token_id: True for token_id, token in enumerate(tokens) if token in untyped}
     for token_id in map(vocabulary.id_for, ("bos", "eos", "eot", "eom", "unknown")):
         if token_id is not None and _MARKUP.fullmatch(tokens[token_id]) and not vocabulary.is_padding(token_id):
             added[token_id] = True
