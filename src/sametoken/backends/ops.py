@@ -279,6 +279,7 @@ class LinearAttention(Scan):
     decays: Tensor  # a column for each head
     rates: Tensor
     delta_rule: bool
+    tiled: bool = False  # heads take the keys in turn, where otherwise consecutive heads share one
 
 
 @dataclass(frozen=True, eq=False)

@@ -50,7 +50,8 @@ class States:
         else:
             assert isinstance(op, ops.LinearAttention)
             kernel, logged, spec = scans.linear_attention, [op.keys, op.values, op.decays, op.rates], op.spec
-            shape = (spec.num_heads // spec.num_key_heads, spec.key_dim, spec.value_dim)
+            heads_per_key = 1 if op.tiled else spec.num_heads // spec.num_key_heads
+            shape = (heads_per_key, spec.num_key_heads, spec.key_dim, spec.value_dim)
             rest = (view(op.queries), view(op.out), *shape, op.delta_rule)
             num_parts, scratch_floats = spec.num_heads, spec.key_dim * scans.VALUE_BLOCK
         log_starts = accumulate(_logged_floats(op.spec)[:-1], initial=self._log_starts[op.spec])

@@ -29,7 +29,7 @@ def build(config: Config) -> Model:
 def read_config(config: Config) -> ModelConfig:
     cfg = llama.read_config(config.with_defaults(head_dim=256, num_key_value_heads=4, tie_word_embeddings=True))
     activation = read_activation(config, "hidden_activation", "gelu_pytorch_tanh")
-    return replace(cfg, hidden_act=activation, norm_weight_offset=1.0)
+    return replace(cfg, hidden_act=activation, norm_weight_offset=config.number("norm_weight_offset", 1))
 
 
 def layer(cfg: ModelConfig, index: int, mixer: Transform) -> PreNormLayer:

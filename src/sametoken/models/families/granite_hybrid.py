@@ -29,6 +29,8 @@ def build(config: Config) -> Model:
 
 def _shared_mlp(config: Config, cfg: ModelConfig, index: int) -> MLP:
     name, size = f"layers.{index}.shared_mlp", config.size("shared_intermediate_size", 1024)
+    if config.flag("shared_mlp_is_split", False):  # as in a GGUF file, where its two halves may have different types
+        return llama.mlp(replace(cfg, intermediate_size=size), index, "shared_mlp")
     return MLP(
         up_proj=Linear({f"{name}.input_linear": 2 * size}, cfg.hidden_size),
         down_proj=Linear({f"{name}.output_linear": cfg.hidden_size}, size),

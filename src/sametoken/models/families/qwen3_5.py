@@ -60,7 +60,7 @@ def _read_config(config: Config) -> ModelConfig:
     if _has_experts(config):
         config = config.overridden(intermediate_size=config.size("shared_expert_intermediate_size", 512))
     config = config.with_defaults(num_key_value_heads=2 if _has_experts(config) else 4)
-    return replace(llama.read_config(config), norm_weight_offset=1.0)
+    return replace(llama.read_config(config), norm_weight_offset=config.number("norm_weight_offset", 1))
 
 
 def _layer(config: Config, cfg: ModelConfig, index: int, mixer: Transform) -> PreNormLayer:
@@ -96,7 +96,7 @@ def _delta_net(config: Config, cfg: ModelConfig, index: int) -> GatedDeltaNet:
         # An L2 norm is an RMS norm over the root of the size. Queries are divided by that root once more.
         q_norm=UnweightedRMSNorm(f"{name}.q_norm", key_dim, _L2_EPS / key_dim, gain=1 / key_dim),
         k_norm=UnweightedRMSNorm(f"{name}.k_norm", key_dim, _L2_EPS / key_dim, gain=1 / math.sqrt(key_dim)),
-        recurrence=Recurrence(spec),
+        recurrence=Recurrence(spec, tiled=config.flag("linear_heads_are_tiled", False)),
         norm=RMSNorm(f"{name}.norm", spec.value_dim, cfg.norm_eps),
         out_proj=Linear({f"{name}.out_proj": cfg.hidden_size}, value_size),
     )

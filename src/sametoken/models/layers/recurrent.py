@@ -63,6 +63,7 @@ class Recurrence(Module):
 
     spec: MatrixStateSpec  # its name is the mixer's
     dt_limits: tuple[float, float] = (0.0, math.inf)
+    tiled: bool = False  # as in `ops.LinearAttention`
 
     def own_weights(self) -> list[Weight]:
         return [Weight.stored_as(f"{self.spec.name}.{name}", self.spec.num_heads) for name in ("A_log", "dt_bias")]
@@ -76,10 +77,12 @@ class Recurrence(Module):
         both = graph.record(ops.Discretize(Tensor.new(dt.rows, 2 * dt.width), dt, a_log, dt_bias, self.dt_limits))
         decays, dt = graph.split(both, [dt.width] * 2)
         out = Tensor.new(values.rows, values.width)
-        return graph.record(ops.LinearAttention(out, self.spec, queries, keys, values, decays, beta or dt, bool(beta)))
+        inputs = (queries, keys, values, decays, beta or dt)
+        return graph.record(ops.LinearAttention(out, self.spec, *inputs, bool(beta), self.tiled))
 
     def describe(self) -> tuple[Any, ...]:
-        return "recurrence", self.spec.name, self.spec.qkv_sizes, self.spec.key_dim, self.spec.value_dim, self.dt_limits
+        spec, options = self.spec, ("tiled",) if self.tiled else ()
+        return "recurrence", spec.name, spec.qkv_sizes, spec.key_dim, spec.value_dim, self.dt_limits, *options
 
 
 @dataclass(frozen=True, kw_only=True)

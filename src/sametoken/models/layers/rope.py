@@ -42,6 +42,8 @@ def read_rope(config: Config, head_dim: int) -> tuple[Rope, int]:
         config.refuse(f"rope_theta must be above 1, not {base}")
     with np.errstate(all="ignore"):
         frequencies, scale = _SCALINGS[kind](plain_frequencies(base, rotary_dim), settings)
+        if settings.get("frequency_divisors"):  # a GGUF file has these in place of the settings that gave them
+            frequencies = _divided(frequencies, settings, "frequency_divisors")
     if not all(0 <= frequency <= 2 for frequency in frequencies):
         settings.refuse("these settings give rotary frequencies outside 0 to 2")
     if kind == "yarn":  # configs often keep the original length beside the factor that stretches it
@@ -95,13 +97,19 @@ def _yarn(frequencies: _Frequencies, settings: Config) -> tuple[_Frequencies, fl
 
 
 def _longrope(frequencies: _Frequencies, settings: Config) -> tuple[_Frequencies, float]:
-    factors, context = settings.items("short_factor"), settings.size("original_max_position_embeddings")
-    if len(factors) != len(frequencies) or not all(type(factor) in (int, float) for factor in factors):
-        settings.refuse(f"short_factor must be a list of {len(frequencies)} numbers")
+    context = settings.size("original_max_position_embeddings")
     scale = math.sqrt(
         1 + exact_log(max(settings.number("factor", settings.number("stretch")), 1)) / exact_log(max(context, 2))
     )
-    return np.divide(frequencies, factors, dtype=np.float32), settings.number("attention_factor", scale)
+    return _divided(frequencies, settings, "short_factor"), settings.number("attention_factor", scale)
+
+
+def _divided(frequencies: _Frequencies, settings: Config, key: str) -> _Frequencies:
+    factors = settings.items(key)
+    if len(factors) != len(frequencies) or not all(type(factor) in (int, float) for factor in factors):
+        settings.refuse(f"{key} must be a list of {len(frequencies)} numbers")
+    divided: _Frequencies = np.divide(frequencies, factors, dtype=np.float32)
+    return divided
 
 
 def _proportional(frequencies: _Frequencies, settings: Config) -> tuple[_Frequencies, float]:

@@ -178,6 +178,7 @@ def linear_attention(
     y: Floats,
     y_stride: int,
     heads_per_key: int,
+    num_key_heads: int,
     key_dim: int,
     value_dim: int,
     delta_rule: int,
@@ -185,9 +186,10 @@ def linear_attention(
     """Items are spans, and a part is a head. Its state is [block of values][key][VALUE_BLOCK].
 
     What the state holds for the next key is summed while it is written, so a token goes through it once.
+    `heads_per_key` consecutive heads share a key, and after the last key comes the first again.
     """
     num_blocks, block_size = (value_dim + VALUE_BLOCK - 1) // VALUE_BLOCK, key_dim * VALUE_BLOCK
-    first_key = head // heads_per_key * key_dim
+    first_key = head // heads_per_key % num_key_heads * key_dim
     for item in range(start * num_blocks, stop * num_blocks):
         span, column = item // num_blocks, item % num_blocks * VALUE_BLOCK
         slots = (states + (head * num_blocks + item % num_blocks) * block_size, slot_stride, scratch)
