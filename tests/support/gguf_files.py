@@ -154,8 +154,7 @@ def _head_dim(config):
 
 def _global_heads(config):
     """Gemma 4's."""
-    defaults = {"num_key_value_heads": None}
-    return defaults | next(iter(config["per_layer_config"].values()))
+    return {"num_key_value_heads": None} | next(iter(config["per_layer_config"].values()))
 
 
 def _rope(config):

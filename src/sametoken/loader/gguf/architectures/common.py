@@ -30,12 +30,13 @@ def read_sizes(source: Source, *, num_extra_layers: int = 0) -> Settings:
             keys.refuse("block_count", f"is {num_blocks}, but there are no tensors blk.{index}.*")
     if source.has_layer(num_blocks):
         keys.refuse("block_count", f"is {num_blocks}, but there are tensors blk.{num_blocks}.*")
+    hidden_size = source.size_of("embedding_length", "token_embd.weight", 1)
     return {
         "num_hidden_layers": num_blocks - num_extra_layers,
-        "hidden_size": source.size_of("embedding_length", "token_embd.weight", 1),
+        "hidden_size": hidden_size,
         "vocab_size": source.peek("token_embd.weight").shape[0],
         "max_position_embeddings": keys.size("context_length"),
-        "num_attention_heads": keys.size("attention.head_count"),
+        "num_attention_heads": keys.size("attention.head_count", most=hidden_size),
         "tie_word_embeddings": "output.weight" not in source,
     }
 
@@ -66,6 +67,8 @@ def read_llama(source: Source, *, is_permuted: bool = False, **options: Any) -> 
 
 def read_head_dim(keys: Keys, default: int, suffix: str = "") -> int:
     head_dim = keys.size(f"attention.key_length{suffix}", default, most=MAX_HEAD_DIM)
+    if head_dim % 2:
+        keys.refuse(f"attention.key_length{suffix}", f"must be even, not {head_dim}")
     keys.expect(f"attention.value_length{suffix}", head_dim)
     return head_dim
 
@@ -98,7 +101,8 @@ def check_qkv(layer: Source, config: Settings, *, is_gated: bool = False) -> Non
     """Also parts the projections, if the file has them fused. A gated layer's queries come with their gates."""
     query_size = config["num_attention_heads"] * config["head_dim"] * (2 if is_gated else 1)
     key_size = config["num_key_value_heads"] * config["head_dim"]
-    layer.unfuse("attn_qkv", {"attn_q": query_size, "attn_k": key_size, "attn_v": key_size})
+    parts = {"attn_q": query_size, "attn_k": key_size, "attn_v": key_size}
+    layer.unfuse("attn_qkv", parts, "attention.head_count", "attention.head_count_kv", "attention.key_length")
     for name, size, key in (("attn_q", query_size, "head_count"), ("attn_k", key_size, "head_count_kv")):
         for each in (f"{name}.weight", f"{name}.bias"):
             if each in layer:

@@ -54,8 +54,10 @@ def gemma4(source: Source) -> Settings:
     local_dim = common.read_head_dim(keys, config["head_dim"], "_swa")
     keys.expect("rope.dimension_count_swa", local_dim)
     num_shared = keys.count("attention.shared_kv_layers", most=num_layers - 1)
+    if set(config["layer_types"][: num_layers - num_shared]) != set(config["layer_types"]):
+        keys.refuse("attention.shared_kv_layers", "leaves a kind of layer with no keys and values to share")
     config |= _gemma4_mlp_sizes(keys, num_shared) | _per_layer_embedding(source, num_layers)
-    config |= {"per_layer_config": {}, "attention_k_eq_v": False}
+    config["per_layer_config"] = {}
 
     kv_heads = keys.by_layer("attention.head_count_kv", num_heads)
     for index, layer in enumerate(source.layers(num_layers)):
@@ -67,10 +69,8 @@ def gemma4(source: Source) -> Settings:
         common.check_qkv(layer, config | heads)
         optional = {"attn_k", "attn_v", "attn_k_norm"} if is_shared else {"attn_v"} if is_global else set()
         absent = {name for name in optional if f"{name}.weight" not in layer}
-        if is_global and not is_shared:
-            if config["attention_k_eq_v"] and not absent:
-                layer.refuse("attn_v.weight", "is not supported where other global layers have none")
-            config["attention_k_eq_v"] = bool(absent)
+        if is_global and not is_shared and config.setdefault("attention_k_eq_v", bool(absent)) != bool(absent):
+            layer.refuse("attn_v.weight", "must be in all the global layers or in none")
         for modules, bias in ((QKV | ATTENTION_OUT, config["attention_bias"]), (HEAD_NORMS, False)):
             layer.rename({old: new for old, new in modules.items() if old not in absent}, bias=bias)
         config |= _gemma4_ffn(layer, config, keys.by_layer("feed_forward_length")[index])
@@ -112,6 +112,8 @@ def _per_layer_embedding(source: Source, num_layers: int) -> Settings:
     key, table = "embedding_length_per_layer_input", "per_layer_token_embd.weight"
     if not (size := source.keys.count(key)):
         return {"hidden_size_per_layer_input": 0}
+    if table not in source:
+        source.refuse(table, f"is missing, although {source.keys.name(key)} is {size}")
     source.check_axis(table, 1, num_layers * size, key)
     num_rows = source.peek(table).shape[0]
     source.rename(_PER_LAYER_EMBEDDING)
@@ -124,7 +126,7 @@ def _gemma4_ffn(layer: Source, config: Settings, mlp_size: int) -> Settings:
     layer.rename(_NORMS | (_PER_LAYER_INPUT if config["hidden_size_per_layer_input"] else {}))
     gain = "layer_output_scale.weight"
     layer.put("layer_scalar", layer.take(gain) if gain in layer else layouts.filled(1, 1))
-    if not layer.keys.count("expert_count"):
+    if not layer.has_experts:
         return {}
     layer.rename(_EXPERT_PARTS)
     layer.put("router.scale", layer.take("ffn_gate_inp.scale"))

@@ -25,7 +25,7 @@ def granite(source: Source) -> Settings:
     config["mamba_conv_bias"] = source.any_layer_has("ssm_conv1d.bias")
     config["mamba_proj_bias"] = source.any_layer_has("ssm_in.bias", "ssm_out.bias")
     attends = keys.by_layer("attention.head_count_kv", config["num_attention_heads"])
-    has_experts, has_shared = keys.count("expert_count") > 0, source.any_layer_has("ffn_down_shexp.weight")
+    has_experts, has_shared = source.has_experts, source.any_layer_has("ffn_down_shexp.weight")
     is_granite4 = has_shared or not has_rope or not all(attends)
     config["mlp_bias"] = not has_experts and common.has_mlp_bias(source)
     config |= common.read_experts(keys) if has_experts else {"num_local_experts": 0}

@@ -34,7 +34,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "attention.scale": (0,),
     "attention.sliding_window": (0,),
     "attn_logit_softcapping": (0,),
-    "expert_count": (0,),
     "expert_gating_func": (1,),  # softmax
     "expert_group_count": (0, 1),
     "expert_group_used_count": (0, 1),
@@ -92,14 +91,12 @@ class Keys:
         return isinstance(self._metadata.get(self.name(key)), list)
 
     def by_layer(self, key: str, default: int | None = None) -> list[int]:
-        """From a list of whole numbers or flags, or from one size for all layers."""
-        num_blocks = self.size("block_count")
-        if not self.is_list(key):
-            return [self.size(key, default)] * num_blocks
-        values = self._metadata.items(self._read(key))
-        if len(values) != num_blocks or not all(isinstance(value, int) and value >= 0 for value in values):
-            self.refuse(key, f"must have a whole number or a flag for each of the {num_blocks} layers")
-        return values
+        """From a list, or from one size for all layers."""
+        return self._list(key) if self.is_list(key) else [self.size(key, default)] * self.size("block_count")
+
+    def flags(self, key: str) -> list[bool] | None:
+        """One for each layer, if the key is there."""
+        return [bool(each) for each in self._list(key)] if key in self else None
 
     def expect(self, key: str, value: float) -> None:
         """For a key that is supported at one value, or absent."""
@@ -117,3 +114,9 @@ class Keys:
     def _read(self, key: str) -> str:
         self._unread.discard(key)
         return self.name(key)
+
+    def _list(self, key: str) -> list[int]:
+        values, num_blocks = self._metadata.items(self._read(key)), self.size("block_count")
+        if len(values) != num_blocks or not all(isinstance(value, int) and value >= 0 for value in values):
+            self.refuse(key, f"must have a whole number or a flag for each of the {num_blocks} layers")
+        return values

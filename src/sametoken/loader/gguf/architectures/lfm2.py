@@ -11,7 +11,7 @@ _EXPERT_SIZE = "expert_feed_forward_length"
 def lfm2(source: Source) -> Settings:
     keys, config = source.keys, common.read_llama(source, final_norm=("token_embd_norm", "embedding_norm"))
     attends = keys.by_layer("attention.head_count_kv", config["num_attention_heads"])
-    num_layers, has_experts = config["num_hidden_layers"], keys.count("expert_count") > 0
+    num_layers, has_experts = config["num_hidden_layers"], source.has_experts
     num_dense = keys.count("leading_dense_block_count", most=num_layers) if has_experts else num_layers
     config["conv_bias"] = source.any_layer_has("shortconv.conv.bias")
     config["use_expert_bias"] = source.any_layer_has("exp_probs_b.bias")

@@ -11,7 +11,7 @@ _MAX_STRETCH = 4096
 def llama(source: Source) -> Settings:
     """Mistral and Mixtral are stored under this name too."""
     window = source.keys.count("attention.sliding_window") or None
-    if not source.keys.count("expert_count"):
+    if not source.has_experts:
         return _dense(source) | {"model_type": "mistral" if window else "llama", "sliding_window": window}
     config = common.read_llama(source, is_permuted=True) | common.read_experts(source.keys)
     for layer in source.layers(config["num_hidden_layers"]):
@@ -32,9 +32,7 @@ def mistral3(source: Source) -> Settings:
 
 
 def smollm3(source: Source) -> Settings:
-    config, key = _dense(source), "attention.rope_pattern"
-    marks = [bool(each) for each in source.keys.by_layer(key)] if key in source.keys else None
-    return config | {"model_type": "smollm3", "no_rope_layers": marks}
+    return _dense(source) | {"model_type": "smollm3", "no_rope_layers": source.keys.flags("attention.rope_pattern")}
 
 
 def olmo2(source: Source) -> Settings:
@@ -49,6 +47,9 @@ def olmo2(source: Source) -> Settings:
     if not config["sliding_window"]:
         return config | {"model_type": "olmo2"}
     rope = config["rope_parameters"]
+    # Early files have `attention_factor` under this key. It is the whole factor, although llama.cpp applies it on top.
+    if rope.get("rope_type") == "yarn" and (sharpening := source.keys.number("rope.scaling.attn_factor", 1)) != 1:
+        rope["attention_factor"] = sharpening
     local = {
         "rope_theta": read_base(source.keys, "rope.freq_base_swa", rope["rope_theta"]),
         "partial_rotary_factor": rope["partial_rotary_factor"],

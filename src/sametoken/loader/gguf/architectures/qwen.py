@@ -35,11 +35,10 @@ def qwen2(source: Source) -> Settings:
 
 def qwen3(source: Source) -> Settings:
     config, dense = common.read_llama(source), []
-    has_experts = source.keys.count("expert_count") > 0
     for index, layer in enumerate(source.layers(config["num_hidden_layers"])):
         common.rename_attention(layer, config)
         layer.rename(NORMS | HEAD_NORMS)
-        if has_experts and "ffn_down.weight" not in layer:
+        if source.has_experts and "ffn_down.weight" not in layer:
             config |= _experts(layer)
         else:
             config |= _mlp(layer)
@@ -58,17 +57,16 @@ def qwen35(source: Source) -> Settings:
         keys.refuse("block_count", "counts layers that are not there: this is a model's MTP layer alone")
     config = common.read_llama(source, num_extra_layers=num_mtp_layers)
     num_layers, period = config["num_hidden_layers"], keys.size("full_attention_interval", 4)
-    recurrent = [(index + 1) % period for index in range(num_layers)]
-    if "attention.recurrent_layers" in keys:
-        recurrent = keys.by_layer("attention.recurrent_layers")[:num_layers]
+    by_default = [(index + 1) % period > 0 for index in range(num_layers)]
+    recurrent = (keys.flags("attention.recurrent_layers") or by_default)[:num_layers]
     for layer, is_recurrent in zip(source.layers(num_layers), recurrent, strict=True):
-        config |= _qwen35_layer(layer, config, is_recurrent=bool(is_recurrent))
+        config |= _qwen35_layer(layer, config, is_recurrent=is_recurrent)
     for index in filter(source.has_layer, range(num_layers, num_layers + num_mtp_layers)):
         _qwen35_layer(source.layer(index, f"mtp.layers.{index - num_layers}."), config, is_recurrent=False)
     head = source.layer(num_layers, "mtp.")
     head.rename({old: new for old, new in _MTP.items() if f"{old}.weight" in head})
     return config | {
-        "model_type": "qwen3_5_moe_text" if keys.count("expert_count") else "qwen3_5_text",
+        "model_type": "qwen3_5_moe_text" if source.has_experts else "qwen3_5_text",
         "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
         "norm_weight_offset": 0,  # the converter has added it
     }
@@ -80,7 +78,7 @@ def _qwen35_layer(layer: Source, config: Settings, *, is_recurrent: bool) -> Set
     if not is_recurrent:
         common.rename_attention(layer, config, is_gated=True)
         layer.rename(HEAD_NORMS)
-    if not layer.keys.count("expert_count"):
+    if not layer.has_experts:
         return mixer | _mlp(layer)
     shared_size = layer.size_of("expert_shared_feed_forward_length", "ffn_down_shexp.weight", 1)
     common.rename_mlp(layer, "mlp.shared_expert", suffix="_shexp")
@@ -92,8 +90,8 @@ def _qwen35_layer(layer: Source, config: Settings, *, is_recurrent: bool) -> Set
 def _delta_net(layer: Source) -> Settings:
     """The converter reorders value heads, and so `out_proj`'s columns. Those cannot be moved back, so all stay."""
     sizes = rename_recurrence(layer, "linear_attn")
-    layer.unfuse("attn_qkv_gate", {"attn_qkv": sizes.num_channels, "attn_gate": sizes.value_size})
-    layer.unfuse("ssm_beta_alpha", {"ssm_beta": sizes.num_heads, "ssm_alpha": sizes.num_heads})
+    layer.unfuse("attn_qkv_gate", {"attn_qkv": sizes.num_channels, "attn_gate": sizes.value_size}, "ssm.inner_size")
+    layer.unfuse("ssm_beta_alpha", {"ssm_beta": sizes.num_heads, "ssm_alpha": sizes.num_heads}, "ssm.time_step_rank")
     layer.rename(_DELTA_NET)
     return {
         "linear_num_value_heads": sizes.num_heads,

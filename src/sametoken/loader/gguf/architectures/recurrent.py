@@ -34,8 +34,10 @@ def rename_recurrence(layer: Source, new: str) -> StateSizes:
         value_size=layer.size_of("ssm.inner_size", "ssm_out.weight", 1),
         kernel_size=layer.size_of("ssm.conv_kernel", "ssm_conv1d.weight", 1),
     )
-    if sizes.value_size % sizes.num_heads or sizes.num_heads % sizes.num_key_heads:
-        keys.refuse("ssm.time_step_rank", "must divide ssm.inner_size, and be a multiple of ssm.group_count")
+    if sizes.value_size % sizes.num_heads:
+        keys.refuse("ssm.inner_size", f"({sizes.value_size}) is not a multiple of the {sizes.num_heads} heads")
+    if sizes.num_heads % sizes.num_key_heads:
+        keys.refuse("ssm.group_count", f"({sizes.num_key_heads}) does not divide the {sizes.num_heads} heads")
     shape = (sizes.num_channels, 1, sizes.kernel_size)
     taps = layer.take_reshaped("ssm_conv1d.weight", shape, "ssm.group_count", "ssm.state_size")
     layer.put(f"{new}.conv1d.weight", taps)

@@ -25,6 +25,9 @@ class Source:
         self._left = {name: as_floats(each) if len(each.shape) == 1 else each for name, each in file.tensors.items()}
         self._metadata, self.old_prefix, self.new_prefix = file.metadata, "", ""
         self._stored_layers = {name.split(".")[1] for name in file.tensors if name.startswith("blk.")}
+        self.has_experts = self.keys.count("expert_count", most=_MAX_EXPERTS) > 0
+        if not self.has_experts and self.any_layer_has("ffn_gate_inp.weight"):
+            self.keys.refuse("expert_count", "is 0 or missing, but the layers have routers")
 
     def __contains__(self, name: str) -> bool:
         return self.old_prefix + name in self._left
@@ -66,10 +69,10 @@ class Source:
         for name in self._parameters(module):
             self._left[self.old_prefix + name] = change(self.peek(name))
 
-    def unfuse(self, module: str, parts: Mapping[str, int], axis: int = 0) -> None:
-        """If the file has this module, it gives way to its parts, which have so many outputs each."""
+    def unfuse(self, module: str, parts: Mapping[str, int], *keys: str, axis: int = 0) -> None:
+        """If the file has this module, it gives way to its parts, which have so many outputs by `keys`."""
         for name in self._parameters(module):
-            self.check_axis(name, axis, sum(parts.values()))
+            self.check_axis(name, axis, sum(parts.values()), *keys)
             for part, tensor in zip(parts, layouts.split(self.take(name), [*parts.values()], axis), strict=True):
                 if (part_name := name.replace(module, part)) in self:
                     self.refuse(part_name, f"is also a part of {name}")
@@ -77,8 +80,8 @@ class Source:
 
     def rename_experts(self, new: str, projections: Sequence[str], size_key: str, *, bias: bool = False) -> None:
         """`projections` are the names of an expert's gate, up and down."""
-        count, size = self.keys.size("expert_count", most=_MAX_EXPERTS), self.keys.size(size_key)
-        self.unfuse("ffn_gate_up_exps", {"ffn_gate_exps": size, "ffn_up_exps": size}, axis=1)
+        count, size = self.keys.size("expert_count"), self.keys.size(size_key)
+        self.unfuse("ffn_gate_up_exps", {"ffn_gate_exps": size, "ffn_up_exps": size}, size_key, axis=1)
         for old, projection in zip(("ffn_gate", "ffn_up", "ffn_down"), projections, strict=True):
             if f"{old}.0.weight" in self:  # as early files store them
                 self.rename({f"{old}.{index}": f"{new}.{index}.{projection}" for index in range(count)}, bias=bias)
@@ -118,5 +121,5 @@ class Source:
         return [name for name in (f"{module}.weight", f"{module}.bias") if name in self]
 
     def _refuse_shape(self, name: str, keys: Sequence[str]) -> NoReturn:
-        named = " and ".join(map(self.keys.name, keys)) or "the metadata"
+        named = " and ".join(map(self.keys.name, keys))
         self.refuse(name, f"has the shape {self.peek(name).shape}, which does not agree with {named}")
