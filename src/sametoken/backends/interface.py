@@ -125,7 +125,7 @@ class Backend(Protocol):
         """Copy [outputs, inputs] arrays into one matrix, stacked along the outputs.
 
         With 8 or 4 `bits` it is quantised, and so are the inputs of products with it. With 32, neither is rounded.
-        Arrays of `MXFP4` blocks stay as they are, whatever the `bits`.
+        Arrays of `BLOCK_TYPES` stay as they are, whatever the `bits`. Those of a GGUF file are never replaced or read.
         It may take the memory of the matrix that it replaces, which has the same shape and bits.
         """
 

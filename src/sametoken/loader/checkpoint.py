@@ -1,6 +1,7 @@
 """What the rest of sametoken asks of a stored model, whatever form it is in."""
 
 import abc
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +16,8 @@ class Checkpoint(abc.ABC):
     location: Path
     config: Config
     default_kv_dtype: Literal["float32", "float16"] = "float32"
+    quantized_types: Sequence[str] = ()  # that its weights were rounded to, if it is a GGUF file
+    takes_updates = True
 
     @abc.abstractmethod
     def read_json(self, name: str) -> Config:

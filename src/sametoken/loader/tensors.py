@@ -38,6 +38,18 @@ class StoredTensor:
 Tensors: TypeAlias = Mapping[str, StoredTensor]
 
 
+class SharedRead:
+    """Reads a tensor once for all its parts, which are views, and lets it go when the last has been taken."""
+
+    def __init__(self, tensor: StoredTensor, num_parts: int) -> None:
+        self._tensor, self._num_parts = tensor, num_parts
+        self._untaken: list[NDArray[Any]] = []
+
+    def take(self, index: int | tuple[slice, ...]) -> NDArray[Any]:
+        self._untaken = self._untaken or [self._tensor.read()] * self._num_parts
+        return self._untaken.pop()[index]
+
+
 def in_memory(name: str, tensor: Any) -> StoredTensor:
     """A NumPy array or a torch tensor, on any device. It is read, and copied to the host, only when it is needed."""
     if isinstance(tensor, np.ndarray):

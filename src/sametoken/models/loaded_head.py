@@ -14,12 +14,13 @@ MTP_PREFIX = "mtp."
 class LoadedHead(LoadedModel):
     """It is loaded and updated after its target, from the same tensors, and borrows the target's embedding.
 
-    It borrows the output layer too, unless it has fewer `bits` than the target. Reading that is most of its work.
+    It borrows the output layer too, unless it has `bits` and the target's is not quantised.
+    Reading that is most of its work.
     """
 
     def __init__(self, model: Model, tensors: Tensors, target: LoadedModel, bits: int | None) -> None:
         self._target = target
-        self._copies_output_layer = bool(bits and not target.bits)
+        self._copies_output_layer = bool(bits and not target.has_quantized_head)
         self._borrowed = [model.embed_tokens.weight, *([] if self._copies_output_layer else [model.lm_head.weight])]
         super().__init__(f"the MTP layer of {target.name}", replace(model, tie_word_embeddings=False), tensors, bits)
 

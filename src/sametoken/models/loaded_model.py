@@ -15,7 +15,7 @@ from ..backends.interface import Backend, DeviceWeight
 from ..backends.ops import Param
 from ..errors import ModelError
 from ..loader.tensors import FLOAT_TYPES, StoredTensor, Tensors, in_memory
-from ..utils.dtypes import MXFP4
+from ..utils.dtypes import BLOCK_TYPES, MXFP4
 from .fingerprint import serialize
 from .layers.module import Weight
 from .model import Model
@@ -56,6 +56,8 @@ class LoadedModel:
             if weight.default and weight.name not in self._unloaded:
                 self._unloaded[weight.name] = in_memory(weight.name, weight.default())
         self._check_complete()
+        head = self._unloaded.get((self._embedding if self.is_tied else self._head).name)
+        self.has_quantized_head = bool(bits or (head and head.type_name in BLOCK_TYPES))
         self.num_bytes = sum(self._loaded_bytes(weight) for weight in self._own_weights)
         self.peak_bytes = self._peak_bytes()
         self.num_values = sum(map(math.prod, self._shapes.values()))
@@ -108,9 +110,14 @@ class LoadedModel:
         return max(self.bits, weight.min_bits) if self.bits and weight.min_bits else None
 
     def _loaded_bytes(self, weight: Weight) -> int:
-        if bits := 4 if self._unloaded[weight.part_names[0]].type_name == "mxfp4" else self._bits_of(weight):
-            return math.prod(weight.shape) * (2 * bits + 1) // 16  # half a bit for its share of a scale
-        return sum(self._unloaded[name].num_bytes for name in weight.part_names)
+        def of_part(tensor: StoredTensor) -> int:
+            if block := BLOCK_TYPES.get(tensor.type_name):  # a scale takes at least 16 bits
+                return math.prod(tensor.shape) // block.num_weights * (block.dtype.itemsize + block.dtype.itemsize % 2)
+            if bits := self._bits_of(weight):
+                return math.prod(tensor.shape) * (2 * bits + 1) // 16  # half a bit for its share of a scale
+            return tensor.num_bytes
+
+        return sum(of_part(self._unloaded[name]) for name in weight.part_names)
 
     def _peak_bytes(self) -> int:
         """While it loads. A weight's tensors are read whole before they are packed, so the largest go first."""
@@ -160,7 +167,7 @@ class LoadedModel:
             raise ModelError(
                 f"{self.name}: {name} has the shape {tensor.shape}, but the config says {self._shapes[name]}"
             )
-        if tensor.type_name not in (*FLOAT_TYPES, "mxfp4"):
+        if tensor.type_name not in FLOAT_TYPES and (len(tensor.shape) != 2 or tensor.type_name not in BLOCK_TYPES):
             raise ModelError(
                 f"{self.name}: {name} has the type {tensor.type_name}. Supported: {', '.join(FLOAT_TYPES)}"
             )
@@ -191,7 +198,7 @@ class LoadedModel:
             old = old if order is None else old[np.unique(order, return_index=True)[1]]
             ends = np.cumsum([shape[0] for _, shape in weight.parts])
             parts = dict(zip(weight.part_names, np.split(old, ends[:-1]), strict=True)) | parts
-        return list(parts.values()) if order is None else [_stacked(list(parts.values()))[order]]
+        return list(parts.values()) if order is None else _in_order(list(parts.values()), order)
 
 
 def encoder_tensor_names(model: Model) -> list[str]:
@@ -208,6 +215,16 @@ def have_same_encoder(a: LoadedModel, b: LoadedModel) -> bool:
 def _flattened(values: NDArray[Any]) -> NDArray[Any]:
     """A convolution's [output, input, tap] becomes a matrix over the columns that `Im2col` makes."""
     return values.transpose(0, 2, 1).reshape(len(values), -1) if values.ndim == 3 else values
+
+
+def _in_order(parts: list[NDArray[Any]], order: NDArray[np.intp]) -> list[NDArray[Any]]:
+    """Those rows of the stack. Blocks of two types cannot be joined, so each run of rows from one part stays apart."""
+    if len({part.dtype for part in parts}) == 1 or not any(part.dtype.names for part in parts):
+        return [_stacked(parts)[order]]
+    starts = np.cumsum([0, *map(len, parts)])
+    owners = np.searchsorted(starts, order, "right") - 1
+    runs = np.split(np.arange(len(order)), np.flatnonzero(np.diff(owners)) + 1)
+    return [parts[owners[run[0]]][order[run] - starts[owners[run[0]]]] for run in runs]
 
 
 def _stacked(parts: list[NDArray[Any]]) -> NDArray[Any]:

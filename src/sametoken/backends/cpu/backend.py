@@ -1,6 +1,7 @@
 """`Backend` for the CPU."""
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,16 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...utils import machine
-from ...utils.dtypes import MXFP4
+from ...utils.dtypes import MXFP4, gguf_type_of
 from ..cache_spec import CacheGroup, StateSpec
 from ..graph import Graph
 from ..interface import Capacity, KVCache, Limits, Weights
 from . import limits
 from .cache import Pages, page_bytes
+from .gguf_blocks import GgufMatrix, pack_gguf
 from .memory import Arena
 from .mxfp4 import Mxfp4Matrix, pack_mxfp4
 from .passes import CpuBatchPass, CpuFixedPass
-from .products import Matrix
+from .products import Matrix, MixedMatrix
 from .quantized import QuantizedMatrix, quantize_matrix
 from .states import States, slot_bytes
 from .thread_pool import ThreadPool
@@ -40,7 +42,19 @@ class CpuBackend:
     def lacks(self, graph: Graph) -> list[str]:
         return []
 
-    def load_matrix(self, parts: Sequence[NDArray[Any]], replacing: Any = None, bits: int | None = None) -> Matrix:
+    def load_matrix(
+        self, parts: Sequence[NDArray[Any]], replacing: Any = None, bits: int | None = None
+    ) -> Matrix | MixedMatrix:
+        runs = [list(run) for _, run in itertools.groupby(parts, lambda part: gguf_type_of(part.dtype))]
+        matrices = tuple(self._pack(run, replacing, bits) for run in runs)
+        if len(matrices) == 1:
+            return matrices[0]
+        starts = itertools.accumulate((sum(map(len, run)) for run in runs), initial=0)
+        return MixedMatrix(matrices, tuple(itertools.starmap(range, itertools.pairwise(starts))))
+
+    def _pack(self, parts: Sequence[NDArray[Any]], replacing: Any, bits: int | None) -> Matrix:
+        if type_name := gguf_type_of(parts[0].dtype):
+            return pack_gguf(parts, type_name, self._pool, self._arena)
         if parts[0].dtype == MXFP4:
             return pack_mxfp4(parts, self._arena, replacing if isinstance(replacing, Mxfp4Matrix) else None)
         if isinstance(replacing, Mxfp4Matrix):
@@ -52,11 +66,16 @@ class CpuBackend:
     def load_vector(self, values: NDArray[Any], replacing: PaddedVector | None = None) -> PaddedVector:
         return pad_vector(values, self._arena, replacing)
 
-    def read_weight(self, weight: Matrix | PaddedVector) -> NDArray[Any]:
-        return weight.unpack(self._pool) if isinstance(weight, QuantizedMatrix) else weight.unpack()
+    def read_weight(self, weight: Any) -> NDArray[Any]:
+        values: NDArray[Any] = weight.unpack(self._pool) if isinstance(weight, QuantizedMatrix) else weight.unpack()
+        return values
 
-    def digest(self, weight: Matrix | PaddedVector) -> bytes:
+    def digest(self, weight: Matrix | MixedMatrix | PaddedVector) -> bytes:
+        if isinstance(weight, MixedMatrix):
+            return hashlib.sha256(b"".join(map(self.digest, weight.matrices))).digest()
         digest = hashlib.sha256(f"{weight.data.dtype} {weight.data.shape}".encode())
+        if isinstance(weight, GgufMatrix):
+            digest.update(weight.kind.name.encode())
         digest.update(weight.data.view("u1").data)
         return digest.digest()
 

@@ -10,8 +10,8 @@ from .. import ops
 from ..interface import Weights
 from .kernels import experts, rowwise
 from .kernels.matmul import ROWS_PER_TASK
-from .memory import round_up
-from .products import WEIGHTS_ARGUMENT, Product, row_stride
+from .memory import address_of, round_up
+from .products import WEIGHTS_ARGUMENT, MixedMatrix, products_of, row_stride
 from .program import Count, Step, Strided, as_words, by_row
 from .simd.vectors import LANES
 
@@ -34,10 +34,11 @@ class ExpertsLowering:
         self._op, self._weights, self._num_threads = op, weights, num_threads
         self._top_k = op.routes.width // 2
         self._max_pairs = max_pairs = max_rows * self._top_k
-        self._gate_up, self._down = Product(weights[op.gate_up], max_pairs), Product(weights[op.down], max_pairs)
         self._size = op.down.shape[1]
+        self._gate_up = products_of(weights[op.gate_up], 2 * self._size, max_pairs)  # two, if their types differ
+        self._down = products_of(weights[op.down], op.out.width, max_pairs)
         sizes = [
-            max(self._gate_up.staging_floats, self._down.staging_floats),
+            max(product.staging_floats for product in (*self._gate_up, *self._down)),
             max_pairs * max(row_stride(2 * self._size), row_stride(op.out.width)),  # each product's outputs in turn
             max_pairs * row_stride(self._size),
             *[max_pairs] * 3,
@@ -57,41 +58,49 @@ class ExpertsLowering:
 
         gate_up, hidden, down = by_pair(outputs, 2 * size), by_pair(activated, size), by_pair(outputs, y.width)
         first, second = (
-            product.multiply_step(staged, out, self._num_threads, top_k)
-            for product, out in ((self._gate_up, gate_up), (self._down, down))
+            [product.multiply_step(staged, out, self._num_threads, top_k) for product in products]
+            for products, out in ((self._gate_up, gate_up), (self._down, down))
         )
         arguments = (routes, x.count.cell, top_k, op.num_experts, pair_rows, pair_experts, places, blocks, counts)
         yield Step(
             experts.sort_pairs.address(),
-            (*arguments, first.num_parts, second.num_parts),
+            (*arguments, first[0].num_parts, second[0].num_parts),
             Count(1),
             scratch_floats=op.num_experts,
         )
-        yield self._gate_up.stage_step(x, pair_rows, num_pairs, staged)
-        yield self._for_each_expert(first, blocks, num_tasks[0])
+        for number, product in enumerate(self._gate_up):
+            yield product.stage_step(x, pair_rows, num_pairs, staged)
+            yield _for_each_expert(first[number], self._addresses(op.gate_up)[:, number], blocks, num_tasks[0])
         yield from self._add_bias(op.gate_up_bias, gate_up, pair_experts)
         halves = (gate_up, outputs[size:], gate_up.stride, hidden, size)
         if isinstance(op.activation, ops.ClampedSwiGLU):
             yield by_row(experts.clamped_swiglu, hidden, *halves, op.activation.alpha, op.activation.limit)
         else:
             yield by_row(rowwise.activate, hidden, *halves, rowwise.ACTIVATIONS.index(op.activation), True)
-        yield self._down.stage_step(hidden, np.arange(self._max_pairs, dtype=np.int32), num_pairs, staged)
-        yield self._for_each_expert(second, blocks, num_tasks[1])
+        yield self._down[0].stage_step(hidden, np.arange(self._max_pairs, dtype=np.int32), num_pairs, staged)
+        yield _for_each_expert(second[0], self._addresses(op.down)[:, 0], blocks, num_tasks[1])
         yield from self._add_bias(op.down_bias, down, pair_experts)
         yield by_row(experts.combine, y, down, routes, top_k, places, y, y.width)
 
-    def _for_each_expert(self, product: Step, blocks: NDArray[np.int32], num_tasks: Count) -> Step:
-        """`product` is the first expert's. The others' arguments differ from it only in the weights' address."""
-        num_experts = self._op.num_experts
-        table = np.tile(np.array(as_words(product.arguments), np.int64), (num_experts, 1))
-        table[:, WEIGHTS_ARGUMENT] += np.arange(num_experts) * (
-            product.arguments[WEIGHTS_ARGUMENT].nbytes // num_experts
-        )
-        arguments = (product.entry, table, table.shape[1], blocks, product.num_parts)
-        entry = experts.for_each_expert.address()
-        return Step(entry, arguments, num_tasks, scratch_floats=product.scratch_floats, reaches=product.arguments)
+    def _addresses(self, weight: ops.Param) -> NDArray[np.int64]:
+        """Of the weights, as [expert, product]."""
+        matrix, num_experts = self._weights[weight], self._op.num_experts
+        if isinstance(matrix, MixedMatrix):
+            addresses = [address_of(each.data) for each in matrix.matrices]
+        else:
+            addresses = list(map(address_of, np.split(matrix.data, num_experts)))
+        return np.array(addresses, np.int64).reshape(num_experts, -1)
 
     def _add_bias(self, bias: ops.Param | None, y: Strided, pair_experts: NDArray[np.int32]) -> Iterator[Step]:
         if bias:
             stride = bias.shape[0] // self._op.num_experts
             yield by_row(experts.add_expert_bias, y, y, y.width, pair_experts, self._weights[bias].data, stride)
+
+
+def _for_each_expert(product: Step, addresses: NDArray[np.int64], blocks: NDArray[np.int32], num_tasks: Count) -> Step:
+    """`product` is the first expert's. The others' arguments differ from it only in the weights' address."""
+    table = np.tile(np.array(as_words(product.arguments), np.int64), (len(addresses), 1))
+    table[:, WEIGHTS_ARGUMENT] = addresses
+    arguments = (product.entry, table, table.shape[1], blocks, product.num_parts)
+    entry = experts.for_each_expert.address()
+    return Step(entry, arguments, num_tasks, scratch_floats=product.scratch_floats, reaches=product.arguments)

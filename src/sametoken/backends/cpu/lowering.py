@@ -16,10 +16,11 @@ from ..interface import KVCache, Weights
 from ..planner import plan_buffers
 from .cache import Pages
 from .experts import ExpertsLowering, route_step
+from .gguf_blocks import GgufMatrix
 from .kernels import matmul, rowwise, scans
 from .kernels.attention import QUERY_TILE
 from .memory import allocate
-from .products import Product, row_stride
+from .products import Product, products_of, row_stride
 from .program import Count, Program, Step, Strided, by_row
 from .quantized import QuantizedMatrix
 from .simd.compiler import Kernel
@@ -121,14 +122,15 @@ class Lowering:
                 raise ModelError(f"the CPU has no kernel for {type(op).__name__}")
 
     def _linear(self, op: ops.Linear) -> Iterator[Step]:
-        product, x, y = self._product(op), self.view(op.x), self.view(op.out)
-        yield product.stage_step(x, self._every_row(x.max_rows), x.count, self._memory[op])
-        yield product.multiply_step(self._memory[op], y, self._num_threads)
+        x, y = self.view(op.x), self.view(op.out)
+        for product in self._products(op):
+            yield product.stage_step(x, self._every_row(x.max_rows), x.count, self._memory[op])
+            yield product.multiply_step(self._memory[op], y, self._num_threads)
         if op.bias:
             yield self._by_row(rowwise.add, op.out, y, self._weights[op.bias].data, 0, y, y.width)
 
-    def _product(self, op: ops.Linear) -> Product:
-        return Product(self._weights[op.weight], self._max_rows(op.x.rows))
+    def _products(self, op: ops.Linear) -> list[Product]:
+        return products_of(self._weights[op.weight], op.out.width, self._max_rows(op.x.rows))
 
     def _experts(self, op: ops.Experts) -> ExpertsLowering:
         return ExpertsLowering(op, self._weights, self._max_rows(op.x.rows), self._num_threads)
@@ -136,7 +138,7 @@ class Lowering:
     def _embed(self, op: ops.Embed) -> Step:
         table, y = self._weights[op.table], self.view(op.out)
         ids = np.arange(y.max_rows, dtype=np.int32) if op.index == "all" else getattr(self._batch, op.index)
-        if isinstance(table, QuantizedMatrix):
+        if isinstance(table, QuantizedMatrix | GgufMatrix):
             return table.lookup_step(ids, y.count, y)
         return Step(matmul.embed.address(table.data.dtype), (ids, table.data, table.depth, y), y.count)
 
@@ -195,7 +197,7 @@ class Lowering:
     def _workspace_floats(self, op: ops.Op) -> int | None:
         if isinstance(op, ops.Experts):
             return self._experts(op).workspace_floats
-        return self._product(op).staging_floats if isinstance(op, ops.Linear) else None
+        return max(each.staging_floats for each in self._products(op)) if isinstance(op, ops.Linear) else None
 
 
 def _allocate_floats(count: int) -> Any:

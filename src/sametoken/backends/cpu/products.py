@@ -1,11 +1,13 @@
 """The steps of a matrix product, for each kind of matrix: first the inputs are staged, and then multiplied."""
 
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .kernels import integer_matmul, matmul, mxfp4_matmul, quantize
+from .gguf_blocks import GgufMatrix
+from .kernels import gguf_matmul, gguf_staging, integer_matmul, matmul, mxfp4_matmul, quantize
 from .memory import round_up
 from .mxfp4 import Mxfp4Matrix
 from .program import Count, Step, Strided, by_row
@@ -13,23 +15,43 @@ from .quantized import QuantizedMatrix
 from .simd.vectors import LANES
 from .weights import PackedMatrix
 
-Matrix: TypeAlias = PackedMatrix | QuantizedMatrix | Mxfp4Matrix
+Matrix: TypeAlias = PackedMatrix | QuantizedMatrix | Mxfp4Matrix | GgufMatrix
 
 _TASKS_PER_THREAD = 8
 _MAX_PART_WIDTH = 128
 
 
+@dataclass(frozen=True, eq=False)
+class MixedMatrix:
+    """A stack whose parts have several types. Its products must run in order, since each spills into the next."""
+
+    matrices: tuple[Matrix, ...]
+    outputs: tuple[range, ...]  # of each
+
+
 def row_stride(width: int) -> int:
-    """Kernels read and write whole vectors and panels past a row's width."""
-    return round_up(width, matmul.PANEL) + LANES
+    """Kernels read and write whole vectors and panels past a row's width, from wherever a part of a stack starts."""
+    return round_up(width, matmul.PANEL) + matmul.PANEL + LANES
+
+
+def products_of(matrix: Matrix | MixedMatrix, width: int, max_rows: int) -> list["Product"]:
+    """Those that give the matrix's first `width` outputs."""
+    if not isinstance(matrix, MixedMatrix):
+        return [Product(matrix, range(width), max_rows)]
+    return [
+        Product(each, range(outputs.start, min(outputs.stop, width)), max_rows)
+        for each, outputs in zip(matrix.matrices, matrix.outputs, strict=True)
+        if outputs.start < width
+    ]
 
 
 class Product:
     """Inputs are staged as [block of inputs][row][floats]."""
 
-    def __init__(self, matrix: Matrix, max_rows: int) -> None:
-        self.matrix = matrix
-        if isinstance(matrix, QuantizedMatrix):
+    def __init__(self, matrix: Matrix, outputs: range, max_rows: int) -> None:
+        """The matrix's first rows give these `outputs`."""
+        self.matrix, self._outputs = matrix, outputs
+        if isinstance(matrix, QuantizedMatrix | GgufMatrix):
             block_inputs, floats_per_row = quantize.GROUP, quantize.INPUT_WORDS
         else:
             block_inputs = floats_per_row = matmul.SUM_BLOCK
@@ -42,15 +64,22 @@ class Product:
         like = Strided(staged, self._block_floats, x.width, count, len(rows))
         if isinstance(self.matrix, QuantizedMatrix):
             return by_row(quantize.stage_quantized, like, rows, x, x.width, like, self.matrix.bits)
+        if isinstance(self.matrix, GgufMatrix):
+            options = gguf_staging.staging_arguments(self.matrix.kind)
+            return by_row(gguf_staging.stage_gguf, like, rows, x, x.width, like, *options)
         return by_row(matmul.stage, like, rows, x, x.width, like)
 
     def multiply_step(self, staged: NDArray[np.float32], y: Strided, num_threads: int, num_shares: int = 1) -> Step:
-        """By the matrix's first `y.width` outputs. `num_shares` such products keep the threads busy together."""
+        """`num_shares` such products keep the threads busy together."""
         matrix, scratch_floats = self.matrix, 0
+        y = replace(y, data=y.data[self._outputs.start :], width=len(self._outputs))
         shape: tuple[Any, ...]
         if isinstance(matrix, QuantizedMatrix):
             entry, scratch_floats = integer_matmul.BY_BITS[matrix.bits].address(), integer_matmul.SCRATCH_FLOATS
             shape = (matrix.data.shape[1], integer_matmul.CHAIN_STEPS)
+        elif isinstance(matrix, GgufMatrix):
+            entry, scratch_floats = gguf_matmul.matmul_kernel(matrix.kind).address(), gguf_matmul.SCRATCH_FLOATS
+            shape = (matrix.num_inputs // quantize.GROUP,)
         elif isinstance(matrix, Mxfp4Matrix):
             entry, shape = mxfp4_matmul.matmul_mxfp4.address(), (matrix.data.shape[1],)
         else:

@@ -8,7 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 from ...backends.interface import NUMERICS_VERSION
 from ...engine.client import CLOSED, ThreadedClient
 from ...engine.core import EngineCore
-from ...errors import SametokenError
+from ...errors import ModelError, SametokenError
 from ...loader.tensors import Tensors
 from ...text.processor import TextProcessor
 from .loaded_models import LoadedModels
@@ -54,7 +54,8 @@ class Engine:
 
     def update_weights(self, tensors: Tensors) -> None:
         """Requests under way finish on the old weights first."""
-        models = self.models
+        if not (models := self.models).takes_updates:
+            raise ModelError(f"{models.target.name} is a GGUF file. To update weights, load the original checkpoint")
 
         def update(core: EngineCore) -> None:
             checked = [models.target.prepare_update(tensors)]

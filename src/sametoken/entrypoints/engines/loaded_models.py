@@ -40,6 +40,7 @@ class LoadedModels:
     config: EngineConfig
     own_drafts: Sequence[LoadedModel] = ()  # those that come from the target's tensors, and are updated with it
     memory_share: float = 1.0  # below 1 if other engines on the machine size their caches at the same time
+    takes_updates: bool = True
 
     @property
     def all(self) -> list[LoadedModel]:

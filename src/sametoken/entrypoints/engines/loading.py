@@ -39,6 +39,7 @@ def load_models(
     model = build_model(checkpoint.config)
     check_model(checkpoint.name, model)
     _check_kernels(checkpoint.name, model, config)
+    _check_unquantized(checkpoint, config, is_target=True)
     if (config.max_model_len or 0) > (limit := model.max_position_embeddings):
         raise ArgumentError(f"max_model_len is {config.max_model_len}, but {checkpoint.name} has {limit} positions")
     text = TextProcessor(checkpoint, model.vocab_size, config.tokenizer_mode)
@@ -56,6 +57,7 @@ def load_models(
         raise ModelError(f"draft='mtp' needs a multi-token-prediction layer, and {model.model_type} models have none")
     for each in draft_checkpoints.values():
         _check_kernels(each.name, draft := build_model(each.config), config)
+        _check_unquantized(each, config, is_target=False)
         reason = input_mismatch(draft, model)
         if reason := reason or _token_mismatch(Tokenizer(each), text.tokenizer, control_tokens):
             raise ModelError(f"{each.name} cannot draft for {checkpoint.name}, because {reason}")
@@ -75,7 +77,9 @@ def load_models(
     drafts = [draft_models.get(name, "lookup") for name in names]
     if draft_models and config.draft_tokens is None:
         drafts.append("lookup")  # it is free, and the controller uses it only where it does better
-    models = LoadedModels(target, list(dict.fromkeys(drafts)), config, list(own_drafts.values()))
+    models = LoadedModels(
+        target, list(dict.fromkeys(drafts)), config, list(own_drafts.values()), takes_updates=checkpoint.takes_updates
+    )
     load_weights(models.all, config)
     return models, text
 
@@ -117,6 +121,19 @@ def _check_kernels(name: str, model: Model, config: EngineConfig) -> None:
     with contextlib.closing(backend_for(config)) as backend:
         if missing := backend.lacks(model.graph):
             raise ModelError(f"{name} has {', '.join(missing)}, for which device={config.device!r} has no kernel")
+
+
+def _check_unquantized(checkpoint: Checkpoint, config: EngineConfig, *, is_target: bool) -> None:
+    """Where the options need it to be."""
+    if not checkpoint.quantized_types:
+        return
+    described = f"{checkpoint.name} is already quantised ({', '.join(checkpoint.quantized_types)})"
+    if config.is_on_gpu:
+        raise ModelError(f"{described}, which device={config.device!r} has no kernel for. Use an F16 or BF16 file")
+    if is_target and config.quantize:
+        raise ArgumentError(f"{described}, and quantize={config.quantize!r} would round it twice. Leave that out")
+    if is_target and "self" in config.drafts:
+        raise ArgumentError(f"{described}, so draft='self' has no copy to make. A smaller file can be the draft")
 
 
 def _mtp_head(model: Model, tensors: Tensors, target: LoadedModel, config: EngineConfig) -> LoadedHead | None:

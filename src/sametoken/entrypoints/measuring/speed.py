@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...backends import ops
-from ...backends.interface import Limits
+from ...backends.interface import DeviceWeight, Limits
 from ...engine.client import Collector, InlineClient
 from ...engine.request import EngineRequest
 from ...errors import SametokenError
@@ -81,12 +81,16 @@ def matrix_sizes(loaded: LoadedModel) -> tuple[int, int, int]:
     every_row, logit_rows = (
         sum(op.x.width * op.out.width for op in products if op.x.rows == rows) for rows in ("tokens", "logit_rows")
     )
-    num_bytes = sum(loaded.weights[op.weight].data.nbytes for op in products)
+    num_bytes = sum(_num_bytes(loaded.weights[op.weight]) for op in products)
     for op in (op for op in loaded.model.graph.ops if isinstance(op, ops.Experts)):
         top_k, matrices = op.routes.width // 2, (op.gate_up, op.down)
         every_row += top_k * 3 * op.out.width * op.down.shape[1]
-        num_bytes += top_k * sum(loaded.weights[each].data.nbytes for each in matrices) // op.num_experts
+        num_bytes += top_k * sum(_num_bytes(loaded.weights[each]) for each in matrices) // op.num_experts
     return every_row, logit_rows, num_bytes
+
+
+def _num_bytes(weight: DeviceWeight) -> int:
+    return sum(map(_num_bytes, weight.matrices)) if hasattr(weight, "matrices") else int(weight.data.nbytes)
 
 
 def _run_phases(client: InlineClient, requests: list[EngineRequest]) -> tuple[_Phase, _Phase, list[Stats]]:

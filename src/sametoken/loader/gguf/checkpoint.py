@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from ...utils.dtypes import GGUF_BLOCKS
 from ...utils.machine import format_bytes
 from ..checkpoint import Checkpoint
 from ..config import Config
@@ -15,10 +16,13 @@ _log = logging.getLogger("sametoken")
 
 class GgufCheckpoint(Checkpoint):
     default_kv_dtype = "float16"
+    takes_updates = False  # its model may expect tensors as the converter left them
 
     def __init__(self, name: str, path: Path) -> None:
         self.name, self.location, self._file = name, path, GgufFile(path)
         self.config, self._tensors = architectures.convert(self._file)
+        stored = {tensor.type_name for tensor in self._file.tensors.values()} & GGUF_BLOCKS.keys()
+        self.quantized_types = sorted(stored | {kind for kind, _ in self._file.widened.values()})
 
     def read_json(self, name: str) -> Config:
         read = {"tokenizer_config.json": vocabulary.settings, "generation_config.json": vocabulary.generation_config}

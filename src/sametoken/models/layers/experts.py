@@ -1,7 +1,6 @@
 """A feed-forward part that sends each token through a few of many MLPs."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -12,7 +11,7 @@ from ...backends import ops
 from ...backends.graph import Tracer
 from ...backends.ops import EXPERT_ALIGNMENT, Activation, ClampedSwiGLU, Routing, Tensor
 from ...errors import ModelError
-from ...loader.tensors import StoredTensor, join_mxfp4
+from ...loader.tensors import SharedRead, StoredTensor, join_mxfp4
 from .module import Cost, Module, Transform, Weight, apply_optional
 
 
@@ -83,10 +82,10 @@ class Experts(Module):
         expected = (self.num_experts, *(count * size, *shape[1:])[:: -1 if is_transposed else 1])
         if stored.shape != expected:
             raise ModelError(f"{stored_name} has the shape {stored.shape}, but the config says {expected}")
-        whole = _SharedRead(stored.read, self.num_experts * count)
+        whole = SharedRead(stored, self.num_experts * count)
 
         def read(expert: int, number: int) -> NDArray[Any]:
-            values: NDArray[Any] = whole.take()[expert].T if is_transposed else whole.take()[expert]
+            values: NDArray[Any] = whole.take(expert).T if is_transposed else whole.take(expert)
             return values[number::count] if self.interleaved else values[number * size : (number + 1) * size]
 
         return {
@@ -96,18 +95,6 @@ class Experts(Module):
             for expert in range(self.num_experts)
             for number, name in enumerate(names)
         }
-
-
-class _SharedRead:
-    """Reads a tensor once for all its parts, and lets it go when the last has been taken."""
-
-    def __init__(self, read: Callable[[], NDArray[Any]], num_parts: int) -> None:
-        self._read, self._num_parts = read, num_parts
-        self._untaken: list[NDArray[Any]] = []
-
-    def take(self) -> NDArray[Any]:
-        self._untaken = self._untaken or [self._read()] * self._num_parts
-        return self._untaken.pop()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -55,30 +55,30 @@ def group_words(bits: int) -> int:
 
 
 @inline
-def _rounded(x: Vec) -> Vec:
+def rounded(x: Vec) -> Vec:
     return x + _ROUNDER - _ROUNDER
 
 
 @inline
-def _integers(rounded: Vec) -> Vec:
-    return bits_of(rounded + _ROUNDER) - bits_of(splat(_ROUNDER))
+def integers(whole: Vec) -> Vec:
+    return bits_of(whole + _ROUNDER) - bits_of(splat(_ROUNDER))
 
 
 @inline
-def _magnitude(x: Vec) -> Vec:
+def magnitude(x: Vec) -> Vec:
     return from_bits(bits_of(x) & 0x7FFFFFFF)
 
 
 @inline
 def _codes(x: Vec, inverse_scale: Vec, bits: int) -> Vec:
     lowest, highest = splat(-127.0 if bits == 8 else -8.0), splat(127.0 if bits == 8 else 7.0)
-    codes = maximum(_rounded(x * inverse_scale), lowest)
+    codes = maximum(rounded(x * inverse_scale), lowest)
     return select(codes < highest, codes, highest)
 
 
 @inline
 def _inverse(scale: Vec) -> Vec:
-    return select(_magnitude(scale) > 1e-36, 1.0 / scale, 0.0)
+    return select(magnitude(scale) > 1e-36, 1.0 / scale, 0.0)
 
 
 @inline
@@ -131,7 +131,7 @@ def _least_int8_scale(values: Floats, peak: Vec) -> Vec:
             x = load(values + (strand // 2 * 16 + strand % 2 * 2 + index // 2 * 4 + index % 2) * LANES) * inverse
             squares = fma(x, x, squares)
         largest = maximum(squares, largest)
-    return _magnitude(peak) * (square_root(largest) / _WEIGHT_NORM)
+    return magnitude(peak) * (square_root(largest) / _WEIGHT_NORM)
 
 
 @inline
@@ -140,7 +140,7 @@ def _best_scale(values: Floats, bits: int) -> Vec:
     peak, poison = splat(0.0), splat(0.0)
     for k in range(GROUP):
         x = load(values + k * LANES)
-        peak, poison = select(_magnitude(x) > _magnitude(peak), x, peak), fma(x, 0.0, poison)
+        peak, poison = select(magnitude(x) > magnitude(peak), x, peak), fma(x, 0.0, poison)
     finest, best, least = bits_of(_least_int8_scale(values, peak)), splat(0.0), splat(math.inf)
     for trial in range(_NUM_TRIALS):
         above = finest + (trial * 0x10000 + 0xFFFF) if bits == 8 else bits_of(peak / (0.25 * trial - 8.75)) + 0x8000
@@ -178,23 +178,23 @@ def quantize_weights(
                 word = splat(0)
                 for slot in range(32 // bits):
                     codes = _codes(load(values + (4 * step + slot % 4 + slot // 4 * 16) * LANES), _inverse(scale), bits)
-                    word = word | ((_integers(codes) + (1 << bits - 1)) << (slot % 4 * 8 + slot // 4 * 4))
+                    word = word | ((integers(codes) + (1 << bits - 1)) << (slot % 4 * 8 + slot // 4 * 4))
                 store_words(group + (1 + 2 * step + half) * LANES, word)
         store_words(group, scales)
 
 
 @inline
 def _least_squared_scale(x: Vec) -> Vec:
-    largest = maximum(_magnitude(x), _magnitude(x + swap_lanes(x, 1))) * (1 / 127)
+    largest = maximum(magnitude(x), magnitude(x + swap_lanes(x, 1))) * (1 / 127)
     return maximum(largest * largest, _strand_sums(x * x) * _INPUT_NORM**-2)
 
 
 @inline
-def _first_term(codes: Vec, bits: int) -> float:
-    """The bits that a chain over these activations starts from."""
-    terms = _integers(_strand_sums(codes) * (DOT_BIAS - (1 << bits - 1)))
+def first_term(codes: Vec, factor: int, is_short: int) -> float:
+    """The bits that a chain over these activations starts from: their sum times the factor, or each strand's."""
+    terms = integers(_strand_sums(codes) * factor)
     others = swap_lanes(terms, 2)
-    return lane(from_bits((terms & 0xFFFF) | (others << 16) if HAS_SHORT_SUMS else terms + others), 0)
+    return lane(from_bits((terms & 0xFFFF) | (others << 16) if is_short else terms + others), 0)
 
 
 @Kernel
@@ -212,6 +212,7 @@ def stage_quantized(
     bits: int,
 ) -> None:
     """`bits` is the weights'. A group whose squares would underflow is zero; one whose squares overflow is NaN."""
+    factor = DOT_BIAS - (1 << bits - 1)
     for row in range(start, stop):
         source = x + rows[row] * stride
         for first in range(0, width, GROUP):
@@ -224,13 +225,14 @@ def stage_quantized(
             scale, target = square_root(squared), staged + (first // GROUP * group_stride + row * INPUT_WORDS)
             inverse = select(squared > 1e-36, 1.0 / scale, 0.0)
             target[INPUT_SCALE] = lane(fma(low, 0.0, scale), 0)  # a NaN has reached every lane, and is carried along
-            low, high = _rounded(low * inverse), _rounded(high * inverse)
-            store_bytes(target, _integers(low))
-            store_bytes(target + LANES // 4, _integers(high))
+            low, high = rounded(low * inverse), rounded(high * inverse)
+            store_bytes(target, integers(low))
+            store_bytes(target + LANES // 4, integers(high))
             if HAS_SHORT_SUMS and bits == 8:
-                target[INPUT_OFFSETS], target[INPUT_OFFSETS + 1] = _first_term(low, bits), _first_term(high, bits)
+                target[INPUT_OFFSETS] = first_term(low, factor, HAS_SHORT_SUMS)
+                target[INPUT_OFFSETS + 1] = first_term(high, factor, HAS_SHORT_SUMS)
             else:
-                target[INPUT_OFFSETS] = _first_term(low + high, bits)
+                target[INPUT_OFFSETS] = first_term(low + high, factor, HAS_SHORT_SUMS)
 
 
 @Kernel

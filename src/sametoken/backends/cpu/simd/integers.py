@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 
 from .primitive import I8, I16, call_llvm, primitive
-from .target import FEATURES, IS_ARM, TILE_VECTORS
+from .target import FEATURES, IS_ARM, IS_X86, TILE_VECTORS
 from .tiles import TileType, emit_addresses, emit_pack, emit_strided, emit_unpack
 from .vectors import FLOATS, LANES, WORDS, emit_fma, emit_load, emit_splat, emit_store, words
 
@@ -20,13 +20,16 @@ HAS_SHORT_SUMS = "avx2" in FEATURES and not _HAS_VNNI
 DOT_BIAS = 128 if _HAS_ARM_DOT else 0
 """What `add_dots` takes off each unsigned byte, where the instruction wants signed ones."""
 
+WIDE_DOT_BIAS = 128 if HAS_SHORT_SUMS else DOT_BIAS
+"""The same for `add_wide_dots`."""
 
-def _pieces(builder: Any, vector: Any, num_lanes: int) -> list[Any]:
+
+def emit_pieces(builder: Any, vector: Any, num_lanes: int) -> list[Any]:
     runs = (list(range(first, first + num_lanes)) for first in range(0, LANES, num_lanes))
     return [builder.shuffle_vector(vector, vector, words(run)) for run in runs]
 
 
-def _joined(builder: Any, pieces: list[Any]) -> Any:
+def emit_joined(builder: Any, pieces: list[Any]) -> Any:
     while len(pieces) > 1:
         both = words(list(range(2 * pieces[0].type.count)))
         pieces = [builder.shuffle_vector(a, b, both) for a, b in zip(pieces[::2], pieces[1::2], strict=True)]
@@ -48,6 +51,16 @@ def _dot_avx2(builder: Any, sums: Any, weights: Any, inputs: Any) -> Any:
     return builder.bitcast(builder.add(builder.bitcast(sums, _SHORTS), pairs), sums.type)
 
 
+def _wide_dot_avx2(builder: Any, sums: Any, weights: Any, inputs: Any) -> Any:
+    """With the weights' signs moved to the inputs, no pair of products saturates."""
+    signed = builder.xor(_as_bytes(builder, weights), ir.Constant(ir.VectorType(I8, 32), [-128] * 32))
+    magnitudes = call_llvm(builder, "llvm.abs.v32i8", signed.type, signed, ir.IntType(1)(0))
+    inputs = call_llvm(builder, "llvm.x86.avx2.psign.b", signed.type, _as_bytes(builder, inputs), signed)
+    pairs = call_llvm(builder, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, magnitudes, inputs)
+    ones = ir.Constant(_SHORTS, [1] * 16)
+    return builder.add(sums, call_llvm(builder, "llvm.x86.avx2.pmadd.wd", sums.type, pairs, ones))
+
+
 def _dot_arm(builder: Any, sums: Any, weights: Any, inputs: Any) -> Any:
     signed = builder.xor(_as_bytes(builder, weights), ir.Constant(ir.VectorType(I8, 16), [-128] * 16))
     return call_llvm(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, signed, _as_bytes(builder, inputs))
@@ -60,20 +73,22 @@ def _dot_portable(builder: Any, sums: Any, weights: Any, inputs: Any) -> Any:
     return sums
 
 
-def _choose_dot() -> tuple[Any, int]:
+def _choose_dot(is_wide: bool) -> tuple[Any, int]:
     """The instruction, and the lanes that it covers."""
     if _HAS_VNNI:
         return _dot_vnni, 16 if "avx512vnni" in FEATURES else 8
     if HAS_SHORT_SUMS:
-        return _dot_avx2, 8
+        return _wide_dot_avx2 if is_wide else _dot_avx2, 8
     return (_dot_arm, 4) if _HAS_ARM_DOT else (_dot_portable, LANES)
 
 
-def _emit_dot(builder: Any, *vectors: Any) -> Any:
+def _emit_dot(builder: Any, is_wide: bool, *vectors: Any) -> Any:
     """Tiles hold floats, so integers pass through them as bit patterns."""
-    dot, num_lanes = _choose_dot()
-    operands = zip(*(_pieces(builder, builder.bitcast(vector, WORDS.ir), num_lanes) for vector in vectors), strict=True)
-    return builder.bitcast(_joined(builder, [dot(builder, *pieces) for pieces in operands]), FLOATS.ir)
+    dot, num_lanes = _choose_dot(is_wide)
+    operands = zip(
+        *(emit_pieces(builder, builder.bitcast(vector, WORDS.ir), num_lanes) for vector in vectors), strict=True
+    )
+    return builder.bitcast(emit_joined(builder, [dot(builder, *pieces) for pieces in operands]), FLOATS.ir)
 
 
 @primitive
@@ -97,21 +112,52 @@ def splat_rows(_: Any, like: Any, column: Any, stride: Any) -> Any:
     return like(like, column, types.int64), emit
 
 
-@primitive
-def add_dots(_: Any, tile: Any, column: Any, stride: Any, row: Any) -> Any:
-    """Add to the integer `tile[i, j]` the dot product of the four bytes in `column[i * stride]` and in `row[j]`.
-
-    The row's are unsigned. The column's are signed, and neither of their two pairs may add up to more than 128.
-    """
-
+def _dots_emitter(tile: TileType, is_wide: bool) -> Any:
     def emit(builder: Any, sums: Any, address: Any, stride: Any, row: Any) -> Any:
         old, new = iter(emit_unpack(builder, sums)), []
         for at in emit_strided(builder, address, stride, tile.num_rows):
             inputs = emit_splat(builder, builder.load(at))
-            new += [_emit_dot(builder, next(old), weights, inputs) for weights in emit_unpack(builder, row)]
+            new += [_emit_dot(builder, is_wide, next(old), weights, inputs) for weights in emit_unpack(builder, row)]
         return emit_pack(builder, new)
 
-    return tile(tile, column, types.int64, TileType(1)), emit
+    return emit
+
+
+@primitive
+def add_dots(_: Any, tile: Any, column: Any, stride: Any, row: Any) -> Any:
+    """Add to the integer `tile[i, j]` the dot product of the four bytes in `column[i * stride]` and in `row[j]`.
+
+    The row's are unsigned. The column's are signed, and neither pair of products may leave 16 bits.
+    """
+    return tile(tile, column, types.int64, TileType(1)), _dots_emitter(tile, is_wide=False)
+
+
+@primitive
+def add_wide_dots(_: Any, tile: Any, column: Any, stride: Any, row: Any) -> Any:
+    """The same for any row and a column without -128, always in 32 bits."""
+    return tile(tile, column, types.int64, TileType(1)), _dots_emitter(tile, is_wide=True)
+
+
+@primitive
+def in_order(_: Any, tile: Any) -> Any:
+    """The same tile. The compiler moves no arithmetic on it, and no read, across this point.
+
+    In an unrolled chain of dot products it would otherwise do the reads first, and run out of registers.
+    """
+    num_lanes = 16 if "avx512f" in FEATURES else 8 if "avx" in FEATURES or "avx2" in FEATURES else 4
+
+    def emit(builder: Any, tile: Any) -> Any:
+        if not (IS_X86 or IS_ARM):
+            return tile
+        vectors = []
+        for vector in emit_unpack(builder, tile):
+            pieces = emit_pieces(builder, builder.bitcast(vector, WORDS.ir), num_lanes)
+            kind, constraints = ir.FunctionType(pieces[0].type, [pieces[0].type]), f"={'w' if IS_ARM else 'v'},0"
+            kept = [builder.asm(kind, "", constraints + ",~{memory}", [piece], True) for piece in pieces]
+            vectors.append(builder.bitcast(emit_joined(builder, kept), FLOATS.ir))
+        return emit_pack(builder, vectors)
+
+    return tile(tile), emit
 
 
 @primitive
@@ -122,8 +168,8 @@ def total_dots(_: Any, first: Any, second: Any) -> Any:
         vector, ones = builder.bitcast(vector, WORDS.ir), ir.Constant(_SHORTS, [1] * 16)
         if not HAS_SHORT_SUMS:
             return vector
-        halves = [(half.type, builder.bitcast(half, _SHORTS)) for half in _pieces(builder, vector, 8)]
-        return _joined(builder, [call_llvm(builder, "llvm.x86.avx2.pmadd.wd", *half, ones) for half in halves])
+        halves = [(half.type, builder.bitcast(half, _SHORTS)) for half in emit_pieces(builder, vector, 8)]
+        return emit_joined(builder, [call_llvm(builder, "llvm.x86.avx2.pmadd.wd", *half, ones) for half in halves])
 
     def emit(builder: Any, *tiles: Any) -> Any:
         pairs = zip(*(emit_unpack(builder, tile) for tile in tiles), strict=True)
@@ -148,6 +194,22 @@ def add_scaled(_: Any, sums: Any, sums_stride: Any, tile: Any, column: Any, stri
                 )
 
     return types.none(sums, types.int64, tile, column, types.int64, TileType(1)), emit
+
+
+@primitive
+def scaled_sum(_: Any, sums: Any, tile: Any, column: Any, stride: Any, row: Any) -> Any:
+    """The same for sums in a tile."""
+
+    def emit(builder: Any, sums: Any, dots: Any, address: Any, stride: Any, row: Any) -> Any:
+        cells, new = zip(emit_unpack(builder, sums), emit_unpack(builder, dots), strict=True), []
+        for at in emit_strided(builder, address, stride, tile.num_rows):
+            factor = emit_splat(builder, builder.load(at))
+            for scales, (old, dot) in zip(emit_unpack(builder, row), cells, strict=False):
+                value = builder.sitofp(builder.bitcast(dot, WORDS.ir), FLOATS.ir)
+                new.append(emit_fma(builder, value, builder.fmul(scales, factor), old))
+        return emit_pack(builder, new)
+
+    return tile(tile, tile, column, types.int64, TileType(1)), emit
 
 
 @primitive

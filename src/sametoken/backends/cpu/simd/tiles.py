@@ -58,12 +58,12 @@ def emit_addresses(builder: Any, tile: TileType, address: Any, stride: Any) -> I
         yield from emit_strided(builder, row, I64(LANES), TILE_VECTORS)
 
 
-def tile_caller(max_rows: int) -> Any:
+def tile_caller(max_rows: int, min_rows: int = 1) -> Any:
     """Makes `call(num_rows, function, arguments)`, which calls `function(a tile of zeros, *arguments)`."""
 
     @intrinsic
     def call(typing: Any, num_rows: Any, function: Any, arguments: Any) -> Any:
-        tiles = [TileType(count) for count in range(1, max_rows + 1)]
+        tiles = [TileType(count) for count in range(min_rows, max_rows + 1)]
         signatures = [typing.resolve_function_type(function, (tile, *arguments), {}) for tile in tiles]
 
         def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
@@ -141,7 +141,7 @@ def add_outer(_: Any, tile: Any, column: Any, stride: Any, row: Any) -> Any:
     return tile(tile, column, types.int64, TileType(1)), emit
 
 
-def _widen_float16(builder: Any, address: Any) -> Any:
+def emit_widen_float16(builder: Any, address: Any) -> Any:
     if HAS_FLOAT16:
         return builder.fpext(emit_load(builder, address, ir.VectorType(ir.HalfType(), LANES)), FLOATS.ir)
     bits = builder.zext(emit_load(builder, address, ir.VectorType(I16, LANES)), WORDS.ir)
@@ -157,7 +157,7 @@ def _widen_float16(builder: Any, address: Any) -> Any:
 @primitive
 def load_row(_: Any, pointer: Any, stride: Any) -> Any:
     """A tile of one row, from float32 or float16 vectors `stride` elements apart."""
-    widen = _widen_float16 if pointer.stored == FLOAT16 else emit_load
+    widen = emit_widen_float16 if pointer.stored == FLOAT16 else emit_load
 
     def emit(builder: Any, address: Any, stride: Any) -> Any:
         return emit_pack(builder, [widen(builder, at) for at in emit_strided(builder, address, stride, TILE_VECTORS)])
@@ -174,7 +174,7 @@ def _load_pair(builder: Any, stored: Any, address: Any) -> list[Any]:
         both = emit_load(builder, address, WORDS.ir)
         halves = builder.shl(both, words(16)), builder.and_(both, words(-0x10000))
         return [builder.bitcast(half, FLOATS.ir) for half in halves]
-    widen = _widen_float16 if stored == FLOAT16 else emit_load
+    widen = emit_widen_float16 if stored == FLOAT16 else emit_load
     return [widen(builder, at) for at in emit_strided(builder, address, I64(LANES), 2)]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...tensors import StoredTensor
+from ...tensors import SharedRead, StoredTensor
 from ..container import as_floats
 
 
@@ -38,7 +38,7 @@ def regrouped(tensor: StoredTensor, groups: tuple[int, int, int]) -> StoredTenso
 
 
 def split(tensor: StoredTensor, sizes: Sequence[int], axis: int) -> list[StoredTensor]:
-    whole, before = _SharedRead(tensor, len(sizes)), (slice(None),) * axis
+    whole, before = SharedRead(tensor, len(sizes)), (slice(None),) * axis
     return [
         StoredTensor(
             (*tensor.shape[:axis], stop - start, *tensor.shape[axis + 1 :]),
@@ -50,17 +50,5 @@ def split(tensor: StoredTensor, sizes: Sequence[int], axis: int) -> list[StoredT
 
 
 def unstacked(tensor: StoredTensor) -> list[StoredTensor]:
-    whole = _SharedRead(tensor, count := tensor.shape[0])
+    whole = SharedRead(tensor, count := tensor.shape[0])
     return [StoredTensor(tensor.shape[1:], tensor.type_name, partial(whole.take, index)) for index in range(count)]
-
-
-class _SharedRead:
-    """Reads a tensor once for all its parts, which are views, and lets it go when the last has been taken."""
-
-    def __init__(self, tensor: StoredTensor, num_parts: int) -> None:
-        self._tensor, self._num_parts = tensor, num_parts
-        self._untaken: list[NDArray[Any]] = []
-
-    def take(self, index: int | tuple[slice, ...]) -> NDArray[Any]:
-        self._untaken = self._untaken or [self._tensor.read()] * self._num_parts
-        return self._untaken.pop()[index]

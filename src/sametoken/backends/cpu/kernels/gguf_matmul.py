@@ -1,0 +1,183 @@
+"""Matrix products of a GGUF file's quantised weights with inputs that `gguf_staging` has rounded.
+
+Order: the dot product of a run, which is a group or in Q6_K half of one, is an exact integer. An output is one chain
+over the runs, ascending, of `fma(dot product, weight scale * input scale, sum)`. In a type with minima, each such link
+is followed by `fma(negated sum of the group's inputs, minimum, sum)`.
+
+A panel is taken a chunk of groups at a time, while a later chunk is fetched. One tile of rows unpacks the weights in
+registers. For several, the chunk is first unpacked to bytes and floats, in the nearest cache.
+"""
+
+import functools
+from collections.abc import Callable
+
+from ..simd.compiler import Kernel
+from ..simd.integers import (
+    DOT_BIAS,
+    HAS_SHORT_SUMS,
+    add_dots,
+    add_wide_dots,
+    as_row,
+    in_order,
+    load_words,
+    scaled_sum,
+    splat_rows,
+    store_words,
+    total_dots,
+)
+from ..simd.pointers import Floats, Ints, prefetch
+from ..simd.primitive import inline
+from ..simd.target import TILE_VECTORS
+from ..simd.tiles import Tile, add_outer, load_tile, store_tile, tile_caller
+from ..simd.vectors import LANES, Vec, bits_of, from_bits
+from .gguf_formats import STEPS, Format
+from .gguf_staging import NEGATED_SUM
+from .matmul import PANEL, tile_rows
+from .quantize import INPUT_OFFSETS, INPUT_SCALE, INPUT_WORDS
+
+_CHUNK_GROUPS, _GROUPS_AHEAD = 8, 16
+_UNPACKED_WORDS = (2 + STEPS) * PANEL  # a group: its scale, its second scale or its minimum, and its codes
+SCRATCH_FLOATS = _CHUNK_GROUPS * _UNPACKED_WORDS
+
+# Each of several tiles keeps both its dot products and its sums in registers. A lone one gains more from its height.
+_MAX_LONE_ROWS, _MAX_ROWS = (8, 6) if TILE_VECTORS == 2 else (3, 3)
+_with_lone_tile = tile_caller(_MAX_LONE_ROWS)
+_with_tile = tile_caller(_MAX_ROWS, min_rows=(_MAX_LONE_ROWS + 1) // 2)
+
+
+@inline
+def _unpacked_codes(block: Ints, half: int, group: int, step: int) -> Vec:
+    return load_words(block + ((2 + step) * PANEL + half * LANES))
+
+
+@inline
+def _unpacked_scale(block: Ints, half: int, group: int, run: int) -> Vec:
+    return from_bits(load_words(block + (run * PANEL + half * LANES)))
+
+
+@inline
+def _unpacked_minimum(block: Ints, half: int, group: int, run: int) -> Vec:
+    return _unpacked_scale(block, half, group, 1)
+
+
+def _unpacker(kind: Format) -> Callable[[Ints, int, Ints], None]:
+    codes, scale, second = kind.codes, kind.scale, kind.minimum or kind.scale
+    block_groups, block_words, has_second = kind.num_groups, kind.num_words, bool(kind.minimum) or kind.num_runs == 2
+
+    @inline
+    def unpack(blocks: Ints, num_groups: int, target: Ints) -> None:
+        for number in range(num_groups):
+            block, group = blocks + number // block_groups * block_words, number % block_groups
+            for half in range(2):
+                lines = target + (number * _UNPACKED_WORDS + half * LANES)
+                store_words(lines, bits_of(scale(block, half, group, 0)))
+                if has_second:
+                    store_words(lines + PANEL, bits_of(second(block, half, group, 1)))
+                for step in range(STEPS):
+                    store_words(lines + (2 + step) * PANEL, codes(block, half, group, step))
+
+    return unpack
+
+
+def _multiplier(kind: Format, block_groups: int, block_words: int, num_fetches: int) -> Callable[..., None]:
+    """For each group that it multiplies, it fetches `share` words from `ahead` on, in `num_fetches` pieces."""
+    codes, scale, minimum, has_minimum = kind.codes, kind.scale, kind.minimum or kind.scale, bool(kind.minimum)
+    add, num_runs, is_wide = add_wide_dots if kind.is_wide else add_dots, kind.num_runs, kind.is_wide
+    has_first_term = bool(kind.offset or DOT_BIAS)
+    # With an offset, a run's sums fit in 16 bits. Without one, only those of half a group of 5-bit codes do.
+    is_halved = HAS_SHORT_SUMS and not kind.offset and kind.largest > 15
+    chain_steps = STEPS // (2 if is_halved else num_runs)
+    tile_fetches = -(-num_fetches * TILE_VECTORS // 2)
+    step_fetches = -(-tile_fetches // STEPS)
+
+    @inline
+    def chain(dots: Tile, x: Floats, block: Ints, half: int, group: int, first: int, ahead: Ints, piece: int) -> Tile:
+        for index in range(chain_steps):
+            step = first + index
+            for fetch in range(step_fetches):
+                if step * step_fetches + fetch < tile_fetches:
+                    prefetch(ahead + (step * step_fetches + fetch) * piece)
+            row = as_row(codes(block, half, group, step), codes(block, 1, group, step))
+            dots = in_order(add(dots, x + step, INPUT_WORDS, row))
+        return dots
+
+    @inline
+    def multiply(
+        zeros: Tile,
+        staged: Floats,
+        x_stride: int,
+        blocks: Ints,
+        num_groups: int,
+        y: Floats,
+        stride: int,
+        is_first: bool,
+        ahead: Ints,
+        share: int,
+    ) -> None:
+        piece = (share + num_fetches - 1) // num_fetches
+        for half in range(0, 2, TILE_VECTORS):
+            sums = zeros if is_first else load_tile(zeros, y + half * LANES, stride)
+            for number in range(num_groups):
+                block, group = blocks + number // block_groups * block_words, number % block_groups
+                x, fetched = staged + number * x_stride, ahead + (number * share + half * tile_fetches * piece)
+                for run in range(num_runs):
+                    dots = splat_rows(zeros, x + (INPUT_OFFSETS + run), INPUT_WORDS) if has_first_term else zeros
+                    dots = chain(dots, x, block, half, group, run * chain_steps, fetched, piece)
+                    if is_halved:
+                        dots = total_dots(dots, chain(zeros, x, block, half, group, chain_steps, fetched, piece))
+                    elif not is_wide:
+                        dots = total_dots(dots, zeros)
+                    scales = as_row(scale(block, half, group, run), scale(block, 1, group, run))
+                    sums = scaled_sum(sums, dots, x + INPUT_SCALE, INPUT_WORDS, scales)
+                if has_minimum:
+                    minima = as_row(minimum(block, half, group, 0), minimum(block, 1, group, 0))
+                    sums = add_outer(sums, x + NEGATED_SUM, INPUT_WORDS, minima)
+            store_tile(y + half * LANES, stride, sums)
+
+    return multiply
+
+
+@functools.cache
+def matmul_kernel(kind: Format) -> Kernel:
+    block_groups, block_words, unpack = kind.num_groups, kind.num_words, _unpacker(kind)
+    group_words = block_words // block_groups
+    unpacked = kind._replace(codes=_unpacked_codes, scale=_unpacked_scale, minimum=kind.minimum and _unpacked_minimum)
+    multiply_packed = _multiplier(kind, block_groups, block_words, -(-group_words // LANES))
+    multiply_unpacked = _multiplier(unpacked, 1, _UNPACKED_WORDS, STEPS)
+
+    def matmul(
+        start: int,
+        stop: int,
+        part: int,
+        scratch: Ints,
+        staged: Floats,
+        x_stride: int,
+        weights: Ints,
+        num_groups: int,
+        width: int,
+        part_width: int,
+        y: Floats,
+        stride: int,
+    ) -> None:
+        """A part is `part_width` of the outputs."""
+        num_tiles = (stop - start + _MAX_ROWS - 1) // _MAX_ROWS
+        share = (group_words + num_tiles - 1) // num_tiles
+        for column in range(part * part_width, min((part + 1) * part_width, width), PANEL):
+            for first in range(0, num_groups, _CHUNK_GROUPS):
+                chunk = weights + (column // PANEL * num_groups + first) * group_words
+                count, x = min(_CHUNK_GROUPS, num_groups - first), staged + first * x_stride
+                ahead = chunk + _GROUPS_AHEAD * group_words
+                if stop - start <= _MAX_LONE_ROWS:
+                    operands = (x + start * INPUT_WORDS, x_stride, chunk, count, y + (start * stride + column), stride)
+                    _with_lone_tile(stop - start, multiply_packed, (*operands, first == 0, ahead, group_words))
+                    continue
+                unpack(chunk, count, scratch)
+                for tile in range(num_tiles):
+                    row, num_rows = tile_rows(start, stop, tile, _MAX_ROWS)
+                    operands = (x + row * INPUT_WORDS, x_stride, scratch, count, y + (row * stride + column), stride)
+                    _with_tile(
+                        num_rows, multiply_unpacked, (*operands, first == 0, ahead + tile * count * share, share)
+                    )
+
+    matmul.__name__ = f"matmul_{kind.name}"
+    return Kernel(matmul)

@@ -1,0 +1,61 @@
+"""Rounds the inputs of a product with GGUF weights to bytes, in groups of 32 that share a scale.
+
+A group's scale is its largest magnitude over 127. It belongs to one row, so no row can affect another.
+
+Inputs are staged as [group][row][INPUT_WORDS]: 32 signed bytes, their scale, and for each run a first term that cancels
+the weights' offset. With one run, the last word is the negated sum of the rounded inputs, for the weights' minimum.
+"""
+
+from ..simd.compiler import Kernel
+from ..simd.integers import DOT_BIAS, HAS_SHORT_SUMS, WIDE_DOT_BIAS, store_bytes
+from ..simd.pointers import Floats, Ints
+from ..simd.vectors import LANES, lane, lane_max, lane_sum, load, select, splat
+from .functions import maximum
+from .gguf_formats import Format
+from .quantize import GROUP, INPUT_OFFSETS, INPUT_SCALE, INPUT_WORDS, first_term, integers, magnitude, rounded
+
+NEGATED_SUM = INPUT_OFFSETS + 1
+
+
+@Kernel
+def stage_gguf(
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    rows: Ints,
+    x: Floats,
+    stride: int,
+    width: int,
+    staged: Floats,
+    group_stride: int,
+    factor: int,
+    is_short: int,
+    num_runs: int,
+) -> None:
+    """A group that is too small to invert is zero. One that is not finite has a scale of NaN."""
+    for row in range(start, stop):
+        source = x + rows[row] * stride
+        for first in range(0, width, GROUP):
+            low, high = load(source + first), load(source + (first + LANES))
+            target = staged + (first // GROUP * group_stride + row * INPUT_WORDS)
+            peak = splat(lane_max(maximum(magnitude(low), magnitude(high))))
+            inverse = select(peak > 1e-36, 127.0 / peak, 0.0)
+            low, high = rounded(low * inverse), rounded(high * inverse)
+            total = lane_sum(low + high)  # exact, and NaN if an input is not finite
+            scale = peak * (1 / 127) + splat(total) * 0.0
+            target[INPUT_SCALE] = lane(scale, 0)
+            store_bytes(target, integers(low))
+            store_bytes(target + LANES // 4, integers(high))
+            if num_runs == 2:
+                target[INPUT_OFFSETS] = first_term(low, factor, is_short)
+                target[INPUT_OFFSETS + 1] = first_term(high, factor, is_short)
+            else:
+                target[INPUT_OFFSETS] = first_term(low + high, factor, is_short)
+                target[NEGATED_SUM] = lane(scale * -total, 0)
+
+
+def staging_arguments(kind: Format) -> tuple[int, bool, int]:
+    """The last of `stage_gguf`'s."""
+    bias = WIDE_DOT_BIAS if kind.is_wide else DOT_BIAS
+    return bias - kind.offset, HAS_SHORT_SUMS and not kind.is_wide, kind.num_runs
