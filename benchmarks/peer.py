@@ -14,6 +14,7 @@ from typing import Any
 
 from sametoken.utils import machine
 
+HUGE_PAGES = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # sametoken asks for them too
 _START_SECONDS = 120
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -33,9 +34,8 @@ class LlamaServer:
         command = [binaries / "llama-server", "--model", gguf, "--host", "127.0.0.1", "--port", port, *flags]
         command += ["--threads", machine.default_num_threads()]
         command += ["--parallel", concurrency, "--ctx-size", context * concurrency]
-        huge_pages = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # sametoken asks for them too
         self._process = subprocess.Popen(
-            list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=huge_pages
+            list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=HUGE_PAGES
         )
         self._must_draft = "--model-draft" in flags
         try:
@@ -69,7 +69,7 @@ class LlamaServer:
             try:
                 self._request("/health", None)
             except (urllib.error.URLError, ConnectionError):
-                time.sleep(0.1)
+                time.sleep(0.01)
             else:
                 return
         raise RuntimeError(f"this did not start: {' '.join(map(str, command))}")

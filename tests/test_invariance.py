@@ -1,5 +1,6 @@
 """The guarantee as a property: whatever is drawn around a request, it equals its run alone."""
 
+import functools
 import random
 from collections import Counter
 
@@ -34,6 +35,9 @@ CASES = [
     *((variant, {}) for variant in ("t5", "mt5", "bart", "mbart", "marian")),
     ("flan-t5", {"quantize": "int8", "kv_dtype": "float16", "draft": "self"}),
     ("bart-untied", {"quantize": "int4"}),
+    ("llama", {"gguf": True}),  # every quantised type
+    ("qwen3.5-moe", {"gguf": True, "draft": "mtp", "kv_dtype": "float32"}),
+    ("gpt-oss", {"gguf": True}),
     *(on_gpu(variant, {"device": "cuda"}) for variant in GPU_VARIANTS),
     *(on_gpu(variant, {"device": "cuda", "kv_dtype": "float16"}) for variant in ("llama", "gemma3", "gpt2")),
 ]
@@ -140,11 +144,18 @@ def state_events(passes):
         ends[slot], drafted[slot] = targets[-1], num_replayed + len(span.token_ids) - len(targets)
 
 
+def write_file(folder, variant, **options):
+    from tests.support.gguf_blocks import write_quantized  # `make gpu` runs without the gguf package
+
+    return write_quantized(folder / f"{'-'.join(options)}-model.gguf", variant, **options)
+
+
 @pytest.mark.parametrize(("variant", "options"), CASES, ids=str)
-def test_a_request_equals_its_run_alone(checkpoint, variant, options):
-    draw, seen = random.Random(f"{variant} {options}"), Counter()
-    folder = checkpoint(variant, mtp=True) if options.get("draft") == "mtp" else checkpoint(variant)
-    with LLM(folder, **{"draft": checkpoint(variant, noise=0.08), **options}) as llm:
+def test_a_request_equals_its_run_alone(checkpoint, tmp_path, variant, options):
+    draw, seen, options = random.Random(f"{variant} {options}"), Counter(), dict(options)
+    write = functools.partial(write_file, tmp_path) if options.pop("gguf", False) else checkpoint
+    model = write(variant, mtp=True) if options.get("draft") == "mtp" else write(variant)
+    with LLM(model, **{"draft": write(variant, noise=0.08), **options}) as llm:
         for round_number in range(NUM_ROUNDS):
             stems = [[draw.randrange(2, 285) for _ in range(40)], [draw.randrange(2, 6) for _ in range(40)]]
             prompts = [draw_prompt(draw, stems, variant in VARIANTS) for _ in range(draw.randint(3, 8))]

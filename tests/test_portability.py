@@ -11,6 +11,7 @@ import pytest
 from sametoken.backends.cpu.simd.target import CPU_FEATURES, IS_X86
 from sametoken.backends.interface import NUMERICS_VERSION
 from tests.support.checkpoints import edit_tensors
+from tests.support.gguf_blocks import write_quantized
 from tests.support.mxfp4 import write_mxfp4
 
 # Never edit a digest that is here.
@@ -32,7 +33,10 @@ FAMILY_DIGESTS = {
     "flan-t5": "450683b255e6c5fb",
     "marian": "1d0fede1f5b77535",
 }
-EXPECTED = " ".join([DIGESTS[NUMERICS_VERSION], *FAMILY_DIGESTS.values()])
+# The first file has every quantised type.
+GGUF_DIGESTS = {"llama": "A", "qwen3.5-moe": "B", "gpt-oss": "C"}
+EXPECTED = " ".join([DIGESTS[NUMERICS_VERSION], *FAMILY_DIGESTS.values(), *GGUF_DIGESTS.values()])
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
 
 
 @pytest.fixture(scope="module")
@@ -48,11 +52,13 @@ def folders(checkpoint, whisper, tmp_path_factory):
     edit_tensors(subnormal, shrink_values)
     mxfp4 = tmp_path_factory.mktemp("mxfp4")
     write_mxfp4(mxfp4)
+    files = tmp_path_factory.mktemp("gguf")
     return [
         subnormal,
         *map(checkpoint, ("llama", "llama3", "mistral", "gpt2", "gpt2-options")),
         f"--whisper={whisper()}",
         *(f"--alone={mxfp4 if name == 'mxfp4' else checkpoint(name)}" for name in FAMILY_DIGESTS),
+        *(f"--gguf={write_quantized(files / f'{name}.gguf', name)}" for name in GGUF_DIGESTS),
     ]
 
 
@@ -73,8 +79,12 @@ def test_a_cpu_without_vector_extensions_gives_the_same_bits(folders):
 
 @pytest.mark.skipif("+avx512f" not in CPU_FEATURES, reason="needs a CPU that runs AVX2 code but would not choose it")
 def test_avx2_gives_the_same_bits(folders):
-    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
-    assert digest(folders, **avx2) == EXPECTED
+    assert digest(folders, **AVX2) == EXPECTED
+    # Its 16-bit sums could overflow with extreme codes and inputs, which random ones never are.
+    tests = Path(__file__).parent / "backends/cpu/test_gguf_matmul.py"
+    command = [sys.executable, "-m", "pytest", "--noconftest", tests]
+    result = subprocess.run(command, env=os.environ | AVX2, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
 
 
 @pytest.mark.skipif("+avx512f" in CPU_FEATURES, reason="this CPU uses those tiles anyway")

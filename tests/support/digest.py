@@ -53,4 +53,7 @@ for folder in (argument.removeprefix("--alone=") for argument in sys.argv if arg
     digests.append(hashlib.sha256())
     for options in SETTINGS:
         add_outputs(digests[-1], folder, draft_tokens=2, **options)
+for file in (argument.removeprefix("--gguf=") for argument in sys.argv if argument.startswith("--gguf=")):
+    digests.append(hashlib.sha256())
+    add_outputs(digests[-1], file, draft_tokens=2)
 print(*(digest.hexdigest()[:16] for digest in digests))

@@ -6,6 +6,7 @@ from sametoken.backends.cache_spec import AttentionSpec, CacheLayout
 from sametoken.backends.graph import Tracer, keep_logit_rows
 from sametoken.backends.interface import KVCache
 from sametoken.backends.ops import Param
+from sametoken.utils.dtypes import GGUF_BLOCKS, gguf_type_of
 
 
 class Weights(dict):
@@ -15,7 +16,9 @@ class Weights(dict):
         self.backend = backend
 
     def matrix(self, *parts, bits=None):
-        return self._add(self.backend.load_matrix(parts, bits=bits), (sum(map(len, parts)), parts[0].shape[1]))
+        kind = gguf_type_of(parts[0].dtype)
+        num_inputs = parts[0].shape[1] * (GGUF_BLOCKS[kind].num_weights if kind else 1)
+        return self._add(self.backend.load_matrix(parts, bits=bits), (sum(map(len, parts)), num_inputs))
 
     def vector(self, values):
         return self._add(self.backend.load_vector(values), np.shape(values))

@@ -1,0 +1,228 @@
+"""GGUF files from a user's side: how they are named, what they give, and how a bad one is refused."""
+
+import json
+import random
+import shutil
+import struct
+
+import gguf
+import numpy as np
+import pytest
+
+from sametoken import LLM
+from sametoken.errors import ArgumentError, ModelError
+from tests.support.engines import exactly, random_prompt
+from tests.support.gguf_blocks import write_quantized, write_splits
+from tests.support.gguf_files import GGUF_VARIANTS, all_logprobs, set_key, write_gguf
+
+Type = gguf.GGMLQuantizationType
+SMALL = {"kinds": ["Q8_0"], "hidden_size": 96, "intermediate_size": 64}
+
+
+def answer(model, **options):
+    with LLM(model, **options) as llm:
+        return llm.fingerprint, llm.generate([random_prompt(20)], exactly(8))
+
+
+def rounded_to(kind):
+    return lambda _, values: None if values.shape[-1] % 32 else (gguf.quantize(values, kind), kind)
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    return write_quantized(tmp_path_factory.mktemp("gguf") / "tiny-Q8_0.gguf", **SMALL)
+
+
+@pytest.fixture(scope="module")
+def expected(file):
+    return answer(file)
+
+
+@pytest.mark.parametrize("variant", GGUF_VARIANTS)
+def test_a_quantised_file_agrees_with_its_weights_as_floats(tmp_path, variant):
+    """Only the inputs' rounding differs. It may change a choice of experts, so the test is of a typical position."""
+    sizes = {"n_embd": 96} if variant.startswith("gpt2") else {}
+    sizes |= {"mamba_n_heads": 8} if variant.startswith("granite-hybrid") else {}
+    sizes |= {"num_attention_heads": 8} if variant == "phi3-longrope" else {}
+    actual, exact = (
+        all_logprobs(write_quantized(tmp_path / f"{as_floats}.gguf", variant, as_floats=as_floats, **sizes))
+        for as_floats in (False, True)
+    )
+    assert 0 < np.median(np.std(actual - exact, axis=1) / np.std(exact, axis=1)) < 0.1
+
+
+@pytest.mark.parametrize("kind", [Type.F16, Type.BF16, Type.Q4_1, Type.Q5_1], ids=lambda kind: kind.name)
+def test_other_types_give_the_bits_of_their_weights_as_floats(tmp_path, caplog, kind):
+    def widened(name, values):
+        return (stored := rounded_to(kind)(name, values)) and (gguf.dequantize(*stored), None)
+
+    narrow = write_gguf(tmp_path / "narrow.gguf", "llama", encode=rounded_to(kind), hidden_size=96)
+    wide = write_gguf(tmp_path / "wide.gguf", "llama", encode=widened, hidden_size=96)
+    assert answer(narrow)[1] == answer(wide)[1]
+    notices = [message for message in caplog.messages if "no integer kernel" in message]
+    assert [kind.name in each and "of memory" in each for each in notices] == [True] * kind.name.startswith("Q")
+
+
+def test_the_kv_cache_defaults_to_float16(file, expected, checkpoint):
+    assert expected == answer(file, kv_dtype="float16")
+    assert expected[1] != answer(file, kv_dtype="float32")[1]
+    assert answer(checkpoint()) == answer(checkpoint(), kv_dtype="float32")
+
+
+def test_the_fingerprint_follows_the_contents_and_not_the_name(file, expected, tmp_path):
+    assert answer(shutil.copy(file, tmp_path / "sha256-0123")) == expected
+    data, changed = bytearray(file.read_bytes()), tmp_path / "changed.gguf"
+    data[max(gguf.GGUFReader(file).tensors, key=lambda tensor: tensor.n_bytes).data_offset + 9] ^= 1
+    changed.write_bytes(data)
+    edits = {"llama.rope.freq_base": 500.0, "tokenizer.chat_template": "{{ 1 }}", "tokenizer.ggml.eos_token_id": 0}
+    others = [
+        write_quantized(
+            tmp_path / f"{key}.gguf", edit=lambda writer, key=key: set_key(writer, key, edits[key]), **SMALL
+        )
+        for key in edits
+    ]
+    assert len({expected[0], *(answer(each)[0] for each in (changed, *others))}) == 5
+
+
+def test_a_file_drafts_for_a_folder_and_a_folder_for_a_file(checkpoint, tmp_path):
+    file = write_gguf(tmp_path / "a.gguf", "llama", encode=rounded_to(Type.Q8_0), hidden_size=96)
+    for target, draft in ((file, folder := checkpoint(hidden_size=96)), (folder, file)):
+        _, drafted = result = answer(target, draft=draft, draft_tokens=2)
+        assert result == answer(target, draft=None)
+        assert drafted[0].stats.accepted
+
+
+def test_splits_load_from_any_of_them(file, expected, tmp_path):
+    splits = write_splits(file, tmp_path / "tiny-Q8_0.gguf")
+    assert len(splits) == 3
+    assert answer(splits[0]) == answer(splits[2]) == answer(tmp_path) == answer(f"{tmp_path}:q8_0") == expected
+
+
+def test_missing_renamed_and_swapped_splits_are_refused(file, tmp_path):
+    first, second, third = write_splits(file, tmp_path / "tiny.gguf")
+    with pytest.raises(ModelError, match="keep the names"):
+        LLM(shutil.copy(first, tmp_path / "whole.gguf"))
+    shutil.move(third, second)
+    with pytest.raises(ModelError, match=f"{third.name} is not beside it"):
+        LLM(first)
+    shutil.copy(second, third)
+    with pytest.raises(ModelError, match=r"00002-of-00003\.gguf has split\.no 2"):
+        LLM(first)
+
+
+def test_a_folder_of_files_gives_q4_k_m_or_lists_them(file, expected, tmp_path):
+    for name in ("a-Q2_K.gguf", "a-IQ4_XS.gguf", "mmproj-a-Q4_K_M.gguf", "a-UD-Q4_K_M-v2.gguf"):
+        (tmp_path / name).touch()
+    with pytest.raises(ModelError, match=r"no Q4_K_M file.*: a-IQ4_XS.gguf, a-Q2_K.gguf, a-UD"):
+        LLM(tmp_path)
+    shutil.copy(file, tmp_path / "a.q4_k_m.gguf")
+    assert answer(tmp_path) == answer(f"{tmp_path}:a.q4_k_m.gguf") == expected
+    (tmp_path / "b-Q4_K_M.gguf").touch()
+    with pytest.raises(ModelError, match=r"several Q4_K_M files.*: a.q4_k_m.gguf, b-Q4_K_M.gguf$"):
+        LLM(tmp_path)
+    with pytest.raises(ModelError, match="no Q4_XS file"):
+        LLM(f"{tmp_path}:Q4_XS")
+
+
+def test_a_checkpoint_goes_before_a_file_beside_it(file, expected, folder):
+    before = answer(folder)
+    shutil.copy(file, folder)
+    assert (answer(folder), answer(f"{folder}:Q8_0")) == (before, expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"quantize": "int8"}, r"already quantised \(Q8_0\), and quantize='int8'"),
+        ({"draft": "self"}, "already quantised.*draft='self'"),
+        ({"revision": "main"}, "is a file"),
+    ],
+)
+def test_options_that_do_not_apply_are_refused(file, options, message):
+    with pytest.raises(ArgumentError, match=message):
+        LLM(file, **options)
+
+
+def test_a_file_of_floats_can_be_quantised_but_not_updated(checkpoint, tmp_path):
+    file, options = write_gguf(tmp_path / "a.gguf", "llama"), {"quantize": "int8", "kv_dtype": "float32"}
+    assert answer(file, **options)[1] == answer(checkpoint(), **options)[1]
+    with LLM(file) as llm, pytest.raises(ModelError, match="is a GGUF file"):
+        llm.load_weights({"model.norm.weight": np.ones(72, np.float32)})
+
+
+def _tensor_entry(file, part):
+    """Where a part of the last matrix's entry is: 2 is its number of axes, 3 its sizes, 4 its type, 5 its offset."""
+    field = [tensor for tensor in gguf.GGUFReader(file).tensors if tensor.tensor_type == Type.Q8_0][-1].field
+    return field.offset + sum(each.nbytes for each in field.parts[:part])
+
+
+def _token_count(file):
+    field = gguf.GGUFReader(file).fields["tokenizer.ggml.tokens"]
+    return field.offset + sum(each.nbytes for each in field.parts[:4])
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "message"),
+    [
+        (lambda _: 0, b"GGML", "is not GGUF"),
+        (lambda _: 0, b"version https://git-lfs", "Git LFS pointer"),
+        (lambda _: 4, struct.pack("<I", 1), "version 1"),
+        (lambda _: 4, struct.pack(">I", 3), "big-endian"),
+        (lambda _: 8, struct.pack("<Q", 2**62), "damaged"),
+        (lambda _: 16, struct.pack("<Q", 2**62), "damaged"),
+        (lambda _: 24, struct.pack("<Q", 2**64 - 1), "refers to byte"),
+        (_token_count, struct.pack("<Q", 2**40), "refers to byte"),
+        (lambda file: _token_count(file) + 8, struct.pack("<Q", 2**40), "a string ends at byte"),
+        (lambda file: _tensor_entry(file, 2), struct.pack("<I", 2**31), "refers to byte"),
+        (lambda file: _tensor_entry(file, 3), struct.pack("<Q", 33), "cannot have the sizes"),
+        (lambda file: _tensor_entry(file, 3), struct.pack("<QQ", 2**32, 2**32), "overlap|ends at byte"),
+        (lambda file: _tensor_entry(file, 3), struct.pack("<QQ", 32, 1), "has the s"),
+        (lambda file: _tensor_entry(file, 4), struct.pack("<I", 208), "type number 208"),
+        (lambda file: _tensor_entry(file, 4), struct.pack("<I", Type.I8), "type I8"),
+        (lambda file: _tensor_entry(file, 5), struct.pack("<Q", 2**64 - 32), "ends at byte"),
+        (lambda file: _tensor_entry(file, 5), struct.pack("<Q", 0), "overlap"),
+        (lambda file: _tensor_entry(file, 5), struct.pack("<Q", 7), "not a multiple of 32"),
+    ],
+)
+def test_an_impossible_header_is_refused(file, tmp_path, place, value, message):
+    data, start = bytearray(file.read_bytes()), place(file)
+    data[start : start + len(value)] = value
+    (damaged := tmp_path / "a.gguf").write_bytes(data)
+    with pytest.raises(ModelError, match=message):
+        LLM(damaged)
+
+
+def test_a_file_cut_anywhere_is_refused(file, tmp_path):
+    data, header_bytes = file.read_bytes(), gguf.GGUFReader(file).data_offset
+    for length in (*range(30), *range(30, header_bytes, 97), len(data) // 2, len(data) - 33):
+        (cut := tmp_path / "cut.gguf").write_bytes(data[:length])
+        with pytest.raises(ModelError, match="truncated" if length >= 4 else "not GGUF"):
+            LLM(cut)
+
+
+def test_a_changed_header_byte_is_refused_or_harmless(file, tmp_path):
+    draw, original, reader, num_refused = random.Random(0), file.read_bytes(), gguf.GGUFReader(file), 0
+    places = [*range(_token_count(file)), *range(reader.tensors[0].field.offset, reader.data_offset)]
+    for place in draw.sample(places, 150):
+        data = bytearray(original)
+        data[place] = draw.choice([0, 1, 127, 255, data[place] ^ 1])
+        (changed := tmp_path / "changed.gguf").write_bytes(data)
+        try:
+            with LLM(changed, cache_tokens=64) as llm:
+                llm.generate([[5]], exactly(1))
+        except ModelError:
+            num_refused += 1
+    assert num_refused > 75
+
+
+def test_a_missing_file_is_not_looked_for_on_the_hub(tmp_path):
+    for name in ("model.gguf", tmp_path / "model.gguf"):
+        with pytest.raises(ModelError, match="no such file"):
+            LLM(name)
+
+
+def test_the_command_line_takes_a_file(run, file):
+    result = run("generate", file, "hello", "--draft", file, "--max-tokens", "5", "--json")
+    with LLM(file) as llm:
+        (completion,) = llm.chat([{"role": "user", "content": "hello"}], exactly(5))
+    assert json.loads(result.out)["token_ids"] == completion.token_ids

@@ -1,0 +1,79 @@
+"""GGUF repositories, on a stand-in for the hub that the real client talks to."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+import pytest
+
+from sametoken import LLM
+from tests.support.gguf_blocks import write_quantized, write_splits
+
+COMMIT = "1" * 40
+LOAD = """
+import sys, sametoken
+for name in sys.argv[1:]:
+    try:
+        print(sametoken.LLM(name).fingerprint)
+    except sametoken.errors.ModelError as error:
+        print(error)
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        files, path = self.server.files, unquote(urlparse(self.path).path)
+        if "/resolve/" in path:
+            name = path.partition("/resolve/")[2].partition("/")[2]
+            body = files[name]
+            self.server.downloaded.add(name)
+        elif "/tree/" in path:
+            entries = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
+            body = json.dumps(entries).encode()
+        else:
+            body = json.dumps({"id": "owner/repo", "sha": COMMIT}).encode()
+        self.send_response(200)
+        headers = {"Content-Length": len(body), "X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()}
+        for header in headers.items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
+
+    do_HEAD = do_GET
+
+
+@pytest.fixture
+def hub():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.downloaded = set()
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_only_the_chosen_file_is_downloaded_and_then_it_loads_offline(hub, tmp_path):
+    def load(*names, **more):
+        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_CACHE": str(tmp_path / "cache")}
+        settings |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+        command = [sys.executable, "-c", LOAD, *names]
+        result = subprocess.run(command, env=os.environ | settings | more, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stdout.splitlines()
+
+    files = [write_quantized(tmp_path / f"{seed}.gguf", kinds=["Q8_0"], seed=seed) for seed in (0, 1)]
+    splits = {f"Q8_0/{each.name}": each.read_bytes() for each in write_splits(files[1], tmp_path / "a[1]-Q8_0.gguf")}
+    hub.files = {"config.json": b"{}", "a-Q4_K_M.gguf": files[0].read_bytes(), "a-Q4_K_S.gguf": b"", **splits}
+    fingerprints = []
+    for file in files:
+        with LLM(file) as llm:
+            fingerprints.append(llm.fingerprint)
+    *loaded, refusal = load("owner/repo", "owner/repo:q8_0", "owner/repo:Q6_K")
+    assert loaded == fingerprints
+    assert hub.downloaded == {"a-Q4_K_M.gguf", *splits}
+    assert refusal.endswith("Q8_0/a[1]-Q8_0-00001-of-00003.gguf, a-Q4_K_M.gguf, a-Q4_K_S.gguf")
+    assert load("owner/repo:Q4_K_M", "owner/repo:Q8_0", HF_HUB_OFFLINE="1") == fingerprints

@@ -1,0 +1,75 @@
+"""Random blocks of GGUF's quantised types, and tiny files made of them. The gguf package cannot round to most."""
+
+import itertools
+import zlib
+
+import gguf
+import numpy as np
+
+from sametoken.utils.dtypes import GGUF_BLOCKS
+from tests.support.gguf_files import LOSSLESS, write_gguf
+
+# Where a block's float16 fields are, and values for them that keep the weights near 0.25.
+FIELDS = {
+    "Q4_0": {0: 2**-5},
+    "Q5_0": {0: 2**-6},
+    "Q8_0": {0: 2**-9},
+    "Q4_K": {0: 2**-11, 2: 2**-8},
+    "Q5_K": {0: 2**-12, 2: 2**-8},
+    "Q6_K": {208: 2**-13},
+    "MXFP4": {},
+}
+SIZES = {
+    "llama": {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 20},
+    "qwen3.5-moe": {"hidden_size": 96, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
+    "gpt-oss": {},
+}
+
+
+def random_blocks(kind, shape, seed=0):
+    """Bytes, as [..., output, block, byte]."""
+    random, (dtype, num_weights) = np.random.RandomState(seed), GGUF_BLOCKS[kind]
+    shape = (*shape[:-1], shape[-1] // num_weights)
+    blocks = random.randint(0, 256, (*shape, dtype.itemsize)).astype(np.uint8)
+    sizes = random.randint(512, 1024, (*shape, 1)) / 1024 * random.choice([-1, 1], (*shape, 1))
+    for start, size in FIELDS[kind].items():
+        blocks[..., start : start + 2] = (sizes * size).astype(np.float16).view(np.uint8)
+    if kind == "MXFP4":
+        blocks[..., 0] = 122 + blocks[..., 0] % 2
+    return blocks
+
+
+def dequantized(kind, blocks):
+    return gguf.dequantize(blocks.reshape(*blocks.shape[:-2], -1), gguf.GGMLQuantizationType[kind])
+
+
+def write_quantized(path, variant="llama", kinds=tuple(GGUF_BLOCKS), *, as_floats=False, **options):
+    """Its matrices take the kinds in turn, so stacks are mixed. One that no kind fits stays as floats."""
+    turns = itertools.cycle(kinds)
+
+    def encode(name, values):
+        fitting = (k for k in itertools.islice(turns, len(kinds)) if not values.shape[-1] % GGUF_BLOCKS[k].num_weights)
+        if not (kind := next(fitting, None)):
+            return None
+        blocks = random_blocks(kind, values.shape, zlib.crc32(name.encode()))
+        if as_floats:
+            return dequantized(kind, blocks), None
+        return blocks.reshape(*values.shape[:-1], -1), gguf.GGMLQuantizationType[kind]
+
+    sizes = SIZES.get(variant, {"hidden_size": 96})
+    return write_gguf(path, variant, encode=encode, **{**LOSSLESS.get(variant, {}), **sizes, **options})
+
+
+def write_splits(source, path):
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, "llama", split_max_tensors=8)
+    for name, field in reader.fields.items():
+        if not name.startswith("GGUF.") and name != "general.architecture":
+            writer.add_key_value(name, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return sorted(path.parent.glob("*-of-*"))
