@@ -34,7 +34,7 @@ FAMILY_DIGESTS = {
     "marian": "1d0fede1f5b77535",
 }
 # The first file has every quantised type.
-GGUF_DIGESTS = {"llama": "A", "qwen3.5-moe": "B", "gpt-oss": "C"}
+GGUF_DIGESTS = {"llama": "b28190417ac7ef2e", "qwen3.5-moe": "586183048464b738", "gpt-oss": "2da74ce1f639f518"}
 EXPECTED = " ".join([DIGESTS[NUMERICS_VERSION], *FAMILY_DIGESTS.values(), *GGUF_DIGESTS.values()])
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
 
