@@ -18,6 +18,7 @@ class Checkpoint(abc.ABC):
     default_kv_dtype: Literal["float32", "float16"] = "float32"
     quantized_types: Sequence[str] = ()  # that its weights were rounded to, if it is a GGUF file
     takes_updates = True
+    adds_bos_to_chats = False  # if its tokenizer adds one, and its template does not
 
     @abc.abstractmethod
     def read_json(self, name: str) -> Config:

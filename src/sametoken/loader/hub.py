@@ -17,12 +17,9 @@ def open_cached_or_download(repo_id: str, revision: str | None, names: Sequence[
     Another program may have cached some files and not others. Only a stored listing of the repository shows that a
     file which is missing does not exist, and the hub library checks the cache against that listing.
     """
-    from huggingface_hub import snapshot_download
-
-    try:
-        folder = Path(snapshot_download(repo_id, revision=revision, allow_patterns=list(names), local_files_only=True))
-    except (OSError, ValueError):
-        return download(repo_id, revision, names)
+    if not (folder := _cached(repo_id, revision, names)):
+        partial = _cached(repo_id, revision, [])
+        return download(repo_id, partial.name if partial else revision, names)
     if not _has_listing(repo_id, folder.name):  # the folder is named for its commit
         download(repo_id, folder.name, names)  # without a network, this returns the folder as it is
         if not _has_listing(repo_id, folder.name):
@@ -40,7 +37,7 @@ def download(repo_id: str, revision: str | None, names: Sequence[str]) -> Path:
 
 def list_files(repo_id: str, revision: str | None) -> list[str]:
     """Those of the cached commit, or else the hub's. If it cannot be reached, those that another program cached."""
-    from huggingface_hub import get_cached_repo_tree, list_repo_files, snapshot_download
+    from huggingface_hub import get_cached_repo_tree, list_repo_files
 
     with contextlib.suppress(Exception):
         return [file.path for file in get_cached_repo_tree(repo_id, revision=revision)]
@@ -48,10 +45,13 @@ def list_files(repo_id: str, revision: str | None) -> list[str]:
         with _explaining(repo_id, revision):
             return list_repo_files(repo_id, revision=revision)
     except ModelError:
-        with contextlib.suppress(OSError, ValueError):
-            folder = Path(snapshot_download(repo_id, revision=revision, local_files_only=True))
+        if folder := _cached(repo_id, revision, []):
             return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
         raise
+
+
+def is_cached(repo_id: str, revision: str | None) -> bool:
+    return _cached(repo_id, revision, []) is not None
 
 
 def is_id(name: str) -> bool:
@@ -77,6 +77,16 @@ def _explaining(repo_id: str, revision: str | None) -> Iterator[None]:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         reason = f"it is not a folder or a cached model, and the download failed: {cause}"
     raise ModelError(f"cannot load {repo_id!r}: {reason}")
+
+
+def _cached(repo_id: str, revision: str | None, names: Sequence[str]) -> Path | None:
+    """The folder of the revision's cached commit, unless it is known to lack one of these files."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repo_id, revision=revision, allow_patterns=list(names), local_files_only=True))
+    except (OSError, ValueError):
+        return None
 
 
 def _has_listing(repo_id: str, commit: str) -> bool:

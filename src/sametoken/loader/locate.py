@@ -13,10 +13,7 @@ from .gguf import names
 
 def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
     """`model` is a GGUF file, or a folder or hub id. After either of those, ":" and a tag choose a GGUF file in it."""
-    name = os.fspath(model)
-    place, colon, tag = name.rpartition(":")
-    if not (colon and tag) or _exists(name) or not (_exists(place) or hub.is_id(place)):
-        place, tag = name, ""
+    place, tag = _split_tag(name := os.fspath(model))
     if not _exists(place):
         return _open_on_hub(name, place, tag, revision)
     path = Path(os.path.expanduser(place))
@@ -28,9 +25,21 @@ def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) 
         return _open_gguf(name, path / chosen) if chosen else FolderCheckpoint(name)
     if tag:
         raise ModelError(f"{place} is a file, so it takes no tag")
-    if path.suffix in (".json", ".safetensors", ".bin") and path.with_name("config.json").exists():
+    if path.suffix in (".json", ".safetensors") or path.name.startswith("pytorch_model"):
         raise ModelError(f"{name} is a file. Give the folder that holds config.json and the weights")
     return _open_gguf(name, path)  # whatever it is called: Ollama names its files by their digests
+
+
+def absolute_name(model: str | os.PathLike[str]) -> str:
+    """A name for the same model in any working directory."""
+    place, tag = _split_tag(name := os.fspath(model))
+    return os.path.abspath(place) + f":{tag}" * bool(tag) if os.path.exists(place) else name
+
+
+def _split_tag(name: str) -> tuple[str, str]:
+    place, colon, tag = name.rpartition(":")
+    has_tag = colon and tag and not _exists(name) and (_exists(place) or hub.is_id(place))
+    return (place, tag) if has_tag else (name, "")
 
 
 def _exists(name: str) -> bool:
@@ -40,7 +49,13 @@ def _exists(name: str) -> bool:
 def _open_on_hub(name: str, repo_id: str, tag: str, revision: str | None) -> Checkpoint:
     if names.is_gguf(repo_id) and (repo_id.count("/") != 1 or _exists(os.path.dirname(repo_id) or "/")):
         raise ModelError(f"cannot load {name!r}: there is no such file. One on the hub is 'owner/repo:file.gguf'")
-    if not (chosen := _choose_gguf(repo_id, hub.list_files(repo_id, revision), tag)):
+    files = hub.list_files(repo_id, revision)
+    try:
+        chosen = _choose_gguf(repo_id, files, tag)
+    except ModelError as error:
+        advice = ". That is its cached commit; for a newer one, pass it as revision or run `hf download`"
+        raise ModelError(f"{error}{advice * hub.is_cached(repo_id, revision)}") from None
+    if not chosen:
         return FolderCheckpoint(name, revision)
     splits = [glob.escape(split) for split in names.split_names(chosen)]
     return _open_gguf(name, hub.open_cached_or_download(repo_id, revision, splits) / chosen)
@@ -48,10 +63,10 @@ def _open_on_hub(name: str, repo_id: str, tag: str, revision: str | None) -> Che
 
 def _choose_gguf(place: str, files: list[str], tag: str) -> str | None:
     """Without a tag, weights in transformers' form go first."""
-    models = names.model_files(files)
-    if not tag and (not models or ("config.json" in files and any(layout in files for layout in LAYOUTS))):
+    has_checkpoint = "config.json" in files and any(layout in files for layout in LAYOUTS)
+    if not tag and (has_checkpoint or not names.model_files(files)):
         return None
-    return names.choose(place, models, tag or None)
+    return names.choose(place, files, tag or None)
 
 
 def _open_gguf(name: str, path: Path) -> Checkpoint:

@@ -28,12 +28,15 @@ class ChatPrompt(NamedTuple):
     escaper: Escaper | None  # set if the strings are escaped
 
     def encode(self, *, is_continuation: bool = False) -> list[int]:
-        """The template writes the special tokens, so the tokenizer adds none."""
+        """The template writes the special tokens, so the tokenizer adds none but its `chat_start`."""
         if self.escaper:
-            return self.escaper.encode(self.text, is_continuation=is_continuation)
-        if is_continuation:
-            return self.tokenizer.encode_continuation(self.text)
-        return self.tokenizer.encode(self.text, add_special_tokens=False)
+            ids = self.escaper.encode(self.text, is_continuation=is_continuation)
+        elif is_continuation:
+            ids = self.tokenizer.encode_continuation(self.text)
+        else:
+            ids = self.tokenizer.encode(self.text, add_special_tokens=False)
+        start = self.tokenizer.chat_start
+        return ids if is_continuation or ids[: len(start)] == start else start + ids
 
     def unescaped(self, text: str) -> str:
         return self.escaper.unescape(text) if self.escaper else text

@@ -11,6 +11,9 @@ import pytest
 
 from sametoken import LLM
 from sametoken.errors import ArgumentError, ModelError
+from sametoken.loader.gguf.names import choose
+from sametoken.loader.locate import absolute_name
+from tests.support.checkpoints import BOS
 from tests.support.engines import exactly, random_prompt
 from tests.support.gguf_blocks import write_quantized, write_splits
 from tests.support.gguf_files import GGUF_VARIANTS, all_logprobs, set_key, write_gguf
@@ -111,9 +114,9 @@ def test_missing_renamed_and_swapped_splits_are_refused(file, tmp_path):
 
 
 def test_a_folder_of_files_gives_q4_k_m_or_lists_them(file, expected, tmp_path):
-    for name in ("a-Q2_K.gguf", "a-IQ4_XS.gguf", "mmproj-a-Q4_K_M.gguf", "a-UD-Q4_K_M-v2.gguf"):
+    for name in ("a-Q2_K.gguf", "a-IQ4_XS.gguf", "mmproj-a-Q4_K_M.gguf"):
         (tmp_path / name).touch()
-    with pytest.raises(ModelError, match=r"no Q4_K_M file.*: a-IQ4_XS.gguf, a-Q2_K.gguf, a-UD"):
+    with pytest.raises(ModelError, match=r"no Q4_K_M file.*: a-IQ4_XS.gguf, a-Q2_K.gguf$"):
         LLM(tmp_path)
     shutil.copy(file, tmp_path / "a.q4_k_m.gguf")
     assert answer(tmp_path) == answer(f"{tmp_path}:a.q4_k_m.gguf") == expected
@@ -122,6 +125,49 @@ def test_a_folder_of_files_gives_q4_k_m_or_lists_them(file, expected, tmp_path):
         LLM(tmp_path)
     with pytest.raises(ModelError, match="no Q4_XS file"):
         LLM(f"{tmp_path}:Q4_XS")
+
+
+@pytest.mark.parametrize(
+    ("tag", "names"),
+    [
+        ("Q8_0", ["a-Q8_0.gguf", "dflash-a-Q8_0.gguf", "a.mmproj-Q8_0.gguf", "a-UD-Q8_0.gguf", "a-Q8_0-v2.gguf"]),
+        ("Q6_K", ["a-Q6_K-imat.gguf", "a-Q6_K_L.gguf"]),
+        ("F16", ["a-imatrix-f16.gguf", "a-BF16.gguf"]),
+        ("mtp-a.gguf", ["mtp-a.gguf", "a.gguf"]),
+        (None, ["a-Q2_K.gguf", "imatrix_a.gguf", "a.imatrix.gguf", "README.md"]),
+    ],
+)
+def test_a_tag_chooses_the_first_of_these(tag, names):
+    assert choose("here", names, tag) == names[0]
+
+
+def test_workers_get_names_that_hold_in_any_directory(file, monkeypatch):
+    monkeypatch.chdir(file.parent)
+    names = [file.name, ".:Q8_0", "owner/repo:Q8_0"]
+    assert list(map(absolute_name, names)) == [str(file), f"{file.parent}:Q8_0", names[2]]
+
+
+@pytest.mark.parametrize("allow_special_tokens", [False, True])
+@pytest.mark.parametrize(("adds", "written", "count"), [(True, "", 1), (True, "{{ bos_token }}", 1), (False, "", 0)])
+def test_a_chat_starts_with_one_bos_if_the_tokenizer_adds_it(tmp_path, adds, written, count, allow_special_tokens):
+    def edit(writer):
+        set_key(writer, "tokenizer.chat_template", written + "{{ messages[0].content }}")
+        set_key(writer, "tokenizer.ggml.add_bos_token", adds)
+        set_key(writer, "tokenizer.ggml.padding_token_id", 99999)
+
+    with LLM(write_gguf(tmp_path / "a.gguf", "llama", edit=edit), allow_special_tokens=allow_special_tokens) as llm:
+        (completion,) = llm.chat([{"role": "user", "content": "x"}], exactly(1))
+    assert completion.prompt_token_ids[:-1] == [BOS] * count
+
+
+def test_experts_of_several_types_in_one_projection_are_refused(tmp_path):
+    def store_one_by_one(writer):
+        for expert, values in enumerate(writer.tensors[0].pop("blk.0.ffn_down_exps.weight").tensor):
+            data, kind = rounded_to((Type.Q8_0, Type.Q4_0)[expert % 2])("", values)
+            writer.add_tensor(f"blk.0.ffn_down.{expert}.weight", data, raw_dtype=kind)
+
+    with pytest.raises(ModelError, match=r"ffn_down\.0\.weight has another type than other experts"):
+        LLM(write_gguf(tmp_path / "a.gguf", "mixtral", edit=store_one_by_one, intermediate_size=32))
 
 
 def test_a_checkpoint_goes_before_a_file_beside_it(file, expected, folder):

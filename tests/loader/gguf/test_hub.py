@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -14,7 +15,6 @@ import pytest
 from sametoken import LLM
 from tests.support.gguf_blocks import write_quantized, write_splits
 
-COMMIT = "1" * 40
 LOAD = """
 import sys, sametoken
 for name in sys.argv[1:]:
@@ -28,6 +28,7 @@ for name in sys.argv[1:]:
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         files, path = self.server.files, unquote(urlparse(self.path).path)
+        commit = found[0] if (found := re.search("[12]{40}", path)) else self.server.commit
         if "/resolve/" in path:
             name = path.partition("/resolve/")[2].partition("/")[2]
             body = files[name]
@@ -36,9 +37,9 @@ class Hub(BaseHTTPRequestHandler):
             entries = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
             body = json.dumps(entries).encode()
         else:
-            body = json.dumps({"id": "owner/repo", "sha": COMMIT}).encode()
+            body = json.dumps({"id": "owner/repo", "sha": self.server.commit}).encode()
         self.send_response(200)
-        headers = {"Content-Length": len(body), "X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()}
+        headers = {"Content-Length": len(body), "X-Repo-Commit": commit, "ETag": hashlib.sha256(body).hexdigest()}
         for header in headers.items():
             self.send_header(*header)
         self.end_headers()
@@ -50,7 +51,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.downloaded = set()
+        server.downloaded, server.commit = set(), "1" * 40
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -72,8 +73,10 @@ def test_only_the_chosen_file_is_downloaded_and_then_it_loads_offline(hub, tmp_p
     for file in files:
         with LLM(file) as llm:
             fingerprints.append(llm.fingerprint)
-    *loaded, refusal = load("owner/repo", "owner/repo:q8_0", "owner/repo:Q6_K")
-    assert loaded == fingerprints
+    assert load("owner/repo") == fingerprints[:1]
+    hub.commit = "2" * 40  # the next file must come from the cached commit, or the first would be lost
+    loaded, refusal = load("owner/repo:q8_0", "owner/repo:Q6_K")
+    assert loaded == fingerprints[1]
     assert hub.downloaded == {"a-Q4_K_M.gguf", *splits}
-    assert refusal.endswith("Q8_0/a[1]-Q8_0-00001-of-00003.gguf, a-Q4_K_M.gguf, a-Q4_K_S.gguf")
+    assert "Q8_0/a[1]-Q8_0-00001-of-00003.gguf, a-Q4_K_M.gguf, a-Q4_K_S.gguf. That is its cached commit" in refusal
     assert load("owner/repo:Q4_K_M", "owner/repo:Q8_0", HF_HUB_OFFLINE="1") == fingerprints

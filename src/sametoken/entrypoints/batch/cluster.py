@@ -13,6 +13,7 @@ from unittest import mock
 
 from ...config import EngineConfig, Location
 from ...errors import ArgumentError, ResourceError, SametokenError
+from ...loader.locate import absolute_name
 from ...utils import machine
 from ..engines.loading import is_built_in
 from ..engines.text import TextEngine
@@ -128,4 +129,4 @@ def _connected(address: str, num_workers: int, num_threads: int | None, num_gpus
 
 def _for_workers(model: Location) -> Location:
     """A worker has another working directory."""
-    return os.path.abspath(model) if os.path.isdir(model) and not is_built_in(model) else model
+    return model if is_built_in(model) else absolute_name(model)

@@ -17,6 +17,7 @@ _log = logging.getLogger("sametoken")
 class GgufCheckpoint(Checkpoint):
     default_kv_dtype = "float16"
     takes_updates = False  # its model may expect tensors as the converter left them
+    adds_bos_to_chats = True  # llama.cpp does, so some exporters take it out of the template
 
     def __init__(self, name: str, path: Path) -> None:
         self.name, self.location, self._file = name, path, GgufFile(path)

@@ -140,9 +140,13 @@ def _open(path: Path, given: Path) -> _Reader:
         raise ModelError(f"{given} is one of several splits, and {path.name} is not beside it")
     try:
         with path.open("rb") as file:
-            if (start := file.read(4)) != b"GGUF":
-                is_pointer = start == b"vers"  # the first word of the text that Git LFS leaves in a file's place
-                raise ModelError("it is a Git LFS pointer. Run `git lfs pull`" if is_pointer else "it is not GGUF")
+            start = file.read(8)
+        if start == b"version ":  # the first word of the text that Git LFS leaves in a file's place
+            raise ModelError("it is a Git LFS pointer. Run `git lfs pull`")
+        if not start.startswith(b"GGUF"):
+            raise ModelError("it is not GGUF")
+        if start == b"GGUF\1\0\0\0":
+            raise ModelError("it is GGUF version 1, which is too old. Use a newer file")
         return _Reader(path)
     except ModelError as error:
         raise ModelError(f"{path} cannot be read: {error}") from None

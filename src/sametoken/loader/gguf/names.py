@@ -9,7 +9,8 @@ from ...errors import ModelError
 DEFAULT_TAG = "Q4_K_M"
 
 _SPLIT = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
-_NOT_MODELS = re.compile(r"(^|[-_.])(mmproj|imatrix)([-_.]|$)|^mtp-", re.IGNORECASE)  # they are published beside one
+# These are published beside a model. Some models have "imatrix" before their type.
+_NOT_MODELS = re.compile(r"mmproj|(^|[-_.])imatrix$|^(imatrix|mtp|dflash|dspark|eagle3)[-_]", re.IGNORECASE)
 
 
 def is_gguf(name: str) -> bool:
@@ -29,18 +30,12 @@ def model_files(names: Iterable[str]) -> list[str]:
     return sorted({split_names(name)[0] for name in models})
 
 
-def matching(models: Iterable[str], tag: str) -> list[str]:
-    """A tag is a file's path, or the end of its name. One that has it bare goes before one with "UD-" in front."""
-    ending = re.compile(rf"(^|[-_./]){re.escape(split_names(tag)[0])}(-00001-of-[0-9]{{5}})?(\.gguf)?$", re.IGNORECASE)
-    found = [name for name in models if ending.search(name)]
-    if tag in found:
-        return [tag]
-    return [name for name in found if f"-UD-{tag}".lower() not in name.lower()] or found
-
-
-def choose(place: str, models: list[str], tag: str | None) -> str:
-    """Of the `model_files` in a folder or repository."""
-    found = models if tag is None and len(models) == 1 else matching(models, tag or DEFAULT_TAG)
+def choose(place: str, names: list[str], tag: str | None) -> str:
+    """Among the paths in a folder or repository. A tag may be one of them."""
+    if tag in names:
+        return tag
+    models = model_files(names)
+    found = models if tag is None and len(models) == 1 else _matching(models, tag or DEFAULT_TAG)
     if len(found) == 1:
         return found[0]
     if not models:
@@ -49,3 +44,12 @@ def choose(place: str, models: list[str], tag: str | None) -> str:
         f"{place} has {'several' if found else 'no'} {tag or DEFAULT_TAG} file{'s' if found else ''}. Choose one of"
         f" these with '{place}:' and its name, or the end of it: {', '.join(found or models)}"
     )
+
+
+def _matching(models: list[str], tag: str) -> list[str]:
+    """The names that end with the tag, or else those that have it between hyphens or dots. "UD-" variants come last."""
+    start = rf"(^|[-_./]){re.escape(split_names(tag)[0])}"
+    for end in (r"(-00001-of-[0-9]{5})?(\.gguf)?$", "[-.]"):
+        if found := [name for name in models if re.search(start + end, name, re.IGNORECASE)]:
+            return [name for name in found if f"-UD-{tag}".lower() not in name.lower()] or found
+    return []

@@ -84,6 +84,8 @@ class Source:
         self.unfuse("ffn_gate_up_exps", {"ffn_gate_exps": size, "ffn_up_exps": size}, size_key, axis=1)
         for old, projection in zip(("ffn_gate", "ffn_up", "ffn_down"), projections, strict=True):
             if f"{old}.0.weight" in self:  # as early files store them
+                if len({self.peek(f"{old}.{index}.weight").type_name for index in range(count)}) > 1:
+                    self.refuse(f"{old}.0.weight", "has another type than other experts of its layer. Use a newer file")
                 self.rename({f"{old}.{index}": f"{new}.{index}.{projection}" for index in range(count)}, bias=bias)
                 continue
             self.check_axis(f"{old}_exps.weight", 2 if old == "ffn_down" else 1, size, size_key)

@@ -50,6 +50,8 @@ class Vocabulary:
         if token_id in (None, -1, 2**32 - 1):  # old converters wrote -1 for none
             return None
         if type(token_id) is not int or not 0 <= token_id < len(self.tokens):
+            if role not in ("bos", "eos"):  # configs often have a stale one, and nothing hangs on it
+                return None
             self.metadata.refuse(f"{key} must be an id below {len(self.tokens)}, not {describe(token_id)}")
         return token_id
 
