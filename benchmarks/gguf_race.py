@@ -33,6 +33,7 @@ from sametoken.utils import machine
 PROMPT_TOKENS, NEW_TOKENS = 128, 32
 BARS = {"prefill of 8": 1.4, "decoding 1": 1.25, "decoding 8": 1.4}
 DRAFTED_BAR, LOAD_BAR = 1.5, 1.5
+SETTLING_SECONDS = 6
 NUM_DRAFTED_PROMPTS, DRAFTED_TOKENS, TRIAL_TOKENS = 8, 128, 48
 
 SETTINGS = ("llama", "llama --no-repack", "ik", "ik -rtr", "ik -rtr -no-fa")
@@ -44,7 +45,7 @@ DRAFTED_SETTINGS = (
 )
 
 _LOAD = """
-import resource, sys, time
+import re, sys, time
 start = time.perf_counter()
 from sametoken import LLM, SamplingParams
 imported = time.perf_counter()
@@ -54,7 +55,8 @@ llm.generate([list(range(5, 517))], SamplingParams(max_tokens=16, ignore_eos=Tru
 cache = sum(llm._engine.client.call(
     lambda core: [core.runner.backend.page_bytes(group) for group in core.runner.cache.layout.groups]
 )) * 33
-print(loaded - imported, imported - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, cache)
+peak = int(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1]) * 1024  # getrusage's is inherited
+print(loaded - imported, imported - start, peak, cache)
 """
 
 
@@ -148,13 +150,19 @@ def race_drafted(file: Path, draft: Path, binaries: Mapping[str, Path], source: 
 
 
 def race_loading(file: Path, binaries: Path, repeats: int) -> None:
-    """Ours is the call of `LLM` in a new process, and llama-server's is from its start until it answers."""
+    """Ours is the call of `LLM` in a new process, and llama-server's is from its start until it answers.
+
+    Each starts after a pause. A virtual machine may give idle memory back to its host, and be slow to get it again.
+    Without the pause, that cost would fall on one engine, and the other would reuse the pages that it had just freed.
+    """
 
     def ours() -> list[float]:
+        time.sleep(SETTLING_SECONDS)
         output = subprocess.run([sys.executable, "-c", _LOAD, file], capture_output=True, text=True, check=True).stdout
         return list(map(float, output.split()))
 
     def theirs() -> list[float]:
+        time.sleep(SETTLING_SECONDS)
         begun = time.perf_counter()
         with contextlib.closing(LlamaServer(binaries, file, 1, 512, ["--no-warmup"])):
             return [time.perf_counter() - begun]
@@ -186,7 +194,7 @@ def main() -> None:
     for file in (gguf_path(folder.resolve(), arguments.model, each) for each in arguments.types):
         print(file.name, flush=True)
         if "loading" in arguments.races:
-            race_loading(file, binaries["llama"], 3 * arguments.repeats)
+            race_loading(file, binaries["llama"], 2 * arguments.repeats - 1)
         if "undrafted" in arguments.races:
             race_undrafted(file, binaries, arguments.repeats)
         if "drafted" in arguments.races:

@@ -57,7 +57,8 @@ class LlamaServer:
             replies = list(pool.map(lambda prompt: self._request("/completion", {**body, "prompt": prompt}), prompts))
         if self._must_draft and num_tokens > 8 and not any(reply["timings"].get("draft_n") for reply in replies):
             raise RuntimeError("llama-server did not use its draft model")
-        return [reply["tokens"] for reply in replies]
+        # ik_llama.cpp's server only counts its tokens.
+        return [reply.get("tokens", [-1] * reply["tokens_predicted"]) for reply in replies]
 
     def close(self) -> None:
         self._process.kill()
