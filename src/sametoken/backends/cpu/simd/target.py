@@ -1,5 +1,8 @@
 """The CPU that kernels are compiled for. Only speed depends on anything here."""
 
+import ctypes
+import sys
+
 import llvmlite.binding as llvm
 from numba import config
 
@@ -11,13 +14,27 @@ IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
 CPU_NAME: str = config.CPU_NAME or llvm.get_host_cpu_name()
 
 
+def _has_arm_dot_product() -> bool:
+    """The operating system knows, and LLVM's list may leave it out."""
+    if sys.platform == "win32":
+        return bool(ctypes.windll.kernel32.IsProcessorFeaturePresent(43))  # PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE
+    libc = ctypes.CDLL(None)
+    if sys.platform == "darwin":
+        value, size = ctypes.c_int32(), ctypes.c_size_t(4)
+        name = b"hw.optional.arm.FEAT_DotProd"
+        libc.sysctlbyname(name, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+        return bool(value.value)
+    return sys.platform == "linux" and bool(libc.getauxval(ctypes.c_ulong(16)) >> 20 & 1)  # AT_HWCAP, HWCAP_ASIMDDP
+
+
 def _features() -> str:
     if config.CPU_FEATURES is not None:
         return str(config.CPU_FEATURES)
     try:
-        return str(llvm.get_host_cpu_features().flatten())
+        listed = str(llvm.get_host_cpu_features().flatten())
     except RuntimeError:  # LLVM cannot list them on every system
-        return ""
+        listed = ""
+    return f"{listed},+dotprod".lstrip(",") if IS_ARM and _has_arm_dot_product() else listed
 
 
 CPU_FEATURES = _features()
