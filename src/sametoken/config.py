@@ -4,13 +4,13 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias, cast
 
 from pydantic import Field, PlainValidator
 
 from .errors import ArgumentError
 from .utils.checks import describe
-from .utils.fields import validate_fields
+from .utils.fields import SoftDefault, validate_fields
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -87,12 +87,12 @@ class EngineConfig:
         Field(description="'int8' or 'int4' rounds the weights on load. The guarantee holds within each setting."),
     ] = None
     kv_dtype: Annotated[
-        Literal["float32", "float16"] | None,
+        Literal["float32", "float16"],
         Field(
             description="'float16' halves the KV cache. Like quantising, it changes the outputs. It is the default for"
             " GGUF files, and 'float32' for other models."
         ),
-    ] = None
+    ] = cast(Any, SoftDefault("float32"))
     device: Annotated[
         str,
         PlainValidator(_checked_device),

@@ -30,6 +30,10 @@ _TYPE_ERRORS = {
 _BOUND_ERRORS = {"greater_than": "above", "greater_than_equal": "at least", "less_than_equal": "at most"}
 
 
+class SoftDefault(str):
+    """A default that gives way to a model's own. The same text, given by the caller, does not."""
+
+
 class DeclaredField(NamedTuple):
     type: Any  # without its constraints
     default: Any
@@ -48,7 +52,8 @@ def declared_fields(cls: Any) -> dict[str, DeclaredField]:
 def validate_fields(instance: Any, cls: Any) -> None:
     """For `__post_init__`: replace each field of `cls` by its validated value, or raise an `ArgumentError`."""
     for name, adapter in _adapters(cls).items():
-        value = getattr(instance, name)
+        if isinstance(value := getattr(instance, name), SoftDefault):
+            continue
         try:
             object.__setattr__(instance, name, adapter.validate_python(_plain(value), strict=True))
         except pydantic.ValidationError as error:

@@ -267,8 +267,10 @@ def test_a_missing_file_is_not_looked_for_on_the_hub(tmp_path):
             LLM(name)
 
 
-def test_the_command_line_takes_a_file(run, file):
-    result = run("generate", file, "hello", "--draft", file, "--max-tokens", "5", "--json")
-    with LLM(file) as llm:
+@pytest.mark.parametrize(("flags", "kv_dtype"), [([], "float16"), (["--kv-dtype", "float32"], "float32")])
+def test_the_command_line_takes_a_file(run, file, flags, kv_dtype):
+    result = run("generate", file, "hello", "--draft", file, "--max-tokens", "5", "--json", *flags)
+    with LLM(file, kv_dtype=kv_dtype) as llm:
         (completion,) = llm.chat([{"role": "user", "content": "hello"}], exactly(5))
-    assert json.loads(result.out)["token_ids"] == completion.token_ids
+    printed = json.loads(result.out)
+    assert (printed["token_ids"], printed["logprobs"]) == (completion.token_ids, completion.logprobs)

@@ -11,7 +11,7 @@ import typer
 from ...config import EngineConfig
 from ...inputs import SamplingParams
 from ...text.lines import decode_lines
-from ...utils.fields import DeclaredField, declared_fields
+from ...utils.fields import DeclaredField, SoftDefault, declared_fields
 from ..engines.speech import DEFAULT_MAX_NUM_SEQS, SpeechEngine
 from ..engines.text import TextEngine
 
@@ -104,11 +104,16 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
             )
 
     @functools.wraps(command)
-    def run(**values: Any) -> None:
+    def run(invocation: typer.Context, **values: Any) -> None:
         for name, group in groups.items():
+            for flag, field in group.flags.items():
+                source = invocation.get_parameter_source(flag)
+                if isinstance(field.default, SoftDefault) and source and source.name == "DEFAULT":
+                    values[flag] = field.default  # Typer has made it a plain string
             values[name] = group({flag: values.pop(flag) for flag in group.flags})
         command(**values)
 
+    parameters.append(inspect.Parameter("invocation", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run

@@ -28,7 +28,7 @@ _MIN_CACHED_CONTEXTS = 16  # with few sequences at a time, the rest is room for 
 
 
 def backend_for(config: EngineConfig) -> Backend:
-    return create_backend(config.device, config.kv_dtype or "float32", config.threads)
+    return create_backend(config.device, config.kv_dtype, config.threads)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from ...models.loaded_model import LoadedModel, have_same_encoder
 from ...models.model import Model
 from ...text.processor import TextProcessor
 from ...text.tokenizer import Tokenizer
+from ...utils.fields import SoftDefault
 from ...utils.machine import format_bytes
 from .cache_size import least_bytes
 from .loaded_models import DraftSource, LoadedModels, backend_for
@@ -35,7 +36,8 @@ def load_models(
     """`check_model` refuses a model of the wrong kind. Drafts must agree with it on `control_tokens`."""
     backend_for(config).close()  # only to find a missing GPU or extra before any download
     checkpoint = open_checkpoint(config.model, config.revision)
-    config = replace(config, kv_dtype=config.kv_dtype or checkpoint.default_kv_dtype)
+    if isinstance(config.kv_dtype, SoftDefault):
+        config = replace(config, kv_dtype=checkpoint.default_kv_dtype)
     model = build_model(checkpoint.config)
     check_model(checkpoint.name, model)
     _check_kernels(checkpoint.name, model, config)
