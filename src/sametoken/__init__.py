@@ -13,6 +13,7 @@ from .entrypoints.transcriber import Transcriber
 from .errors import SametokenError
 from .inputs import Prompt, SamplingParams
 from .outputs import Completion, Delta, Notice, Score, Segment, Stats, Transcript, Word
+from .version import __version__ as __version__
 
 __all__ = [
     "LLM",

@@ -107,10 +107,11 @@ class EngineConfig:
     ] = "cpu"
     revision: Annotated[str | None, Field(description="A branch, tag or commit of the model on the hub.")] = None
     tokenizer_mode: Annotated[
-        Literal["auto", "transformers"],
+        Literal["auto", "verbatim", "transformers"],
         Field(
-            description="'auto' splits text as the model's tokenizer.json says, which is how it was trained."
-            " 'transformers' splits it as transformers 5 does, which differs for a few models."
+            description="'auto' splits text as the model was trained: as its tokenizer.json says, with that file's"
+            " known faults repaired. 'verbatim' repairs nothing. 'transformers' splits text as transformers 5 does,"
+            " which differs for a few models."
         ),
     ] = "auto"
     allow_special_tokens: Annotated[
@@ -122,6 +123,17 @@ class EngineConfig:
         PlainValidator(_checked_template),
         Field(description="A chat template in place of the model's: a file, Jinja source, or the name of one it has."),
     ] = None
+    verbatim_chat: Annotated[
+        bool,
+        Field(
+            description="Give the chat template text parts, tools and schemas as they are, as transformers does. By"
+            " default they are prepared so that the model sees all that they say."
+        ),
+    ] = False
+    generation_config: Annotated[
+        bool,
+        Field(description="Take the sampling parameters that a request leaves unset from the checkpoint."),
+    ] = True
 
     def __post_init__(self) -> None:
         validate_fields(self, EngineConfig)

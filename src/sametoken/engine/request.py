@@ -112,6 +112,7 @@ class EngineRequest:
     reply_prefix: str = ""  # the part of the reply that is in the prompt
     check_reply: Callable[[str], str | None] | None = None  # says why one that stopped is an error all the same
     overflow_error: str | None = None  # set if `max_new_tokens` is only as many as the cache can hold
+    cache_salt: bytes = b""  # only requests with the same one share what the caches hold
     arrival_time: float = field(default_factory=time.perf_counter)
 
     @property

@@ -98,7 +98,14 @@ class TextProcessor:
         return dialect
 
     def render_chat(
-        self, messages: Any, *, allow_special_tokens: bool, tools: Any = None, variables: Any = None, **options: Any
+        self,
+        messages: Any,
+        *,
+        allow_special_tokens: bool,
+        verbatim: bool = False,
+        tools: Any = None,
+        variables: Any = None,
+        **options: Any,
     ) -> ChatPrompt:
         """`options` are the others of `ChatTemplates.render`."""
         messages, tools = checked_messages(messages), None if tools is None else checks.items("tools", tools)

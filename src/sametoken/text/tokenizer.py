@@ -62,14 +62,14 @@ class Tokenizer:
         self._aliases: dict[str, str] = {}
         self._real_ids: dict[int, int] = {}
         self._bos_id = self.id_of(self.named_tokens.get("bos_token", ""))
-        self._bos_change = self._find_bos_change(settings) if mode == "auto" else 0
+        self._bos_change = self._find_bos_change(settings) if mode != "transformers" else 0
         self.chat_start = [
             each for each in self.encode("")[:1] if each == self._bos_id and checkpoint.adds_bos_to_chats
         ]
         """Ids that a conversation starts with, whether or not its template writes them."""
         inert = (t for _, t in sorted(added.items()) if t.special and not (t.rstrip or t.normalized or t.single_word))
         self._anchor = next((token.content for token in inert), "")
-        if mode == "auto" and not self._is_seamless(self._anchor) and self._is_seamless("\ue000"):
+        if mode != "transformers" and not self._is_seamless(self._anchor) and self._is_seamless("\ue000"):
             self._anchor = "\ue000"  # it falls back on bytes, which never merge
 
     @property

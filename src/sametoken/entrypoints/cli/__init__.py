@@ -2,10 +2,12 @@
 
 import io
 import sys
+from typing import Annotated
 
 import typer
 
 from ...errors import SametokenError
+from ...version import __version__
 from . import batch, bench, chat, generate, serve, transcribe, verify
 
 app = typer.Typer(
@@ -25,6 +27,21 @@ for command in (
     bench.bench,
 ):
     app.command(no_args_is_help=True)(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"sametoken {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version and exit.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

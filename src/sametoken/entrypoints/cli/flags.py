@@ -20,7 +20,12 @@ ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=declared_fie
 RawFlag = Annotated[bool, typer.Option("--raw", help="Do not use the model's chat template.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
 
-_SPELLINGS = {"n": ("-n", "--n"), "ignore_eos": ("--ignore-eos",), "allow_special_tokens": ("--allow-special-tokens",)}
+_SPELLINGS = {
+    "n": ("-n", "--n"),
+    "ignore_eos": ("--ignore-eos",),
+    "allow_special_tokens": ("--allow-special-tokens",),
+    "verbatim_chat": ("--verbatim-chat",),
+}
 
 
 def _flags_of(

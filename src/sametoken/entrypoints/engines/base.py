@@ -92,6 +92,8 @@ class Engine:
         numeric = (NUMERICS_VERSION, backend.name, config.quantize, config.kv_dtype)
         model_digest = hashlib.sha256(architecture + weights).digest()
         whole = repr((numeric, models.context_length)).encode() + self._vocabulary_digest() + model_digest
+        switches = {name: getattr(config, name) for name in ("allow_special_tokens", "verbatim_chat")}
+        whole += "".join(name for name, is_on in switches.items() if is_on).encode()
         digested = {
             "architecture": architecture,
             "weights": weights,
@@ -100,7 +102,7 @@ class Engine:
             **self._other_parts(),
         }
         parts: dict[str, Any] = dict(zip(("numerics", "backend", "quantize", "kv_dtype"), numeric, strict=True))
-        parts |= {"kv_dtype": str(config.kv_dtype), "context_length": models.context_length}
+        parts |= {"kv_dtype": str(config.kv_dtype), "context_length": models.context_length, **switches}
         parts |= {name: f"sha256:{hashlib.sha256(data).hexdigest()[:16]}" for name, data in digested.items()}
         return Manifest(
             model=os.fspath(config.model),

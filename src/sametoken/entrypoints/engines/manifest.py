@@ -9,9 +9,11 @@ import pydantic
 
 from ...config import EngineConfig
 from ...errors import ArgumentError, ModelError
+from ...migrations.manifests import upgrade_manifest
 from ...utils.checks import describe
+from ...version import __version__
 
-VERSION = 1
+VERSION = 2
 SETTINGS = (
     "quantize",
     "kv_dtype",
@@ -20,12 +22,15 @@ SETTINGS = (
     "tokenizer_mode",
     "allow_special_tokens",
     "chat_template",
+    "verbatim_chat",
+    "generation_config",
 )
 """The options that can change an output."""
 
 
 class Manifest(pydantic.BaseModel, strict=True):
     version: int = VERSION
+    sametoken_version: str = __version__  # the release that wrote it
     model: str
     commit: str | None
     settings: dict[str, Any]
@@ -37,11 +42,12 @@ class Manifest(pydantic.BaseModel, strict=True):
         """From a dict, or its JSON text."""
         try:
             values = json.loads(given) if isinstance(given, str | bytes) else given
-            if isinstance(values, Mapping) and values.get("version", VERSION) != VERSION:
+            values = upgrade_manifest(dict(values)) if isinstance(values, Mapping) else values
+            if isinstance(values, dict) and values.get("version", VERSION) != VERSION:
                 raise ArgumentError(
                     f"the manifest has the version {values['version']!r}, and this sametoken reads {VERSION}"
                 )
-            return cls.model_validate(dict(values) if isinstance(values, Mapping) else values)
+            return cls.model_validate(values)
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             raise ArgumentError(f"it is not a manifest: {'.'.join(map(str, first['loc']))} {first['msg']}") from None
@@ -69,6 +75,10 @@ class Manifest(pydantic.BaseModel, strict=True):
             return name if str(was).startswith("sha256:") else f"{name} (was {was}, is {now})"
 
         names = [name for name in self.parts | other.parts if self.parts.get(name) != other.parts.get(name)]
+        if added := [name for name in names if name not in self.parts]:  # by a release after this manifest's
+            names = [name for name in names if name not in added]
+            if not names and self.parts:
+                return ""
         if "quantize" in names and "weights" in names:  # they are digested as they are loaded
             names.remove("weights")
         return ", ".join(map(described, names)) or "the fingerprint alone"

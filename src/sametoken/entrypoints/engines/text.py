@@ -43,7 +43,8 @@ class TextEngine(Engine):
     def render_chat(self, messages: Any, *, allow_special_tokens: bool | None = None, **options: Any) -> ChatPrompt:
         """`options` are those of `ChatTemplates.render`."""
         is_allowed = self.config.allow_special_tokens if allow_special_tokens is None else allow_special_tokens
-        return self.text.render_chat(messages, allow_special_tokens=is_allowed, **options)
+        verbatim = self.config.verbatim_chat
+        return self.text.render_chat(messages, allow_special_tokens=is_allowed, verbatim=verbatim, **options)
 
     def encode_chat(self, messages: Any, **options: Any) -> TokenizedPrompt:
         chat = self.render_chat(messages, **options)

@@ -186,6 +186,8 @@ class RequestHandler(abc.ABC):
             )
         if body.prompt_logprobs is not None:
             requests = [replace(each, scoring=Scoring(num_prompt_tops, has_ranks=True)) for each in requests]
+        if salt := body.cache_partition:
+            requests = [replace(each, cache_salt=salt) for each in requests]
         self._choice_indices |= {request: index for index, request in enumerate(requests, len(self.requests))}
         self.requests += requests
 

@@ -1,5 +1,6 @@
 """The bodies of requests. A null is a missing field, and a field that is not listed is refused."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterable
@@ -165,12 +166,14 @@ class Body(_SamplingPart, Part):  # type: ignore[misc]
     return_token_ids: bool = False
     structured_outputs: StructuredOutputs = StructuredOutputs()
     prompt_logprobs: Top | None = None
-    # These cannot change an answer.
+    # These partition the caches.
     user: Any = None
+    safety_identifier: Any = None
+    cache_salt: Any = None
+    # These have no effect.
     metadata: Any = None
     store: Any = None
     service_tier: Any = None
-    safety_identifier: Any = None
     prompt_cache_key: Any = None
     prompt_cache_retention: Any = None
     prompt_cache_options: Any = None
@@ -179,6 +182,12 @@ class Body(_SamplingPart, Part):  # type: ignore[misc]
     @property
     def has_grammar(self) -> bool:
         return bool(self.shapes)
+
+    @property
+    def cache_partition(self) -> bytes:
+        """A digest of all that names its sender. It is empty for a request that names nobody."""
+        names = [self.user, self.safety_identifier, self.cache_salt]
+        return b"" if names == [None] * 3 else hashlib.sha256(json.dumps(names).encode()).digest()
 
     @property
     def shapes(self) -> list[tuple[str, Any]]:
