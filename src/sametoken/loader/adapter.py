@@ -9,7 +9,7 @@ from .torch_files import open_torch_file
 
 CONFIG = "adapter_config.json"
 WEIGHTS = {"adapter_model.safetensors": open_safetensors, "adapter_model.bin": open_torch_file}
-_MODEL_FILES = ("config.json", "generation_config.json")
+_GENERATION_CONFIG = "generation_config.json"
 
 
 class AdapterCheckpoint(Checkpoint):
@@ -24,7 +24,9 @@ class AdapterCheckpoint(Checkpoint):
         self.location = self._text.location
 
     def read_json(self, name: str) -> Config:
-        return (self._base if name in _MODEL_FILES else self._text).read_json(name)
+        if name == _GENERATION_CONFIG:
+            return self._generation_config()
+        return (self._base if name == "config.json" else self._text).read_json(name)
 
     def tokenizer_definition(self) -> str | None:
         return self._text.tokenizer_definition()
@@ -40,3 +42,10 @@ class AdapterCheckpoint(Checkpoint):
             if path.exists():
                 return open_file(path)
         raise ModelError(f"{self.name} has no weights: none of {', '.join(WEIGHTS)}")
+
+    def _generation_config(self) -> Config:
+        """The adapter's own replaces the base's, but for the special tokens that it does not name."""
+        own, base = self._own.read_json(_GENERATION_CONFIG), self._base.read_json(_GENERATION_CONFIG)
+        if not own.values:
+            return base
+        return own.with_defaults(**{key: value for key, value in base.values.items() if key.endswith("_token_id")})

@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 from ...utils.dtypes import GGUF_BLOCKS
 from ...utils.machine import format_bytes
@@ -10,6 +11,7 @@ from ..config import Config
 from ..tensors import Tensors
 from . import architectures, vocabulary
 from .container import GgufFile
+from .sampling import sampling_settings
 
 _log = logging.getLogger("sametoken")
 
@@ -26,7 +28,7 @@ class GgufCheckpoint(Checkpoint):
         self.quantized_types = sorted(stored | {kind for kind, _ in self._file.widened.values()})
 
     def read_json(self, name: str) -> Config:
-        read = {"tokenizer_config.json": vocabulary.settings, "generation_config.json": vocabulary.generation_config}
+        read = {"tokenizer_config.json": vocabulary.settings, "generation_config.json": _generation_config}
         return Config(read[name](self._file.metadata) if name in read else {}, self._file.metadata.source)
 
     def tokenizer_definition(self) -> str:
@@ -45,3 +47,7 @@ class GgufCheckpoint(Checkpoint):
                 format_bytes(sum(sizes)),
             )
         return self._tensors
+
+
+def _generation_config(metadata: Config) -> dict[str, Any]:
+    return vocabulary.generation_config(metadata) | sampling_settings(metadata)

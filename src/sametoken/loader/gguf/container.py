@@ -186,3 +186,10 @@ def _can_dequantize(kind: GGMLQuantizationType) -> bool:
     except NotImplementedError:
         return False
     return True
+
+
+def shortest_decimal(value: float) -> float:
+    """The shortest decimal that a stored float32 stands for, which is what the original config had."""
+    with np.errstate(over="ignore"):
+        single = np.float32(value)
+    return float(np.format_float_scientific(single)) if float(single) == value else value

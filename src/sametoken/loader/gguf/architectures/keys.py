@@ -2,10 +2,9 @@
 
 from typing import Any, NoReturn
 
-import numpy as np
-
 from ....utils.checks import describe
 from ...config import Config
+from ..container import shortest_decimal
 
 _HARMLESS = (
     # Sizes of tensors, and settings of parts that a model may not have. Unused tensors are refused in any case.
@@ -77,9 +76,7 @@ class Keys:
         return 0 if self._metadata.get(self._read(key), default) == 0 else self.size(key, default, most=most)
 
     def number(self, key: str, default: float | None = None) -> float:
-        """The shortest decimal that the stored float32 stands for, which is what the original config had."""
-        value = self._metadata.number(self._read(key), default)
-        return float(np.format_float_scientific(np.float32(value))) if float(np.float32(value)) == value else value
+        return shortest_decimal(self._metadata.number(self._read(key), default))
 
     def flag(self, key: str, default: bool) -> bool:
         return self._metadata.flag(self._read(key), default)

@@ -6,7 +6,7 @@ from typing import Any
 from gguf import TokenType
 
 from ...config import Config
-from .metadata import Vocabulary
+from .metadata import PREFIX, Vocabulary
 
 _NAMES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad", "seperator": "sep", "mask": "mask"}
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
@@ -51,7 +51,7 @@ def settings(metadata: Config) -> dict[str, Any]:
 
 
 def generation_config(metadata: Config) -> dict[str, Any]:
-    """As generation_config.json."""
+    """The part of generation_config.json that names tokens."""
     vocabulary = Vocabulary(metadata)
     added = added_tokens(vocabulary)
     special = {vocabulary.tokens[token_id]: token_id for token_id, is_special in added.items() if is_special}
@@ -61,4 +61,6 @@ def generation_config(metadata: Config) -> dict[str, Any]:
         ends.discard(special["<|end|>"])
     if (eos_id := vocabulary.id_for("eos")) is not None:
         ends.add(eos_id)
-    return {"eos_token_id": sorted(ends)}
+    listed = metadata.items(PREFIX + "suppress_tokens")
+    suppressed = [each for each in listed if type(each) is not int or 0 <= each < len(vocabulary.tokens)]
+    return {"eos_token_id": sorted(ends)} | ({"suppress_tokens": suppressed} if suppressed else {})
