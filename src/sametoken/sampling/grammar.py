@@ -116,9 +116,19 @@ class GrammarCompiler:
         for each in (grammar, grammar.replace(_RULE_START, _FREE_RULE_START)):
             if isinstance(matcher := self._compiled(each), str):
                 raise ArgumentError(f"the {noun} is not supported: {matcher}")
-            if not prefix or (matcher := matcher.deep_copy()).consume_tokens(list(prefix)):
-                return [GrammarLogitsProcessor(matcher, noun) for _ in range(count)]
+            if not prefix or self._consume(matcher := matcher.deep_copy(), prefix):
+                return [GrammarLogitsProcessor(matcher, self._tokenizer, noun) for _ in range(count)]
         return None
+
+    def _consume(self, matcher: Any, prefix: Sequence[int]) -> bool:
+        """Whether the grammar takes the prefix. A special token that it does not name counts as the text it spells."""
+        tokenizer = self._tokenizer
+        for token_id in prefix:
+            is_text = tokenizer.is_special_token(token_id) and not matcher.validate_tokens([token_id])
+            tokens = tokenizer.greedy_tokenize(tokenizer.decode_str([token_id])) if is_text else [token_id]
+            if not matcher.consume_tokens(tokens):
+                return False
+        return True
 
     def _compile(self, grammar: str) -> Any:
         """A matcher that is only ever copied, or why there is none."""
@@ -130,8 +140,8 @@ class GrammarCompiler:
 
 
 class GrammarLogitsProcessor(LogitsProcessor):
-    def __init__(self, start: Any, noun: str) -> None:
-        self._start, self._noun = start, noun
+    def __init__(self, start: Any, tokenizer: Any, noun: str) -> None:
+        self._start, self._tokenizer, self._noun = start, tokenizer, noun
 
     @functools.cached_property
     def _matcher(self) -> Any:
@@ -143,7 +153,20 @@ class GrammarLogitsProcessor(LogitsProcessor):
         is_allowed = np.unpackbits(mask, count=logits.vocab_size, bitorder="little").view(bool)
         if self._matcher.is_error():
             self.error, is_allowed[:] = f"the {self._noun} cannot be followed: {_summary(self._matcher.get_error())}", 0
+        elif np.count_nonzero(is_allowed) == 1:
+            self._spell_forced_text(is_allowed)
         return metadata._replace(allowed=is_allowed)
+
+    def _spell_forced_text(self, is_allowed: np.ndarray) -> None:
+        """Where only one text can follow, llguidance allows only the token that the tokenizer starts it with.
+
+        The grammar rejects that token if the text spells a special one, or if the tokenizer normalises the text.
+        The longest ordinary token that starts the text then takes its place.
+        """
+        forced = int(is_allowed.argmax())
+        if not self._matcher.validate_tokens([forced]) and (text := self._matcher.compute_ff_bytes()):
+            is_allowed[forced] = False
+            is_allowed[self._tokenizer.greedy_tokenize(text.decode(errors="replace"))[:1]] = True
 
     def commit(self, token_id: int) -> bool:
         is_last = bool(self._matcher.consume_token(token_id) and self._matcher.is_stopped())

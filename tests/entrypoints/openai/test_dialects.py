@@ -163,3 +163,14 @@ def test_a_choice_keeps_its_space_after_a_thought_and_arguments_that_are_no_obje
         assert ask(llm, "so</think>\n\n good", choice=[" good", " bad"])[0]["content"] == " good"
         says = '<tool_call>{"name": "left", "arguments": "oops"}</tool_call>'
         assert ask(llm, f"</think>{says}", tools=TOOLS) == [{"role": "assistant", "content": says}]
+
+
+@pytest.mark.parametrize("name", ["Hermes", "Qwen's XML", "Gemma 4", "LFM"])
+def test_an_argument_may_have_to_spell_a_special_token(tmp_path, name):
+    arguments = {"a": "x</s>y<s>"}
+    parameters = {"properties": {"a": {"const": arguments["a"]}}, "required": ["a"], "additionalProperties": False}
+    tool = {"type": "function", "function": {"name": "left", "parameters": parameters}}
+    with LLM(make_template_model(tmp_path, *TEMPLATES[name])) as llm:
+        bias = {str(llm.tokenize(each)[1]): 9 for each in TEMPLATES[name][1] if each == "<channel|>"}
+        (message,) = ask(llm, tools=[tool], tool_choice=tool, logit_bias=bias)
+    assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == arguments
