@@ -4,7 +4,7 @@ import pytest
 
 from sametoken import SamplingParams
 from sametoken.loader.locate import open_checkpoint
-from sametoken.text.detokenizer import OutputText, StopStrings
+from sametoken.text.detokenizer import Detokenizer, OutputText, StopStrings
 from sametoken.text.tokenizer import Tokenizer
 from tests.support.checkpoints import write_sentencepiece_tokenizer
 from tests.support.engines import exactly
@@ -95,3 +95,67 @@ def test_a_special_token_works_as_a_stop_string(llm):
 def test_an_output_cut_inside_a_character_keeps_the_characters_before_it(tokenizer):
     start, tokens = tokenizer.encode("a"), tokenizer.encode("a 한국어")[2:-1]
     assert "".join(pieces(tokenizer, start, tokens)) in (" 한국\ufffd", " 한국\ufffd\ufffd")
+
+
+def runs_without_a_whole_end(tokenizer, length):
+    """Token ids that give no text, or text that keeps ending in a replacement character."""
+
+    def encode(text):
+        return tokenizer.encode_continuation(text)
+
+    half = encode("한")[:2]
+    units = [encode("\ufffd"), encode("\ufffdx"), half, half[1:], [1], [1, *encode("\ufffd")]]
+    return [[*encode("é"), *unit * length, *encode(" the 한")] for unit in units]
+
+
+def test_a_long_run_without_a_whole_character_gives_the_text_of_decoding_it_at_once(tokenizer):
+    start = tokenizer.encode("a")
+    for length in (*range(45, 54), 200):
+        for tokens in runs_without_a_whole_end(tokenizer, length):
+            tokens = [*tokenizer.encode_continuation(" the"), *tokens[2:]]
+            assert "a" + "".join(pieces(tokenizer, start, tokens)) == tokenizer.decode(start + tokens)
+
+
+def test_the_tokens_decoded_grow_no_faster_than_a_run_without_a_whole_character(tokenizer):
+    def work(tokens):
+        lengths = []
+        detokenizer = Detokenizer(lambda ids: lengths.append(len(ids)) or tokenizer.decode(ids), [])
+        for token in tokens:
+            detokenizer.add(token)
+        return sum(lengths)
+
+    for short, long in zip(*(runs_without_a_whole_end(tokenizer, length) for length in (100, 1000)), strict=True):
+        assert work(long) < 15 * work(short)
+
+
+def test_stop_strings_cut_where_a_search_of_the_whole_text_does():
+    draw = random.Random(0)
+    for _ in range(2000):
+        words = ["".join(draw.choices("ab", k=draw.randrange(4))) for _ in range(12)]
+        stops = ["".join(draw.choices("ab", k=draw.randint(1, 7))) for _ in range(2)]
+        output = OutputText(lambda ids, words=words: "".join(words[each] for each in ids), [], StopStrings(stops))
+        first, text = draw.randrange(6), ""
+        for index, word in enumerate(words):
+            old, text = text, text + word
+            starts = [text.find(stop, max(len(old) - len(stop) + 1, 0)) for stop in stops if index >= first]
+            if output.add(index, may_stop=index >= first):
+                assert output.settled() == text[: min(each for each in starts if each >= 0)]
+                break
+            assert max(starts, default=-1) < 0
+            held = next(at for at in range(len(text) + 1) if any(stop.startswith(text[at:]) for stop in stops))
+            assert output.settled() == text[:held]
+
+
+def test_the_work_on_a_long_stop_string_grows_no_faster_than_the_text():
+    def work(size):
+        class Stop(str):
+            def startswith(self, start, *place):
+                compared.append(len(start))
+                return super().startswith(start, *place)
+
+        compared = []
+        output = OutputText(lambda ids: "".join(map(chr, ids)), [], StopStrings([Stop("a" * size + "b")]))
+        assert not any(output.add(ord(each), may_stop=True) for each in "a" * 2 * size + "c")
+        return sum(compared)
+
+    assert work(1000) < 15 * work(100)

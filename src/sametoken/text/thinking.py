@@ -74,17 +74,27 @@ class AnswerFinder:
     def __init__(self, thinking: Thinking) -> None:
         self._markup = thinking.markup
         self._state: str = "opening" if thinking.state == "none" else thinking.state
-        self.held = ""  # not yet known to be either
+        self._held: list[str] = []
         self._recent = ""
 
+    @property
+    def held(self) -> str:
+        """The text that is not yet known to be either."""
+        return "".join(self._held)
+
     def feed(self, text: str) -> tuple[str, str]:
-        text, self.held, end = self.held + text, "", 0
+        if not text:
+            return "", ""
+        if self._state == "possible" and text.isspace() and self._held and self._held[-1].isspace():
+            self._held.append(text)  # more white space decides nothing
+            return "", ""
+        text, self._held, end = self.held + text, [], 0
         think, end_think = self._markup.think, self._markup.end_think
         if self._state == "possible":
             if text.lstrip().startswith(think):
                 self._state = "begun"
             elif think.startswith(text.lstrip()):
-                self.held, text = text, ""
+                self._held, text = [text], ""
             else:
                 self._state = "opening"
         if self._state == "begun":
@@ -100,7 +110,7 @@ class AnswerFinder:
             if text.startswith(answer, end):
                 self._state, end = "none", end + len(answer)
             elif answer.startswith(text[end:]):
-                self.held, text = text[end:], text[:end]
+                self._held, text = [text[end:]], text[:end]
             else:
                 self._state = "none"
         return text[:end], text[end:]
