@@ -1,7 +1,7 @@
 """What a user can observe of sametoken through its public names alone.
 
-The files in `d9a106c/` hold what these functions gave in that release. Neither they nor these functions are ever
-edited or recorded again: a later release gets a folder of its own.
+The files in `d9a106c/` hold what these functions gave in that release. They are never edited or recorded again, and
+these functions change only to spell out a default of that release. A later release gets a folder of its own.
 """
 
 import dataclasses
@@ -25,6 +25,8 @@ SETTINGS = {
     for kv_dtype in ("float32", "float16")
 }
 WHISPERS = {"whisper": {}, "whisper-english": {"english": True}}
+SPEECH_DEFAULTS = {"vad": False, "multilingual": False}
+"""The defaults of that release which have been corrected since."""
 JOB_FLAGS = {
     "tiny": ["--temperature", 0.9, "--top-k", 40, "--max-tokens", 256, "--stop", "zz", "--seed", 3, "--system", "Hm"],
     "smol": ["--max-tokens", 10],
@@ -57,8 +59,10 @@ def text_outputs(model, **options):
 def speech_outputs(model, **options):
     sound = np.random.RandomState(0).randint(-999, 999, 50000).astype(np.int16)
     with Transcriber(model, **options) as transcriber:
-        heard = transcriber.transcribe(sound)
-        heard += transcriber.transcribe(sound, prompt="ab", timestamps=False, temperatures=0.7, seed=4)
+        heard = transcriber.transcribe(sound, **SPEECH_DEFAULTS)
+        heard += transcriber.transcribe(
+            sound, prompt="ab", timestamps=False, temperatures=0.7, seed=4, **SPEECH_DEFAULTS
+        )
         assert all(each.token_ids and not each.error for each in heard)
         values = [(t.language, t.token_ids, t.logprobs, [(s.start, s.end) for s in t.segments]) for t in heard]
         return [transcriber.fingerprint, _digest(values)]

@@ -6,6 +6,11 @@ from tests.released.observations import commands, public_names, recorded, server
 from tests.support.server import serving
 
 
+def without_defaults(parameters):
+    """A corrected default is in the changelog. That there is one is what a call depends on."""
+    return [[name, kind, default == "required"] for name, kind, default in parameters]
+
+
 def test_every_public_name_is_there_with_its_bases():
     released, now = recorded("python.json"), public_names()
     assert set(released["attributes"]) <= set(now["attributes"])
@@ -13,19 +18,21 @@ def test_every_public_name_is_there_with_its_bases():
 
 
 def test_every_call_that_was_valid_still_is():
-    now = public_names()["signatures"]
-    for name, released in recorded("python.json")["signatures"].items():
+    now = {name: without_defaults(each) for name, each in public_names()["signatures"].items()}
+    for name, parameters in recorded("python.json")["signatures"].items():
+        released = without_defaults(parameters)
         positional = [each for each in released if each[1].startswith("POSITIONAL")]
         assert now[name][: len(positional)] == positional, name
         assert [each for each in released if each not in now[name]] == [], name
-        assert all(each[2] != "required" for each in now[name] if each not in released), name
+        assert all(not each[2] for each in now[name] if each not in released), name
 
 
 def test_every_command_line_that_was_valid_still_is():
     now = commands()
     for name, released in recorded("commands.json").items():
         assert now[name]["arguments"] == released["arguments"], name
-        assert {flag: now[name]["flags"].get(flag) for flag in released["flags"]} == released["flags"], name
+        for flag, shape in released["flags"].items():
+            assert now[name]["flags"][flag] | {"default": None} == shape | {"default": None}, (name, flag)
         assert not any(shape["required"] for flag, shape in now[name]["flags"].items() if flag not in released["flags"])
 
 
