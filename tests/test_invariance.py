@@ -30,6 +30,11 @@ SHAPES = [{"json_schema": SCHEMA}] * 3 + [
     {"choice": ["the other", "the one", "none"]},
     {"grammar": 'start: "(" start* ")" | /[a-t]/'},
 ]
+BANS = [{}] * 4 + [
+    {"no_repeat_ngram_size": 2, "suppress_tokens": range(100, 280)},
+    {"encoder_no_repeat_ngram_size": 1, "begin_suppress_tokens": range(140)},
+    {"bad_words_ids": [[first, first + step] for first in range(270) for step in (0, 3, 8)], "no_repeat_ngram_size": 1},
+]
 CASES = [
     *((variant, {}) for variant in VARIANTS),
     ("llama", {"quantize": "int8", "draft": "self"}),
@@ -83,6 +88,7 @@ def draw_params(draw):
             n=draw.randint(1, 2),
             top_logprobs=sometimes(2, 0),
             stop_token_ids=sometimes(draw.sample(range(285), 30), ()),
+            **[{}, {"renormalize_logits": True, "no_repeat_ngram_size": 2}, {"stop": ["e", "th"]}][max_tokens // 4 % 3],
         )
     return SamplingParams(
         max_tokens=max_tokens,
@@ -102,6 +108,7 @@ def draw_params(draw):
         ignore_eos=sometimes(True, False),
         top_logprobs=sometimes(3, 0),
         logprobs_mode=sometimes("processed", "raw"),
+        **BANS[max_tokens % len(BANS)],
     )
 
 

@@ -14,9 +14,21 @@ from .utils import checks
 from .utils.checks import LARGEST_NUMBER
 from .utils.fields import validate_fields, with_field_docs
 
-_MAX_BEAMS = 128
+_MAX_BEAMS, _MAX_NGRAM = 128, 128
+CONTINUATION_TOKENS = 256
+"""How long a continuation of plain text is by default. It has no end of its own."""
 SHAPES = ("json_schema", "regex", "choice", "grammar")
 """The fields that constrain an output."""
+NEUTRAL: dict[str, Any] = {
+    **dict.fromkeys(("top_k", "min_tokens", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("min_p", "presence_penalty", "frequency_penalty"), 0.0),
+    **dict.fromkeys(("top_p", "repetition_penalty", "length_penalty"), 1.0),
+    **dict.fromkeys(("stop", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids"), ()),
+    "num_beams": 1,
+    "early_stopping": False,
+    "renormalize_logits": False,
+}
+"""The fields that a checkpoint can set, each with the value that it has where nobody does."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +91,13 @@ def _checked_choice(choice: Any) -> tuple[str, ...] | None:
     return strings
 
 
-def _checked_stop(stop: Any) -> tuple[str, ...]:
+def _checked_max_tokens(value: Any) -> Any:
+    return value if value is None or value == "auto" else checks.integer("max_tokens", value, 1)
+
+
+def _checked_stop(stop: Any) -> tuple[str, ...] | None:
+    if stop is None:
+        return None
     strings = (stop,) if isinstance(stop, str) else tuple(checks.items("stop", _ordered(stop)))
     for string in strings:
         if not isinstance(string, str) or not string:
@@ -88,11 +106,26 @@ def _checked_stop(stop: Any) -> tuple[str, ...]:
 
 
 def _checked_early_stopping(value: Any) -> Any:
-    return checks.one_of("early_stopping", value, (False, True, "never"))
+    return None if value is None else checks.one_of("early_stopping", value, (False, True, "never"))
 
 
 def _checked_stop_ids(token_ids: Any) -> tuple[int, ...]:
     return tuple(checks.integers("stop_token_ids", _ordered(token_ids)))
+
+
+def _checked_ids(name: str) -> PlainValidator:
+    return PlainValidator(lambda ids: None if ids is None else tuple(checks.integers(name, _ordered(ids))))
+
+
+def _checked_words(words: Any) -> tuple[tuple[int, ...], ...] | None:
+    if words is None:
+        return None
+    checked = tuple(
+        tuple(checks.integers("each of bad_words_ids", each)) for each in checks.items("bad_words_ids", words)
+    )
+    if not all(checked):
+        raise ArgumentError("each of bad_words_ids must have at least one token")
+    return checked
 
 
 @with_field_docs
@@ -100,20 +133,29 @@ def _checked_stop_ids(token_ids: Any) -> tuple[int, ...]:
 class SamplingParams:
     """How to generate. The default is greedy decoding.
 
-    Logits go through the bias, the penalties, `min_tokens`, the temperature, top-k, top-p and min-p, in that order.
+    A field whose default is None and that has a counterpart in the checkpoint's generation config takes the value
+    there, and is off if there is none. Logits go through the bias, the penalties, the bans, `min_tokens`, the
+    temperature, top-k, top-p and min-p, in that order.
     """
 
     max_tokens: Annotated[
-        int | None, Field(ge=1, description="The most tokens to generate. With no limit, the rest of the context.")
-    ] = 256
+        int | Literal["auto"] | None,
+        PlainValidator(_checked_max_tokens),
+        Field(
+            description="The most tokens to generate. None allows the rest of the context. By default it is the"
+            " checkpoint's limit. If there is none, a reply runs to its end, and plain text gets 256 tokens."
+        ),
+    ] = "auto"
     temperature: Annotated[float, Field(ge=0, le=LARGEST_NUMBER, description="0 takes the likeliest token.")] = 0.0
-    top_k: Annotated[int, Field(ge=0, description="Keep this many of the likeliest tokens; 0 keeps all.")] = 0
+    top_k: Annotated[int | None, Field(ge=0, description="Keep this many of the likeliest tokens; 0 keeps all.")] = None
     top_p: Annotated[
-        float, Field(gt=0, le=1, description="Keep the fewest likeliest tokens whose probabilities reach this sum.")
-    ] = 1.0
+        float | None,
+        Field(gt=0, le=1, description="Keep the fewest likeliest tokens whose probabilities reach this sum."),
+    ] = None
     min_p: Annotated[
-        float, Field(ge=0, le=1, description="Keep tokens that are at least this share as likely as the likeliest.")
-    ] = 0.0
+        float | None,
+        Field(ge=0, le=1, description="Keep tokens that are at least this share as likely as the likeliest."),
+    ] = None
     seed: Annotated[
         int | None,
         Field(
@@ -124,36 +166,59 @@ class SamplingParams:
     ] = None
     n: Annotated[int, Field(ge=1, description="The number of independent completions of each prompt.")] = 1
     repetition_penalty: Annotated[
-        float,
+        float | None,
         Field(
             gt=0,
             le=LARGEST_NUMBER,
             description="Divides the positive logits and multiplies the negative ones of tokens that are in the prompt"
             " or the output.",
         ),
-    ] = 1.0
+    ] = None
     presence_penalty: Annotated[
-        float,
+        float | None,
         Field(ge=-LARGEST_NUMBER, le=LARGEST_NUMBER, description="Subtracted from the logits of the output's tokens."),
-    ] = 0.0
+    ] = None
     frequency_penalty: Annotated[
-        float,
+        float | None,
         Field(ge=-LARGEST_NUMBER, le=LARGEST_NUMBER, description="The same, once for each time that they occur."),
-    ] = 0.0
+    ] = None
     logit_bias: Annotated[
         Mapping[int, float] | None,
         PlainValidator(_checked_bias),
         Field(description="Amounts to add, by token id. `-math.inf` forbids a token."),
     ] = None
+    no_repeat_ngram_size: Annotated[
+        int | None,
+        Field(
+            ge=0, le=_MAX_NGRAM, description="No run of this many tokens occurs twice, in the prompt and the output."
+        ),
+    ] = None
+    encoder_no_repeat_ngram_size: Annotated[
+        int | None,
+        Field(ge=0, le=_MAX_NGRAM, description="The output repeats no run of this many tokens from the prompt."),
+    ] = None
+    suppress_tokens: Annotated[
+        Sequence[int] | None, _checked_ids("suppress_tokens"), Field(description="Tokens that are never generated.")
+    ] = None
+    begin_suppress_tokens: Annotated[
+        Sequence[int] | None,
+        _checked_ids("begin_suppress_tokens"),
+        Field(description="Tokens that the output does not start with."),
+    ] = None
+    bad_words_ids: Annotated[
+        Sequence[Sequence[int]] | None,
+        PlainValidator(_checked_words),
+        Field(description="Runs of tokens that are never completed."),
+    ] = None
     min_tokens: Annotated[
-        int,
+        int | None,
         Field(ge=0, description="Until the output is this long, stop tokens are forbidden and stop strings ignored."),
-    ] = 0
+    ] = None
     stop: Annotated[
-        str | Sequence[str],
+        str | Sequence[str] | None,
         PlainValidator(_checked_stop),
         Field(description="Strings that end the output. The text stops before them."),
-    ] = ()
+    ] = None
     stop_token_ids: Annotated[
         Sequence[int],
         PlainValidator(_checked_stop_ids),
@@ -187,20 +252,25 @@ class SamplingParams:
     grammar: Annotated[str | None, Field(description="The output follows this grammar, in Lark's syntax.")] = None
 
     num_beams: Annotated[
-        int, Field(ge=1, le=_MAX_BEAMS, description="Above 1, a beam search, whose `n` best hypotheses are returned.")
-    ] = 1
+        int | None,
+        Field(ge=1, le=_MAX_BEAMS, description="Above 1, a beam search, whose `n` best hypotheses are returned."),
+    ] = None
     length_penalty: Annotated[
-        float,
+        float | None,
         Field(ge=-100, le=100, description="A finished beam's score is divided by its length to this power."),
-    ] = 1.0
+    ] = None
     early_stopping: Annotated[
-        bool | Literal["never"],
+        bool | Literal["never"] | None,
         PlainValidator(_checked_early_stopping),
         Field(
             description="A search ends once `num_beams` hypotheses have finished: at once if true, when no better one"
             " is likely if false, and when none is possible if 'never'."
         ),
-    ] = False
+    ] = None
+    renormalize_logits: Annotated[
+        bool | None,
+        Field(description="In a beam search, make the probabilities sum to 1 again after the penalties and bans."),
+    ] = None
     forced_bos_token_id: Annotated[
         int | None,
         Field(
@@ -214,20 +284,51 @@ class SamplingParams:
         validate_fields(self, SamplingParams)
         if len(shapes := [name for name in SHAPES if getattr(self, name) is not None]) > 1:
             raise ArgumentError(f"give one constraint, not {' and '.join(shapes)}")
-        if self.num_beams > 1:
+        if (self.num_beams or 1) > 1:
             self._check_beams()
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+        if isinstance(self.max_tokens, int) and (self.min_tokens or 0) > self.max_tokens:
             raise ArgumentError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
 
     def _check_beams(self) -> None:
-        if self.n > self.num_beams:
+        if self.n > (self.num_beams or 1):
             raise ArgumentError(f"n ({self.n}) is above num_beams ({self.num_beams})")
         if self.temperature:
             raise ArgumentError("num_beams does not work with sampling. Set temperature to 0")
         for name, is_used in (
-            ("stop", self.stop),
             *((name, getattr(self, name) is not None) for name in SHAPES),
             ("logprobs_mode='processed'", self.logprobs_mode == "processed"),
         ):
             if is_used:
                 raise ArgumentError(f"num_beams does not work with {name}")
+
+
+class ResolvedParams(SamplingParams):
+    """The parameters as the engine takes them, with no field left unset."""
+
+    max_tokens: int | None
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    no_repeat_ngram_size: int
+    encoder_no_repeat_ngram_size: int
+    suppress_tokens: Sequence[int]
+    begin_suppress_tokens: Sequence[int]
+    bad_words_ids: Sequence[Sequence[int]]
+    min_tokens: int
+    stop: Sequence[str]
+    num_beams: int
+    length_penalty: float
+
+    @classmethod
+    def of(cls, params: SamplingParams, **checked: Any) -> "ResolvedParams":
+        """`checked` are valid values for fields that `params` leaves unset. Its other unset fields are off."""
+        if isinstance(params, cls) and not checked:
+            return params
+        resolved = object.__new__(cls)  # each value has been validated, and a large batch would feel a second time
+        unset = {name: value for name, value in NEUTRAL.items() if getattr(params, name) is None}
+        unset |= {"max_tokens": CONTINUATION_TOKENS} if params.max_tokens == "auto" else {}
+        vars(resolved).update(vars(params) | unset | checked)
+        return resolved

@@ -115,7 +115,7 @@ def test_what_beams_cannot_do_is_refused_by_name(llm):
     with vary(llm, cache_tokens=64) as small:
         for call, message in [
             (lambda: SamplingParams(num_beams=2, temperature=1), "does not work with sampling"),
-            (lambda: SamplingParams(num_beams=2, stop="a"), "does not work with stop"),
+            (lambda: SamplingParams(num_beams=2, min_tokens=3, max_tokens=2), "is above max_tokens"),
             (lambda: SamplingParams(num_beams=2, json_schema=SCHEMA), "does not work with json_schema"),
             (lambda: SamplingParams(num_beams=2, n=3), r"n \(3\) is above num_beams"),
             (lambda: SamplingParams(early_stopping="always"), "early_stopping must be"),

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from sametoken import LLM, Prompt, SametokenError, SamplingParams
+from sametoken.text.tokenizer import Tokenizer
 from sametoken.utils import progress
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.engines import assert_idle, exactly, record_spans, vary
@@ -121,7 +122,7 @@ def test_a_bad_call_is_refused(llm, call, message):
         "presence_penalty": [math.inf],
         "frequency_penalty": [10**400],
         "logit_bias": [[1], {"5": 1}, {5: math.inf}, {5: math.nan}],
-        "min_tokens": [-1, 257],
+        "min_tokens": [-1, 2.5],
         "stop": ["", [5], 5],
         "stop_token_ids": [5, ["a"]],
         "ignore_eos": ["no"],
@@ -211,3 +212,24 @@ def test_sampling_params_can_be_subclassed(llm):
     assert llm.generate("a", Short()) == llm.generate("a", SamplingParams(max_tokens=2))
     with pytest.raises(SametokenError, match="max_tokens must be at least 1"):
         Short(max_tokens=0)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda llm, text: llm.generate(text),
+        lambda llm, text: llm.chat([{"role": "user", "content": text}]),
+        lambda llm, text: llm.score("a", text),
+        lambda llm, text: llm.conversation().generate(text),
+        lambda llm, text: llm.conversation().chat(text),
+        lambda llm, text: llm.conversation(system=text).chat("a"),
+    ],
+)
+def test_a_huge_prompt_is_refused_before_much_of_it_is_tokenised(llm, monkeypatch, call):
+    lengths, encode = [], Tokenizer.encode
+    monkeypatch.setattr(
+        Tokenizer, "encode", lambda self, text, **k: lengths.append(len(text)) or encode(self, text, **k)
+    )
+    with pytest.raises(SametokenError, match="context holds"):
+        call(llm, "the other " * 100_000)
+    assert sum(lengths) < 100_000

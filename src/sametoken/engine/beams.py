@@ -16,10 +16,15 @@ from numpy.typing import NDArray
 from ..backends.sampling import ERRORS, NO_TOKEN_LEFT, SampledToken, restricted
 from ..sampling.beam_search import BeamRules, BeamSearch, Hypothesis, Rows
 from ..sampling.logits_processor import LogitsRow
+from ..text.detokenizer import OutputText
+from ..text.thinking import NO_THINKING
+from ..utils.exact import log_sum_exp
 from .kv_cache import KVCacheManager, PageTable
 from .request import EngineRequest, RequestOutput
 from .request_state import Part, RequestState
 from .sequence import TokenSequence
+
+_MAX_CHARACTER_BYTES = 4
 
 
 @dataclass(eq=False)
@@ -65,8 +70,11 @@ class BeamState(RequestState):
             self._rows[part] = logits, likeliest
         if len(self._rows) == len(waiting):
             rows, self._rows = [self._rows[each] for each in waiting], {}
+            is_at_limit = len(search.running[0].tokens) + 1 == self.request.max_new_tokens
             search.step([logits for logits, _ in rows], [token for _, token in rows])
-            if search.running:
+            if is_at_limit and self.request.overflow_error:
+                self.fail(self.request.overflow_error, "cache overflow")
+            elif search.running:
                 self._branch([each.table for each in waiting], [beam.parents[-1] for beam in search.running])
             else:
                 self.finish("length")
@@ -106,8 +114,9 @@ class BeamState(RequestState):
             )
         best = self._search.finished[request.sample_index]
         if text := request.new_text():
-            for token_id in best.token_ids[: len(best.tokens) - (best.token_ids[-1] in request.stop_token_ids)]:
-                text.add(token_id, may_stop=False)
+            ends_in_token = best.token_ids[-1] in request.stop_token_ids
+            may_stop = not ends_in_token and len(best.tokens) >= request.params.min_tokens
+            _add_tokens(text, best.token_ids[: len(best.tokens) - ends_in_token], may_stop=may_stop)
             text.finish()
         is_stopped = best.is_stopped and not request.is_forced(len(best.tokens) - 1)
         return replace(
@@ -143,6 +152,8 @@ class _ParamsRules(BeamRules):
                 row[seen] = np.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
                 said, counts = np.unique(np.array(beam.token_ids, np.intp), return_counts=True)
                 row[said] -= counts * params.frequency_penalty + params.presence_penalty
+            if params.renormalize_logits:
+                row -= np.float32(log_sum_exp(row))
         return logprobs
 
     def ends(self, candidates: Sequence[Hypothesis]) -> list[bool]:
@@ -151,5 +162,24 @@ class _ParamsRules(BeamRules):
             token_id = each.tokens[-1].token_id
             each.rule_state = copy.copy(each.rule_state or self._request.logits_processor)
             is_last = bool(each.rule_state and each.rule_state.commit(token_id))
-            verdicts.append(is_last or token_id in self._request.stop_token_ids)
+            verdicts.append(is_last or token_id in self._request.stop_token_ids or self._ends_in_stop_string(each))
         return verdicts
+
+    def _ends_in_stop_string(self, beam: Hypothesis) -> bool:
+        """The last few tokens rule out most beams, so that the whole text is seldom decoded."""
+        request, stops = self._request, self._request.stops
+        if not stops.strings or not request.decode or len(beam.tokens) < request.params.min_tokens:
+            return False
+        token_ids, num_last = beam.token_ids, _MAX_CHARACTER_BYTES * (max(map(len, stops.strings)) + 1)
+        end = OutputText(request.decode, (), stops._replace(thinking=NO_THINKING))
+        if len(token_ids) > num_last and not _add_tokens(end, token_ids[-num_last:], may_stop=True):
+            return False
+        whole = request.new_text()
+        return bool(whole and _add_tokens(whole, token_ids, may_stop=True))
+
+
+def _add_tokens(text: OutputText, token_ids: Sequence[int], *, may_stop: bool) -> bool:
+    """Returns whether the last token completed a stop string. No earlier one can have, or the beam would have ended."""
+    for token_id in token_ids[:-1]:
+        text.add(token_id, may_stop=False)
+    return bool(token_ids) and text.add(token_ids[-1], may_stop=may_stop)

@@ -1,16 +1,18 @@
 """The only maker of requests. Whatever passes here is within every limit of the model and the cache."""
 
+import bisect
 import math
 import re
 import secrets
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..errors import ArgumentError, CacheError, ContextError
-from ..inputs import SamplingParams
+from ..inputs import CONTINUATION_TOKENS, ResolvedParams, SamplingParams
 from ..sampling.beam_search import BeamRules
 from ..sampling.constraints import Shape
+from ..sampling.defaults import MAX_REPLY_TOKENS, SamplingDefaults
 from ..sampling.grammar import SCHEMA
 from ..sampling.logits_processor import LogitsProcessor
 from ..text.detokenizer import StopStrings
@@ -24,6 +26,7 @@ from .request import Beams, EncoderInput, EngineRequest, SourceText
 _SEED_BITS = 53  # a drawn seed survives JSON
 _JSON_START = re.compile(r'[{[]|"[^"]*$|-?[0-9.]+$')
 _MAX_DEPTH = 128
+_PIECE_CHARACTERS, _SEAM_TOKENS = 1 << 15, 64  # cutting a text in two adds fewer tokens than this
 _NO_PROMPT_SCORES = "an encoder-decoder gives no log-probabilities for its prompt, only for what follows it"
 
 
@@ -49,7 +52,9 @@ class InputProcessor:
         context_length: int,
         cache: CacheLimits,
         text: TextProcessor | None = None,
+        defaults: SamplingDefaults | None = None,
     ) -> None:
+        self.defaults = defaults or SamplingDefaults()
         self.vocab_size, self.context_length = vocab_size, context_length
         self.reads_source = cache.layout.has_ragged_encoder
         """Whether prompts go to an encoder. The context then limits the prompt and the output, each by itself."""
@@ -64,27 +69,47 @@ class InputProcessor:
         thinking: Thinking = NO_THINKING,
         shown_tokens: tuple[str, ...] = (),
         scores_prompt: bool = False,
+        default_limit: int | Literal["auto"] | None = "auto",
         may_overflow: bool = False,
     ) -> list[EngineRequest]:
         """One request for each of the `n` completions.
 
         Args:
             prompt: The prompt.
-            params: How to generate.
+            params: How to generate. What it leaves unset is the checkpoint's.
             constraint: For when `params` has none.
             thinking: Whether the reply starts with thinking, in which stop strings do not count.
             shown_tokens: Tokens that stay in the text even if they are special.
             scores_prompt: Whether the prompt's tokens get log-probabilities too.
-            may_overflow: Whether to admit a request that could outgrow the cache, and fail it only if it does.
+            default_limit: An API's own `max_tokens`, for when neither `params` nor the checkpoint has one.
+            may_overflow: Whether to admit a request that could outgrow the cache, and fail it only if it does. One
+                whose caller gave no limit always is.
         """
         text = self._text
         assert text
+        if shape := Shape.of(params):
+            constraint = Constraint(f"start: {shape.rule}", shape.misfit, shape.noun)
+        has_end = prompt.is_chat or self.reads_source or bool(constraint)
+        if default_limit == "auto":
+            default_limit = MAX_REPLY_TOKENS if has_end and not params.ignore_eos else CONTINUATION_TOKENS
+        may_overflow |= params.max_tokens == "auto"
+        start = self._decoder_prompt(params) if self.reads_source else prompt
+        if scores_prompt and params.num_beams is None:
+            params = replace(params, num_beams=1)
+        is_least_given = params.min_tokens is not None
+        params = self.defaults.resolve(
+            params,
+            num_before=len(start.token_ids),
+            num_forced=len(start.token_ids) - 1 if self.reads_source else 0,
+            is_constrained=bool(constraint),
+            limit=default_limit,
+        )
+        if params.min_tokens and not is_least_given:
+            params = replace(params, min_tokens=min(params.min_tokens, self.room_after(start)))
         # Special tokens are left out of the text, so a stop string that is one has to stop by id.
         special = (text.tokenizer.special_ids.get(stop, self.vocab_size) for stop in params.stop)
         stop_ids = {token for token in special if token < self.vocab_size}
         stop_ids |= set() if params.ignore_eos else text.eos_token_ids
-        if shape := Shape.of(params):
-            constraint = Constraint(f"start: {shape.rule}", shape.misfit, shape.noun)
         special_ids = text.tokenizer.special_ids if params.stop else {}  # there may be thousands
         hidden_ids = {token: each for token, each in special_ids.items() if token not in shown_tokens}
         if any(thinking.markup.end_think in stop for stop in params.stop):
@@ -92,13 +117,17 @@ class InputProcessor:
         if params.num_beams > 1 and (constraint or scores_prompt):
             raise ArgumentError(f"num_beams does not work with {'a grammar' if constraint else 'a scored prompt'}")
         if self.reads_source:
-            request = self._sourced_request(prompt, params, stop_ids, scores_prompt, may_overflow, not constraint)
+            request = self._sourced_request(prompt, params, stop_ids, scores_prompt, may_overflow)
         elif params.forced_bos_token_id is not None:
             raise ArgumentError("forced_bos_token_id is for encoder-decoders. Put the token at the end of the prompt")
         else:
             request = self.token_request(prompt, params, stop_token_ids=stop_ids, may_overflow=may_overflow)
+        last = (
+            text.decoder_tokens.forced_last if self.reads_source else self.defaults.settings.get("forced_eos_token_id")
+        )
         request = replace(
             request,
+            forced_last_token=last if last in stop_ids and not constraint and not request.overflow_error else None,
             num_scored=len(prompt.token_ids) - 1 if scores_prompt else 0,
             decode=text.tokenizer.decoder_showing(shown_tokens),
             stops=StopStrings.of(params.stop, hidden_ids, thinking),
@@ -129,25 +158,27 @@ class InputProcessor:
         may_overflow: bool = False,
     ) -> EngineRequest:
         """One sample, with no text. It stops at `stop_token_ids` and those of `params`, and at no other end token."""
+        params = ResolvedParams.of(params)
         self._check_prompt(prompt)
-        self.check_ids(params.stop_token_ids, "in stop_token_ids, the id")
-        self.check_ids(params.logit_bias or (), "in logit_bias, the id")
+        for name in ("stop_token_ids", "logit_bias", "suppress_tokens", "begin_suppress_tokens"):
+            self.check_ids(getattr(params, name) or (), f"in {name}, the id")
+        self.check_ids((token for word in params.bad_words_ids for token in word), "in bad_words_ids, the id")
         room = self.room_after(prompt)
         if params.min_tokens > room:
             raise ArgumentError(f"min_tokens is {params.min_tokens}, but the context has room for {room} more")
         max_new_tokens, overflow_error = min(room, params.max_tokens or room), None
         length, encoder_length = len(prompt.token_ids), encoder_input.length if encoder_input else 0
-        if params.num_beams > 1 and not self._cache.holds_beams(
-            params.num_beams, length, max_new_tokens, encoder_length
-        ):
+        cache_room = self._cache_room(params, length, max_new_tokens, encoder_length)
+        # With early_stopping="never" the limit decides the search, even one that does not reach it.
+        if may_overflow and 0 < cache_room < max_new_tokens and params.early_stopping != "never":
+            cache_tokens = self._cache.max_tokens(encoder_length)
+            overflow_error = f"the output outgrew the whole cache of {cache_tokens} tokens. Raise cache_tokens"
+            max_new_tokens = cache_room
+        if params.num_beams > 1 and cache_room < max_new_tokens:
             raise CacheError(
                 f"its {params.num_beams} beams of up to {max_new_tokens} tokens could outgrow the whole cache."
                 " Raise cache_tokens, or lower num_beams or max_tokens"
             )
-        cache_tokens = self._cache.max_tokens(encoder_length)
-        if may_overflow and max_new_tokens > (cache_room := max(cache_tokens + 1 - length, 1)):
-            overflow_error = f"the output outgrew the whole cache of {cache_tokens} tokens. Raise cache_tokens"
-            max_new_tokens = cache_room
         self._check_cache(length, max_new_tokens, encoder_input)
         return EngineRequest(
             token_ids=prompt.token_ids,
@@ -186,7 +217,7 @@ class InputProcessor:
         return EngineRequest(
             token_ids=prompt.token_ids,
             positions=prompt.positions,
-            params=params,
+            params=ResolvedParams.of(params),
             max_new_tokens=0,
             num_scored=num_scored,
             encoder_input=encoder_input,
@@ -218,6 +249,18 @@ class InputProcessor:
                 )
         return room
 
+    def check_may_fit(self, text: str) -> None:
+        """Tokenising takes hundreds of times the memory of the text, so a long one is first counted in pieces."""
+        assert self._text
+        num_tokens, is_long = 0, len(text) > max(self.context_length, _PIECE_CHARACTERS)
+        for start in range(0, len(text), _PIECE_CHARACTERS) if is_long else ():
+            piece = text[start : start + _PIECE_CHARACTERS].encode(errors="replace").decode()
+            num_tokens += max(len(self._text.tokenizer.encode(piece)) - _SEAM_TOKENS, 0)
+            if num_tokens > self.context_length:
+                raise ContextError(
+                    f"the prompt has {len(text)} characters, and the context holds {self.context_length} tokens"
+                )
+
     def check_ids(self, token_ids: Iterable[int], what: str = "the token id") -> None:
         checks.within(what, token_ids, self.vocab_size, "the model has ids")
 
@@ -230,11 +273,10 @@ class InputProcessor:
     def _sourced_request(
         self,
         prompt: TokenizedPrompt,
-        params: SamplingParams,
+        params: ResolvedParams,
         stop_ids: set[int],
         scores_prompt: bool,
         may_overflow: bool,
-        may_force: bool,
     ) -> EngineRequest:
         assert self._text
         if scores_prompt:
@@ -247,12 +289,17 @@ class InputProcessor:
         request = self.token_request(
             start, params, stop_token_ids=stop_ids, encoder_input=self.source_text(prompt), may_overflow=may_overflow
         )
-        is_forced = may_force and tokens.forced_last in stop_ids and not request.overflow_error
-        return replace(
-            request,
-            forced_last_token=tokens.forced_last if is_forced else None,
-            beams=request.beams and Beams(num_forced=len(start.token_ids) - 1),
-        )
+        return replace(request, beams=request.beams and Beams(num_forced=len(start.token_ids) - 1))
+
+    def _cache_room(self, params: ResolvedParams, length: int, wanted: int, encoder_length: int) -> int:
+        """How many of the `wanted` new tokens the cache is sure to hold, after a prompt of this length."""
+
+        def overflows(count: int) -> bool:
+            return not self._cache.holds_beams(params.num_beams, length, count, encoder_length)
+
+        if params.num_beams > 1:
+            return bisect.bisect(range(1, wanted + 1), False, key=overflows)
+        return min(wanted, self._cache.max_tokens(encoder_length) + 1 - length)
 
     def _check_prompt(self, prompt: TokenizedPrompt) -> None:
         self._check_length(prompt)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ..backends.interface import Backend
 from ..backends.sampling import SampledToken
-from ..inputs import SamplingParams
+from ..inputs import ResolvedParams
 from ..outputs import FinishReason, Stats
 from ..sampling.beam_search import BeamRules
 from ..sampling.logits_processor import LogitsProcessor
@@ -95,7 +95,7 @@ class EngineRequest:
 
     token_ids: list[int]
     positions: list[int] | None
-    params: SamplingParams
+    params: ResolvedParams
     max_new_tokens: int
     seed: int = 0
     sample_index: int = 0  # which of a prompt's `n` samples it is
@@ -127,7 +127,14 @@ class EngineRequest:
         key = self.encoder_input.key if self.encoder_input else b""
         forced = {} if self.forced_last_token is None else {self.max_new_tokens - 1: self.forced_last_token}
         return SequenceSampler(
-            self.params, self.token_ids, self.seed, self.sample_index, self.stop_token_ids, key, forced
+            self.params,
+            self.token_ids,
+            self.seed,
+            self.sample_index,
+            self.stop_token_ids,
+            key,
+            forced,
+            self.prompt_token_ids,
         )
 
     def new_text(self) -> OutputText | None:

@@ -8,7 +8,7 @@ from ..engine.prompts import TokenizedPrompt
 from ..errors import ArgumentError
 from ..inputs import SamplingParams
 from ..outputs import Completion, Delta
-from ..text.chat import Message
+from ..text.chat import Message, checked_messages
 from ..text.processor import ChatPrompt
 from ..utils import checks
 from .engines.text import TextEngine
@@ -55,19 +55,24 @@ class History:
         self._messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self._needs_all_messages = False
 
+    @property
+    def is_full(self) -> bool:
+        return len(self.token_ids) == self._engine.inputs.context_length
+
     def stream_raw(self, prompt: str | Sequence[int], params: SamplingParams | None) -> _Stream:
         tokenizer = self._engine.text.tokenizer
         if not isinstance(prompt, str):
-            new = checks.integers("a prompt that is not a string", prompt)
-        elif self.token_ids or not prompt:
-            new = tokenizer.encode_continuation(prompt)
-        else:
-            new = tokenizer.encode(prompt)
-        return self._turn(new, params, None)
+            return self._turn(checks.integers("a prompt that is not a string", prompt), params, None)
+        self._engine.inputs.check_may_fit(prompt)
+        encode = tokenizer.encode_continuation if self.token_ids or not prompt else tokenizer.encode
+        return self._turn(encode(prompt), params, None)
 
     def stream_chat(self, text: str, params: SamplingParams | None, *, keep_partial: bool = False) -> _Stream:
         """With `keep_partial`, a reply that is closed early stays in the history as far as it was read."""
         message = {"role": "user", "content": text}
+        for each in checked_messages([*([] if self.token_ids else self._messages), message]):
+            if isinstance(each["content"], str):
+                self._engine.inputs.check_may_fit(each["content"])
         return self._turn(self._encode_turn(message), params, message, keep_partial)
 
     def _turn(

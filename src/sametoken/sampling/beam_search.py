@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..backends.sampling import SampledToken
-from ..inputs import SamplingParams
+from ..inputs import ResolvedParams
 from ..utils.exact import power
 
 Rows: TypeAlias = NDArray[np.float32]
@@ -47,7 +47,7 @@ class BeamRules(Protocol):
 
 class BeamSearch:
     def __init__(
-        self, params: SamplingParams, rules: BeamRules, max_tokens: int, stop_token_ids: Set[int], num_forced: int = 0
+        self, params: ResolvedParams, rules: BeamRules, max_tokens: int, stop_token_ids: Set[int], num_forced: int = 0
     ) -> None:
         """`num_forced` tokens of the prompt count towards a hypothesis's length."""
         self.running, self.finished = [Hypothesis()], list[Hypothesis]()  # the best first

@@ -2,12 +2,13 @@
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from ..backends.sampling import SamplingMetadata, SamplingSettings
-from ..inputs import SamplingParams
+from ..inputs import ResolvedParams
 from ..utils.checks import LARGEST_NUMBER
+from .bans import Bans
 
 
 class SequenceSampler:
@@ -15,20 +16,22 @@ class SequenceSampler:
 
     def __init__(
         self,
-        params: SamplingParams,
+        params: ResolvedParams,
         prompt: Sequence[int],
         seed: int,
         sample_index: int,
         stop_token_ids: frozenset[int],
         encoder_key: bytes = b"",
         forced: Mapping[int, int] | None = None,
+        source: Sequence[int] | None = None,
     ) -> None:
-        """`forced` has the token that must stand at an index of the output."""
+        """`forced` has the token that must stand at an index of the output. `source` is an encoder's input."""
         self._forced = {index: {token: LARGEST_NUMBER} for index, token in (forced or {}).items()}
         self._num_prompt_tokens = len(prompt)
         self._min_tokens = params.min_tokens
-        self._bias = params.logit_bias
-        self._early_bias = {**(params.logit_bias or {}), **dict.fromkeys(stop_token_ids, -math.inf)}
+        self._bias = _forbidding(params.logit_bias, params.suppress_tokens)
+        self._early_bias = _forbidding(self._bias, stop_token_ids)
+        self._first_bans, self._bans = params.begin_suppress_tokens, Bans(params, source or prompt)
         self._settings = SamplingSettings(
             repetition_penalty=params.repetition_penalty,
             presence_penalty=params.presence_penalty,
@@ -49,7 +52,12 @@ class SequenceSampler:
         A draft model gets the same noise as the target, which is why the two agree as often as they do.
         """
         index = len(history) - self._num_prompt_tokens
-        bias = self._forced.get(index, self._early_bias if index < self._min_tokens else self._bias)
+        bias = self._early_bias if index < self._min_tokens else self._bias
+        if not index:
+            bias = _forbidding(bias, self._first_bans)
+        if self._bans:
+            bias = _forbidding(bias, list(self._bans.after(history)))
+        bias = self._forced.get(index, bias)
         return SamplingMetadata(row, self._draft_settings if for_draft else self._settings, index, history, bias)
 
     def for_scoring(self, row: int, token_id: int | None) -> SamplingMetadata:
@@ -57,6 +65,10 @@ class SequenceSampler:
         return SamplingMetadata(
             row, SamplingSettings(num_top_logprobs=self._settings.num_top_logprobs), scored_token=token_id
         )
+
+
+def _forbidding(bias: Mapping[int, float] | None, token_ids: Collection[int]) -> Mapping[int, float] | None:
+    return {**(bias or {}), **dict.fromkeys(token_ids, -math.inf)} if token_ids else bias
 
 
 def _noise_key(seed: int, prompt: Sequence[int], sample_index: int, encoder_key: bytes) -> int:

@@ -130,7 +130,7 @@ class Window:
             TokenizedPrompt(prompt),
             params,
             stop_token_ids=[self._vocabulary.end],
-            sample_index=number if params.num_beams == 1 else 0,  # among beams it is a rank
+            sample_index=number if params.num_beams in (None, 1) else 0,  # among beams it is a rank
             encoder_input=self._input,
             logits_processor=processor,
         )

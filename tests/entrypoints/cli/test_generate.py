@@ -1,5 +1,6 @@
 import json
 import re
+from importlib import metadata
 
 import pytest
 
@@ -57,3 +58,38 @@ def test_a_failed_request_sets_the_exit_code(run, folder):
     result = run("generate", folder, "a")
     assert result.code == 1
     assert "prompt 0: the model's logits are NaN" in result.err
+
+
+def prompt_of(result):
+    return json.loads(result.out)["prompt_token_ids"]
+
+
+def test_piped_text_follows_the_prompt(run, checkpoint):
+    flags = ("--json", "--max-tokens", 1)
+    piped = run("generate", checkpoint(), "Summarise this", *flags, stdin="﻿One.\r\n\r\n  Two.\r\n".encode())
+    assert prompt_of(piped) == prompt_of(run("generate", checkpoint(), "Summarise this\n\nOne.\n\n  Two.", *flags))
+
+
+def test_a_system_message_may_be_a_file_and_a_missing_one_is_refused(run, checkpoint, tmp_path):
+    (tmp_path / "prompt.txt").write_text("Be brief.\n")
+    for command, flags in (
+        (("generate", checkpoint(), "Hi", "--json"), {}),
+        (("chat", checkpoint()), {"stdin": b"Hi"}),
+    ):
+        given = [
+            run(*command, "--max-tokens", 9, "--system", each, **flags).out.partition('"seed"')[0]
+            for each in (tmp_path / "prompt.txt", "Be brief.", "Be long.")
+        ]
+        assert given[0] == given[1] != given[2]
+        missing = run(*command, "--system", tmp_path / "promt.txt", **flags)
+        assert (missing.code, "no such file" in missing.err) == (2, True)
+
+
+@pytest.mark.parametrize("text", ["a\nb", r"a\nb"])
+def test_a_typed_escape_in_a_stop_string_fires_and_so_do_its_own_characters(run, checkpoint, text):
+    assert run("generate", checkpoint(), "Hi", "--choice", text, "--stop", r"\n").out == "a\n"
+
+
+def test_the_version_is_printed_and_is_in_manifests(run, llm):
+    assert run("--version") == (0, f"sametoken {metadata.version('sametoken')}\n", "")
+    assert llm.manifest["sametoken_version"] == metadata.version("sametoken")

@@ -7,7 +7,8 @@ import pytest
 
 from sametoken import LLM, SamplingParams
 from sametoken.entrypoints.openai.chat import ChatHandler
-from sametoken.entrypoints.openai.protocol import ChatBody, validate
+from sametoken.entrypoints.openai.errors import ApiError
+from sametoken.entrypoints.openai.protocol import ChatBody, CompletionBody, validate
 from tests.support.checkpoints import SCHEMA, make_agent
 from tests.support.engines import Script
 
@@ -58,3 +59,16 @@ def test_parsing_goes_on_from_a_continued_message(folder):
         assert json.loads('{"ok":' + reply(llm, None, '{"ok":', json_schema=SCHEMA)["content"]).keys() == {
             *SCHEMA["required"]
         }
+
+
+@pytest.mark.parametrize(
+    ("stop", "cause"), [(["a"] * 129, "at most 128 items"), ("a" * 1025, "at most 1024 characters")]
+)
+def test_too_many_or_too_long_stop_strings_are_refused_by_their_limit(stop, cause):
+    with pytest.raises(ApiError, match=f"stop.*{cause}"):
+        validate(CompletionBody, {"prompt": "a", "stop": stop})
+
+
+def test_a_value_past_its_limit_is_not_reported_as_a_wrong_type():
+    with pytest.raises(ApiError, match=r"max_tokens: .*greater than or equal to 0"):
+        validate(CompletionBody, {"prompt": "a", "max_tokens": -2})

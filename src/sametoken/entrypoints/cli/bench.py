@@ -47,7 +47,7 @@ def bench(
     """Measure speed on this machine, in tokens a second and as shares of what the machine can do at best."""
     sizes = [checks.integer("--batch-size", size, 1) for size in batch_size or (1, 2, 4, 8)]
     checks.integer("--repeats", repeats, 1)
-    params = sampling.params(max_tokens=_MAX_TOKENS, seed=0)
+    params = sampling.params(max_tokens=_MAX_TOKENS, seed=0, num_beams=1)
     if params.n != 1:
         raise ArgumentError("n must be 1 here. Use --batch-size")
     conversations = workloads.load_conversations(prompts)

@@ -2,28 +2,23 @@
 
 import contextlib
 import sys
-from typing import Annotated
-
-import typer
 
 from ...errors import ArgumentError
 from ...inputs import SamplingParams
 from ..conversation import History
-from .flags import EngineFlags, ModelArgument, SamplingFlags, with_flag_groups
-
-_MAX_TOKENS = 1024
+from .flags import EngineFlags, ModelArgument, SamplingFlags, SystemFlag, text_or_file, with_flag_groups
 
 
 @with_flag_groups
 def chat(
     model: ModelArgument,
     *,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    system: SystemFlag = None,
     engine_flags: EngineFlags,
     sampling: SamplingFlags,
 ) -> None:
     """Chat in the terminal. Ctrl-C stops a reply, /reset forgets the history, and /exit or Ctrl-D leaves."""
-    params = sampling.params(max_tokens=_MAX_TOKENS)
+    params, system = sampling.params(), system and text_or_file(system)
     if params.n != 1:
         raise ArgumentError("a conversation has one history, so n must be 1")
     is_interactive = sys.stdin.isatty()
@@ -72,8 +67,7 @@ def _reply(history: History, line: str, params: SamplingParams) -> None:
         if delta.completion.error:
             _note(f"[{delta.completion.error}. The history is as it was before this message.]")
         elif delta.completion.finish_reason == "length":
-            is_full = len(delta.completion.token_ids) != params.max_tokens
-            _note("[the context is full. /reset starts afresh.]" if is_full else "[stopped at --max-tokens]")
+            _note("[the context is full. /reset starts afresh.]" if history.is_full else "[stopped at --max-tokens]")
 
 
 def _note(text: str) -> None:

@@ -3,23 +3,28 @@
 import functools
 import inspect
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, get_args
 
 import typer
 
 from ...config import EngineConfig
+from ...errors import ArgumentError
 from ...inputs import SamplingParams
-from ...text.lines import decode_lines
+from ...text.lines import decode_lines, decode_text
 from ...utils.fields import DeclaredField, SoftDefault, declared_fields
 from ..engines.speech import DEFAULT_MAX_NUM_SEQS, SpeechEngine
 from ..engines.text import TextEngine
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=declared_fields(EngineConfig)["model"].description)]
 RawFlag = Annotated[bool, typer.Option("--raw", help="Do not use the model's chat template.")]
+SystemFlag = Annotated[str | None, typer.Option(help="A system message: its text, or a file.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
 
+_FILE_NAME = re.compile(r"\S+\.(txt|md|prompt)|(\.{1,2}|~)/\S+", re.IGNORECASE)
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 _SPELLINGS = {
     "n": ("-n", "--n"),
     "ignore_eos": ("--ignore-eos",),
@@ -37,7 +42,7 @@ def _flags_of(
         if name in repeated:
             flags[name] = DeclaredField(list[str] | None, None, f"{field.description} May be repeated.")
         elif name not in without:
-            flag_type = field.type if field.type in (bool, int, float, int | None) else str
+            flag_type = next((kind for kind in (int, float, bool) if kind in (field.type, *get_args(field.type))), str)
             flags[name] = DeclaredField(flag_type | None, None if name in unset else field.default, field.description)
     return flags
 
@@ -78,7 +83,14 @@ class EngineFlags(FlagGroup):
 class SamplingFlags(FlagGroup):
     flags = _flags_of(
         SamplingParams,
-        without=("logit_bias", "stop_token_ids", "logprobs_mode"),
+        without=(
+            "logit_bias",
+            "stop_token_ids",
+            "logprobs_mode",
+            "suppress_tokens",
+            "begin_suppress_tokens",
+            "bad_words_ids",
+        ),
         unset=("max_tokens", "temperature"),
         repeated=("stop", "choice"),
     )
@@ -86,13 +98,18 @@ class SamplingFlags(FlagGroup):
         description="A JSON schema for the output: its text, or a file."
     )
     flags["grammar"] = flags["grammar"]._replace(description="A Lark grammar for the output: its text, or a file.")
-    flags["early_stopping"] = flags["early_stopping"]._replace(default=None)
+    flags["early_stopping"] = flags["early_stopping"]._replace(type=str | None)
+    flags["stop"] = flags["stop"]._replace(
+        description=r"A string that ends the output. \n, \r and \t also stand for those characters. May be repeated."
+    )
 
     def params(self, **defaults: Any) -> SamplingParams:
         """A default for `max_tokens` gives way to `--min-tokens`."""
         values = defaults | self.values
         if "max_tokens" not in self.values and defaults.get("max_tokens"):
-            values["max_tokens"] = max(defaults["max_tokens"], values["min_tokens"])
+            values["max_tokens"] = max(defaults["max_tokens"], values.get("min_tokens", 0))
+        if stops := values.get("stop"):
+            values["stop"] = list(dict.fromkeys(form for stop in stops for form in (stop, _unescaped(stop))))
         if (schema := values.get("json_schema")) is not None and not schema.lstrip().startswith("{"):
             values["json_schema"] = "\n".join(decode_lines(Path(schema).read_bytes(), schema).values())
         if (grammar := values.get("grammar")) is not None and (":" not in grammar or os.path.isfile(grammar)):
@@ -108,6 +125,20 @@ class SamplingFlags(FlagGroup):
             name: getattr(params, name) for name, value in self.values.items() if value != self.flags[name].default
         }
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+def text_or_file(value: str) -> str:
+    """The contents of the file that a flag's value names, or else the value. A missing file is not taken for text."""
+    if os.path.exists(path := os.path.expanduser(value)) and not os.path.isdir(path):
+        return decode_text(Path(path).read_bytes(), value)
+    if _FILE_NAME.fullmatch(value):
+        raise ArgumentError(f"{value} looks like a file's name, and there is no such file")
+    return value
+
+
+def _unescaped(text: str) -> str:
+    """Shells pass a backslash on as it is."""
+    return re.sub(r"\\[nrt\\]", lambda found: _ESCAPES[found[0][1]], text)
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

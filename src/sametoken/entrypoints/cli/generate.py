@@ -13,8 +13,17 @@ from ...errors import ArgumentError
 from ...inputs import SamplingParams
 from ...outputs import Completion
 from ..engines.text import TextEngine
-from .flags import EngineFlags, JsonFlag, ModelArgument, RawFlag, SamplingFlags, with_flag_groups
-from .prompts import encode_prompts, read_prompts
+from .flags import (
+    EngineFlags,
+    JsonFlag,
+    ModelArgument,
+    RawFlag,
+    SamplingFlags,
+    SystemFlag,
+    text_or_file,
+    with_flag_groups,
+)
+from .prompts import encode_prompts, read_prompts, with_piped_text
 
 
 @with_flag_groups
@@ -24,20 +33,22 @@ def generate(
         list[str] | None, typer.Argument(metavar="[PROMPT]...", help="With none, or '-': the lines of standard input.")
     ] = None,
     *,
+    system: SystemFlag = None,
     raw: RawFlag = False,
     as_json: JsonFlag = False,
     engine_flags: EngineFlags,
     sampling: SamplingFlags,
 ) -> None:
-    """Answer prompts. A single one is streamed; several run as a batch."""
+    """Answer prompts. A single one is streamed; several run as a batch. Piped text follows each prompt."""
     params = sampling.params()
     if not prompts and (sys.stdin is None or sys.stdin.isatty()):
         raise ArgumentError("there are no prompts. Give them as arguments, or on standard input, one a line")
-    texts = read_prompts(prompts or ["-"])
+    texts = with_piped_text(prompts) if prompts and "-" not in prompts else read_prompts(prompts or ["-"])
+    system = system and text_or_file(system)
     with engine_flags.load(model) as engine:
-        encoded = encode_prompts(engine, texts, raw=raw)
+        encoded = encode_prompts(engine, texts, raw=raw, system=system)
         start = time.perf_counter()
-        if len(encoded) * params.n == 1 and params.num_beams == 1 and not as_json:
+        if len(encoded) * params.n == 1 and params.num_beams in (None, 1) and not as_json:
             completions = _stream(engine, encoded[0], params)
         else:
             completions = engine.complete(engine.prompt_requests(encoded, params))

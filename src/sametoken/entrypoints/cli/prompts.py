@@ -1,14 +1,17 @@
 """Prompts from the command line or standard input."""
 
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 from ...engine.prompts import TokenizedPrompt
 from ...errors import ArgumentError
-from ...text.lines import decode_lines
+from ...text.lines import decode_lines, decode_text
 from ...utils import checks
 from ..engines.text import TextEngine
+
+_PATIENCE_SECONDS = 3
 
 
 def read_prompts(arguments: list[str]) -> list[str]:
@@ -16,15 +19,33 @@ def read_prompts(arguments: list[str]) -> list[str]:
     return [prompt for argument in arguments for prompt in (_read_lines() if argument == "-" else [argument])]
 
 
-def encode_prompts(engine: TextEngine, prompts: Sequence[str | list[Any]], *, raw: bool) -> list[TokenizedPrompt]:
+def with_piped_text(prompts: list[str]) -> list[str]:
+    """Text on standard input follows each prompt, after a blank line."""
+    if sys.stdin is None or sys.stdin.isatty():
+        return prompts
+    note = "waiting for the end of standard input, which follows the prompt. For none, add </dev/null"
+    reminder = threading.Timer(_PATIENCE_SECONDS, print, [note], {"file": sys.stderr})
+    reminder.start()
+    try:
+        text = decode_text(sys.stdin.buffer.read(), "standard input")
+    finally:
+        reminder.cancel()
+    return [f"{prompt}\n\n{text}" for prompt in prompts] if text.strip() else prompts
+
+
+def encode_prompts(
+    engine: TextEngine, prompts: Sequence[str | list[Any]], *, raw: bool, system: str | None = None
+) -> list[TokenizedPrompt]:
     """A string is a user's message if the model has a chat template. Without one, a conversation must be one text."""
     as_chat = not raw and engine.text.has_chat_template
-    encoded = []
+    if system is not None and not as_chat:
+        raise ArgumentError("--system needs a chat template, and does not go with --raw")
+    encoded, first = [], [] if system is None else [{"role": "system", "content": system}]
     for index, prompt in enumerate(prompts):
         with checks.naming(f"prompt {index}"):
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             if as_chat and prompt:
-                encoded.append(engine.encode_chat(messages))
+                encoded.append(engine.encode_chat([*first, *messages]))
             elif len(messages) == 1 and isinstance(messages[0], dict):
                 encoded.append(engine.encode(messages[0].get("content")))
             else:

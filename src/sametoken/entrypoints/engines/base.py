@@ -113,7 +113,9 @@ class Engine:
         )
 
     def _other_parts(self) -> dict[str, bytes]:
-        return {"decoder_tokens": ascii(astuple(self.text.decoder_tokens)).encode()} if self.inputs.reads_source else {}
+        parts = {"decoder_tokens": astuple(self.text.decoder_tokens) if self.inputs.reads_source else ()}
+        parts["generation_config"] = tuple(self.inputs.defaults.settings.items())
+        return {name: ascii(values).encode() for name, values in parts.items() if values}
 
     def _vocabulary_digest(self) -> bytes:
         return self.text.digest() + b"".join(self._other_parts().values())

@@ -14,6 +14,7 @@ from ...engine.model_runner import ModelRunner
 from ...loader.checkpoint import Checkpoint
 from ...models.loaded_head import LoadedHead
 from ...models.loaded_model import LoadedModel
+from ...sampling.defaults import SamplingDefaults
 from ...spec_decode.controller import Controller
 from ...spec_decode.draft_head import HeadDrafter
 from ...spec_decode.draft_model import ModelDrafter
@@ -69,10 +70,13 @@ class LoadedModels:
         return EngineCore(target, Speculator(drafters, target.model.vocab_size, config.draft_tokens))
 
     def input_processor(self, core: EngineCore, text: TextProcessor | None = None) -> InputProcessor:
-        model = self.target.model
-        return InputProcessor(
-            model.vocab_size, model.num_positions, self.context_length, core.runner.cache.limits, text
-        )
+        model, defaults = self.target.model, None
+        if text and self.checkpoint and self.config.generation_config and model.modality != "audio":
+            defaults = SamplingDefaults.read(
+                self.checkpoint, model.vocab_size, text.eos_token_ids, bool(model.text_encoder)
+            )
+        limits = core.runner.cache.limits
+        return InputProcessor(model.vocab_size, model.num_positions, self.context_length, limits, text, defaults)
 
     def pages_per_context(self, num_tokens: int | None = None) -> int:
         """For one sequence of that many tokens, or of the whole context, and its encoder input."""

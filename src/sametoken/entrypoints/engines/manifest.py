@@ -75,9 +75,9 @@ class Manifest(pydantic.BaseModel, strict=True):
             return name if str(was).startswith("sha256:") else f"{name} (was {was}, is {now})"
 
         names = [name for name in self.parts | other.parts if self.parts.get(name) != other.parts.get(name)]
-        if added := [name for name in names if name not in self.parts]:  # by a release after this manifest's
-            names = [name for name in names if name not in added]
-            if not names and self.parts:
+        if self.parts and self.sametoken_version != other.sametoken_version:  # a later release may digest more parts
+            names = [name for name in names if name in self.parts]
+            if not names:
                 return ""
         if "quantize" in names and "weights" in names:  # they are digested as they are loaded
             names.remove("weights")

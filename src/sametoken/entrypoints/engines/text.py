@@ -38,6 +38,8 @@ class TextEngine(Engine):
 
     def encode(self, prompt: Any) -> TokenizedPrompt:
         """Text, token ids or a `Prompt`."""
+        if isinstance(prompt, str):
+            self.inputs.check_may_fit(prompt)
         return prompts.encode(prompt, self.text.tokenizer)
 
     def render_chat(self, messages: Any, *, allow_special_tokens: bool | None = None, **options: Any) -> ChatPrompt:
@@ -48,6 +50,7 @@ class TextEngine(Engine):
 
     def encode_chat(self, messages: Any, **options: Any) -> TokenizedPrompt:
         chat = self.render_chat(messages, **options)
+        self.inputs.check_may_fit(chat.unescaped(chat.text))
         prefix = chat.reply_prefix and chat.unescaped(chat.reply_prefix)
         return self.encode(chat.encode())._replace(is_chat=True, reply_prefix=prefix)
 
@@ -59,9 +62,9 @@ class TextEngine(Engine):
         return self._requests("conversation", batch, params, lambda messages: self.encode_chat(messages, **options))
 
     def stream_requests(self, prompt: Any, params: Any, subject: str = "the prompt") -> list[EngineRequest]:
-        """For one prompt or conversation."""
+        """For one prompt or conversation. A beam search that the checkpoint asks for comes whole, at its end."""
         (params,) = prompts.params_for_each(params, 1)
-        if params.num_beams > 1:
+        if (params.num_beams or 1) > 1:
             raise ArgumentError("num_beams does not work with streaming, nor in a conversation")
         with checks.naming(subject):
             encoded = self.encode_chat(prompt) if prompts.is_conversation(prompt) else self.encode(prompt)
@@ -79,6 +82,8 @@ class TextEngine(Engine):
                 context = self.encode_chat(prompt) if prompts.is_conversation(prompt) else self.encode(prompt)
                 before, tokenizer = None if self.inputs.reads_source else context, self.text.tokenizer
                 for ending in endings:
+                    if isinstance(ending, str):
+                        self.inputs.check_may_fit(ending)
                     ending = self._as_reply(ending) if prompts.is_conversation(prompt) else ending
                     ids = None if ending is None else prompts.continuation_ids(prompt, before, ending, tokenizer)
                     requests.append(replace(self.inputs.scoring_request(context, ids, params), scoring=scoring))

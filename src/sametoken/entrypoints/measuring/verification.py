@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ...backends.cache_spec import PAGE_SIZE, pages_for
 from ...config import EngineConfig
+from ...engine.request import EngineRequest
 from ...inputs import Prompt, SamplingParams
 from ...outputs import Completion
 from ..engines.text import TextEngine
@@ -34,7 +35,9 @@ def verify(engine: TextEngine, cases: Sequence[Case]) -> Iterator[Outcome]:
     """Every run has an engine of its own, so none finds another's work in a cache."""
     cases = list(cases) * (2 if len(cases) == 1 else 1)  # a batch takes two
     with engine.variant(drafts=(), prefix_cache=False, max_num_seqs=1) as alone:
-        references = [alone.complete(alone.prompt_requests(case.token_ids, case.params)) for case in cases]
+        requests = [alone.prompt_requests(case.token_ids, case.params) for case in cases]
+        references = list(map(alone.complete, requests))
+    least_pages = max(_pages_needed(each[0]) for each in requests)
     everything = range(len(cases))
 
     def run(name: str, order: Sequence[int] = everything, *, padded: bool = False, **options: Any) -> Outcome:
@@ -55,9 +58,9 @@ def verify(engine: TextEngine, cases: Sequence[Case]) -> Iterator[Outcome]:
     yield run("padded", padded=True)
     yield run("chunked", max_num_batched_tokens=_CHUNK_TOKENS)
     yield run("cached", [*everything, *everything], prefix_cache=True, max_num_seqs=len(cases))
-    crowd, small_cache = _crowding(cases, references, engine.models.context_length)
+    crowd, small_cache = _crowding(cases, references, least_pages)
     if engine.inputs.reads_source:  # room for the largest request, which the copies of another then outgrow
-        small_cache = max(_sourced_pages(case, engine.models.context_length) for case in cases) * PAGE_SIZE
+        small_cache = least_pages * PAGE_SIZE
     yield run("preempted", crowd, cache_tokens=small_cache)
     if not engine.config.is_on_gpu:
         yield run("one thread", threads=1)
@@ -67,22 +70,22 @@ def verify(engine: TextEngine, cases: Sequence[Case]) -> Iterator[Outcome]:
     yield run("all at once", crowd[::-1], padded=True, cache_tokens=small_cache, **mixed)
 
 
-def _crowding(cases: Sequence[Case], references: list[list[Completion]], context_length: int) -> tuple[list[int], int]:
+def _crowding(cases: Sequence[Case], references: list[list[Completion]], least_pages: int) -> tuple[list[int], int]:
     """An order of cases and a cache size that force preemption.
 
     Copies of the wordiest case come first, and their prompts fill the cache exactly, so the first to grow evicts one.
     """
     wordiest = max(range(len(cases)), key=lambda i: len(references[i][0].token_ids))
     pages_each = pages_for(len(cases[wordiest].token_ids))
-    pages_needed = pages_for(min(context_length, max(len(c.token_ids) + (c.params.max_tokens or 0) for c in cases)))
-    num_copies = max(2, -(-pages_needed // pages_each))
+    num_copies = max(2, -(-least_pages // pages_each))
     return [wordiest] * num_copies + list(range(len(cases))), num_copies * pages_each * PAGE_SIZE
 
 
-def _sourced_pages(case: Case, context_length: int) -> int:
-    return pages_for(len(case.token_ids)) + pages_for(
-        min(context_length, 2 + (case.params.max_tokens or context_length))
-    )
+def _pages_needed(request: EngineRequest) -> int:
+    """For it to be admitted. Beams share the prompt's full pages."""
+    length, shared = len(request.token_ids) + request.max_new_tokens, len(request.token_ids) // PAGE_SIZE
+    encoder_pages = pages_for(request.encoder_input.length) if request.encoder_input else 0
+    return encoder_pages + shared + request.params.num_beams * (pages_for(length) - shared)
 
 
 def _pad(token_ids: list[int], number: int) -> Prompt:

@@ -32,13 +32,10 @@ class CompletionHandler(RequestHandler):
             raise ApiError(f"one request may ask for {MAX_LIST} completions, over all its prompts", param="prompt")
         if body.best_of not in (None, 1, body.n):
             raise ApiError("best_of is not supported", param="best_of", code="unsupported_parameter")
-        limit = max(_DEFAULT_MAX_TOKENS, body.min_tokens) if self._limit is None else self._limit
         reply_format, is_scored = ReplyFormat(shape=self._shape()), body.echo and body.logprobs is not None
         for index, prompt in enumerate(self._prompts):
             with checks.naming(f"prompt {index}"):
-                if isinstance(prompt, str):
-                    self._check_may_fit(prompt)
-                self._add(self._engine.encode(prompt), reply_format, body.logprobs or 0, limit, is_scored)
+                self._add(self._engine.encode(prompt), reply_format, body.logprobs or 0, _DEFAULT_MAX_TOKENS, is_scored)
         self._detokenizers: dict[int, Detokenizer] = {}
         self._offsets = [0] * len(self.requests)
 

@@ -22,7 +22,6 @@ from .protocol import SAMPLING_FIELDS, Body
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 MAX_PROMPT_TOKENS = 1 << 23  # on a server, over all of a request's sequences
-_PIECE_CHARACTERS, _SEAM_TOKENS = 1 << 15, 64
 _SEARCHES_AT_ONCE = 4  # a beam search runs whole or not at all, so a wide one would shut other clients out
 
 
@@ -48,8 +47,9 @@ class RequestHandler(abc.ABC):
         self._choice_indices: dict[EngineRequest, int] = {}
         self._spellings: dict[int, tuple[str, list[int]]] = {}
         self._num_generated = self._num_cached = 0
-        self._limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-        if body.max_tokens not in (None, self._limit):
+        max_tokens = None if body.max_tokens == "auto" else body.max_tokens
+        self._limit = max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+        if max_tokens not in (None, self._limit):
             raise ApiError("max_tokens and max_completion_tokens differ", param="max_tokens")
         if body.prompt_logprobs is not None and body.stream:
             raise ApiError("prompt_logprobs does not work with streaming", param="prompt_logprobs")
@@ -133,44 +133,40 @@ class RequestHandler(abc.ABC):
         return {"prompt_logprobs": entries}
 
     def _check_may_fit(self, text: str) -> None:
-        """Tokenising takes hundreds of times the memory of the text, so a long one is first counted in pieces."""
-        context, num_tokens = self._engine.inputs.context_length, 0
-        is_too_long = len(text) > context * self._tokenizer.longest_token
-        is_counted = self._max_reply_values and not is_too_long and len(text) > max(context, _PIECE_CHARACTERS)
-        for start in range(0, len(text), _PIECE_CHARACTERS) if is_counted else ():
-            num_tokens += len(self._tokenizer.encode(text[start : start + _PIECE_CHARACTERS])) - _SEAM_TOKENS
-            if is_too_long := num_tokens > context:
-                break
-        if is_too_long:
-            raise ContextError(f"the prompt has {len(text)} characters, and the context holds {context} tokens")
+        self._engine.inputs.check_may_fit(text)
+
+    def _params(self, top_logprobs: int) -> SamplingParams:
+        body, defaults = self.body, self._engine.inputs.defaults
+        values: dict[str, Any] = {name: getattr(body, name) for name in SAMPLING_FIELDS} | {
+            "max_tokens": self._limit or "auto",
+            "temperature": defaults.temperature(body.num_beams) if body.temperature is None else body.temperature,
+            "seed": self.seed,
+            "stop": body.stop and list(filter(None, body.stop)),
+            "top_k": 1 if body.top_p == 0 else body.top_k and max(body.top_k, 0),
+            "top_p": 1 if body.top_p == 0 else body.top_p,
+            "logit_bias": {int(token): amount for token, amount in body.logit_bias.items()} or None,
+            "top_logprobs": top_logprobs,
+            **dict.fromkeys(SHAPES),
+        }
+        return SamplingParams(**values)
 
     def _add(
         self, prompt: TokenizedPrompt, reply_format: ReplyFormat, top_logprobs: int, limit: int | None, is_scored: bool
     ) -> None:
+        """`limit` is the endpoint's `max_tokens`, for when neither the body nor the checkpoint has one."""
         body, inputs, context = self.body, self._engine.inputs, self._engine.inputs.context_length
         ids, num_before = prompt.token_ids, inputs.context_used(prompt)
-        if body.num_beams > 1 and body.stream:
+        if (body.num_beams or 1) > 1 and body.stream:
             raise ApiError("num_beams does not work with streaming", param="num_beams")
         if self._limit and not self._may_shorten and num_before + self._limit > context:
             raise ContextError(
                 f"the prompt's {num_before} tokens and up to {self._limit} more exceed the context of {context}"
             )
-        values: dict[str, Any] = {name: getattr(body, name) for name in SAMPLING_FIELDS} | {
-            "max_tokens": limit or None,
-            "seed": self.seed,
-            "stop": list(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop)),
-            "top_k": max(body.top_k, 0) if body.top_p else 1,
-            "top_p": body.top_p or 1,
-            "logit_bias": {int(token): amount for token, amount in body.logit_bias.items()} or None,
-            "top_logprobs": top_logprobs,
-            **dict.fromkeys(SHAPES),
-            "temperature": body.temperature if body.num_beams == 1 or "temperature" in body.model_fields_set else 0,
-        }
-        params = SamplingParams(**values)
+        params = self._params(top_logprobs)
         num_prompt_tops = max(top_logprobs * is_scored, body.prompt_logprobs or 0)
         is_scored |= body.prompt_logprobs is not None
         self._count(len(ids), top_logprobs, is_scored * (1 + num_prompt_tops))
-        if limit == 0:
+        if self._limit == 0:
             requests = [inputs.scoring_request(prompt, None if is_scored else [], params) for _ in range(body.n)]
         else:
             grammar, check = reply_format.grammar(self._engine.text), functools.partial(reply_misfit, reply_format)
@@ -182,7 +178,7 @@ class RequestHandler(abc.ABC):
                 thinking=reply_format.thinking,
                 shown_tokens=reply_format.marks,
                 scores_prompt=is_scored,
-                may_overflow=limit is None,
+                default_limit="auto" if body.max_tokens == "auto" else limit,
             )
         if body.prompt_logprobs is not None:
             requests = [replace(each, scoring=Scoring(num_prompt_tops, has_ranks=True)) for each in requests]
@@ -195,12 +191,12 @@ class RequestHandler(abc.ABC):
         """Refuse at once what is sure to be too large."""
         body = self.body
         most_beams = max(1, self._engine.config.max_num_seqs // _SEARCHES_AT_ONCE)
-        if self._max_reply_values and body.num_beams > most_beams:
+        if self._max_reply_values and (body.num_beams or 1) > most_beams:
             raise ApiError(f"num_beams may be {most_beams} at most, a quarter of --max-num-seqs", param="num_beams")
         self._num_prompt_tokens += body.n * num_prompt_tokens
         if self._max_reply_values and self._num_prompt_tokens > MAX_PROMPT_TOKENS:
             raise ApiError(f"n times the prompts' tokens is more than {MAX_PROMPT_TOKENS}", param="n")
-        num_generated = (self._limit or 0) if body.ignore_eos else body.min_tokens
+        num_generated = (self._limit or 0) if body.ignore_eos else body.min_tokens or 0
         self._num_sure_values += body.n * (
             num_generated * (1 + top_logprobs) + num_prompt_tokens * values_per_prompt_token
         )

@@ -24,6 +24,8 @@ _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
 FAST = Field(fail_fast=True)  # or a list of a million wrong items gives a million errors
 _Count = Annotated[int, Field(ge=0)]
 TokenIds = Annotated[list[int], FAST]
+_FewIds = Annotated[list[int], Field(max_length=MAX_LIST), FAST]
+_Word = Annotated[list[int], Field(max_length=MAX_CHOICES), FAST]
 _Stop = Annotated[str, Field(max_length=MAX_LIST)]
 Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -43,6 +45,10 @@ def _few(values: Any) -> Any:
             "too_long", {"field_type": "Dictionary", "max_length": MAX_LIST, "actual_length": len(values)}
         )
     return values
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
 
 
 class Part(pydantic.BaseModel):
@@ -142,19 +148,22 @@ _SamplingPart: Any = pydantic.create_model("SamplingPart", __base__=Part, **SAMP
 
 class Body(_SamplingPart, Part):  # type: ignore[misc]
     # The sampling fields to which OpenAI's API gives another default or type, or the server a limit
-    max_tokens: _Count | None = None
-    temperature: float = 1.0
-    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
-    top_k: Annotated[int, Field(ge=-1)] = 0
+    max_tokens: _Count | Literal["auto"] | None = None
+    temperature: float | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=MAX_CHOICES), FAST] = []
+    stop: Annotated[list[_Stop], Field(max_length=MAX_CHOICES), FAST, pydantic.BeforeValidator(_listed)] | None = None
     logit_bias: Annotated[
         dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float],
         Field(max_length=MAX_LIST),
         pydantic.BeforeValidator(_few),
     ] = {}
-    min_tokens: _Count = 0
-    stop_token_ids: Annotated[list[int], Field(max_length=MAX_LIST), FAST] = []
+    min_tokens: _Count | None = None
+    stop_token_ids: _FewIds = []
+    suppress_tokens: _FewIds | None = None
+    begin_suppress_tokens: _FewIds | None = None
+    bad_words_ids: Annotated[list[_Word], Field(max_length=MAX_LIST), FAST] | None = None
     json_schema: dict[str, Any] | None = None
     choice: Annotated[list[str], FAST] | None = None
     # The API's own
@@ -259,7 +268,8 @@ def validate(kind: type[BodyType], values: Any) -> BodyType:
         return kind.model_validate(values)
     except pydantic.ValidationError as invalid:
         errors = sorted(invalid.errors(), key=lambda each: _RANKS.get(next(iter(each["loc"]), ""), len(_RANKS)))
-        error = max(errors, key=lambda each: len(each["loc"]))  # of a union's, the one that got furthest
+        # Of a union's errors, that of the member which got furthest, or which has the value's type
+        error = max(errors, key=lambda each: (len(each["loc"]), not each["type"].endswith(("_type", "literal_error"))))
     path, value = [], values
     for step in error["loc"]:  # it names the members of unions too
         if isinstance(value, dict) and step in value or isinstance(value, list) and isinstance(step, int):  # noqa: RUF021
