@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, get_args
 from ..errors import ArgumentError
 from .chat import ChatTemplates, Message
 from .thinking import END_THINK, MARKS, MARKUPS, THINK_TAGS, Markup
-from .tools.cursor import Cursor, MismatchError
+from .tools.cursor import Cursor, MismatchError, finish
 from .tools.formats import FORMATS, PLACEHOLDERS, CallFormat, atoms, pieces
 from .tools.history import THOUGHT_KEYS, Chat, Needs, ToolsPlace
 from .tools.reading import Call, CallReader
@@ -186,8 +186,8 @@ def _length_of_call(call_format: CallFormat, text: str, start: int) -> int:
     """Without white space. 0 if the probe's call is not there."""
     cursor = Cursor(text, start, is_whole=True)
     with contextlib.suppress(MismatchError):
-        calls = CallReader(call_format, {_NAME: _PARAMETERS}, is_exact=True).first(cursor)
-        cursor.expect(call_format.closing)
+        calls = finish(CallReader(call_format, {_NAME: _PARAMETERS}, is_exact=True).first(cursor))
+        finish(cursor.expect(call_format.closing))
         if calls == [Call(_NAME, json.dumps(_ARGUMENTS[0]))]:
             return len("".join(text[start : cursor.position].split()))
     return 0

@@ -1,10 +1,13 @@
+import sys
+
 import pytest
 
 from sametoken.entrypoints.openai.markup import ReplyFormat
 from sametoken.entrypoints.openai.parsing import ReplyParser
 from sametoken.entrypoints.openai.protocol import Function
-from sametoken.text.thinking import Thinking
-from sametoken.text.tools.formats import HERMES, LLAMA3
+from sametoken.text.thinking import MARKUPS, AnswerFinder, Thinking
+from sametoken.text.tools.formats import FORMATS, HERMES, LLAMA3
+from sametoken.text.tools.writing import write_calls
 
 FUNCTIONS = [Function(name="f"), Function(name="g")]
 TAGGED, BARE = (
@@ -47,3 +50,71 @@ def test_a_reply_is_split_the_same_way_however_it_arrives(shape, text, thinking,
 
 def test_content_is_not_held_back_for_long():
     assert ReplyParser(TAGGED).feed("Hello there <to", is_last=False).content == "Hello there"
+
+
+def work(reply_format, text, piece_length):
+    """The calls made, and the length of the strings that they work on or give, in units that cost about the same."""
+    parser, finder, total = ReplyParser(reply_format), AnswerFinder(reply_format.thinking), 0
+
+    def count(frame, event, value):
+        nonlocal total
+        subject = getattr(value, "__self__", None) if event == "c_call" else value
+        total += 1 + (len(subject) / 20 if isinstance(subject, str) else 0)
+
+    sys.setprofile(count)
+    try:
+        for start in range(0, len(text), piece_length):
+            parser.feed(text[start : start + piece_length], is_last=False)
+            finder.feed(text[start : start + piece_length])
+        parser.feed("", is_last=True)
+    finally:
+        sys.setprofile(None)
+    return total
+
+
+def long_replies(call_format, size):
+    call = write_calls(call_format, [("f", {"a": "VALUE", "b": "VALUE"})])
+    start, between, _ = call.split("VALUE")
+    return {
+        "a long array": write_calls(call_format, [("f", {"a": [1] * size})]),
+        "a long string": call.replace("VALUE", "a word " * 4 * size),
+        "many calls": write_calls(call_format, [("f", {})] * (size // 8)),
+        "white space": call.replace("VALUE", "") + " " * 16 * size + "a" + " " * 16 * size,
+        "calls that never end": start * (size // 8),
+        "calls that run over each other": start * (size // 8) + between * (size // 8),
+    }
+
+
+@pytest.mark.parametrize(
+    "name", ["Hermes", "Qwen's XML", "Gemma 4", "Harmony", "LFM", "Llama 3", "Mistral's list", "MiniCPM"]
+)
+def test_the_work_of_parsing_grows_no_faster_than_the_reply(name):
+    call_format = next(each for each in FORMATS if each.name == name)
+    reply_format = ReplyFormat(functions=FUNCTIONS, call_format=call_format)
+    short, long = (long_replies(call_format, size) for size in (128, 512))
+    for case in short:
+        assert work(reply_format, long[case], 16) < 6 * work(reply_format, short[case], 16), case
+
+
+@pytest.mark.parametrize("markup", MARKUPS[:2])
+@pytest.mark.parametrize("unit", [" ", "word <"])
+@pytest.mark.parametrize("state", ["possible", "begun"])
+def test_the_work_of_parsing_grows_no_faster_than_a_thought(markup, unit, state):
+    reply_format = ReplyFormat(thinking=Thinking(state, markup))
+    short, long = (unit * size + "a" + unit * size + markup.end_think + "a" for size in (300, 3000))
+    assert work(reply_format, long, 4) < 15 * work(reply_format, short, 4)
+
+
+def test_a_mark_that_a_long_piece_ends_in_is_found_and_a_call_after_many_broken_ones_is_read():
+    xml = next(each for each in FORMATS if each.name == "Qwen's XML")
+    for length in range(40, 200):
+        parser = ReplyParser(ReplyFormat(functions=FUNCTIONS, call_format=xml))
+        start, _, end = write_calls(xml, [("f", {"a": "x" * length})]).partition("</param")
+        assert not parser.feed(start + "</param", is_last=False).calls
+        assert parser.feed(end, is_last=False).calls == [("f", f'{{"a": "{"x" * length}"}}')]
+    assert ReplyParser(TAGGED).feed('<tool_call>{"name": oops\n' * 50 + G, is_last=True).calls == CALLS[1:]
+
+
+def test_a_continued_message_is_not_given_back_in_part():
+    parser = ReplyParser(ReplyFormat(thinking=Thinking("none", MARKUPS[0])), "a<|end|><|st")
+    assert parser.feed("op", is_last=True).content == "op"

@@ -1,5 +1,6 @@
 """`/v1/chat/completions`."""
 
+import functools
 import hashlib
 from collections import Counter
 from typing import Any
@@ -114,9 +115,15 @@ class ChatHandler(RequestHandler):
             del call["index"]
         return {**choice, "message": {"content": None if "tool_calls" in message else "", **message}}
 
+    @functools.cached_property
+    def _prompt_digest(self) -> "hashlib._Hash":
+        """A call's id digests a tuple of the prompt and the call. This is its start, which is the same for all."""
+        return hashlib.sha256(f"({self.requests[0].token_ids!a}, ".encode())
+
     def _call(self, choice_index: int, call: Call) -> dict[str, Any]:
         index, self._num_calls[choice_index] = self._num_calls[choice_index], self._num_calls[choice_index] + 1
-        digest = hashlib.sha256(ascii((self.requests[choice_index].token_ids, choice_index, index, *call)).encode())
+        digest = self._prompt_digest.copy()
+        digest.update(f"{choice_index}, {index}, {call.name!a}, {call.arguments!a})".encode())
         return {"index": index, "id": f"call_{digest.hexdigest()[:24]}", "type": "function", "function": call._asdict()}
 
 

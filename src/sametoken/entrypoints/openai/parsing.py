@@ -1,17 +1,21 @@
 """Splits a reply into thinking, content and tool calls as it grows. How it is cut into pieces changes nothing."""
 
 import contextlib
-import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from ...sampling.schema_check import misfit
-from ...text.tools.cursor import Cursor, IncompleteError, MismatchError
+from ...text.tools.cursor import SPACE, Cursor, MismatchError, Reading
 from ...text.tools.reading import Call, CallReader, envelopes
 from .markup import ReplyFormat
 
 _BARE_KEYS = ({"name", "parameters"}, {"name", "arguments"})
+_LINE_BREAKS = re.compile("\n*")
+_MAX_REREADS = 8  # no call starts in text that this many broken calls have run over, so the work stays linear
+
+_Step: TypeAlias = Callable[[], "Reading[_Step | None]"]  # reads one section of a reply, and returns the next, if any
 
 
 @dataclass
@@ -26,145 +30,167 @@ class ReplyParser:
 
     def __init__(self, reply_format: ReplyFormat, prefix: str = "") -> None:
         """`prefix` is the start of the reply, which the client has already."""
-        state, markup = reply_format.thinking
-        self._format, self._markup, self._calls = reply_format, markup, reply_format.call_format
+        self._format, self._markup, self._calls = reply_format, reply_format.thinking.markup, reply_format.call_format
         self._reader = CallReader(self._calls, {each.name: each.parameters for each in reply_format.functions})
         self._may_call = bool(reply_format.functions) and not self._calls.is_bare
-        self._silent_marks = list(filter(None, (markup.answer, markup.end_answer, *markup.others)))
+        self._silent_marks = list(filter(None, (self._markup.answer, self._markup.end_answer, *self._markup.others)))
         starts = [opening + call for opening in self._calls.openings for call in self._calls.calls if self._may_call]
-        initials = "".join({each.lstrip()[0] for each in (*starts, *self._silent_marks)})
-        self._initials = re.compile(f"[{re.escape(initials)}]" if initials else "(?!)")
-        self._step = {"none": self._answer, "possible": self._opening, "begun": self._thinking}[state]
-        self._held, self._num_calls, self._skips_space = "", 0, state == "begun"
-        self._parts, self._is_last = Parts(), False
-        self._known = ""
+        self._initials = "".join(sorted({each.lstrip()[0] for each in (*starts, *self._silent_marks)}))
+        self._cursor, self._num_known, self._num_calls = Cursor(is_whole=False), len(prefix), 0
+        self._broken_ends: list[int] = []  # how far each recent broken call was read
+        self._new_thinking, self._new_content, self._new_calls = list[str](), list[str](), list[Call]()
+        self._reading = self._reply()
         self.feed(prefix, is_last=False)
-        self._known = self._held
 
     def feed(self, text: str, *, is_last: bool) -> Parts:
-        self._held, self._parts, self._is_last = self._held + text, Parts(), is_last
-        while True:
-            if self._skips_space:
-                self._held = self._held.lstrip("\n" if self._format.keeps_spaces else None)
-                self._skips_space = not self._held
-            with contextlib.suppress(IncompleteError):
-                if self._held and self._step():
-                    continue
-            return self._without_known(self._parts)
-
-    def _without_known(self, parts: Parts) -> Parts:
-        """The end of the prefix was held back, to see whether it becomes a mark or a call."""
-        known = self._known
-        if known and parts != Parts():
-            self._known = ""
-            if parts.thinking:
-                parts.thinking = parts.thinking.removeprefix(known)
-            else:
-                parts.content = parts.content.removeprefix(known)
+        self._cursor.extend(text, is_whole=is_last)
+        next(self._reading, None)
+        parts = Parts("".join(self._new_thinking), "".join(self._new_content), self._new_calls.copy())
+        for new in (self._new_thinking, self._new_content, self._new_calls):
+            new.clear()
         return parts
 
-    # Each step returns whether it has moved on.
+    def _reply(self) -> Reading[None]:
+        state = self._format.thinking.state
+        step: _Step | None = {"none": self._answer, "possible": self._opening, "begun": self._thinking}[state]
+        while step:
+            step = yield from step()
 
-    def _opening(self) -> bool:
-        start, think = self._held.lstrip(), self._markup.think
-        if start.startswith(think):
-            self._held, self._step, self._skips_space = start.removeprefix(think), self._thinking, True
-        elif self._is_last or not think.startswith(start):
-            self._step = self._answer
-        return self._step != self._opening
+    def _opening(self) -> Reading[_Step]:
+        if (yield from self._starts_with(self._markup.think)):
+            return self._thinking
+        return self._answer
 
-    def _thinking(self) -> bool:
-        held, mark = self._held, self._markup.end_think
-        if (is_found := mark in held) or not self._is_last:
-            starts = range(max(len(held) - len(mark), 0), len(held) + 1)
-            held = held[: held.index(mark) if is_found else next(i for i in starts if mark.startswith(held[i:]))]
-            held = held.rstrip()
-        self._parts.thinking, self._held = self._parts.thinking + held, self._held[len(held) :]
-        if is_found:
-            self._held, self._step, self._skips_space = self._held.partition(mark)[2], self._answer, True
-        return is_found
+    def _thinking(self) -> Reading[_Step | None]:
+        yield from self._skip_space()
+        return (yield from self._pass_on(self._new_thinking, self._markup.end_think[:1], self._end_of_thought))
 
-    def _answer(self) -> bool:
+    def _end_of_thought(self) -> Reading[_Step | None]:
+        if not (yield from self._cursor.has_exactly(self._markup.end_think)):
+            return None
+        return self._answer_after_thought
+
+    def _answer_after_thought(self) -> Reading[_Step]:
+        yield from self._skip_space()
+        return self._answer
+
+    def _answer(self) -> Reading[_Step]:
         """An answer with a shape may hold anything, so only its start can be a mark."""
-        start = self._held.lstrip()
-        if not start and not self._is_last:
-            return False
-        if self._format.functions and self._calls.is_bare and start.startswith("{"):
-            self._step = self._bare_calls
-        elif not self._may_call and not self._silent_marks:
-            self._step = self._plain
-        elif not self._format.shape:
-            self._step = self._text
-        elif not self._take_mark(0) or self._step == self._answer:
-            self._step = self._plain
-        return True
+        start = self._cursor.position
+        has_brace = yield from self._starts_with("{")
+        self._cursor.go_back(start)
+        if has_brace and self._format.functions and self._calls.is_bare:
+            return self._bare_calls
+        if not self._may_call and not self._silent_marks:
+            return self._plain
+        if not self._format.shape:
+            return self._text
+        return (yield from self._mark(then=self._plain_after_mark)) or self._plain
 
-    def _plain(self) -> bool:
-        self._parts.content, self._held = self._parts.content + self._held, ""
-        return False
+    def _plain(self) -> Reading[None]:
+        cursor = self._cursor
+        while True:
+            self._give(self._new_content, cursor.position, cursor.length)
+            cursor.position = cursor.length
+            if cursor.is_whole:
+                return
+            yield
 
-    def _text(self) -> bool:
-        for found in self._initials.finditer(self._held):
-            before = self._held[: found.start()].rstrip()
-            try:
-                if self._take_mark(found.start()):
-                    self._parts.content += before
-                    return True
-            except IncompleteError:
-                break
-        else:
-            before = self._held if self._is_last else self._held.rstrip()
-        self._parts.content, self._held = self._parts.content + before, self._held[len(before) :]
-        return False
+    def _plain_after_mark(self) -> Reading[_Step]:
+        yield from self._skip_space()
+        return self._plain
 
-    def _take_mark(self, start: int) -> bool:
-        """Drops all up to the end of a call or a mark, if one starts there."""
-        cursor, markup = Cursor(self._held, start, is_whole=self._is_last), self._markup
-        if any(map(cursor.has, self._silent_marks)):
-            pass
-        elif markup.answer and markup.think and cursor.has(markup.think):  # such a reply may think more than once
-            self._step = self._thinking
-        elif self._may_call and self._add_calls(functools.partial(self._reader.first, cursor)):
-            self._step = self._more_calls if self._calls.openings[0] else self._text
-        else:
-            return False
-        self._held, self._skips_space = self._held[cursor.position :], True
-        return True
+    def _text(self) -> Reading[_Step | None]:
+        return self._pass_on(self._new_content, self._initials, lambda: self._mark(then=self._text_after_mark))
 
-    def _more_calls(self) -> bool:
-        cursor = Cursor(self._held, is_whole=self._is_last)
-        if not self._add_calls(functools.partial(self._reader.next, cursor)):
-            try:
-                cursor.position = 0
-                cursor.expect(self._calls.closing, may_be_cut=True)
-            except MismatchError:
-                cursor.position = 0
-            self._step = self._text
-        self._held, self._skips_space = self._held[cursor.position :], True
-        return True
+    def _text_after_mark(self) -> Reading[_Step]:
+        yield from self._skip_space()
+        return self._text
 
-    def _bare_calls(self) -> bool:
-        if not self._is_last:
-            return False
+    def _mark(self, then: _Step) -> Reading[_Step | None]:
+        """Passes a call or a mark, if one is next. `then` is the step after a mark that only stands in an answer."""
+        cursor, markup = self._cursor, self._markup
+        for mark in self._silent_marks:
+            if (yield from cursor.has(mark)):
+                return then
+        if markup.answer and markup.think and (yield from cursor.has(markup.think)):  # it may think more than once
+            return self._thinking
+        if self._may_call and (yield from self._add_calls(self._reader.first)):
+            return self._more_calls if self._calls.openings[0] else self._text_after_mark
+        return None
 
-        def read() -> list[Call]:
-            values, names = envelopes(cursor), [function.name for function in self._format.functions]
-            look_right = (value.get("name") in names and value.keys() - {"type"} in _BARE_KEYS for value in values)
-            if cursor.text[cursor.position :].strip() or not all(look_right):
+    def _more_calls(self) -> Reading[_Step]:
+        yield from self._skip_space()
+        if (yield from self._add_calls(self._reader.next)):
+            return self._more_calls
+        with contextlib.suppress(MismatchError):
+            yield from self._cursor.first_of([lambda: self._cursor.expect(self._calls.closing, may_be_cut=True)])
+        return self._text_after_mark
+
+    def _bare_calls(self) -> Reading[_Step | None]:
+        """With no mark, only a reply that holds nothing else is taken for calls."""
+
+        def read(cursor: Cursor) -> Reading[list[Call]]:
+            values, names = (yield from envelopes(cursor)), [function.name for function in self._format.functions]
+            if not all(each.get("name") in names and each.keys() - {"type"} in _BARE_KEYS for each in values):
                 raise MismatchError
+            yield from cursor.expect_end()
             return list(map(self._reader.from_envelope, values))
 
-        cursor = Cursor(self._held, is_whole=True)
-        return False if self._add_calls(read) else self._plain()
+        return None if (yield from self._add_calls(read)) else self._plain
 
-    def _add_calls(self, read: Callable[[], list[Call]]) -> bool:
-        try:
-            calls = read()
-        except MismatchError:
+    def _add_calls(self, read: Callable[[Cursor], Reading[list[Call]]]) -> Reading[bool]:
+        cursor = self._cursor
+        start = cursor.reach = cursor.position
+        self._broken_ends = [end for end in self._broken_ends if end > start]
+        if len(self._broken_ends) >= _MAX_REREADS:
             return False
-        self._parts.calls += calls if self._format.may_call_several else calls[: max(1 - self._num_calls, 0)]
+        try:
+            calls = yield from read(cursor)
+        except MismatchError:
+            cursor.go_back(start)
+            self._broken_ends.append(cursor.reach)
+            return False
+        self._new_calls += calls if self._format.may_call_several else calls[: max(1 - self._num_calls, 0)]
         self._num_calls += len(calls)
         return True
+
+    def _pass_on(
+        self, new: list[str], initials: str, read_mark: Callable[[], Reading[_Step | None]]
+    ) -> Reading[_Step | None]:
+        """Gives out text up to a mark, which starts with one of `initials`. White space waits for what follows it."""
+        cursor, others = self._cursor, re.compile(f"[^{re.escape(initials)}]*" if initials else "")
+        given = cursor.position
+        while True:
+            start = cursor.position
+            if text := cursor.take(others).rstrip():
+                given = self._give(new, given, start + len(text))
+            if cursor.position == cursor.length:
+                if cursor.is_whole:
+                    self._give(new, given, cursor.length)
+                    return None
+                yield
+            elif step := (yield from read_mark()):
+                return step
+            elif not (yield from cursor.character()).isspace():
+                given = self._give(new, given, cursor.position)
+
+    def _give(self, new: list[str], start: int, end: int) -> int:
+        """Gives out what the client does not have of this stretch, and returns its end."""
+        new.append(self._cursor.text(max(start, self._num_known), end))
+        return end
+
+    def _starts_with(self, mark: str) -> Reading[bool]:
+        """Passes it if it is next but for white space."""
+        start = self._cursor.position
+        yield from self._cursor.skip()
+        if not (is_found := (yield from self._cursor.has_exactly(mark))):
+            self._cursor.go_back(start)
+        return is_found
+
+    def _skip_space(self) -> Reading[None]:
+        """After a mark."""
+        return self._cursor.skip(_LINE_BREAKS if self._format.keeps_spaces else SPACE)
 
 
 def reply_misfit(reply_format: ReplyFormat, reply: str) -> str | None:

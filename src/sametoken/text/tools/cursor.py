@@ -1,28 +1,33 @@
-"""Reads a text that may still grow. What it matches or rejects, it would match or reject in any longer text."""
+"""Reads a text that may still grow. How the text is cut into pieces changes nothing.
 
+A reader is a generator. It yields when it needs more text, and goes on from there, so waiting reads nothing twice.
+"""
+
+import contextlib
+import io
 import json
 import math
 import re
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, TypeAlias, TypeVar
 
 from .formats import Notation, atoms
 
 T = TypeVar("T")
+Reading: TypeAlias = Generator[None, None, T]
 
-_SPACE, _WORD = re.compile(r"\s*"), re.compile(r"""[^\s<>"'=:,(){}\[\]]+""")
+SPACE, _WORD = re.compile(r"\s*"), re.compile(r"""[^\s<>"'=:,(){}\[\]]*""")
+_JSON_SCALARS, _JSON_CHARACTERS = re.compile(r"[-+.,:0-9Ea-z \t\r\n]*"), re.compile(r'[^"\\\x00-\x1f]*')
+_JSON_DEPTHS = {"{": 1, "[": 1, "}": -1, "]": -1}
 _WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|U0010[0-9a-fA-F]{4}|.)", re.DOTALL)
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", **{each: each for each in "\\/'\""}}
 _MAX_DEPTH = 64
+_FIRST_WINDOW = 64  # characters
 
 
 class MismatchError(Exception):
     """The text is something else."""
-
-
-class IncompleteError(Exception):
-    """More text will tell."""
 
 
 def finite_number(text: str) -> float:
@@ -35,124 +40,216 @@ def finite_number(text: str) -> float:
 JSON = json.JSONDecoder(parse_float=finite_number, parse_constant=finite_number)
 
 
-class Cursor:
-    def __init__(self, text: str, position: int = 0, *, is_whole: bool) -> None:
-        self.text, self.position, self.is_whole = text, position, is_whole
+def finish(reading: Reading[T]) -> T:
+    """The result of reading a whole text, which never waits."""
+    try:
+        next(reading)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    raise AssertionError("a reader waited at the end of a whole text")
 
-    def first_of(self, readers: Iterable[Callable[[], T]]) -> T:
+
+class Cursor:
+    """A reader that finds something else raises `MismatchError`."""
+
+    def __init__(self, text: str = "", position: int = 0, *, is_whole: bool) -> None:
+        self.position, self.length = position, 0
+        self.reach = position  # the furthest position that it has gone back from
+        self._buffer = io.StringIO(newline="")  # a string would be copied whenever it grew
+        self._searched: dict[str, range] = {}  # for each mark, positions at which it does not start
+        self.extend(text, is_whole=is_whole)
+
+    def extend(self, text: str, *, is_whole: bool) -> None:
+        self._buffer.seek(self.length)
+        self.length += self._buffer.write(text)
+        self.is_whole = is_whole
+
+    def text(self, start: int, end: int) -> str:
+        self._buffer.seek(start)
+        return self._buffer.read(max(end - start, 0))
+
+    def go_back(self, position: int) -> None:
+        self.reach, self.position = max(self.reach, self.position), position
+
+    def take(self, characters: re.Pattern[str]) -> str:
+        """Passes as much of a run of these as there is so far."""
+        start, size = self.position, _FIRST_WINDOW
+        while True:
+            found = characters.match(self.text(self.position, self.position + size))
+            assert found
+            self.position += found.end()
+            if found.end() < size:
+                return self.text(start, self.position)
+            size *= 2
+
+    def skip(self, characters: re.Pattern[str] = SPACE) -> Reading[None]:
+        """Passes a whole run of these."""
+        self.take(characters)
+        while self.position == self.length and not self.is_whole:
+            yield
+            self.take(characters)
+
+    def character(self) -> Reading[str]:
+        """Passes the next."""
+        while self.position == self.length:
+            yield from self._wait()
+        self.position += 1
+        return self.text(self.position - 1, self.position)
+
+    def first_of(self, readers: Iterable[Callable[[], Reading[T]]]) -> Reading[T]:
         start = self.position
         for read in readers:
             try:
-                return read()
+                return (yield from read())
             except MismatchError:
-                self.position = start
+                self.go_back(start)
         raise MismatchError
 
-    def has(self, literal: str) -> bool:
-        """Passes it if it is next."""
+    def has(self, literal: str) -> Reading[bool]:
+        """Passes it if it is next, with any white space before and between its atoms."""
         start = self.position
         try:
-            self.expect(literal)
+            yield from self.expect(literal)
         except MismatchError:
-            self.position = start
+            self.go_back(start)
             return False
         return True
 
-    def expect(self, literal: str, *, may_be_cut: bool = False) -> None:
+    def has_exactly(self, literal: str) -> Reading[bool]:
+        """Passes it if these very characters are next."""
+        while (found := self.text(self.position, self.position + len(literal))) != literal:
+            if self.is_whole or not literal.startswith(found):
+                return False
+            yield
+        self.position += len(literal)
+        return True
+
+    def expect(self, literal: str, *, may_be_cut: bool = False) -> Reading[None]:
         """With `may_be_cut`, a whole text may end within its last atom, as when that is an end token."""
         for index, atom in enumerate(parts := atoms(literal), 1):
-            self.skip_space()
-            found = self.text[self.position : self.position + len(atom)]
-            if not atom.startswith(found):
+            yield from self.skip()
+            if (yield from self.has_exactly(atom)):
+                continue
+            is_cut = atom.startswith(self.text(self.position, self.position + len(atom)))
+            if not (is_cut and may_be_cut and index == len(parts)):
                 raise MismatchError
-            if found != atom and not (may_be_cut and self.is_whole and index == len(parts)):
-                self._run_out()
-            self.position += len(found)
+            self.position = self.length
 
-    def skip_space(self) -> None:
-        self.position = _SPACE.match(self.text, self.position).end()  # type: ignore[union-attr]
-
-    def word(self, known: Iterable[str] = ()) -> str:
-        """A name. Only one that is known may hold spaces or brackets."""
-        self.skip_space()
-        for word in sorted((each for each in known if each and not _WORD.fullmatch(each)), key=len, reverse=True):
-            if (start := self.text[self.position : self.position + len(word)]) == word:
-                self.position += len(word)
-                return word
-            if word.startswith(start) and not self.is_whole:
-                raise IncompleteError
-        found = _WORD.match(self.text, self.position)
-        if (found.end() if found else self.position) == len(self.text) and not self.is_whole:
-            raise IncompleteError
-        if not found:
+    def expect_end(self) -> Reading[None]:
+        """Only white space is left."""
+        yield from self.skip()
+        if self.position < self.length:
             raise MismatchError
-        self.position = found.end()
-        return found[0]
 
-    def until(self, mark: str) -> str:
+    def word(self, known: Iterable[str] = ()) -> Reading[str]:
+        """A name. Only one that is known may hold spaces or brackets."""
+        yield from self.skip()
+        for word in sorted((each for each in known if not _WORD.fullmatch(each)), key=len, reverse=True):
+            if (yield from self.has_exactly(word)):
+                return word
+        start = self.position
+        yield from self.skip(_WORD)
+        if self.position == start:
+            raise MismatchError
+        return self.text(start, self.position)
+
+    def until(self, mark: str) -> Reading[str]:
         """The text before it."""
-        if (end := self.text.find(mark, self.position)) < 0:
-            self._run_out()
-        text, self.position = self.text[self.position : end], end
-        return text
+        while (end := self._find(mark)) is None:
+            yield from self._wait()
+        start, self.position = self.position, end
+        return self.text(start, end)
 
-    def json_object(self) -> dict[str, Any]:
-        """Only at the end of the text is a broken one told from an unfinished one."""
-        self.expect("{")
-        try:
-            value, self.position = JSON.raw_decode(self.text, self.position - 1)
-        except (ValueError, RecursionError):
-            self._run_out()
-        return dict(value)
+    def json_object(self) -> Reading[dict[str, Any]]:
+        """Its brackets tell where it ends, and then it is decoded once."""
+        yield from self.expect("{")
+        start, depth = self.position - 1, 1
+        while depth:
+            yield from self.skip(_JSON_SCALARS)
+            if (character := (yield from self.character())) == '"':
+                yield from self._pass_json_string()
+            elif character in _JSON_DEPTHS:
+                depth += _JSON_DEPTHS[character]
+            else:
+                raise MismatchError
+        with contextlib.suppress(ValueError, RecursionError):
+            return dict(JSON.decode(self.text(start, self.position)))
+        raise MismatchError
 
-    def value(self, notation: Notation, depth: int = 0) -> Any:
+    def value(self, notation: Notation, depth: int = 0) -> Reading[Any]:
         if depth > _MAX_DEPTH:
             raise MismatchError
-        if (text := self._string(notation)) is not None:
+        if (text := (yield from self._string(notation))) is not None:
             return text
         for opening, closing in (("[", "]"), ("(", ")")):
-            if self.has(opening):
-                return self._items(closing, lambda: self.value(notation, depth + 1))
-        if self.has("{"):
-            return dict(self._items("}", lambda: self._member(notation, depth + 1)))
-        if (word := self.word()) in _WORDS:
+            if (yield from self.has(opening)):
+                return (yield from self._items(closing, lambda: self.value(notation, depth + 1)))
+        if (yield from self.has("{")):
+            return dict((yield from self._items("}", lambda: self._member(notation, depth + 1))))
+        if (word := (yield from self.word())) in _WORDS:
             return _WORDS[word]
         try:
             return JSON.decode(word)
         except ValueError:
             raise MismatchError from None
 
-    def _items(self, closing: str, read: Callable[[], T]) -> list[T]:
+    def _items(self, closing: str, read: Callable[[], Reading[T]]) -> Reading[list[T]]:
         items: list[T] = []
-        while not self.has(closing):
-            items.append(read())
-            if not self.has(","):
-                self.expect(closing)
+        while not (yield from self.has(closing)):
+            items.append((yield from read()))
+            if not (yield from self.has(",")):
+                yield from self.expect(closing)
                 break
         return items
 
-    def _member(self, notation: Notation, depth: int) -> tuple[str, Any]:
-        if (key := self._string(notation)) is None:
-            key = self.word()
-            while not self.has(":"):
-                key += " " + self.word()
+    def _member(self, notation: Notation, depth: int) -> Reading[tuple[str, Any]]:
+        if (key := (yield from self._string(notation))) is None:
+            words = [(yield from self.word())]
+            while not (yield from self.has(":")):
+                words.append((yield from self.word()))
+            key = " ".join(words)
         else:
-            self.expect(":")
-        return key, self.value(notation, depth)
+            yield from self.expect(":")
+        return key, (yield from self.value(notation, depth))
 
-    def _string(self, notation: Notation) -> str | None:
-        quote = next(filter(self.has, notation.quotes), None)
-        if quote is None:
+    def _string(self, notation: Notation) -> Reading[str | None]:
+        for quote in notation.quotes:
+            if (yield from self.has(quote)):
+                break
+        else:
             return None
-        parts = [self.until(quote)]
+        parts = [(yield from self.until(quote))]
         while notation.has_escapes and (len(parts[-1]) - len(parts[-1].rstrip("\\"))) % 2:
             self.position += len(quote)
-            parts.append(self.until(quote))
+            parts.append((yield from self.until(quote)))
         self.position += len(quote)
         return _unescaped(quote.join(parts)) if notation.has_escapes else parts[0]
 
-    def _run_out(self) -> NoReturn:
-        raise MismatchError if self.is_whole else IncompleteError
+    def _pass_json_string(self) -> Reading[None]:
+        """From after its opening quote."""
+        while True:
+            yield from self.skip(_JSON_CHARACTERS)
+            if (character := (yield from self.character())) == '"':
+                return
+            if character != "\\":
+                raise MismatchError
+            yield from self.character()
+
+    def _find(self, mark: str) -> int | None:
+        """Where it next starts, in the text so far. What the last search for it has passed is not searched again."""
+        searched = self._searched.get(mark, range(0))
+        start, size = searched.stop if self.position in searched else self.position, _FIRST_WINDOW
+        while (index := self.text(start, start + size + len(mark)).find(mark)) < 0 and start + size < self.length:
+            start, size = start + size, 2 * size
+        end = max(self.position, self.length - len(mark) + 1) if index < 0 else start + index
+        self._searched[mark] = range(self.position, end)
+        return None if index < 0 else end
+
+    def _wait(self) -> Reading[None]:
+        if self.is_whole:
+            raise MismatchError
+        yield
 
 
 def _unescaped(text: str) -> str:

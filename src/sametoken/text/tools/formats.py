@@ -4,6 +4,7 @@ A pattern is literal text with placeholders such as `NAME`. A model is held to a
 accepts any.
 """
 
+import functools
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -20,9 +21,10 @@ def pieces(pattern: str) -> list[str]:
     return list(filter(None, _PLACEHOLDER.split(pattern)))
 
 
-def atoms(literal: str) -> list[str]:
+@functools.lru_cache(maxsize=1024)
+def atoms(literal: str) -> tuple[str, ...]:
     """The parts between which a reader allows white space."""
-    return _ATOM.findall(literal)
+    return tuple(_ATOM.findall(literal))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .cursor import JSON, Cursor, MismatchError
+from .cursor import JSON, Cursor, MismatchError, Reading, finish
 from .formats import ARGUMENTS, ID, KEY, NAME, OBJECT, PYTHON, VALUE, CallFormat, Pairs, atoms, pieces
 from .schemas import Schema, type_of, types_of
 
@@ -17,7 +17,7 @@ class Call(NamedTuple):
 
 
 class CallReader:
-    """Its methods raise what a `Cursor` does."""
+    """Its readers wait and fail as a `Cursor`'s do."""
 
     def __init__(self, call_format: CallFormat, parameters: Mapping[str, Schema], *, is_exact: bool = False) -> None:
         """`parameters` has each function's schema. Unless `is_exact`, an envelope may have its keys in any order."""
@@ -26,11 +26,11 @@ class CallReader:
         envelope = json.loads(call_format.envelope.replace(ARGUMENTS, f'"{ARGUMENTS}"'))
         self._name_key = next(key for key, value in envelope.items() if value == NAME)
 
-    def first(self, cursor: Cursor) -> list[Call]:
+    def first(self, cursor: Cursor) -> Reading[list[Call]]:
         """The opening and a call."""
         return cursor.first_of(functools.partial(self._after, each, cursor) for each in self._format.openings)
 
-    def next(self, cursor: Cursor) -> list[Call]:
+    def next(self, cursor: Cursor) -> Reading[list[Call]]:
         """The separator and a call."""
         return self._after(self._format.separator or "", cursor)
 
@@ -39,68 +39,70 @@ class CallReader:
         if not isinstance(name, str) or not isinstance(given, dict | str):
             raise MismatchError
         if isinstance(given, str) and given:  # a client could not send anything but an object back
-            (cursor := Cursor(given.rstrip(), is_whole=True)).json_object()
-            if cursor.position < len(cursor.text):
-                raise MismatchError
+            cursor = Cursor(given, is_whole=True)
+            finish(cursor.json_object())
+            finish(cursor.expect_end())
         return Call(name, given if isinstance(given, str) else json.dumps(given, ensure_ascii=False))
 
-    def _after(self, literal: str, cursor: Cursor) -> list[Call]:
-        cursor.expect(literal)
-        return cursor.first_of(functools.partial(self._call, each, cursor) for each in self._spellings)
+    def _after(self, literal: str, cursor: Cursor) -> Reading[list[Call]]:
+        yield from cursor.expect(literal)
+        return (yield from cursor.first_of(functools.partial(self._call, each, cursor) for each in self._spellings))
 
-    def _call(self, spelling: list[str], cursor: Cursor) -> list[Call]:
+    def _call(self, spelling: list[str], cursor: Cursor) -> Reading[list[Call]]:
         name, calls, pairs = "", list[Call](), self._format.pairs
         for piece, following in zip(spelling, [*spelling[1:], ""], strict=True):
             if piece == NAME:
-                name = cursor.word(self._parameters)
+                name = yield from cursor.word(self._parameters)
             elif piece == ID:
-                cursor.word()
+                yield from cursor.word()
             elif piece == ARGUMENTS:
-                given = _pairs(cursor, pairs, self._parameters.get(name, {})) if pairs else cursor.json_object()
+                parameters = self._parameters.get(name, {})
+                given = yield from _pairs(cursor, pairs, parameters) if pairs else cursor.json_object()
                 calls.append(Call(name, json.dumps(given, ensure_ascii=False)))
             elif piece == OBJECT:
-                calls += map(self.from_envelope, envelopes(cursor) if following.strip() else [cursor.json_object()])
+                found = (yield from envelopes(cursor)) if following.strip() else [(yield from cursor.json_object())]
+                calls += map(self.from_envelope, found)
             else:  # the last mark may be missing, if something else shows that the arguments are whole
-                cursor.expect(piece, may_be_cut=not following and (not pairs or len(atoms(piece)) > 1))
+                yield from cursor.expect(piece, may_be_cut=not following and (not pairs or len(atoms(piece)) > 1))
         return calls
 
 
-def envelopes(cursor: Cursor) -> list[dict[str, Any]]:
+def envelopes(cursor: Cursor) -> Reading[list[dict[str, Any]]]:
     """Models put several in the place of one."""
-    found = [cursor.json_object()]
+    found = [(yield from cursor.json_object())]
     while True:
-        while cursor.has(";"):
+        while (yield from cursor.has(";")):
             pass
-        if not cursor.has("{"):
+        if not (yield from cursor.has("{")):
             return found
-        cursor.position -= 1
-        found.append(cursor.json_object())
+        cursor.go_back(cursor.position - 1)
+        found.append((yield from cursor.json_object()))
 
 
-def _pairs(cursor: Cursor, pairs: Pairs, parameters: Schema) -> dict[str, Any]:
+def _pairs(cursor: Cursor, pairs: Pairs, parameters: Schema) -> Reading[dict[str, Any]]:
     arguments: dict[str, Any] = {}
     declared = parameters.get("properties")
 
-    def read(pattern: str) -> None:
+    def read(pattern: str) -> Reading[None]:
         key, value, parts = "", None, pieces(pattern)
         for before, piece, following in zip(["", *parts], parts, [*parts[1:], ""], strict=False):
             if piece == KEY:
-                key = cursor.word(declared if isinstance(declared, dict) else ())
+                key = yield from cursor.word(declared if isinstance(declared, dict) else ())
             elif piece == VALUE and pairs.notation:
-                value = cursor.value(pairs.notation)
+                value = yield from cursor.value(pairs.notation)
             elif piece == VALUE:
-                text = cursor.until(following.strip())
+                text = yield from cursor.until(following.strip())
                 text = text.removeprefix(before[len(before.rstrip()) :]).removesuffix(_leading_space(following))
                 value = text if pattern == pairs.text_pair else _typed(text, types_of(parameters, key))
             else:
-                cursor.expect(piece)
+                yield from cursor.expect(piece)
         arguments[key] = value
 
     patterns = [each for each in (pairs.text_pair, pairs.pair) if each]
     with contextlib.suppress(MismatchError):
         while True:
-            cursor.first_of(functools.partial(read, each) for each in patterns)
-            cursor.expect(pairs.separator)
+            yield from cursor.first_of(functools.partial(read, each) for each in patterns)
+            yield from cursor.expect(pairs.separator)
     return arguments
 
 
@@ -115,12 +117,11 @@ def _typed(text: str, types: set[str]) -> Any:
     try:
         value = JSON.decode(text)
     except (ValueError, RecursionError):
-        cursor = Cursor(text.rstrip(), is_whole=True)
+        cursor = Cursor(text, is_whole=True)
         try:
-            value = cursor.value(PYTHON)
+            value = finish(cursor.value(PYTHON))
+            finish(cursor.expect_end())
         except MismatchError:
-            return text
-        if cursor.position < len(cursor.text):
             return text
     kind = type_of(value)
     is_wanted = "string" not in types or kind in types or (kind == "integer" and "number" in types)
