@@ -13,14 +13,19 @@ class Checkpoint(abc.ABC):
     """Its parts go by the names that transformers gives them."""
 
     name: str  # as the user gave it
-    location: Path
+    location: Path  # which holds its chat templates
     config: Config
     default_kv_dtype: Literal["float32", "float16"] = "float32"
     quantized_types: Sequence[str] = ()  # that its weights were rounded to, if it is a GGUF file
     takes_updates = True
     commit: str | None = None  # if it is from the hub
     adapter_config: Config | None = None  # if it has an adapter to merge
+    may_be_merged = False  # if that adapter lies beside the weights, which may then hold it already
     adds_bos_to_chats = False  # if its tokenizer adds one, and its template does not
+
+    @property
+    def vocabulary_location(self) -> Path:
+        return self.location
 
     @abc.abstractmethod
     def read_json(self, name: str) -> Config:

@@ -20,7 +20,8 @@ _END, _UNKNOWN = "</s>", "<unk>"
 
 
 def has_only_sentencepiece(checkpoint: Checkpoint) -> bool:
-    return checkpoint.config.get("model_type") in _FILES and not (checkpoint.location / "tokenizer.json").exists()
+    has_definition = (checkpoint.vocabulary_location / "tokenizer.json").exists()
+    return checkpoint.config.get("model_type") in _FILES and not has_definition
 
 
 class SentencePieces:
@@ -29,7 +30,7 @@ class SentencePieces:
         import sentencepiece  # slow to import
 
         self._kind = checkpoint.config.text("model_type")
-        files = [_read(checkpoint.location / name) for name in _FILES[self._kind]]
+        files = [_read(checkpoint.vocabulary_location / name) for name in _FILES[self._kind]]
         self.digest = hashlib.sha256(b"".join(files)).digest()
         self._source, self._target = (sentencepiece.SentencePieceProcessor(model_proto=each) for each in files)
         for name, token in (("eos_token", _END), ("unk_token", _UNKNOWN), ("pad_token", "<pad>")):

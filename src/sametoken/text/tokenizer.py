@@ -14,6 +14,7 @@ from ..errors import ArgumentError, ModelError
 from ..loader.checkpoint import Checkpoint
 from ..loader.config import Config
 from .sentencepiece_files import SentencePieces, has_only_sentencepiece
+from .tokenizer_repairs import repair
 
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _LONG_TEXT = 8192  # characters
@@ -45,13 +46,16 @@ class Tokenizer:
                 self._pieces.definition if self._pieces else _read_definition(checkpoint, settings, self.named_tokens)
             )
             self._core = tokenizers.Tokenizer.from_str(source)
+            _drop_training_settings(self._core)
             if checkpoint.config.text("model_type", "") not in _TRUST_THEIR_FILES:
                 _split_as_class_does(self._core, settings, mode == "transformers")
+            if mode == "auto":
+                repair(self._core, checkpoint, self.named_tokens.get("eos_token"))
             self._configure(settings, [*(named.get("additional_special_tokens") or ()), *self.named_tokens.values()])
         except ModelError:
             raise
         except Exception as error:  # the library raises nothing more specific
-            raise ModelError(f"the tokenizer in {checkpoint.location} cannot be read: {error}") from None
+            raise ModelError(f"the tokenizer in {checkpoint.vocabulary_location} cannot be read: {error}") from None
         self.files_digest = hashlib.sha256(f"{source} {sorted(named.items())}".encode()).digest()
         added = self._core.get_added_tokens_decoder()
         self.added_ids, self.is_byte_level = frozenset(added), "ByteLevel" in repr(self._core.decoder)
@@ -209,10 +213,6 @@ class Tokenizer:
 
     def _configure(self, settings: Config, special_tokens: list[Any]) -> None:
         core = self._core
-        core.no_truncation()
-        core.no_padding()
-        if getattr(core.model, "dropout", None):
-            core.model.dropout = None
         described = settings.section("added_tokens_decoder").values
         for _, token in sorted(described.items(), key=lambda item: int(item[0])):
             options = {name: token[name] for name in _TOKEN_OPTIONS if name in token}
@@ -225,7 +225,7 @@ def _read_definition(checkpoint: Checkpoint, settings: Config, named_tokens: dic
     """The contents of tokenizer.json, or their equivalent for GPT-2's older pair of files."""
     if (definition := checkpoint.tokenizer_definition()) is not None:
         return definition
-    vocab, merges = checkpoint.location / "vocab.json", checkpoint.location / "merges.txt"
+    vocab, merges = (checkpoint.vocabulary_location / name for name in ("vocab.json", "merges.txt"))
     if not (vocab.exists() and merges.exists()):
         raise ModelError(f"{checkpoint.name} has neither tokenizer.json nor vocab.json and merges.txt")
     kind = settings.text("tokenizer_class", "Qwen2Tokenizer" if "qwen" in checkpoint.config.text("model_type") else "")
@@ -247,6 +247,13 @@ def _read_definition(checkpoint: Checkpoint, settings: Config, named_tokens: dic
             [bos, "$A"], None, [(bos, core.token_to_id(bos))]
         )
     return str(core.to_str())
+
+
+def _drop_training_settings(core: tokenizers.Tokenizer) -> None:
+    core.no_truncation()
+    core.no_padding()
+    if getattr(core.model, "dropout", None):
+        core.model.dropout = None
 
 
 def _split_as_class_does(core: tokenizers.Tokenizer, settings: Config, may_differ: bool) -> None:

@@ -216,7 +216,7 @@ def test_no_pre_tokenizer_loses_text(read):
 def test_a_pre_tokenizer_has_defaults_that_the_file_overrides(read):
     keys = plus(BYTES, {"xyz": NORMAL, "<s>": CONTROL}) | {"bos_token_id": 258, "eos_token_id": 258}
     assert read(keys, pre="llama-bpe").tokenizer.encode("xyz") == [258, 257]
-    assert read(keys, pre="llama-bpe", add_bos_token=False, add_eos_token=True).tokenizer.encode("xyz") == [257, 258]
+    assert read(keys, pre="llama-bpe", add_bos_token=False, add_eos_token=True).tokenizer.encode("xyz") == [257]
     assert len(read(keys, pre="dbrx").tokenizer.encode("xyz")) == 3
     for pre, stated, is_composed in [("qwen2", None, True), ("qwen35", None, False), ("qwen35", True, True)]:
         tokenizer = read(keys | {"normalizer.nfc": stated}, pre=pre).tokenizer
