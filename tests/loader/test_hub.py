@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlparse
 import pytest
 
 from sametoken import LLM
+from tests.support.adapters import adapted
 from tests.support.gguf_blocks import write_quantized, write_splits
 
 LOAD = """
@@ -95,3 +96,14 @@ def test_only_the_chosen_file_is_downloaded_and_then_it_loads_offline(hub, load,
     assert hub.downloaded == {"a-Q4_K_M.gguf", *splits}
     assert "Q8_0/a[1]-Q8_0-00001-of-00003.gguf, a-Q4_K_M.gguf, a-Q4_K_S.gguf. That is its cached commit" in refusal
     assert load("owner/repo:Q4_K_M", "owner/repo:Q8_0", HF_HUB_OFFLINE="1") == fingerprints
+
+
+def test_an_adapter_on_the_hub_is_applied_beside_a_config_or_a_whole_model(hub, load, checkpoint, tmp_path):
+    adapted(checkpoint(), target_modules="all-linear").save_pretrained(alone := tmp_path / "adapter")
+    own, base = ({path.name: path.read_bytes() for path in each.iterdir()} for each in (alone, checkpoint()))
+    with LLM(alone) as llm:
+        hub.files = own | {"config.json": base["config.json"]}
+        assert load("owner/config") == [llm.fingerprint]
+        hub.files = own | base
+        assert load("owner/whole") == [llm.fingerprint]
+        assert load("owner/config", "owner/whole", HF_HUB_OFFLINE="1") == [llm.fingerprint] * 2

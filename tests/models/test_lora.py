@@ -1,13 +1,15 @@
 import copy
+import shutil
 
 import numpy as np
 import peft
 import pytest
 import torch
-import transformers
+from safetensors.numpy import save_file
 
 from sametoken import LLM, SametokenError
-from sametoken.models.lora import _on_grid
+from sametoken.models.lora_update import _on_grid
+from tests.support.adapters import adapted
 from tests.support.checkpoints import edit_json
 
 IDS = list(range(5, 30))
@@ -19,15 +21,6 @@ CASES = {
     ),
     "transposed and tied": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
 }
-
-
-def adapted(base, **options):
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-    model = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=8, **options)).eval()
-    for weight in (each for each in model.parameters() if each.requires_grad):
-        weight.data += torch.randn_like(weight) * 0.1
-    return model
 
 
 def logprobs(model):
@@ -95,6 +88,9 @@ def test_what_cannot_be_merged_is_refused_by_name(checkpoint, tmp_path):
     for changes, cause in (
         ({"use_dora": True}, "use_dora"),
         ({"peft_type": "IA3"}, "IA3"),
+        ({"task_type": "SEQ_CLS"}, "task_type SEQ_CLS"),
+        ({"task_type": "FEATURE_EXTRACTION"}, "task_type FEATURE_EXTRACTION"),
+        ({"auto_mapping": {"base_model_class": "LlamaForTokenClassification"}}, "LlamaForTokenClassification"),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"base_model_name_or_path": str(checkpoint("gpt2"))}, "for another model"),
         ({"base_model_name_or_path": str(tmp_path)}, "an adapter too"),
@@ -103,6 +99,94 @@ def test_what_cannot_be_merged_is_refused_by_name(checkpoint, tmp_path):
         edit_json(path, **changes)
         with pytest.raises(SametokenError, match=cause):
             LLM(tmp_path)
+
+
+def fingerprint(folder):
+    with LLM(folder, threads=1) as llm:
+        return llm.fingerprint
+
+
+def without_factors(tensors):
+    return {name: each for name, each in tensors.items() if "lora_" not in name}
+
+
+def weights_after(base, tensors, config=None):
+    with LLM(base, threads=1) as llm:
+        llm.load_weights(tensors, adapter_config=config)
+        return llm.fingerprint
+
+
+@pytest.mark.parametrize(("size", "names_itself"), [(0.1, False), (1e-3, False), (1e-3, True)])
+def test_an_adapter_beside_its_bases_weights_is_applied(checkpoint, folder, tmp_path, size, names_itself):
+    model = adapted(folder if names_itself else checkpoint(), size=size, target_modules="all-linear")
+    model.save_pretrained(tmp_path / "alone")
+    expected = fingerprint(tmp_path / "alone")
+    model.save_pretrained(folder)
+    assert fingerprint(folder) == expected != fingerprint(checkpoint())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [0.1, 1e-3])
+def test_an_adapter_beside_merged_weights_is_not_added_again(checkpoint, folder, tmp_path, size, dtype):
+    model = adapted(checkpoint(), size=size, dtype=dtype, target_modules="all-linear")
+    model.save_pretrained(tmp_path / "alone")
+    model.merge_and_unload().save_pretrained(folder)
+    expected = fingerprint(folder)
+    shutil.copytree(tmp_path / "alone", folder, dirs_exist_ok=True)
+    assert fingerprint(folder) == expected
+    edit_json(folder / "adapter_config.json", base_model_name_or_path=str(tmp_path))  # which holds no model
+    if size == 0.1:
+        assert fingerprint(folder) == expected
+    else:
+        with pytest.raises(SametokenError, match="cannot tell whether"):
+            LLM(folder)
+
+
+def test_an_adapter_without_tensors_is_never_passed_over_in_silence(checkpoint, folder, caplog):
+    adapted(checkpoint(), target_modules=["q_proj"]).save_pretrained(folder)
+    save_file({}, folder / "adapter_model.safetensors")
+    with pytest.raises(SametokenError, match="holds no tensors"):
+        LLM(folder)
+    (folder / "adapter_model.safetensors").unlink()
+    assert fingerprint(folder) == fingerprint(checkpoint())
+    assert "no adapter is applied" in caplog.text
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(0.1, torch.float32), (1e-6, torch.float32), (1e-3, torch.bfloat16)])
+@pytest.mark.parametrize("case", CASES)
+def test_a_state_dict_holds_its_adapter_once_whether_it_is_merged_or_not(checkpoint, case, size, dtype):
+    base = checkpoint(CASES[case][0])
+    model = adapted(base, size=size, dtype=dtype, **CASES[case][1])
+    config = model.peft_config["default"]
+    model.merge_adapter()
+    expected = weights_after(base, without_factors(model.state_dict()))
+    assert weights_after(base, model.state_dict(), config) == expected
+    if size == 0.1:
+        assert weights_after(base, model.state_dict()) == expected
+    model.unmerge_adapter()  # which leaves rounding errors in the weights
+    assert weights_after(base, model.state_dict(), config) != weights_after(base, without_factors(model.state_dict()))
+
+
+@pytest.mark.parametrize("start", ["pissa", "another base", "merged checkpoint", "deleted checkpoint"])
+def test_a_merge_is_found_in_weights_that_do_not_start_from_the_checkpoints(checkpoint, folder, start):
+    source = checkpoint(seed=5) if start == "another base" else checkpoint()
+    model = adapted(source, target_modules="all-linear", init_lora_weights="pissa" if start == "pissa" else True)
+    expected = logprobs(model)
+    if start == "merged checkpoint":
+        copy.deepcopy(model).merge_and_unload().save_pretrained(folder)
+    with LLM(folder, threads=1) as llm:
+        if start == "deleted checkpoint":
+            shutil.rmtree(folder)
+        for change in (model.merge_adapter, model.unmerge_adapter):
+            change()
+            llm.load_weights(model.state_dict(), adapter_config=model.peft_config["default"])
+            assert llm.score(IDS)[0].logprobs == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_merge_that_cannot_be_told_is_refused(checkpoint, llm):
+    model = adapted(checkpoint(seed=5), size=1e-4, target_modules=["q_proj"])
+    with pytest.raises(SametokenError, match="cannot be told"):
+        llm.load_weights(model.state_dict(), adapter_config=model.peft_config["default"])
 
 
 def test_the_product_does_not_depend_on_the_order_of_its_sums():

@@ -1,51 +1,108 @@
 """A LoRA adapter as PEFT saves it, over the checkpoint that it was trained on."""
 
+import functools
+from pathlib import Path
+
 from ..errors import ModelError
-from . import hub
 from .checkpoint import Checkpoint
 from .config import Config
-from .tensors import Tensors, open_safetensors
-from .torch_files import open_torch_file
+from .folder import ADAPTER_CONFIG, FolderCheckpoint
+from .tensors import Tensors
 
-CONFIG = "adapter_config.json"
-WEIGHTS = {"adapter_model.safetensors": open_safetensors, "adapter_model.bin": open_torch_file}
-_GENERATION_CONFIG = "generation_config.json"
+_SETTINGS, _SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
+_SENTENCEPIECE_FILES = ("spiece.model", "sentencepiece.bpe.model", "source.spm", "target.spm")
+_TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
+
+
+def open_base(adapter: Checkpoint, config: Config) -> FolderCheckpoint:
+    """The model that an adapter's config names."""
+    name = config.text("base_model_name_or_path")
+    try:
+        if not (base := FolderCheckpoint(name, config.text("revision", "") or None)).has_model:
+            raise ModelError("it is an adapter too")
+    except ModelError as error:
+        raise ModelError(
+            f"{adapter.name} is an adapter, whose {ADAPTER_CONFIG} names the base {name}: {error}"
+        ) from None
+    return base
 
 
 class AdapterCheckpoint(Checkpoint):
-    """Its tensors are the base's. Its tokenizer and chat template are the adapter's, if that was saved with some."""
+    """Its tensors and config are the base's. Each other part is the adapter's, if that was saved with one."""
 
-    def __init__(self, own: Checkpoint, base: Checkpoint) -> None:
-        if not base.config.values:
-            raise ModelError("it is an adapter too")
+    def __init__(self, own: FolderCheckpoint, base: FolderCheckpoint, *, verbatim: bool = False) -> None:
+        """With `verbatim`, the tokenizer and template come from one folder: the adapter's, if it has tokenizer.json."""
         self.name, self.commit, self.config = own.name, own.commit, base.config
-        self.adapter_config, self._own, self._base = own.read_json(CONFIG), own, base
-        self._text = own if (own.location / "tokenizer.json").exists() else base
-        self.location = self._text.location
+        self.adapter_config, self._own, self._base = own.read_json(ADAPTER_CONFIG), own, base
+        self.may_be_merged, self._is_verbatim = own is base, verbatim
+        self._vocabulary = self._templates = own if own.has_file("tokenizer.json") else base
+        if not verbatim:
+            self._vocabulary = own if _has_own_vocabulary(own, base) else base
+            self._templates = own if _has_template(own) else base
+        self.location = self._templates.location
+
+    @property
+    def vocabulary_location(self) -> Path:
+        return self._vocabulary.location
 
     def read_json(self, name: str) -> Config:
-        if name == _GENERATION_CONFIG:
-            return self._generation_config()
-        return (self._base if name == "config.json" else self._text).read_json(name)
+        own, base = self._own, self._base
+        if self._is_verbatim or own is base or name == "config.json":
+            return (base if name in ("config.json", "generation_config.json") else self._vocabulary).read_json(name)
+        if name == "generation_config.json" and own.has_file(name):
+            return own.read_json(name).with_defaults(**base.read_json(name).values)
+        if name == _SETTINGS:
+            return self._tokenizer_settings
+        if name == _SPECIAL_TOKENS:
+            return Config({}, name)  # they are among the settings
+        if name == "chat_template.json":
+            return self._templates.read_json(name)
+        return (own if own.has_file(name) else base).read_json(name)
 
     def tokenizer_definition(self) -> str | None:
-        return self._text.tokenizer_definition()
+        return self._vocabulary.tokenizer_definition()
 
     def open_tensors(self) -> Tensors:
         return self._base.open_tensors()
 
     def open_adapter(self) -> Tensors:
-        for name, open_file in WEIGHTS.items():
-            path = self._own.location / name
-            if self.commit and not path.exists():
-                hub.download(self.name, self.commit, [name])
-            if path.exists():
-                return open_file(path)
-        raise ModelError(f"{self.name} has no weights: none of {', '.join(WEIGHTS)}")
+        return self._own.open_adapter()
 
-    def _generation_config(self) -> Config:
-        """The adapter's own replaces the base's, but for the special tokens that it does not name."""
-        own, base = self._own.read_json(_GENERATION_CONFIG), self._base.read_json(_GENERATION_CONFIG)
-        if not own.values:
-            return base
-        return own.with_defaults(**{key: value for key, value in base.values.items() if key.endswith("_token_id")})
+    @functools.cached_property
+    def _tokenizer_settings(self) -> Config:
+        """The adapter's settings lie over the base's, unless it has a whole tokenizer."""
+        own = _settings_of(self._own)
+        is_whole = self._vocabulary is self._own and self._own.has_file(_SETTINGS)
+        settings = own if is_whole else own.with_defaults(**_settings_of(self._base).values)
+        theirs = self._templates.read_json(_SETTINGS)
+        template = theirs.get("chat_template")
+        if not template and self._templates is self._own:
+            template = self._own.read_json("chat_template.json").get("chat_template")
+        return settings.overridden(chat_template=template, response_template=theirs.get("response_template"))
+
+
+def _settings_of(folder: FolderCheckpoint) -> Config:
+    """With the special tokens, which an older layout has in a file of their own."""
+    settings = folder.read_json(_SETTINGS)
+    is_older = "added_tokens_decoder" not in settings.values
+    return settings.overridden(**folder.read_json(_SPECIAL_TOKENS).values) if is_older else settings
+
+
+def _has_template(folder: FolderCheckpoint) -> bool:
+    is_in_json = any(folder.read_json(name).get("chat_template") for name in (_SETTINGS, "chat_template.json"))
+    return is_in_json or any(any(folder.location.glob(pattern)) for pattern in _TEMPLATE_FILES)
+
+
+def _has_own_vocabulary(own: FolderCheckpoint, base: FolderCheckpoint) -> bool:
+    """A copy of the base's in an older form does not count, since the base's tokenizer.json says more."""
+    if own is base or own.has_file("tokenizer.json"):
+        return True
+    pieces = list(filter(own.has_file, _SENTENCEPIECE_FILES))
+    if not base.has_file("tokenizer.json"):
+        return bool(pieces) or own.has_file("vocab.json")
+    if own.has_file("vocab.json"):
+        return own.read_json("vocab.json").values != base.read_json("tokenizer.json").section("model").get("vocab")
+    return any(
+        (own.location / name).read_bytes() != (base.location / name).read_bytes()
+        for name in filter(base.has_file, pieces)
+    )

@@ -3,10 +3,11 @@
 import json
 import logging
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..errors import ModelError
-from . import adapter, hub
+from . import hub
 from .checkpoint import Checkpoint
 from .config import Config
 from .tensors import Tensors, open_safetensors
@@ -16,9 +17,11 @@ _log = logging.getLogger("sametoken")
 
 # In order of preference. Other files in the folder are never read as weights, whatever they are called.
 LAYOUTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _SMALL_FILES = (
     "config.json",
-    adapter.CONFIG,
+    ADAPTER_CONFIG,
     "generation_config.json",
     "tokenizer.json",
     "vocab.json",
@@ -41,18 +44,27 @@ class FolderCheckpoint(Checkpoint):
     """Opening one fetches the small files only, so that a model is refused before its weights are downloaded."""
 
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
-        self.name = os.fspath(model)
+        self.name, self._revision = os.fspath(model), revision
         self.location = Path(os.path.expanduser(self.name))
         self._is_on_hub = not os.path.isdir(self.location)
         if self._is_on_hub:
             self.location = hub.open_cached_or_download(self.name, revision, _SMALL_FILES)
             self.commit = self.location.name
-        has_model = (self.location / "config.json").exists()
-        has_weights = self._is_on_hub or any((self.location / name).exists() for name in LAYOUTS)
-        self.is_adapter = (self.location / adapter.CONFIG).exists() and not (has_model and has_weights)
-        if not has_model and not self.is_adapter:
+        has_config, self.has_adapter = self.has_file("config.json"), self.has_file(ADAPTER_CONFIG)
+        if not has_config and not self.has_adapter:
             raise ModelError(f"{self.name} has no config.json")
+        # Some trainers save the base's config.json with an adapter, and none of its weights.
+        self.has_model = has_config and (not self.has_adapter or self.offers_any(LAYOUTS))
         self.config = self.read_json("config.json")
+
+    def has_file(self, name: str) -> bool:
+        return (self.location / name).exists()
+
+    def offers_any(self, names: Sequence[str]) -> bool:
+        """Whether one of these files is here or can be downloaded."""
+        if any(map(self.has_file, names)):
+            return True
+        return self._is_on_hub and not set(names).isdisjoint(hub.list_files(self.name, self._revision))
 
     def read_json(self, name: str) -> Config:
         return Config.read(self.location / name)
@@ -78,10 +90,17 @@ class FolderCheckpoint(Checkpoint):
             return tensors
         raise errors[0] if errors else ModelError(f"{self.name} has no weights: none of {', '.join(LAYOUTS)}")
 
+    def open_adapter(self) -> Tensors:
+        for name in ADAPTER_WEIGHTS:
+            if self._is_on_hub and not self.has_file(name):
+                hub.download(self.name, self.commit, [name])
+            if self.has_file(name):
+                return _reader_of(name)(self.location / name)
+        raise ModelError(f"{self.name} has no weights: none of {', '.join(ADAPTER_WEIGHTS)}")
+
     def _open(self, layout: str) -> Tensors:
         """A shard may hold a stale copy of a tensor that the index assigns to another. The index decides."""
-        open_file = open_safetensors if "safetensors" in layout else open_torch_file
-        shards = {name: open_file(self.location / name) for name in self._files_of(layout)}
+        shards = {name: _reader_of(layout)(self.location / name) for name in self._files_of(layout)}
         homes = self.read_json(layout).section("weight_map").values if layout.endswith(".json") else {}
         tensors = {}
         for shard, held in shards.items():
@@ -117,3 +136,7 @@ class FolderCheckpoint(Checkpoint):
             if Path(name).name != name:
                 shards.refuse(f"the shard {name!r} is not a file in the model's folder")
         return names or shards.refuse("it lists no shards")
+
+
+def _reader_of(name: str) -> Callable[[Path], Tensors]:
+    return open_safetensors if "safetensors" in name else open_torch_file

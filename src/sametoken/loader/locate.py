@@ -1,18 +1,47 @@
 """Finds the checkpoint that a user's name for a model means."""
 
 import glob
+import logging
 import os
 from pathlib import Path
 
 from ..errors import ArgumentError, ModelError
-from . import adapter, hub
+from . import hub
+from .adapter import AdapterCheckpoint, open_base
 from .checkpoint import Checkpoint
-from .folder import LAYOUTS, FolderCheckpoint
+from .folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, LAYOUTS, FolderCheckpoint
 from .gguf import names
 
+_log = logging.getLogger("sametoken")
 
-def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
-    """`model` is a GGUF file, or a folder or hub id. After either of those, ":" and a tag choose a GGUF file in it."""
+
+def open_checkpoint(
+    model: str | os.PathLike[str], revision: str | None = None, *, embedded_adapter: bool = True, verbatim: bool = False
+) -> Checkpoint:
+    """Find a model, and fetch its small files.
+
+    Args:
+        model: A GGUF file, or a folder or hub id. After either of those, ":" and a tag choose a GGUF file in it.
+        revision: Of a model on the hub.
+        embedded_adapter: Whether an adapter that lies beside a whole model's weights counts.
+        verbatim: As in `AdapterCheckpoint`.
+    """
+    found = _open(model, revision)
+    if not isinstance(found, FolderCheckpoint) or not found.has_adapter:
+        return found
+    if not found.has_model:
+        return AdapterCheckpoint(found, open_base(found, found.read_json(ADAPTER_CONFIG)), verbatim=verbatim)
+    if not embedded_adapter:
+        return found
+    if found.offers_any(ADAPTER_WEIGHTS):
+        return AdapterCheckpoint(found, found)
+    _log.warning(
+        "sametoken: %s has %s and no %s, so no adapter is applied", found.name, ADAPTER_CONFIG, ADAPTER_WEIGHTS[0]
+    )
+    return found
+
+
+def _open(model: str | os.PathLike[str], revision: str | None) -> Checkpoint:
     place, tag = _split_tag(name := os.fspath(model))
     if not _exists(place):
         return _open_on_hub(name, place, tag, revision)
@@ -22,7 +51,7 @@ def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) 
     if path.is_dir():
         files = os.listdir(path) if not tag else [each.relative_to(path).as_posix() for each in path.rglob("*")]
         chosen = _choose_gguf(place, files, tag)
-        return _open_gguf(name, path / chosen) if chosen else _open_folder(name, None)
+        return _open_gguf(name, path / chosen) if chosen else FolderCheckpoint(name)
     if tag:
         raise ModelError(f"{place} is a file, so it takes no tag")
     if path.suffix in (".json", ".safetensors") or path.name.startswith("pytorch_model"):
@@ -56,7 +85,7 @@ def _open_on_hub(name: str, repo_id: str, tag: str, revision: str | None) -> Che
         advice = ". That is its cached commit; for a newer one, pass it as revision or run `hf download`"
         raise ModelError(f"{error}{advice * hub.is_cached(repo_id, revision)}") from None
     if not chosen:
-        return _open_folder(name, revision)
+        return FolderCheckpoint(name, revision)
     splits = [glob.escape(split) for split in names.split_names(chosen)]
     folder = hub.open_cached_or_download(repo_id, revision, splits)
     checkpoint = _open_gguf(name, folder / chosen)
@@ -64,20 +93,9 @@ def _open_on_hub(name: str, repo_id: str, tag: str, revision: str | None) -> Che
     return checkpoint
 
 
-def _open_folder(name: str, revision: str | None) -> Checkpoint:
-    if not (own := FolderCheckpoint(name, revision)).is_adapter:
-        return own
-    config = own.read_json(adapter.CONFIG)
-    base = config.text("base_model_name_or_path")
-    try:
-        return adapter.AdapterCheckpoint(own, FolderCheckpoint(base, config.text("revision", "") or None))
-    except ModelError as error:
-        raise ModelError(f"{name} is an adapter, whose {adapter.CONFIG} names the base {base}: {error}") from None
-
-
 def _choose_gguf(place: str, files: list[str], tag: str) -> str | None:
     """Without a tag, weights in transformers' form go first."""
-    has_checkpoint = any(name in files for name in adapter.WEIGHTS) or (
+    has_checkpoint = any(name in files for name in ADAPTER_WEIGHTS) or (
         "config.json" in files and any(layout in files for layout in LAYOUTS)
     )
     if not tag and (has_checkpoint or not names.model_files(files)):

@@ -10,7 +10,9 @@ from ...backends.devices import create_backend
 from ...config import EngineConfig, Location
 from ...engine import self_check
 from ...errors import ArgumentError, ModelError, ResourceError
+from ...loader.adapter import open_base
 from ...loader.checkpoint import Checkpoint
+from ...loader.config import Config
 from ...loader.locate import open_checkpoint
 from ...loader.tensors import Tensors
 from ...models import lora
@@ -28,6 +30,7 @@ from .loaded_models import DraftSource, LoadedModels, backend_for
 
 BUILT_IN_DRAFTS = ("auto", "lookup", "mtp", "self")
 _SELF_DRAFT_BITS = 4
+_WITHOUT_ADAPTER = "To run the weights as they are, pass embedded_adapter=False"
 
 _log = logging.getLogger("sametoken")
 
@@ -40,7 +43,8 @@ def load_models(
 ) -> tuple[LoadedModels, TextProcessor]:
     """`check_model` refuses a model of the wrong kind. Drafts must agree with it on `control_tokens`."""
     backend_for(config).close()  # only to find a missing GPU or extra before any download
-    checkpoint = open_checkpoint(config.model, config.revision)
+    checkpoint = open_checkpoint(config.model, config.revision, verbatim=config.tokenizer_mode == "verbatim")
+    _check_adapter(checkpoint)
     if isinstance(config.kv_dtype, SoftDefault):
         config = replace(config, kv_dtype=checkpoint.default_kv_dtype)
     model = build_model(checkpoint.config)
@@ -69,6 +73,7 @@ def load_models(
     if "mtp" in config.drafts and "mtp" not in draft_checkpoints and not mtp:
         raise ModelError(f"draft='mtp' needs a multi-token-prediction layer, and {model.model_type} models have none")
     for each in draft_checkpoints.values():
+        _check_adapter(each)
         _check_kernels(each.name, draft := build_model(each.config), config)
         _check_unquantized(each, config, is_target=False)
         reason = input_mismatch(draft, model)
@@ -128,12 +133,39 @@ def load_weights(models: Sequence[LoadedModel], config: EngineConfig) -> None:
                 self_check.check(models[0], backend, reference)
 
 
+def _check_adapter(checkpoint: Checkpoint) -> None:
+    try:
+        if checkpoint.adapter_config:
+            lora.check_stored_adapter(checkpoint.adapter_config)
+    except ModelError as error:
+        raise ModelError(f"{error}. {_WITHOUT_ADAPTER}" if checkpoint.may_be_merged else str(error)) from None
+
+
 def _tensors_of(checkpoint: Checkpoint, model: Model) -> Tensors:
-    if not checkpoint.adapter_config:
+    if not (config := checkpoint.adapter_config):
         return checkpoint.open_tensors()
-    lora.check_stored_adapter(checkpoint.adapter_config)
-    adapter = checkpoint.open_adapter()
-    return lora.over_base(model, checkpoint.open_tensors(), adapter, checkpoint.adapter_config)
+    adapter, tensors = checkpoint.open_adapter(), checkpoint.open_tensors()
+    if checkpoint.may_be_merged and _holds_adapter(checkpoint, model, tensors, adapter, config):
+        _log.info("sametoken: the weights of %s hold its adapter already", checkpoint.name)
+        checkpoint.adapter_config = None  # they are no base for that adapter's next steps
+        return tensors
+    return lora.over_base(model, tensors, adapter, config)
+
+
+def _holds_adapter(checkpoint: Checkpoint, model: Model, tensors: Tensors, adapter: Tensors, config: Config) -> bool:
+    """Whether the weights that an adapter lies beside are the merged ones, and not its base's."""
+    unknown = f"cannot tell whether the weights of {checkpoint.name} hold the adapter that lies beside them"
+    advice = f"If they do not, set base_model_name_or_path to {checkpoint.name}. {_WITHOUT_ADAPTER}"
+
+    def base_tensors() -> Tensors:
+        try:
+            return open_base(checkpoint, config).open_tensors()
+        except ModelError as error:
+            raise ModelError(f"{unknown}, without its base ({error}). {advice}") from None
+
+    if (verdict := lora.is_merged_into(model, tensors, adapter, config, base_tensors)) is None:
+        raise ModelError(f"{unknown}, since they differ from its base in other ways too. {advice}")
+    return verdict
 
 
 def _check_kernels(name: str, model: Model, config: EngineConfig) -> None:
