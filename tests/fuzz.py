@@ -25,7 +25,8 @@ import psutil
 import pyarrow.parquet
 
 from sametoken import LLM, SametokenError, SamplingParams
-from sametoken.entrypoints.batch import answers, job, records, tasks
+from sametoken.entrypoints.batch import answers, job, job_input, replay, tasks
+from sametoken.entrypoints.batch.output import open_output
 from tests.support.checkpoints import EOS, SCHEMA, make_agent, write_checkpoint
 from tests.support.server import serving
 
@@ -171,13 +172,15 @@ def bodies(model, folder):
 @contextlib.contextmanager
 def rows(model, folder):
     def case(draw):
-        source = folder / f"in.{draw.choice(['jsonl', 'csv', 'txt', 'parquet'])}"
+        source = folder / f"in.{draw.choice(['jsonl', 'csv', 'tsv', 'txt', 'parquet'])}"
         output = folder / draw.choice(["out.jsonl", "out.parquet"])
         path, body = draw_body(draw)
         given = [{"id": 1, "note": {"a": [1]}, **body}, {"custom_id": "a", "url": path, "body": body}, {"prompt": "é"}]
         data = "".join(json.dumps(mutated(draw, row)) + "\n" for row in given).encode()
         if source.suffix == ".csv":
             data = 'Title\nid;Prompt;note\n1;"a;\n""b""";é\n2;c;\n'.encode(draw.choice(["utf-8", "utf-16", "cp1252"]))
+        elif source.suffix == ".tsv":
+            data = b'id\tprompt\tnote\n1\t"a\t b\n2\t"c\nd"""\t\n3\t e"\tf\n'
         elif source.suffix == ".parquet":
             pyarrow.parquet.write_table(
                 pyarrow.Table.from_pylist([given[0] | {"messages": None, "prompt": "a"}] * 2), source
@@ -187,18 +190,26 @@ def rows(model, folder):
         for each in folder.glob("out.*"):
             each.unlink()
         try:
-            work = job.Job(source, source.name, None, None, tasks.JobConfig(parameters={"max_tokens": 2}), None)
-            with contextlib.closing(records.open_output(output)) as file:
-                summary = work.run(llm._engine, file, None, lambda engine, items, count: answers.answer(engine, items))
+            work = job.Job(job_input.Input(source, source.name, tasks.JobConfig(parameters={"max_tokens": 2})), engine)
+            with contextlib.closing(open_output(output)) as file:
+                summary = work.run(file, None, lambda engine, items, count: answers.answer(engine, items))
         except SametokenError:
             return "refused"
         written = (
             pyarrow.parquet.read_table(output) if output.suffix == ".parquet" else output.read_bytes().splitlines()
         )
         assert len(written) == summary.num_rows
+        check = replay.Replay(output)
+        assert not any(each.difference for each in check.run(engine, 1, 0))
+        assert not check.faults
+        output.write_bytes(spoiled(draw, output.read_bytes()))
+        with contextlib.suppress(SametokenError):
+            if (check := replay.Replay(output)).manifest:
+                check.run(engine, 1, 0)
         return "some rows failed" if summary.num_errors else "answered"
 
     with LLM(model, threads=1, draft=None) as llm:
+        engine = llm._engine
         yield case, psutil.Process()
 
 

@@ -22,8 +22,9 @@ class Generate:
     """Adds `generated_text`, `generated_token_ids`, `logprobs`, `finish_reason` and `error` to each row of a batch.
 
     Rows are read as `sametoken batch` reads JSON Lines: `prompt` or `messages`, and perhaps parameters such as `seed`.
-    A row's result depends on that row alone, so not on blocks, actors or retries. A bad row gets a message in `error`,
-    which is otherwise empty.
+    With a template, a row's fields are data, and its parameters go under `params`. A row's result depends on that row
+    alone, so not on blocks, actors or retries. A row that is bad or was cut off gets a message in `error`, which is
+    otherwise empty.
 
     Args:
         model: A hub id, or a folder that every worker can read.
@@ -46,14 +47,15 @@ class Generate:
     ) -> None:
         params = params or SamplingParams()
         _check_single(params.n)
-        values = {name: list(v) if isinstance(v, tuple) else v for name, v in dataclasses.asdict(params).items()}
+        values = {name: _plain(value) for name, value in dataclasses.asdict(params).items() if value is not None}
         values |= {
             "seed": params.seed or 0,
             "logit_bias": {str(k): max(v, -1e30) for k, v in (params.logit_bias or {}).items()},
         }
-        self._config = JobConfig(parameters=values, system=system, template=template, raw=raw)
         config = EngineConfig(model, **options)
         self._engine = TextEngine.load(config, memory_share(config))
+        values.setdefault("max_tokens", self._engine.inputs.context_length)
+        self._config = JobConfig(parameters=values, system=system, template=template, raw=raw)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         rows = (dict(zip(batch, map(_plain, values), strict=True)) for values in zip(*batch.values(), strict=True))
@@ -70,6 +72,8 @@ class Generate:
     def _item(self, row: dict[str, Any]) -> Item:
         has_template = self._engine.text.has_chat_template
         try:
+            for name in (name for name, value in row.items() if value is not None):
+                self._config.check_column(name, has_parameters=True)
             task = self._config.task(0, row, has_parameters=True, has_template=has_template)
             _check_single(task.body.get("n", 1))
             return Item({}, 0, task)
@@ -83,6 +87,10 @@ def _check_single(n: Any) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """In a column of numbers, NaN stands for a null."""
+    """As JSON would hold it. In a column of numbers NaN stands for a null."""
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
     return None if isinstance(value, float) and math.isnan(value) else value

@@ -15,8 +15,6 @@ from tests.support.checkpoints import SCHEMA
 from tests.support.server import wait_until
 
 CSV = "id,prompt\n1,Hello\n2,Grüße\n"
-STORED = Path(__file__).parent
-UNCORRECTED = "```csv\nprompt,Größe\na,1\nb</s><s>c,2\n```\n".encode("cp1252")
 
 
 @pytest.fixture
@@ -50,12 +48,31 @@ def test_a_row_that_is_cut_off_within_its_json_is_an_error_and_is_counted(batch)
     assert (cut["error"]["code"], len(cut["token_ids"]), whole["error"]) == ("cut_off", 6, None)
 
 
-def test_a_near_miss_of_a_parameter_is_warned_of_once(batch, caplog):
-    batch("a.jsonl", jsonl(*[{"prompt": "a", "max_new_tokens": 3, "temprature": 1, "topic": "b", "seed": 1}] * 3))
-    assert [message.split()[-1] for message in caplog.messages] == ["'max_tokens'?", "'temperature'?"]
-    caplog.clear()
-    batch("a.csv", "prompt,temperature\na,1\n")
-    assert "Only JSON Lines and Parquet rows have parameters" in caplog.text
+@pytest.mark.parametrize(
+    ("name", "data", "advice"),
+    [
+        ("a.jsonl", jsonl({"prompt": "a", "max_new_tokens": 3}), "rename it to 'max_tokens'"),
+        ("a.jsonl", jsonl({"prompt": "a", "temprature": 1}), "rename it to 'temperature'"),
+        ("a.jsonl", jsonl({"prompt": "a", "topP": 1}), "rename it to 'top_p'"),
+        ("a.csv", "prompt,System prompt\na,b\n", "rename it to 'system'"),
+        ("a.csv", "prompt,temperature\na,1\n", "as JSON Lines"),
+    ],
+)
+def test_a_column_that_looks_like_a_setting_is_refused_unless_a_template_makes_it_data(batch, name, data, advice):
+    result = batch(name, data)
+    assert (result.code, advice in result.err, Path("out.jsonl").exists()) == (2, True, False)
+    assert batch(name, data, "--template", "{prompt}").code == 0
+
+
+def test_common_columns_of_data_sets_are_not_taken_for_settings(batch):
+    names = ("topic", "choices", "num_tokens", "n_tokens", "parameters", "logprobs", "top_n", "tool", "response")
+    assert batch("a.jsonl", jsonl({"prompt": "a"} | dict.fromkeys(names, 1))).code == 0
+
+
+def test_an_output_is_never_json_lines_under_a_tables_name(batch):
+    for output in ("out.csv", "out.tsv"):
+        result = batch("a.csv", CSV, output=output)
+        assert (result.code, "Name the output .jsonl" in result.err, Path(output).exists()) == (2, True, False)
 
 
 def test_a_header_in_another_encoding_is_refused_until_that_is_named(batch):
@@ -77,6 +94,10 @@ def test_a_markdown_fence_around_a_file_is_no_row(batch, name, text):
     ]:
         assert batch(name, before + text + after).code == 0
         assert records() == expected
+
+
+def test_rows_after_a_fence_are_not_dropped(batch):
+    assert "may have rows after the fence" in batch("a.csv", f"Here:\n```\n{CSV}```\n3,More\n").err
 
 
 def test_a_fence_within_a_cell_stays(batch):
@@ -123,10 +144,45 @@ def test_an_openai_lines_schema_gives_columns_through_a_reference(batch):
     assert pyarrow.parquet.read_table("out.parquet")["size"].to_pylist() in ([1], [22])
 
 
-def test_reuse_leaves_out_what_an_earlier_release_may_have_got_wrong(batch):
-    continued = {"messages": [{"role": "assistant", "content": "a"}], "continue_final_message": True}
-    batch("a.jsonl", jsonl({"prompt": "a"}, continued))
-    assert ", 1 reused" in batch("a.jsonl", None, "--reuse", "out.jsonl", output="again.jsonl").err
+def test_values_that_arrow_would_change_become_text(batch):
+    given = [{"x": 1.5, "xs": [1.5], "same": 1}, {"x": True, "xs": [True], "same": 2.5}]
+    batch("a.jsonl", jsonl(*({"prompt": "a", **row} for row in given)), output="out.parquet")
+    written = pyarrow.parquet.read_table("out.parquet", columns=list(given[0])).to_pydict()
+    assert written == {"x": ["1.5", "true"], "xs": ["[1.5]", "[true]"], "same": [1, 2.5]}
+
+
+WITHOUT_PANDAS = """
+import importlib.abc, sys
+class Absent(importlib.abc.MetaPathFinder):
+    def find_spec(self, name, *_):
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, Absent())
+from sametoken.entrypoints.cli import main
+main()
+"""
+
+
+def test_times_of_any_precision_and_range_are_carried_with_or_without_pandas(batch, checkpoint):
+    fine = pyarrow.timestamp("ns")
+    columns = {
+        "at": (1_000_000_001, fine, "1970-01-01 00:00:01.000000001"),
+        "whole": (10**9, pyarrow.timestamp("ns", "UTC"), "1970-01-01 00:00:01+00:00"),
+        "took": (1_500, pyarrow.duration("ns"), "0:00:00.000001500"),
+        "clock": (7, pyarrow.time64("ns"), "00:00:00.000000007"),
+        "log": ([{"at": 1}], pyarrow.list_(pyarrow.struct({"at": fine})), [{"at": "1970-01-01 00:00:00.000000001"}]),
+        "never": (2**62, pyarrow.timestamp("us"), f"{2**62} (timestamp[us])"),
+    }
+    arrays = {name: pyarrow.array([value], kind) for name, (value, kind, _) in columns.items()}
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a"], **arrays}), "a.parquet")
+    arguments = ["batch", checkpoint(), "a.parquet", "-o", "out.parquet", "--max-tokens", "6"]
+    subprocess.run([sys.executable, "-c", WITHOUT_PANDAS, *arguments], check=True)
+    assert pyarrow.parquet.read_table("out.parquet", columns=list(columns)) == pyarrow.parquet.read_table(
+        "a.parquet", columns=list(columns)
+    )
+    assert "1 already there" in batch("a.parquet", None, output="out.parquet").err
+    batch("a.parquet", None)
+    assert records()[0]["columns"] == {"prompt": "a"} | {name: text for name, (_, _, text) in columns.items()}
 
 
 def test_a_parquet_output_resumes_after_a_kill_to_the_same_bytes(batch, checkpoint, tmp_path):
@@ -141,16 +197,6 @@ def test_a_parquet_output_resumes_after_a_kill_to_the_same_bytes(batch, checkpoi
     assert "other settings" in batch("a.txt", None, "--raw", output="out.parquet").err
     assert (tmp_path / "out.parquet").read_bytes() == (tmp_path / "whole.parquet").read_bytes()
     assert sorted(each.name for each in tmp_path.iterdir()) == ["a.txt", "out.parquet", "whole.parquet"]
-
-
-@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
-def test_a_job_from_before_the_corrections_ends_as_it_would_have(batch, tmp_path, output):
-    """`d9a106c` wrote the stored file, as JSON Lines under any name."""
-    whole = (STORED / "before-corrections.jsonl").read_bytes()
-    (tmp_path / "a.csv").write_bytes(UNCORRECTED)
-    (tmp_path / output).write_bytes(whole.splitlines(keepends=True)[0])
-    assert "1 already there" in batch("a.csv", None, "--json-schema", json.dumps(SCHEMA), output=output).err
-    assert (tmp_path / output).read_bytes() == whole
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ from sametoken import LLM, SamplingParams
 
 CSV = 'id,prompt,topic\n1,"Hello, you",a\n2,"Two\nlines; ""quoted""",b\n3,Grüße,c\n'
 JSONL = '{"id": 1, "prompt": "Grüße"}\n{"messages": [{"role": "user", "content": "Hi"}], "temperature": 1}\n'
+SYSTEM = {"role": "system", "content": "Hm"}
+TEXT = ["--template", "{text}"]
 SAVINGS = {
     "a byte-order mark": lambda text: text.encode("utf-8-sig"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
@@ -20,6 +22,9 @@ TABLES = {
     "header case": CSV.replace("id,prompt", "ID, Prompt "),
     "a title": "Prompts for Monday,,\n\n" + CSV,
     "a title that is a column's name": "Prompt\n" + CSV,
+    "a title with a comma": "Prompts, for Monday\nSource:,a survey,2001\n\n" + CSV,
+    "a space after each comma": 'id, prompt, topic\n1, "Hello, you", a\n2, "Two\nlines; ""quoted""", b\n3, Grüße, c\n',
+    "a space before a quote": CSV.replace(',"', ', "'),
     "a separator line": "sep=,\n" + CSV,
 }
 
@@ -63,6 +68,65 @@ def test_a_table_of_one_column_keeps_every_row_as_it_is(batch, first):
     _, records = batch("a.csv", f'prompt\n{first}\n"Four, five"\n')
     expected = first[1:-1] if first.endswith('"') else first
     assert [each["columns"]["prompt"] for each in records] == [expected, "Four, five"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "flags", "prompts"),
+    [
+        ("a.tsv", 'id\tprompt\n1\t"Hi\n2\tplain\n3\tHe is 6"\n', [], ['"Hi', "plain", 'He is 6"']),
+        ("a.csv", 'prompt\tid\n"Hi\t1\n\n6"\t2\n"open\t3\n', [], ['"Hi', '6"', '"open']),
+        ("a.tsv", 'id\tprompt\n1\t"def f():\n\treturn 1"\n', [], ["def f():\n\treturn 1"]),
+        ("a.tsv", 'id\tprompt\n1\t"Hi"\n', ["--format", "tsv"], ['"Hi"']),
+        ("a.tsv", 'prompt\n"One\nTwo"\n', ["--format", "csv"], ["One\nTwo"]),
+        ("a.csv", 'id,note,prompt\n1,"a ""b""\n",    return x\n2,,"  y"\n', [], ["    return x", "  y"]),
+        ("a.csv", "prompt,id\n    return x,1\n", [], ["    return x"]),
+        ("a.csv", "id, prompt\n1,     return x\n", [], ["    return x"]),
+        ("a.tsv", "id\tprompt\n1\t    return x\n", [], ["    return x"]),
+    ],
+)
+def test_a_table_keeps_every_row_and_each_cells_text(batch, name, text, flags, prompts):
+    result, records = batch(name, text, *flags)
+    assert (result.code, [each["columns"]["prompt"] for each in records]) == (0, prompts)
+
+
+def test_with_a_template_a_rows_fields_are_data_and_its_parameters_go_under_params(batch, checkpoint):
+    data = {"city": "Oslo", "temperature": 12.5, "n": 3, "system": "metric", "stop": "Central Station"}
+    rows = [data, data | {"params": {"max_tokens": 2, "system": "Hm"}}]
+    _, (first, second) = batch("a.jsonl", "\n".join(map(json.dumps, rows)), "--template", "Describe {city}.")
+    asked = [{"role": "user", "content": "Describe Oslo."}]
+    assert (first["columns"], first["seed"], first["logprobs"]) == (data, None, answer(checkpoint, asked).logprobs)
+    assert second["logprobs"] == answer(checkpoint, [SYSTEM, *asked], max_tokens=2).logprobs
+
+
+def test_without_a_template_any_sampling_parameter_may_stand_at_the_top(batch, checkpoint):
+    given = [{"choice": ["ab", "ba"]}, {"num_beams": 2}, {"no_repeat_ngram_size": 1}, {"bad_words_ids": [[5, 6]]}]
+    _, records = batch("a.jsonl", "\n".join(json.dumps({"prompt": "Hi", **row}) for row in given))
+    expected = [answer(checkpoint, [{"role": "user", "content": "Hi"}], **row).logprobs for row in given]
+    assert [(each["logprobs"], each["columns"]) for each in records] == [(each, {"prompt": "Hi"}) for each in expected]
+
+
+def test_a_rows_system_message_stands_before_the_flags(batch, checkpoint):
+    asked = [{"role": "user", "content": "Hi"}]
+    own, flagged = (answer(checkpoint, [SYSTEM | {"content": text}, *asked]).logprobs for text in ("Hm", "Flag"))
+    _, records = batch("a.csv", "System,prompt\nHm,Hi\n,Hi\n", "--system", "Flag")
+    assert [each["logprobs"] for each in records] == [own, flagged]
+    rows = [{"system": "Hm", "messages": asked}, {"system": "Other", "messages": [SYSTEM, *asked]}]
+    _, (joined, both) = batch("a.jsonl", "\n".join(map(json.dumps, rows)))
+    assert (joined["logprobs"], "system message" in both["error"]["message"]) == (own, True)
+    assert "chat template" in batch("a.csv", "system,prompt\nHm,Hi\n", "--raw")[1][0]["error"]["message"]
+
+
+def test_a_system_message_and_a_template_may_be_files_and_a_typed_line_break_is_one(batch, checkpoint, tmp_path):
+    (tmp_path / "system.txt").write_text("Hm\n")
+    (tmp_path / "template.txt").write_text("Q:\n{text}\n")
+    for template, prompt in [
+        (tmp_path / "template.txt", "Q:\na"),
+        (r"Q:\n{text}", "Q:\na"),
+        (r"\\n {text}", r"\n a"),
+        (r"\nu \mu {text}", r"\nu \mu a"),
+    ]:
+        _, (record,) = batch("a.txt", "a", "--system", tmp_path / "system.txt", "--template", template)
+        assert record["logprobs"] == answer(checkpoint, [SYSTEM, {"role": "user", "content": prompt}]).logprobs
 
 
 def test_a_row_too_large_for_the_cache_stops_a_job_that_then_resumes(run, checkpoint, tmp_path):
@@ -137,6 +201,14 @@ def test_a_bad_row_gets_an_error_record_with_its_line_and_the_rest_go_on(batch):
     ("name", "data", "flags", "message"),
     [
         ("a.csv", "id,question\n1,x\n", [], "no header with the column 'prompt'"),
+        ("a.csv", "id,kind,body\n1,a,First\n2,b,Second\n3,text,Third\n4,c,Last\n", TEXT, "no column 'text'"),
+        ("a.csv", ",kind,body\n0,text,First\n1,b,Second\n", TEXT, "no column 'text'"),
+        ("a.csv", "kind, body\n\na, First\n\ntext, Second\n\nb, Third\n", TEXT, "no column 'text'"),
+        ("a.csv", 'id,body\n1,"Some\ntext\nhere"\n2,b\n', TEXT, "no column 'text'"),
+        ("a.csv", "id,body\n1,a;text;b\n2,c\n", TEXT, "no column 'text'"),
+        ("a.csv", "kind\nimage\ntext\nsound\n", TEXT, "no column 'text'"),
+        ("a.tsv", 'prompt\n"One\nTwo\nThree"\n', [], "--format tsv"),
+        ("a.txt", "x", ["--system", "missing.txt"], "no such file"),
         ("a.csv", "prompt,Prompt\n1,x\n", [], "2 columns called"),
         ("a.csv", CSV, ["--template", "{text}"], "column 'text'"),
         ("a.csv", CSV, ["--template", "{prompt"], "template is invalid"),

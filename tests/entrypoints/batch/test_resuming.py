@@ -2,10 +2,8 @@ import fcntl
 import json
 import random
 import resource
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -13,10 +11,10 @@ import pytest
 
 from sametoken import LLM, SamplingParams
 from sametoken.ray import Generate
+from tests.support.checkpoints import EOS
 from tests.support.server import wait_until
 
 NUM_ROWS = 400
-STORED = Path(__file__).parent / "version-1.jsonl"
 
 
 class Job:
@@ -95,8 +93,8 @@ def test_another_jobs_output_is_never_touched(run, job, output, checkpoint, tmp_
         (half, job.arguments(output, model=checkpoint(seed=1)), "another model fingerprint"),
         (half[:100], job.arguments(output, "--seed", 1), "not this job's"),
         (b"my notes", job.arguments(output), "not this job's"),
-        (b"".join(lines[:2] + lines[3:]), job.arguments(output), "damaged at line 3"),
-        (half.replace(b'"version": 1', b'"version": 9'), job.arguments(output), "version 9"),
+        (b"".join(lines[:2] + lines[3:]), job.arguments(output), "damaged at row 3: it is missing"),
+        (half.replace(b'"version": 2', b'"version": 9'), job.arguments(output), "version 9"),
         (half, job.arguments(output, "--reuse", output), "both read and written"),
     ]:
         output.write_bytes(contents)
@@ -119,19 +117,6 @@ def test_reuse_computes_only_what_changed_and_gives_the_bytes_of_a_fresh_run(run
     for name, options in {"seed": {}, "model": {"model": checkpoint(seed=1)}}.items():
         flags = ["--reuse", old, "--seed", int(name == "seed")]
         assert "reused" not in run(*job.arguments(tmp_path / name, *flags, source=source, **options)).err
-
-
-def test_an_output_of_format_version_1_resumes_and_is_reused(run, checkpoint, output, tmp_path):
-    """Never regenerate the stored file: users have ones like it. New numerics would only change its fingerprint."""
-    flags = ["--temperature", 1, "--max-tokens", 4, "--system", "Hm"]
-    output.write_bytes(STORED.read_bytes()[:-30])
-    assert "1 already there" in run("batch", checkpoint(), "-", "-o", output, *flags, stdin=b"One\nTwo\n").err
-    assert output.read_bytes() == STORED.read_bytes()
-    shutil.move(output, tmp_path / "old")
-    assert (
-        "1 reused"
-        in run("batch", checkpoint(), "-", "-o", output, "--reuse", tmp_path / "old", *flags, stdin=b"One").err
-    )
 
 
 def test_two_ray_workers_give_the_same_bytes_although_one_is_killed(job, output):
@@ -158,7 +143,8 @@ def test_two_ray_workers_give_the_same_bytes_although_one_is_killed(job, output)
 
 def test_the_callable_for_map_batches_answers_as_the_library_does(checkpoint):
     params = SamplingParams(max_tokens=5, temperature=1, stop=["zz"], logit_bias={4: 1.0})
-    batch = {"text": np.array(["a", "b" * 300, "c"]), "seed": np.array([np.nan, 2, 3])}
+    batch = {"text": np.array(["a", "b" * 300, "c"]), "params": np.array([None, {"seed": 2}, {"seed": 3.0}])}
+    batch["temperature"] = np.array([12.5, 12.5, 12.5])
     batch["day"] = np.array(["2001-02-03"] * 3, "datetime64[D]")
     result = Generate(checkpoint(), params, template="Say {text}", threads=1)(batch)
     with LLM(checkpoint()) as llm:
@@ -166,3 +152,19 @@ def test_the_callable_for_map_batches_answers_as_the_library_does(checkpoint):
     assert (result["generated_text"][2], result["logprobs"][2].tolist()) == (expected.text, expected.logprobs)
     assert [bool(error) for error in result["error"]] == [False, True, False]
     assert result["text"] is batch["text"]
+
+
+def test_the_callable_fails_a_row_that_is_cut_off_and_reads_its_system_message(checkpoint):
+    choice = {"choice": np.array(["positively so"]), "max_tokens": 2}
+    batch = {"prompt": np.array(["a"] * 3), "system": np.array([None, None, "Hm"])}
+    batch["params"] = np.array([{"logit_bias": {str(EOS): -99}}, choice, {"max_tokens": 3}])
+    result = Generate(checkpoint(), threads=1)(batch)
+    assert ["cut off" in error for error in result["error"]] == [True, True, False]
+    with LLM(checkpoint()) as llm:
+        messages = [{"role": "system", "content": "Hm"}, {"role": "user", "content": "a"}]
+        assert result["logprobs"][2].tolist() == llm.chat(messages, SamplingParams(max_tokens=3))[0].logprobs
+
+
+def test_the_callable_with_no_limit_continues_a_text_to_the_end_of_the_context(checkpoint):
+    generate = Generate(checkpoint(), SamplingParams(max_tokens=None, ignore_eos=True), raw=True, max_model_len=40)
+    assert len(generate({"prompt": [[5, 6]]})["generated_token_ids"][0]) == 38

@@ -13,10 +13,10 @@ from ..openai import ENDPOINTS
 from ..openai.errors import ApiError
 from ..openai.handler import RequestHandler
 from ..openai.protocol import validate
+from .cut_off import cut_off_error
 from .tasks import Task
 
 _MAX_UNWRITTEN = 2048  # rows behind one that is slow
-CUT_OFF = "cut_off"
 
 
 class Item(NamedTuple):
@@ -51,16 +51,27 @@ def answer(engine: TextEngine, items: Iterable[Item]) -> Generator[dict[str, Any
                 return
 
 
+def handler_for(engine: TextEngine, task: Task) -> RequestHandler:
+    """It checks the task and holds its requests. Making one runs nothing, so the engine may be closed."""
+    body_type, handler_type = ENDPOINTS[task.path]
+    body = validate(body_type, _body(engine, task))
+    handler: RequestHandler = handler_type(engine, body, may_shorten=not task.is_openai)
+    return handler
+
+
+def response_fields(task: Task, handler: RequestHandler, fingerprint: str) -> dict[str, Any]:
+    """Those of an OpenAI response that are no part of the completion."""
+    fields = {"id": f"{handler.id_prefix}-{task.key()}", "object": handler.whole_kind, "created": 0}
+    return fields | {"model": handler.body.model or "", "system_fingerprint": fingerprint}
+
+
 def _requests_of(handler: RequestHandler | None) -> list[EngineRequest]:
     return handler.requests if handler else []
 
 
 def _start(engine: TextEngine, item: Item) -> tuple[Item, RequestHandler | None]:
-    if not (task := item.task):
-        return item, None
-    body_type, handler_type = ENDPOINTS[task.path]
     try:
-        return item, handler_type(engine, validate(body_type, _body(engine, task)), may_shorten=not task.is_openai)
+        return item, item.task and handler_for(engine, item.task)
     except CacheError as error:
         raise _stop(item, error) from None
     except ArgumentError as error:
@@ -90,14 +101,9 @@ def _record(
             raise _stop(item, error) from None
         return item.record | failure(item.line, error)
     seed, usage = handler.seed if item.task.is_sampled else None, handler.usage(with_cache=False)
-    error_field = None
-    is_cut_off = any(output.finish_reason == "length" for output in outputs)
-    if is_cut_off and item.task.must_be_json and item.task.reports_cut_off:
-        message = "the output reached max_tokens or the end of the context before its JSON was whole"
-        error_field = {"line": item.line, "message": message, "code": CUT_OFF}
+    error_field = cut_off_error(item.line, item.task, handler, outputs)
     if item.task.is_openai:
-        body = {"id": f"{handler.id_prefix}-{item.task.key()}", "object": handler.whole_kind, "created": 0}
-        body |= {"model": handler.body.model or "", "system_fingerprint": engine.fingerprint, "seed": seed}
+        body = response_fields(item.task, handler, engine.fingerprint) | {"seed": seed}
         body |= {"choices": choices, "usage": usage, **handler.whole_fields(outputs)}
         return item.record | {"response": {"status_code": 200, "body": body}, "error": error_field}
     completions = [_completion(output, choice) for output, choice in zip(outputs, choices, strict=True)]

@@ -5,21 +5,29 @@ import itertools
 import json
 import math
 import os
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ...errors import ArgumentError
+from ...migrations import jobs as old_jobs
 from ...utils.extras import require_extra
+from .tasks import digest
 
 RECORD_COLUMN = "sametoken"
-"""Each row's whole record as JSON, for resuming and for `--reuse`."""
+"""Each row's whole record as JSON, for resuming, replay and `--reuse`."""
+DIGEST_COLUMN = "sametoken_digest"
+"""A digest of all the other cells in the row, so that an edit to any of them shows."""
 
 _BATCH_ROWS = 1024
 _LABELS = ("row", "id", "custom_id")
 _NESTED_RESULTS = ("top_logprobs", "choices", "response")  # their keys vary, so they stay JSON
 _OUTPUTS = ("text", "reasoning_content", "tool_calls", "finish_reason", "token_ids", "logprobs")
 _RESULTS = (*_OUTPUTS, *_NESTED_RESULTS, "seed", "usage", "error")
+_VALUES = ("text", "tool_calls", "choices", "response")  # the columns that show a constrained output
+_TIME_TYPE = re.compile(r"(timestamp|duration|time32|time64|date32|date64)\[")
 _SCHEMA_TYPES = {"string": "string", "integer": "int64", "number": "float64", "boolean": "bool"}
 
 _Key = tuple[str, str]  # "input", "output" for a schema's field, or "" for the job's own; and the name
@@ -28,18 +36,29 @@ _Key = tuple[str, str]  # "input", "output" for a schema's field, or "" for the 
 def read_rows(path: Path, name: str, columns: list[str] | None = None) -> Iterator[dict[str, Any]]:
     """With values that JSON can hold."""
     with _opened(path, name) as file:
-        names = file.schema_arrow.names
-        if repeated := [each for each in names if names.count(each) > 1]:
-            raise ArgumentError(f"{name} has {names.count(repeated[0])} columns called {repeated[0]!r}")
+        for column, count in Counter(file.schema_arrow.names).items():
+            if count > 1:
+                raise ArgumentError(f"{name} has {count} columns called {column!r}")
         for batch in file.iter_batches(_BATCH_ROWS, columns=columns):
-            for row in batch.to_pylist(maps_as_pydicts="strict"):
-                yield {column: _plain(value) for column, value in row.items()}
+            yield from _plain_rows(batch)
 
 
-def read_records(path: Path) -> Iterator[bytes]:
-    """The journal that an output was made from."""
-    for row in read_rows(path, str(path), [RECORD_COLUMN]):
-        yield f"{row.get(RECORD_COLUMN)}\n".encode()
+def read_output(path: Path, with_cells: bool) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    """Yields each row's line of the journal that the output was made from, and its cells."""
+    for row in read_rows(path, str(path), None if with_cells else [RECORD_COLUMN]):
+        yield f"{row.get(RECORD_COLUMN)}\n".encode(), row
+
+
+def shows(cells: Mapping[str, Any], record: Mapping[str, Any], is_old: bool) -> bool:
+    """Whether a row's cells are as they were written. An old one has no digest, but its record has most values."""
+    if DIGEST_COLUMN in cells or not is_old:
+        return bool(cells.get(DIGEST_COLUMN) == _row_digest(cells))
+    answer = _answer(record) if not record["error"] else {}
+    values = {name: value for name, value in answer.items() if name in cells} | record.get("columns", {})
+    values = {name: value for name, value in values.items() if name not in (*_LABELS, *_RESULTS)}
+    values |= {name: value for (_, name), value in _own_cells(record, record["error"]).items() if name != "id"}
+    by_name = {name.strip().casefold(): cell for name, cell in cells.items()} | dict(cells)
+    return all(by_name.get(name) in (_plain(value), _as_text(value)) for name, value in values.items())
 
 
 def write(path: Path, journal: Path, fields: Mapping[str, Any], source: Path | None) -> None:
@@ -48,7 +67,8 @@ def write(path: Path, journal: Path, fields: Mapping[str, Any], source: Path | N
 
     def batches() -> Iterator[list[dict[_Key, Any]]]:
         with open(journal, "rb") as lines:
-            while batch := [_cells(line, fields, source is None) for line in itertools.islice(lines, _BATCH_ROWS)]:
+            rows = _journal_rows(filter(bytes.strip, lines), fields, source is None)
+            while batch := list(itertools.islice(rows, _BATCH_ROWS)):
                 yield batch
 
     declared = {
@@ -72,6 +92,7 @@ def write(path: Path, journal: Path, fields: Mapping[str, Any], source: Path | N
                 arrays = {key: each for key, each in arrays.items() if key != ("", "id")}
                 arrays |= {("input", name): given[name] for name in given.column_names}
             table = pyarrow.table(_named(arrays))
+            table = table.append_column(DIGEST_COLUMN, pyarrow.array(list(map(_row_digest, _plain_rows(table)))))
             writer = writer or stack.enter_context(
                 pyarrow.parquet.ParquetWriter(file, table.schema, compression="zstd")
             )
@@ -112,6 +133,62 @@ def _even_batches(path: Path) -> Any:
         yield held
 
 
+def _plain_rows(table: Any) -> Iterator[dict[str, Any]]:
+    """Those of a table or a batch."""
+    columns = (
+        map(_without_times, column)
+        if _TIME_TYPE.search(str(column.type))
+        else column.to_pylist(maps_as_pydicts="strict")
+        for column in table.columns
+    )
+    names = table.column_names
+    for values in zip(*columns, strict=True):
+        yield dict(zip(names, map(_plain, values), strict=True))
+
+
+def _without_times(scalar: Any) -> Any:
+    """A value with each time in it as text. Python's own types hold neither nanoseconds nor years past 9999."""
+    import pyarrow
+
+    if not scalar.is_valid:
+        return None
+    if isinstance(scalar, pyarrow.StructScalar):
+        return {name: _without_times(each) for name, each in scalar.items()}
+    if isinstance(scalar, pyarrow.MapScalar):
+        return {_plain(_without_times(each[0])): _without_times(each[1]) for each in scalar.values}
+    if isinstance(scalar, pyarrow.ListScalar):
+        return list(map(_without_times, scalar.values))
+    if isinstance(scalar, pyarrow.DictionaryScalar | pyarrow.ExtensionScalar):
+        return _without_times(scalar.value)
+    if not pyarrow.types.is_temporal(scalar.type):
+        return scalar.as_py()
+    try:
+        return _time_text(scalar)
+    except (OverflowError, ValueError, KeyError):  # out of range, or in a time zone that this machine does not know
+        return f"{scalar.value} ({scalar.type})"
+
+
+def _time_text(scalar: Any) -> str:
+    """As Python prints it, with three more decimals if it has nanoseconds."""
+    import pyarrow
+
+    kind = scalar.type
+    if getattr(kind, "unit", None) != "ns":
+        return str(scalar.as_py())
+    if pyarrow.types.is_timestamp(kind):
+        coarse = pyarrow.timestamp("us", kind.tz)
+    else:
+        coarse = pyarrow.duration("us") if pyarrow.types.is_duration(kind) else pyarrow.time64("us")
+    microseconds, nanoseconds = divmod(scalar.value, 1000)
+    text = str(pyarrow.scalar(microseconds, coarse).as_py())
+    decimals = f"{microseconds % 10**6:06}{nanoseconds:03}"
+    return re.sub(r"(\d:\d\d:\d\d)(\.\d+)?", rf"\1.{decimals}", text, count=1) if nanoseconds else text
+
+
+def _row_digest(cells: Mapping[str, Any]) -> str:
+    return digest(sorted((name, value) for name, value in cells.items() if name != DIGEST_COLUMN))
+
+
 def _plain(value: Any) -> Any:
     """A struct has a null for each key that only other rows have, and pandas has NaN for a null."""
     if isinstance(value, dict):
@@ -125,18 +202,34 @@ def _plain(value: Any) -> Any:
     return value if value is None or isinstance(value, str | int) else str(value)
 
 
-def _cells(line: bytes, fields: Mapping[str, Any], with_inputs: bool) -> dict[_Key, Any]:
-    record = json.loads(line)
+def _journal_rows(lines: Iterable[bytes], fields: Mapping[str, Any], with_inputs: bool) -> Iterator[dict[_Key, Any]]:
+    flags: Mapping[str, Any] = {}
+    for line in lines:
+        record = json.loads(line)
+        flags = record["sametoken"].get("job", {}).get("parameters", flags)
+        is_old = record["sametoken"]["version"] == old_jobs.FORMAT
+        error = old_jobs.upgrade_error(record, flags) if is_old else record["error"]
+        cells = _own_cells(record, error) | {("", RECORD_COLUMN): line.decode("utf-8-sig").strip()}
+        cells |= {("input", name): value for name, value in record.get("columns", {}).items() if with_inputs}
+        if error and error.get("constrained"):  # the start of a label is no label. The record keeps it
+            cells |= {("", name): None for name in _VALUES if name in record}
+        answer = _answer(record) if fields and not error else {}
+        yield cells | {("output", name): answer.get(name) for name in fields if answer}
+
+
+def _own_cells(record: Mapping[str, Any], error: Any) -> dict[_Key, Any]:
     cells = {("", name): record[name] for name in (*_LABELS, *_RESULTS) if name in record}
     cells |= {("", name): json.dumps(record[name]) for name in _NESTED_RESULTS if record.get(name)}
-    cells |= {("", "error"): record["error"] and record["error"]["message"], ("", RECORD_COLUMN): line[:-1].decode()}
-    cells |= {("input", name): value for name, value in record.get("columns", {}).items() if with_inputs}
+    return cells | {("", "error"): error and error.get("message")}
+
+
+def _answer(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The object that its text is, if it is one."""
     choice = record["response"]["body"]["choices"][0] if record.get("response") else record
-    text = choice.get("text") or choice.get("message", {}).get("content") or ""
-    with contextlib.suppress(ValueError, RecursionError):
-        if fields and not record["error"] and isinstance(answer := json.loads(text), dict):
-            cells |= {("output", name): answer.get(name) for name in fields}
-    return cells
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        if isinstance(answer := json.loads(choice.get("text") or choice.get("message", {}).get("content")), dict):
+            return answer
+    return {}
 
 
 def _widened(kind: Any, values: list[Any]) -> Any:
@@ -148,10 +241,19 @@ def _widened(kind: Any, values: list[Any]) -> Any:
     try:
         schemas = [pyarrow.schema([("", each)]) for each in (kind, pyarrow.array(values).type)]
         kind = pyarrow.unify_schemas(schemas, promote_options="permissive").field(0).type
-        pyarrow.array(values, kind)
+        is_faithful = _is_same(pyarrow.array(values, kind).to_pylist(), values)
     except (pyarrow.ArrowException, OverflowError, ValueError):
         return None
-    return None if "struct<>" in str(kind) else kind  # Parquet has no empty struct
+    return kind if is_faithful and "struct<>" not in str(kind) else None  # Parquet has no empty struct
+
+
+def _is_same(converted: Any, given: Any) -> bool:
+    """Whether Arrow has kept a value. It turns `true` among numbers into 1.0, which Python takes for equal."""
+    if isinstance(converted, dict) and isinstance(given, dict):
+        return all(_is_same(converted.get(key), given.get(key)) for key in converted | given)
+    if isinstance(converted, list) and isinstance(given, list):
+        return len(converted) == len(given) and all(map(_is_same, converted, given))
+    return isinstance(converted, bool) == isinstance(given, bool) and (converted == given or given != given)  # or NaN
 
 
 def _array(values: Iterable[Any], kind: Any) -> Any:
@@ -159,8 +261,12 @@ def _array(values: Iterable[Any], kind: Any) -> Any:
 
     if kind is not None:
         return pyarrow.array(values, kind)
-    texts = (each if each is None or isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in values)
-    return pyarrow.array([text and text.encode(errors="backslashreplace") for text in texts], pyarrow.string())
+    return pyarrow.array(list(map(_as_text, values)), pyarrow.string())
+
+
+def _as_text(value: Any) -> str | None:
+    text = value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text and text.encode(errors="backslashreplace").decode()
 
 
 def _named(arrays: Mapping[_Key, Any]) -> dict[str, Any]:
@@ -170,7 +276,7 @@ def _named(arrays: Mapping[_Key, Any]) -> dict[str, Any]:
     for part in ("input", "output"):
         for name in (name for kind, name in arrays if kind == part):
             column = name.encode(errors="backslashreplace").decode()
-            while column in named or column in (*_RESULTS, RECORD_COLUMN):
+            while column in named or column in (*_RESULTS, RECORD_COLUMN, DIGEST_COLUMN):
                 column = f"{part}_{column}"
             named[column] = arrays[part, name]
     return named | own

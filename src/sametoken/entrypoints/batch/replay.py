@@ -1,17 +1,16 @@
-"""Computes some of a job's rows again from its output alone, and compares them."""
+"""Checks every record of a job from its output alone, and computes some of them again."""
 
 import contextlib
-import json
-import random
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...errors import ArgumentError
 from ..engines.manifest import Manifest
 from ..engines.text import TextEngine
-from .answers import Item, answer
-from .records import LABELS, read_records, with_openai_ids
+from .origins import Case, Origin
+from .proof import Sample
+from .records import Chain, Fault, Provenance, has_completion, has_shape, is_intact, read_stored
 from .tasks import JobConfig
 
 
@@ -20,67 +19,96 @@ class Replayed(NamedTuple):
     difference: str | None
 
 
+class _Rules(NamedTuple):
+    """What turns a record back into its task."""
+
+    origin: Origin
+    flags: JobConfig
+    has_parameters: bool
+
+
 class Replay:
-    def __init__(self, path: Path, count: int, seed: int) -> None:
-        """It draws `count` of the rows that have a completion, each as likely as another."""
-        self.num_rows, self._records, draw, first = 0, list[dict[str, Any]](), random.Random(seed), None
-        for record in read_records(path):
-            first = first or record["sametoken"]
-            if "token_ids" in record or record.get("response"):
-                self.num_rows += 1
-                place = len(self._records) if len(self._records) < count else draw.randrange(self.num_rows)
-                self._records[place : place + 1] = [record] if place < count else []
-        if not first or not self._records:
-            raise ArgumentError(f"{path} holds no completed rows of a job")
-        if "manifest" not in first:
+    """Making one checks the chain of digests, which needs no model."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._chain, self._origins = path, Chain(), list[Origin]()
+        self.faults, self.num_completed, has_records = list[Fault](), 0, False
+        self.num_without_digests = 0
+        for stored in read_stored(path):
+            self.faults += filter(None, [self._chain.check(stored)])
+            has_records |= bool(stored.record)
+            if is_intact(stored.record):
+                origin = Origin.of(stored.record, self._origins[-1] if self._origins else None)
+                self.num_without_digests += origin.is_old
+                self._origins += [] if origin in self._origins[-1:] else [origin]
+        self.faults += filter(None, [self._chain.check_end()])
+        if not has_records:
+            raise ArgumentError(f"{path} holds no records of a job")
+        described = [each for each in self._origins if each.manifest]
+        if not described and not self.faults:
             raise ArgumentError(
-                f"{path} does not say how it was made: it is from sametoken 0.1, or has lost its first row."
+                f"{path} does not say how it was made, since it is from the first release of sametoken."
                 " Run its job again into a new file with --reuse, and replay that"
             )
-        self.manifest = Manifest.read(first["manifest"])
-        with _damage(f"the first row of {path}"):
-            self._config, self._has_parameters = JobConfig(**first["job"]), first["has_parameters"]
+        self._newest = described[-1] if described else None
 
-    def run(self, engine: TextEngine) -> Iterator[Replayed]:
-        records = sorted(self._records, key=lambda each: str(each.get("row")).zfill(20))
-        with contextlib.closing(answer(engine, [self._item(engine, each) for each in records])) as answers:
-            for stored, computed in zip(records, answers, strict=True):
-                difference = _first_difference(_result(stored), _result(with_openai_ids(computed)), "")
-                yield Replayed(stored["row"], difference)
+    @property
+    def num_rows(self) -> int:
+        return self._chain.num_rows
 
-    def _item(self, engine: TextEngine, record: dict[str, Any]) -> Item:
-        with _damage(f"row {record.get('row')}"):
-            fields = {**record.get("columns", {}), **record["sametoken"].get("fields", {})}
-            options = {"has_parameters": self._has_parameters, "has_template": engine.text.has_chat_template}
-            task = self._config.task(record["row"], fields, **options)
-            line = (record["error"] or {}).get("line", 0)
-            return Item({name: record[name] for name in LABELS if name in record}, line, task)
+    @property
+    def last_digest(self) -> str | None:
+        """It stands for the whole output. None if the output has no digests."""
+        return None if not self._origins or self._origins[-1].is_old else self._chain.last_digest
 
+    @property
+    def manifest(self) -> Manifest | None:
+        """That of the model to load. None if the record that held it is among the faults."""
+        return self._newest.manifest if self._newest else None
 
-def _result(record: dict[str, Any]) -> Any:
-    """As a file would hold it."""
-    return json.loads(json.dumps({name: value for name, value in record.items() if name not in LABELS}))
+    def run(self, engine: TextEngine, count: int, seed: int) -> list[Replayed]:
+        """Compute `count` of the rows that have a completion, each as likely as another. This may add to `faults`."""
+        assert self._newest
+        assert self._newest.manifest
+        if not self._newest.is_another_release:
+            self._newest.manifest.check(engine.manifest)
+        sample, replayed = Sample[tuple[Origin, Case]](count, seed), list[Replayed]()
+        for each in self._cases(engine):
+            sample.offer(each)
+        self.num_completed = sample.num_offered
+        for origin in dict.fromkeys(origin for origin, _ in sample.values):
+            cases = [case for each, case in sample.values if each is origin]
+            with origin.engine(engine) as own:
+                replayed += map(Replayed, (case.record["row"] for case in cases), origin.differences(cases, own))
+        if replayed and all(each.difference for each in replayed):  # another release's manifest may still say why
+            self._newest.manifest.check(engine.manifest)
+        return sorted(replayed, key=lambda each: each.row)
+
+    def _cases(self, engine: TextEngine) -> Iterator[tuple[Origin, Case]]:
+        known = {repr(rules.origin.provenance): rules for rules in self._rules()}
+        for record in (each.record for each in read_stored(self._path, checks_cells=False) if has_shape(each.record)):
+            if not has_completion(record) or not (rules := known.get(repr(Provenance.of(record)))):
+                continue
+            origin, stamp = rules.origin, record["sametoken"]
+            fields = record.get("columns", {}) | stamp.get("fields", {})
+            task = origin.task(rules.flags, record["row"], fields, rules.has_parameters, engine)
+            if task and stamp.get("request") in origin.keys(task):
+                if not origin.may_differ_today(case := Case(record, task), engine):
+                    yield origin, case
+            elif origin.manifest and is_intact(record):  # without one, the row's own parameters were not stored
+                self.faults.append(Fault(record["row"], "its request was edited"))
+
+    def _rules(self) -> Iterator[_Rules]:
+        for origin, following in zip(self._origins, [*self._origins[1:], None], strict=True):
+            header, name = (origin.stamp, "job") if origin.manifest else (following and following.stamp, "earlier_job")
+            if header and name in header:
+                with _damage(self._path):
+                    yield _Rules(origin, JobConfig(**header[name]), header["has_parameters"])
 
 
 @contextlib.contextmanager
-def _damage(place: str) -> Iterator[None]:
+def _damage(path: Path) -> Iterator[None]:
     try:
         yield
     except (ArgumentError, AttributeError, KeyError, TypeError) as error:
-        raise ArgumentError(f"{place} was edited or damaged ({error})") from None
-
-
-def _first_difference(stored: Any, computed: Any, path: str) -> str | None:
-    if stored == computed:
-        return None
-    if isinstance(stored, dict) and isinstance(computed, dict):
-        keys = sorted(stored | computed, key=lambda key: key != "token_ids")
-        inner = (_first_difference(stored.get(key), computed.get(key), f"{path}.{key}".lstrip(".")) for key in keys)
-    elif isinstance(stored, list) and isinstance(computed, list):
-        pairs = enumerate(zip(stored, computed, strict=False))
-        inner = (_first_difference(*pair, f"{path}[{index}]") for index, pair in pairs)
-    else:
-        return f"{path} is {stored!r:.60} in the file and {computed!r:.60} here"
-    return next(
-        filter(None, inner), f"{path or 'the record'} has {len(stored)} entries in the file and {len(computed)} here"
-    )
+        raise ArgumentError(f"the job's flags in {path} were edited or damaged ({error})") from None

@@ -13,15 +13,13 @@ from ...text.lines import encoding_of
 from ...utils.checks import describe
 from ..openai.protocol import parse_json
 from . import parquet
+from .delimited import FENCE, HEADER_WITHIN, Header, Quotes, find_header, plain_cells, read_cells
 from .formats import PARQUET, binary_format
 
-FORMATS = ("jsonl", "csv", "text", "parquet")
+FORMATS = ("jsonl", "csv", "tsv", "text", "parquet")
 _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv", ".txt": "text"}
-_DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
-_HEADER_WITHIN = 20  # lines
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_FENCE = re.compile(r"\s*(`{3,}|~{3,})[\w-]*\s*")
-_ENCODING_ADVICE = "Save it as UTF-8, or name its encoding, as in --encoding cp1252"
+_ENCODING_ADVICE = "Save the file as UTF-8, or name its encoding, as in --encoding cp1252"
 
 
 class Row(NamedTuple):
@@ -33,14 +31,8 @@ class Row(NamedTuple):
 class Table:
     """It can be read more than once. `needed` are the columns that prompts are built from, in lower case."""
 
-    def __init__(
-        self, path: Path, name: str, form: str | None, needed: Sequence[str], encoding: str | None, *, is_literal: bool
-    ) -> None:
-        """With `is_literal`, Markdown fences are rows and any header will do, as for the jobs of sametoken 0.1."""
-        self._path, self._name, self._needed = path, name, needed
-        self._encoding, self._is_literal, self._fences = encoding, is_literal, (0, 0)
-        self.warnings: dict[str, None] = {}
-        """Those of reading it so far."""
+    def __init__(self, path: Path, name: str, form: str | None, needed: Sequence[str], encoding: str | None) -> None:
+        self._path, self._name, self._needed, self._encoding, self._fences = path, name, needed, encoding, (0, 0)
         if path.is_dir():
             raise ArgumentError(f"{name} cannot be read: it is a directory. Run a job for each file in it")
         if (found := binary_format(path)) == PARQUET or form == "parquet":
@@ -49,13 +41,17 @@ class Table:
         if found:
             raise ArgumentError(f"{name} is {found}. A job reads JSON Lines, CSV, Parquet or text")
         csv.field_size_limit(1 << 26)
-        head = list(itertools.islice(self._lines(), _HEADER_WITHIN))
+        head = list(itertools.islice(self._lines(), HEADER_WITHIN))
         first = next((line.strip() for line in head if line.strip()), "")
-        if self._is_fence(first):
+        if _is_fence(first):
             self._fences = self._outer_fences()
-            head = list(itertools.islice(self._lines(), _HEADER_WITHIN))
+            head = list(itertools.islice(self._lines(), HEADER_WITHIN))
             first = next((line.strip() for line in head if line.strip()), "")
-        self.form = form or _BY_SUFFIX.get(Path(name).suffix.lower(), "jsonl" if first.startswith("{") else "text")
+        self.form = (
+            "csv"
+            if form == "tsv"
+            else form or _BY_SUFFIX.get(Path(name).suffix.lower(), "jsonl" if first.startswith("{") else "text")
+        )
         if self.form == "jsonl" and (first.startswith("[") or first == "{"):
             raise ArgumentError(f"{name} is one JSON document. Save it as JSON Lines, with an object on each line")
         if self.form == "text" and not form and len(needed) > 1:
@@ -63,11 +59,24 @@ class Table:
         if (
             self.form == "text"
             and not form
-            and any(len(cells := _cells(first, each)) > 1 and needed[0] in cells for each in ",;\t")
+            and any(len(cells := plain_cells(first, each)) > 1 and needed[0] in cells for each in ",;\t")
         ):
             raise ArgumentError(f"{name} starts like a table. Say what it is with --format csv or --format text")
-        self._header = self._find_header(head) if self.form == "csv" and first else (0, ",")
-        self._is_in_fence = sum(map(self._is_fence, head[: self._header[0]])) % 2 == 1
+        self._header = Header(0, ",")
+        if self.form == "csv" and first:
+            try:
+                self._header = find_header(head, needed, name)
+            except ArgumentError:
+                self._check_decoded(first)
+                raise
+        self._is_in_fence = sum(map(_is_fence, head[: self._header.num_lines_before])) % 2 == 1
+        is_tsv = self._header.delimiter == "\t" or Path(name).suffix.lower() == ".tsv"
+        self._quotes: Quotes = "plain" if form == "tsv" else "tsv" if is_tsv and not form else "csv"
+
+    @property
+    def is_plain_lines(self) -> bool:
+        """Whether each line that is not blank is a row."""
+        return self.form in ("jsonl", "text") and self._fences == (0, 0)
 
     def __iter__(self) -> Iterator[Row]:
         if self.form == "parquet":
@@ -75,8 +84,7 @@ class Table:
             return
         for row in self._csv_rows() if self.form == "csv" else self._line_rows():
             if any(isinstance(value, str) and _UNDECODED.search(value) for value in row.fields.values()):
-                self.warnings[f"some rows of {self._name} are not valid Unicode. {_ENCODING_ADVICE}"] = None
-                row = Row(row.line, {}, "it is not valid Unicode. Save the file as UTF-8")
+                row = Row(row.line, {}, f"it is not valid Unicode. {_ENCODING_ADVICE}")
             yield row
 
     def _lines(self) -> Iterator[str]:
@@ -100,14 +108,11 @@ class Table:
         except LookupError:
             raise ArgumentError(f"--encoding {describe(self._encoding)} is no encoding of text") from None
 
-    def _is_fence(self, line: str) -> bool:
-        return not self._is_literal and bool(_FENCE.fullmatch(line))
-
     def _outer_fences(self) -> tuple[int, int]:
         """The numbers of the first and the last line, if they are a Markdown fence around all others."""
         filled = ((number, line) for number, line in enumerate(self._lines(), 1) if line.strip())
         (first, _), rest = next(filled), deque(filled, maxlen=1)
-        return (first, rest[0][0]) if rest and self._is_fence(rest[0][1]) else (0, 0)
+        return (first, rest[0][0]) if rest and _is_fence(rest[0][1]) else (0, 0)
 
     def _line_rows(self) -> Iterator[Row]:
         for number, line in enumerate(self._lines(), 1):
@@ -124,38 +129,13 @@ class Table:
                 is_object = isinstance(fields, dict)
                 yield Row(number, fields) if is_object else Row(number, {}, f"{describe(fields)} is not an object")
 
-    def _find_header(self, head: list[str]) -> tuple[int, str]:
-        """The number of lines before it, and the delimiter. A title above it may happen to be a column's name."""
-        found = [
-            (index, delimiter if len(cells) > 1 else _NO_DELIMITER)
-            for index, line in enumerate(head)
-            for delimiter in _DELIMITERS
-            if set(self._needed) <= set(cells := _cells(line, delimiter))
-        ]
-        if not found:
-            self._check_decoded(next((line for line in head if line.strip()), ""))
-            raise ArgumentError(
-                f"{self._name} has no header with the column {' and '.join(map(repr, self._needed))} in its first"
-                f" {_HEADER_WITHIN} lines. It starts {describe(''.join(head).strip())}."
-                " Name other columns with --template"
-            )
-        first, wide = found[0], next((each for each in found if each[1] != _NO_DELIMITER), found[0])
-        if first == wide or "".join(head[first[0] + 1 : wide[0]]).strip():
-            return first
-        header, *rows = (cells for cells in csv.reader(head[wide[0] :], delimiter=wide[1]) if "".join(cells).strip())
-        fits = {len(cells) == len(header) for cells in rows}
-        if len(fits) != 1:
-            raise ArgumentError(f"the header of {self._name} may be line {first[0] + 1} or line {wide[0] + 1}. Fix one")
-        return wide if all(fits) else first
-
     def _csv_rows(self) -> Iterator[Row]:
-        num_before, delimiter = self._header
-        names: list[str] = []
-        for line, cells in _records(itertools.islice(self._lines(), num_before, None), num_before + 1, delimiter):
+        delimiter, names = self._header.delimiter, list[str]()
+        for line, cells in read_cells(self._lines(), self._header, self._quotes, self._name):
             if cells is None:
                 yield Row(line, {}, "its quotes do not match")
-            elif self._is_in_fence and len(cells) == 1 and self._is_fence(cells[0]):
-                self._check_end(line)
+            elif self._is_in_fence and len(cells) == 1 and _is_fence(cells[0]):
+                self._check_end(line, len(names))
                 return
             elif not names:
                 names = self._names(cells)
@@ -165,17 +145,24 @@ class Table:
                 )
             elif any(map(str.strip, cells)) and (len(names) == 1 or [cell.strip() for cell in cells] != names):
                 pairs = enumerate(itertools.zip_longest(names, cells[: len(names)], fillvalue=""), 1)
-                yield Row(line, {name or f"column {n}": cell for n, (name, cell) in pairs if name or cell})
+                yield Row(line, {name or f"column {n}": cell for n, (name, cell) in pairs if name or cell.strip()})
 
-    def _check_end(self, fence_line: int) -> None:
+    def _check_end(self, fence_line: int, width: int) -> None:
         rest = [line for line in itertools.islice(self._lines(), fence_line, None) if line.strip()]
-        if any(map(self._is_fence, rest)):
+        if any(map(_is_fence, rest)):
             raise ArgumentError(f"{self._name} has another fenced block after line {fence_line}. Keep one table")
-        if rest:
-            self.warnings[f"the text after the fence in line {fence_line} of {self._name} is not read"] = None
+        if any(self._looks_like_row(line, width) for line in rest):
+            raise ArgumentError(f"{self._name} may have rows after the fence in line {fence_line}. Move or remove them")
+
+    def _looks_like_row(self, line: str, width: int) -> bool:
+        """Prose has a space after a comma, and ends with a mark."""
+        delimiter = self._header.delimiter
+        if width == 1:
+            return not line.rstrip().endswith((".", "!", "?"))
+        return len(plain_cells(line, delimiter)) == width and line.count(delimiter) > line.count(f"{delimiter} ")
 
     def _check_decoded(self, header: str) -> None:
-        if _UNDECODED.search(header) and not self._is_literal:
+        if _UNDECODED.search(header):
             raise ArgumentError(f"the header of {self._name} is not valid Unicode. {_ENCODING_ADVICE}")
 
     def _names(self, cells: Iterable[str]) -> list[str]:
@@ -187,35 +174,5 @@ class Table:
         return names
 
 
-def _records(lines: Iterator[str], number: int, delimiter: str) -> Iterator[tuple[int, list[str] | None]]:
-    """Each with its first line's number. A quote that is never closed spoils that line alone."""
-    taken, given_back = list[str](), deque[str]()
-
-    def take() -> Iterator[str]:
-        while (line := given_back.popleft() if given_back else next(lines, None)) is not None:
-            taken.append(line)
-            yield line
-
-    while True:
-        taken.clear()
-        try:
-            cells = next(
-                csv.reader(take(), delimiter=delimiter, strict=True, skipinitialspace=delimiter != _NO_DELIMITER), None
-            )
-        except csv.Error:
-            given_back.extendleft(reversed(taken[1:]))
-            # Where no cell needs quotes around it, people leave them as they are.
-            is_literal = delimiter in ("\t", _NO_DELIMITER) and taken[0].count('"') % 2 == 0
-            yield number, taken[0].removesuffix("\n").split(delimiter) if is_literal else None
-            number += 1
-            continue
-        if cells is None:
-            return
-        yield number, cells
-        number += len(taken)
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    return [
-        cell.strip().casefold() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), ())
-    ]
+def _is_fence(line: str) -> bool:
+    return bool(FENCE.fullmatch(line))

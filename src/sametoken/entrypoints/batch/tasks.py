@@ -2,8 +2,10 @@
 
 import dataclasses
 import difflib
+import functools
 import hashlib
 import json
+import re
 import string
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,30 +16,22 @@ from ...utils.checks import describe
 from ..openai import CHAT, COMPLETIONS, ENDPOINTS
 from ..openai.protocol import ChatBody, validate
 
-_DEFAULTS = {"max_tokens": SamplingParams().max_tokens, "temperature": 0.0}
+_DEFAULTS = {"max_tokens": "auto", "temperature": 0.0}
 _PARAMETERS = {field.name for field in dataclasses.fields(SamplingParams)} | {
-    "max_completion_tokens",
-    "response_format",
-}
-# Jobs that were begun before these existed may carry such columns along, so a row gives them inside `params`.
-_NESTED_PARAMETERS = {"num_beams", "length_penalty", "early_stopping", "forced_bos_token_id"}
-_NESTED_PARAMETERS |= {"regex", "choice", "grammar"}
-_PARAMETERS -= _NESTED_PARAMETERS
-_PARAMETERS |= ChatBody.model_fields.keys() & {
-    "tools",
-    "tool_choice",
-    "parallel_tool_calls",
-    "chat_template_kwargs",
-    "continue_final_message",
+    *("max_completion_tokens", "response_format", "reasoning_effort", "chat_template_kwargs"),
+    *("tools", "tool_choice", "parallel_tool_calls", "continue_final_message"),
 }
 _OTHER_NAMES = {
     "max_tokens": ("max_new_tokens", "max_length", "max_output_tokens", "max_gen_toks", "num_predict"),
     "temperature": ("temp", "do_sample"),
-    "stop": ("stop_sequences", "stop_strings", "until"),
+    "stop": ("stop_sequences", "stop_strings"),
     "n": ("num_return_sequences",),
     "json_schema": ("guided_json", "response_schema"),
-    "params": ("sampling_params", "generation_kwargs", "parameters"),
+    "params": ("sampling_params", "generation_kwargs"),
+    "system": ("system_prompt", "system_message"),
 }
+_COMMON_WORDS = {"n", "stop", "choice", "grammar", "regex", "tools"}  # as a table's columns, these are likely data
+_MIN_MISSPELT_LENGTH, _MIN_LIKENESS = 9, 0.9
 
 
 def digest(value: Any) -> str:
@@ -49,12 +43,11 @@ class Task(NamedTuple):
     body: dict[str, Any]
     is_openai: bool  # whether it is answered as in OpenAI's batch files
     pieces: tuple[str, ...] = ()  # of a raw prompt from a template: its text and the row's values, by turns
-    reports_cut_off: bool = True
 
     def key(self) -> str:
         """A digest of all that the result depends on, besides the model."""
         body = {name: value for name, value in self.body.items() if name != "seed" or self.is_sampled}
-        return digest([self.path, self.is_openai, sorted(body.items())])
+        return digest([self.path, self.is_openai, sorted(body.items()), *self.pieces])
 
     @property
     def schema(self) -> Any:
@@ -65,8 +58,10 @@ class Task(NamedTuple):
         return named.get("schema") if isinstance(named := wanted.get("json_schema"), dict) else {}
 
     @property
-    def must_be_json(self) -> bool:
-        return self.schema is not None or self.body.get("tool_choice", "auto") not in ("auto", "none")
+    def limit(self) -> Any:
+        """The most tokens that the user asked for, if any."""
+        limit = self.body.get("max_completion_tokens", self.body.get("max_tokens"))
+        return None if limit == "auto" else limit
 
     @property
     def is_sampled(self) -> bool:
@@ -75,7 +70,7 @@ class Task(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class JobConfig:
-    """A job's settings. Its output has a digest of these fields' names and values, so they can never be renamed."""
+    """A job's settings. Its output stores them under these names."""
 
     parameters: Mapping[str, Any]
     seed: int = 0
@@ -86,69 +81,88 @@ class JobConfig:
     def __post_init__(self) -> None:
         validate(ChatBody, {"messages": [{"role": "user"}], **self.parameters})
 
-    @property
+    @functools.cached_property
     def columns(self) -> list[str]:
         """Those that a prompt is built from, in lower case."""
-        names = list(dict.fromkeys(name for _, name in self._pieces() if name is not None))
+        names = list(dict.fromkeys(name for _, name in self._pieces if name is not None))
         if not names:
             raise ArgumentError("the template names no column. Write one in braces, like {text}")
         return names
+
+    def digest(self) -> str:
+        return digest(dataclasses.asdict(self) | {"parameters": sorted(self.parameters.items())})[:16]
 
     def labels(self, fields: Mapping[str, Any], has_parameters: bool) -> dict[str, Any]:
         """What a row's record repeats of it."""
         if has_parameters and _is_openai(fields):
             return {"custom_id": fields.get("custom_id"), "response": None}
-        own = _PARAMETERS | {"params"} if has_parameters else set()
-        dropped = {name for name in fields if _plain(name) == "id" or _plain(name) in own - set(self.columns)}
-        carried = {
-            "prompt" if _plain(name) == "prompt" else name: fields[name] for name in fields if name not in dropped
-        }
+        dropped = self._parameter_names(has_parameters) | {"id"}
+        kept = (name for name in fields if _plain(name) not in dropped)
+        carried = {"prompt" if _plain(name) == "prompt" else name: fields[name] for name in kept}
         return {"id": next((fields[name] for name in fields if _plain(name) == "id"), None), "columns": carried}
 
     def unlabelled(self, fields: Mapping[str, Any], has_parameters: bool) -> dict[str, Any]:
         """What else a record needs of its row for the task to be made again."""
         if has_parameters and _is_openai(fields):
             return {name: fields[name] for name in ("custom_id", "url", "body")}
-        used = (_PARAMETERS | {"params"} if has_parameters else set()) - set(self.columns)
-        return {name: fields[name] for name in fields if _plain(name) in used | ({"id"} & set(self.columns))}
+        used = self._parameter_names(has_parameters) | ({"id"} & set(self.columns))
+        return {name: fields[name] for name in fields if _plain(name) in used}
 
-    def near_miss(self, name: str, has_parameters: bool) -> str | None:
-        """A warning, if a column that is only carried along looks as if it were meant as a parameter."""
-        if (plain := _plain(name)) in self.columns or (has_parameters and plain in _PARAMETERS | {"params"}):
-            return None
-        ignored = f"the column {describe(name)} is copied to the output and does not affect generation"
-        if plain in _NESTED_PARAMETERS:
-            return f"{ignored}. Put it in 'params'."
-        others = (parameter for parameter, names in _OTHER_NAMES.items() if plain in names)
-        if not (meant := next(others, None) or next(iter(difflib.get_close_matches(plain, _PARAMETERS, 1, 0.8)), None)):
-            return None
-        advice = f"Did you mean {meant!r}?" if has_parameters else "Only JSON Lines and Parquet rows have parameters."
-        return f"{ignored}. {advice}"
+    def check_column(self, name: str, has_parameters: bool) -> None:
+        """Refuse a column that looks like a setting and would have no effect. With a template, all are data."""
+        plain = _plain(name)
+        if self.template is not None or plain in self._parameter_names(has_parameters) | {"system"} | _COMMON_WORDS:
+            return
+        if not (meant := _meant_by(plain)):
+            return
+        if has_parameters or meant == "system":
+            fix = f"To use it, rename it to {meant!r}"
+        else:
+            fix = "A table's columns set no parameters: to use it, give the rows as JSON Lines"
+        raise ArgumentError(
+            f"the column {describe(name)} looks like a setting, and would have no effect. {fix}."
+            " If it is data, give it another name, or build the prompt with a template such as '{prompt}'"
+        )
 
     def task(self, number: int, fields: Mapping[str, Any], *, has_parameters: bool, has_template: bool) -> Task:
         seed = int(digest([self.seed, number]), 16) >> 75  # 53 bits survive any JSON reader
         if has_parameters and _is_openai(fields):
             return self._openai_task(fields, seed)
         named = {_plain(name): value for name, value in fields.items() if value is not None}
-        given = {name: named[name] for name in (_PARAMETERS & named.keys()) - set(self.columns) if has_parameters}
-        if has_parameters and not isinstance(nested := named.get("params", {}), dict):
-            raise ArgumentError(f"params must be an object, not {describe(nested)}")
-        given |= named.get("params", {}) if has_parameters else {}
-        given = {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in given.items()}  # pandas
-        body = _merged({**_DEFAULTS, "seed": seed, **self.parameters}, given)
+        given = self._given(named, has_parameters)
+        own_system = given.pop("system", named.get("system") if self.template is None else None)
+        if not isinstance(own_system, str | None):
+            raise ArgumentError(f"system must be text, not {describe(own_system)}")
+        own_system = own_system if own_system and own_system.strip() else None
+        system, body = own_system or self.system, _merged({**_DEFAULTS, "seed": seed, **self.parameters}, given)
         if self.template is None and "messages" in named and has_parameters:
             if "prompt" in named:
                 raise ArgumentError("it has both prompt and messages")
-            return Task(CHAT, body | {"messages": self._with_system(named["messages"])}, False)
+            if own_system and any(each.get("content") != own_system for each in _system_messages(named["messages"])):
+                raise ArgumentError("it has one system message in system and another in messages")
+            return Task(CHAT, body | {"messages": _with_system(named["messages"], system)}, False)
         prompt = self._prompt(named)
         if isinstance(prompt, str) and has_template and not self.raw:
-            return Task(CHAT, body | {"messages": self._with_system([{"role": "user", "content": prompt}])}, False)
-        if self.system is not None:
+            return Task(CHAT, body | {"messages": _with_system([{"role": "user", "content": prompt}], system)}, False)
+        if system is not None:
             raise ArgumentError("a system message needs a text prompt and a chat template")
         top = body.pop("top_logprobs", None)
         return Task(
             COMPLETIONS, body | {"prompt": prompt, "logprobs": top}, False, self._filled(named) if self.template else ()
         )
+
+    def _parameter_names(self, has_parameters: bool) -> set[str]:
+        """The fields of a row that say how to generate. With a template, that is `params` alone."""
+        names = {"params"} | (_PARAMETERS if self.template is None else set())
+        return names - set(self.columns) if has_parameters else set()
+
+    def _given(self, named: Mapping[str, Any], has_parameters: bool) -> dict[str, Any]:
+        """A row's own parameters."""
+        given = {name: named[name] for name in sorted(self._parameter_names(has_parameters) & named.keys())}
+        if not isinstance(nested := given.pop("params", {}), dict):
+            raise ArgumentError(f"params must be an object, not {describe(nested)}")
+        given |= {name: value for name, value in nested.items() if value is not None}
+        return {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in given.items()}  # pandas
 
     def _openai_task(self, fields: Mapping[str, Any], seed: int) -> Task:
         path, body = fields["url"], fields["body"]
@@ -157,7 +171,8 @@ class JobConfig:
         body = _merged({"seed": seed, **self.parameters}, body)
         if self.template is not None or (self.system is not None and path != CHAT):
             raise ArgumentError("this line is a whole request, which has no place for --template or --system")
-        return Task(path, body | {"messages": self._with_system(body.get("messages"))} if path == CHAT else body, True)
+        messages = {"messages": _with_system(body.get("messages"), self.system)} if path == CHAT else {}
+        return Task(path, body | messages, True)
 
     def _prompt(self, named: Mapping[str, Any]) -> str | list[int]:
         for name in self.columns:
@@ -175,16 +190,10 @@ class JobConfig:
         return prompt
 
     def _filled(self, named: Mapping[str, Any]) -> tuple[str, ...]:
-        pairs = ((text, "" if name is None else _as_text(named[name])) for text, name in self._pieces())
+        pairs = ((text, "" if name is None else _as_text(named[name])) for text, name in self._pieces)
         return tuple(piece for pair in pairs for piece in pair)
 
-    def _with_system(self, messages: Any) -> Any:
-        """A row's own system message stands."""
-        if self.system is None or not isinstance(messages, list):
-            return messages
-        has_one = any(isinstance(each, dict) and each.get("role") in ("system", "developer") for each in messages)
-        return messages if has_one else [{"role": "system", "content": self.system}, *messages]
-
+    @functools.cached_property
     def _pieces(self) -> list[tuple[str, str | None]]:
         try:
             pieces = list(string.Formatter().parse("{prompt}" if self.template is None else self.template))
@@ -193,6 +202,29 @@ class JobConfig:
         except ValueError as error:
             raise ArgumentError(f"the template is invalid: {error}. Double a brace to keep it") from None
         return [(text, name and _plain(name)) for text, name, _, _ in pieces]
+
+
+def _system_messages(messages: Any) -> list[dict[str, Any]]:
+    listed = messages if isinstance(messages, list) else ()
+    return [each for each in listed if isinstance(each, dict) and each.get("role") in ("system", "developer")]
+
+
+def _with_system(messages: Any, system: str | None) -> Any:
+    """A system message that is among them stands."""
+    if system is None or not isinstance(messages, list) or _system_messages(messages):
+        return messages
+    return [{"role": "system", "content": system}, *messages]
+
+
+@functools.lru_cache(1024)
+def _meant_by(name: str) -> str | None:
+    """The setting that a column's name spells, misspells, or names as another library does."""
+    letters = functools.partial(re.sub, r"[\W_]", "")
+    known = {letters(other): setting for setting, others in _OTHER_NAMES.items() for other in others}
+    known |= {letters(setting): setting for setting in sorted(_PARAMETERS - _COMMON_WORDS)}
+    long_names = [each for each in known if len(each) >= _MIN_MISSPELT_LENGTH]
+    close = difflib.get_close_matches(letters(name), long_names, 1, _MIN_LIKENESS)
+    return known.get(letters(name)) or (known[close[0]] if close else None)
 
 
 def _plain(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import shutil
 import sys
 import tempfile
@@ -16,7 +17,7 @@ from ...errors import ArgumentError
 from ...utils import checks
 from ...utils.extras import require_extra
 from ..engines.text import TextEngine
-from .flags import EngineFlags, ModelArgument, RawFlag, SamplingFlags, with_flag_groups
+from .flags import EngineFlags, ModelArgument, RawFlag, SamplingFlags, SystemFlag, text_or_file, with_flag_groups
 
 _NUM_ARGUMENTS = 2
 
@@ -35,11 +36,13 @@ def batch(
         ),
     ],
     form: Annotated[
-        str | None, typer.Option("--format", help="'jsonl', 'csv', 'parquet' or 'text'. By default, by name.")
+        str | None, typer.Option("--format", help="'jsonl', 'csv', 'tsv', 'parquet' or 'text'. By default, by name.")
     ] = None,
     encoding: Annotated[str | None, typer.Option(help="The input's, such as cp1252. By default UTF-8.")] = None,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    template: Annotated[str | None, typer.Option(help="Builds prompts from columns: 'Summarise: {text}'.")] = None,
+    system: SystemFlag = None,
+    template: Annotated[
+        str | None, typer.Option(help="Builds prompts from columns, as 'Summarise: {text}' does: its text, or a file.")
+    ] = None,
     raw: RawFlag = False,
     reuse: Annotated[Path | None, typer.Option(help="An earlier output, whose unchanged rows are kept.")] = None,
     ray: Annotated[
@@ -50,7 +53,8 @@ def batch(
     sampling: SamplingFlags,
 ) -> None:
     """Answer a file of requests. Run it again after any interruption, and it goes on to the same output."""
-    from ..batch import answers, cluster, job, records, rows, tasks  # slow to import
+    from ..batch import answers, cluster, job, job_input, rows, tasks  # slow to import
+    from ..batch.output import has_begun, open_output
 
     checks.one_of("--format", form, (None, *rows.FORMATS))
     if checks.optional_integer("--workers", workers, 1) and not ray:
@@ -62,12 +66,19 @@ def batch(
             raise ArgumentError(f"{output} would be both read and written. Choose another output")
     parameters = sampling.changed()
     config = tasks.JobConfig(
-        seed=parameters.pop("seed", 0), parameters=parameters, system=system, template=template, raw=raw
+        seed=parameters.pop("seed", 0),
+        parameters=parameters,
+        system=system and text_or_file(system),
+        template=template and _template_text(template),
+        raw=raw,
     )
+    typed, start = {"system": system, "template": template, "stop": sampling.values.get("stop")}, time.perf_counter()
     with _rereadable(source) as path:
         name = "standard input" if source == "-" else source
-        work, start = job.Job(path, name, form, encoding, config, records.begun_as(output)), time.perf_counter()
-        with contextlib.closing(records.open_output(output)) as file, engine_flags.load(model) as loaded:
+        given = job_input.Input(path, name, config, form=form, encoding=encoding, typed=typed)
+        if not has_begun(output):
+            given.check_columns()
+        with contextlib.closing(open_output(output)) as file, engine_flags.load(model) as loaded:
 
             def run(
                 engine: TextEngine, items: Iterator[answers.Item], count: int
@@ -76,16 +87,28 @@ def batch(
                     return answers.answer(engine, items)
                 fingerprint = engine.fingerprint
                 engine.close()
-                loaded.close()
                 return cluster.run_on_ray(ray, workers or 1, engine.config, fingerprint, items, count)
 
-            summary = work.run(loaded, file, reuse, run)
+            summary = job.Job(given, loaded).run(file, reuse, run)
     counts = {"already there": summary.num_resumed, "reused": summary.num_reused, "failed": summary.num_errors}
     notes = "".join(f", {count} {text}" for text, count in counts.items() if count)
     if summary.num_cut_off:
-        notes += f" ({summary.num_cut_off} cut off within their JSON: raise --max-tokens)"
+        notes += f" ({summary.num_cut_off} cut off: raise --max-tokens)"
     print(f"{summary.num_rows} rows in {output}{notes}; {time.perf_counter() - start:.1f} s", file=sys.stderr)
+    if summary.num_earlier:
+        print(
+            f"An earlier release made {summary.num_earlier} of them, by its own rules."
+            " For today's, run the job into a new output with --reuse.",
+            file=sys.stderr,
+        )
     raise typer.Exit(summary.num_errors > 0)
+
+
+def _template_text(value: str) -> str:
+    r"""Shells pass \n on as it is. It is a line break, unless other backslashes show that they are the text's own."""
+    if (text := text_or_file(value)) != value or not set(re.findall(r"\\.?", text)) <= {r"\n", "\\\\"}:
+        return text
+    return re.sub(r"\\.", lambda found: "\n" if found[0] == r"\n" else "\\", text) if r"\n" in text else text
 
 
 def with_ray_address(app: typer.Typer, arguments: list[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,7 +37,7 @@ def verify(
     *,
     replay: Annotated[
         bool,
-        typer.Option("--replay", help="MODEL is a job's output. Compute some of its rows again, and compare them."),
+        typer.Option("--replay", help="MODEL is a job's output. Check every record, and compute some of them again."),
     ] = False,
     rows: Annotated[int | None, typer.Option(help=f"How many rows to replay: {_NUM_ROWS}, drawn by --seed.")] = None,
     other_model: Annotated[
@@ -79,25 +80,42 @@ def verify(
 
 
 def _replay(path: Path, count: int, seed: int, options: dict[str, Any], as_json: bool) -> bool:
-    """Returns whether any row differs."""
+    """Returns whether any record is at fault or any row differs."""
     from ..batch.replay import Replay  # slow to import
 
-    job = Replay(path, count, seed)
-    try:
-        engine = TextEngine.load(EngineConfig(**job.manifest.options(options)))
-    except ModelError as error:
-        raise ModelError(f"{error}. If the job's model is somewhere else, give it as --model") from None
-    with engine:
-        job.manifest.check(engine.manifest)
-        outcomes = list(job.run(engine))
-    for outcome in outcomes:
-        if as_json or outcome.difference:
-            print(json.dumps(outcome._asdict()) if as_json else f"row {outcome.row}: {outcome.difference}")
+    job, outcomes = Replay(path), []
+    if job.manifest:
+        try:
+            engine = TextEngine.load(EngineConfig(**job.manifest.options(options)))
+        except ModelError as error:
+            _print_rows(job.faults, as_json)
+            raise ModelError(f"{error}. If the job's model is somewhere else, give it as --model") from None
+        with engine:
+            outcomes = job.run(engine, count, seed)
+    _print_rows(job.faults, as_json)
+    _print_rows(outcomes, as_json)
     num_same = sum(not outcome.difference for outcome in outcomes)
+    differs = bool(job.faults) or num_same < len(outcomes)
+    if not outcomes and not differs:
+        raise ArgumentError(f"{path} holds no completed rows of a job")
     if not as_json:
-        verdict = "Every token and log-probability is identical." if num_same == len(outcomes) else "Outputs DIFFER."
-        print(f"{num_same} of {len(outcomes)} rows, drawn from {job.num_rows}, are the same. {verdict}")
-    return num_same < len(outcomes)
+        if job.faults:
+            print("The output is not as its job wrote it.")
+        elif job.last_digest:
+            count = job.num_without_digests
+            earlier = f" The first {count} have had a digest only since the job was resumed." if count else ""
+            print(f"All {job.num_rows} records fit their digests.{earlier} The last digest is {job.last_digest}.")
+        else:
+            print(f"The {job.num_rows} records are in order. They have no digests, so other edits would not show.")
+        verdict = "Outputs DIFFER." if differs else "Every token and log-probability is identical."
+        print(f"{num_same} of {len(outcomes)} rows, drawn from {job.num_completed}, are the same. {verdict}")
+    return differs
+
+
+def _print_rows(findings: Sequence[tuple[int, str | None]], as_json: bool) -> None:
+    for row, difference in findings:
+        if as_json or difference:
+            print(json.dumps({"row": row, "difference": difference}) if as_json else f"row {row}: {difference}")
 
 
 def _row(outcome: verification.Outcome) -> str:

@@ -1,0 +1,80 @@
+"""A job's input, with the flags that say what its rows mean."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import operator
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ...errors import ArgumentError
+from .rows import Table
+from .tasks import JobConfig
+
+_MAX_COLUMNS = 1024  # that are checked, and that come from schemas
+_MAX_UNION_DEPTH = 2
+
+
+class Input:
+    """Making one reads the rows through, which needs no model."""
+
+    def __init__(
+        self,
+        path: Path,
+        name: str,
+        config: JobConfig,
+        *,
+        form: str | None = None,
+        encoding: str | None = None,
+        typed: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`typed` has the flags `system`, `template` and `stop` as they stand on the command line."""
+        self.path, self.config, self.typed, self._name = path, config, typed or {}, name
+        self._state = self._file_state()
+        self.table = Table(path, name, form, config.columns, encoding)
+        self.has_parameters = self.table.form in ("jsonl", "parquet")
+        self.num_rows, self.schema_fields, self._column_names = 0, dict[str, Any](), dict[str, None]()
+        contents = hashlib.sha256(bytes(self.has_parameters))
+        for row in self.table:  # of what the rows say, so that saving the file another way keeps the job
+            fields = [(name.strip().casefold(), value) for name, value in row.fields.items()]
+            contents.update(json.dumps([fields, config.labels(row.fields, self.has_parameters), row.error]).encode())
+            self.num_rows += 1
+            self._note(row.fields)
+        self.digest = contents.hexdigest()[:16]
+        if not self.num_rows:
+            raise ArgumentError(f"{name} has no rows")
+
+    def check_columns(self) -> None:
+        for name in self._column_names:
+            self.config.check_column(name, self.has_parameters)
+
+    def check_unchanged(self) -> None:
+        if self._file_state() != self._state:
+            raise ArgumentError(f"{self._name} changed while the job ran")
+
+    def _note(self, fields: Mapping[str, Any]) -> None:
+        if len(self._column_names) < _MAX_COLUMNS:
+            self._column_names |= {name: None for name, value in fields.items() if value not in (None, "")}
+        with contextlib.suppress(ArgumentError):
+            schema = self.config.task(0, fields, has_parameters=self.has_parameters, has_template=True).schema
+            self.schema_fields |= _properties(schema, schema) if len(self.schema_fields) < _MAX_COLUMNS else {}
+
+    def _file_state(self) -> tuple[int, int]:
+        try:
+            status = self.path.stat()
+        except OSError as error:
+            raise ArgumentError(f"{self._name} cannot be read ({error.strerror})") from None
+        return status.st_size, status.st_mtime_ns
+
+
+def _properties(schema: Any, root: Any, depth: int = 0) -> dict[str, Any]:
+    """Of the objects that it allows, through a reference or a union too."""
+    if not isinstance(schema, dict) or depth > _MAX_UNION_DEPTH:
+        return {}
+    parts = [part for key in ("allOf", "anyOf", "oneOf") if isinstance(schema.get(key), list) for part in schema[key]]
+    with contextlib.suppress(LookupError, TypeError, AttributeError):
+        parts.append(functools.reduce(operator.getitem, schema["$ref"].split("/")[1:], root))
+    found = dict(own) if isinstance(own := schema.get("properties"), dict) else {}
+    return found | {name: each for part in parts for name, each in _properties(part, root, depth + 1).items()}

@@ -1,0 +1,137 @@
+"""Finds the results in an earlier output that this job would give again."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import sqlite3
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...engine.request import EngineRequest
+from ...errors import ArgumentError
+from ..engines.text import TextEngine
+from ..openai.handler import RequestHandler
+from .answers import handler_for, response_fields
+from .cut_off import is_constrained, lacks_its_end
+from .job_input import Input
+from .origins import Case, Origin
+from .proof import Proof
+from .records import Provenance, choices_of, has_completion, is_intact, num_generated, read_stored, result_of
+from .tasks import JobConfig, Task
+
+_LIMITS = ("max_tokens", "max_completion_tokens")
+_log = logging.getLogger("sametoken")
+
+
+class _Release(NamedTuple):
+    """Records of another release that have proved to be this model's."""
+
+    origin: Origin
+    flags: JobConfig
+    engine: TextEngine  # closed or today's. It only turns a task into requests
+
+
+class EarlierResults:
+    """The index is on disk, so any size will do."""
+
+    def __init__(self, path: Path, source: Input, engine: TextEngine) -> None:
+        self._path, self._source, self._engine, self._fingerprint = path, source, engine, engine.fingerprint
+        self._index = sqlite3.connect("")
+        self._index.execute("create table records (origin, request, record, primary key (origin, request))")
+        try:
+            self._releases = [release for each in self._read() if (release := self._proved(each))]
+        except sqlite3.Error as error:
+            raise ArgumentError(f"{path} cannot be reused ({error})") from None
+
+    def get(self, number: int, fields: Mapping[str, Any], task: Task) -> dict[str, Any] | None:
+        """The result for a row, whose task today is `task`."""
+        if record := self._find(self._fingerprint, task.key()):
+            return result_of(record)
+        for release in self._releases:
+            case = self._case(release.origin, release.flags, number, fields)
+            with contextlib.suppress(ArgumentError):
+                if case and _still_holds(release, case, task, handler := handler_for(self._engine, task), self._engine):
+                    result = result_of(case.record)
+                    if task.is_openai:
+                        result["response"]["body"] |= response_fields(task, handler, self._fingerprint)
+                    return result
+        return None
+
+    def close(self) -> None:
+        self._index.close()
+
+    def _read(self) -> list[Origin]:
+        """Fill the index. Returns the origins that are other releases."""
+        origin, others, num_records, num_edited = None, dict[str, Origin](), 0, 0
+        for record in (each.record for each in read_stored(self._path, checks_cells=False) if each.record):
+            num_records += 1
+            if not is_intact(record):
+                num_edited += 1
+                continue
+            origin = Origin.of(record, origin)
+            origin = others.setdefault(_name(origin), origin) if origin.is_another_release else origin
+            if has_completion(record) and not record["error"]:
+                name = _name(origin) if origin.is_another_release else Provenance.of(record).fingerprint
+                values = (name, str(record["sametoken"].get("request")), json.dumps(record))
+                self._index.execute("replace into records values (?, ?, ?)", values)
+        if not num_records:
+            raise ArgumentError(f"{self._path} holds no records of a job, so it cannot be reused")
+        if num_edited:
+            _log.warning("sametoken: %d edited records of %s are not reused", num_edited, self._path)
+        return list(others.values())
+
+    def _proved(self, origin: Origin) -> _Release | None:
+        flags = origin.flags(self._source.config)
+        with Proof(origin, self._engine) as proof:
+            for number, row in enumerate(self._source.table, 1):
+                if case := self._case(origin, flags, number, row.fields):
+                    proof.offer(case)
+            failure = proof.failure()
+        if failure:
+            _log.warning("sametoken: %s is not reused: it is another model's, or was edited (%s)", self._path, failure)
+            return None
+        with origin.engine(self._engine) as engine:
+            return _Release(origin, flags, engine)
+
+    def _case(self, origin: Origin, flags: JobConfig, number: int, fields: Mapping[str, Any]) -> Case | None:
+        """The record that another release would have made for this row, if the output has it."""
+        task = origin.task(flags, number, fields, self._source.has_parameters, self._engine)
+        records = (self._find(_name(origin), key) for key in (origin.keys(task) if task else ()))
+        return next((Case(record, task) for record in records if record and task), None)
+
+    def _find(self, origin: str, key: str) -> dict[str, Any] | None:
+        found = self._index.execute("select record from records where origin = ? and request = ?", (origin, key))
+        return json.loads(row[0]) if (row := found.fetchone()) else None
+
+
+def _name(origin: Origin) -> str:
+    return json.dumps(origin.provenance)
+
+
+def _still_holds(release: _Release, case: Case, task: Task, handler: RequestHandler, engine: TextEngine) -> bool:
+    """Whether today's task asks the engine for just what the record's did, as far as that record went."""
+    was, now = handler_for(release.engine, case.task).requests, handler.requests
+    if (
+        _without_limits(case.task) != _without_limits(task)
+        or list(map(_essence, was)) != list(map(_essence, now))
+        or release.origin.may_differ_today(case, engine)
+        or engine.text.escaper().escape(handler.body.shapes, "tool") != handler.body.shapes  # it spells control tokens
+    ):
+        return False
+    has_same_limit = was[0].params.max_tokens == now[0].params.max_tokens
+    if any(choice.get("finish_reason") == "length" for choice in choices_of(case.record)):
+        may_fail = is_constrained(handler) or task.body.get("tools") or lacks_its_end(task, handler, now[0])
+        return has_same_limit and not may_fail
+    # A limit steers a beam search even where no hypothesis reaches it.
+    return has_same_limit or (not now[0].beams and num_generated(case.record) < now[0].max_new_tokens)
+
+
+def _without_limits(task: Task) -> dict[str, Any]:
+    return {name: value for name, value in task.body.items() if name not in _LIMITS}
+
+
+def _essence(request: EngineRequest) -> tuple[Any, ...]:
+    params = dataclasses.replace(request.params, max_tokens=None)
+    return request.token_ids, request.prompt_token_ids, params, request.stop_token_ids

@@ -1,0 +1,193 @@
+"""Job outputs of format 1, which sametoken 0.1 wrote.
+
+Its first release stored neither a manifest nor the job's flags. Its second stored both in the first record. Neither
+stored a digest of a record.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+FORMAT = 1
+SETTINGS_WITHOUT_MANIFEST = {
+    "tokenizer_mode": "transformers",
+    "allow_special_tokens": True,
+    "verbatim_chat": True,
+    "generation_config": False,
+}
+"""The engine's settings that reproduce a record of the first release."""
+
+_MAX_TOKENS = 256
+_FLAG_DEFAULTS = {  # in the order in which a job stored them. It left out a flag that was at its default
+    "max_tokens": None,
+    "temperature": None,
+    "top_k": 0,
+    "top_p": 1,
+    "min_p": 0,
+    "n": 1,
+    "repetition_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "min_tokens": 0,
+    "stop": None,
+    "ignore_eos": False,
+    "top_logprobs": 0,
+    "json_schema": None,
+    "regex": None,
+    "choice": None,
+    "grammar": None,
+    "num_beams": 1,
+    "length_penalty": 1,
+    "early_stopping": None,
+    "forced_bos_token_id": None,
+}
+_ROW_PARAMETERS = {  # at the top of a JSON row, with a template too
+    *("max_tokens", "max_completion_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "n", "logit_bias"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "min_tokens", "stop", "stop_token_ids"),
+    *("ignore_eos", "top_logprobs", "logprobs_mode", "json_schema", "response_format", "tools", "tool_choice"),
+    *("parallel_tool_calls", "chat_template_kwargs", "continue_final_message"),
+}
+_SHAPES = ("json_schema", "regex", "choice", "grammar", "structured_outputs")
+_CORRECTIONS = (list[str](), ["text"], ["cut off"], ["text", "cut off"])  # the second release added these to its digest
+_FENCE = re.compile(r"\s*(`{3,}|~{3,})[\w-]*\s*")
+_PANDAS_DURATION = re.compile(r"-?\d+ days \+?\d\d:\d\d:\d\d(\.\d+)?")
+
+
+def stored_flags(job: Mapping[str, Any]) -> dict[str, Any]:
+    """A job's flags as format 1 would have held them. Those that it did not have come last."""
+    given = job["parameters"]
+    known = {name: given[name] for name, default in _FLAG_DEFAULTS.items() if given.get(name, default) != default}
+    return {**job, "parameters": known | {name: given[name] for name in given if name not in _FLAG_DEFAULTS}}
+
+
+def matching_flags(settings_digest: Any, job: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The flags that have this digest, if today's command line gave them in 0.1.
+
+    `typed` has `system`, `template` and `stop` as they stand on the command line. 0.1 took these literally.
+    """
+    texts = {name: typed.get(name) for name in ("system", "template")}
+    literal = {**job, **texts, "parameters": job["parameters"] | {"stop": typed.get("stop") or None}}
+    for flags in (stored_flags(literal), stored_flags(job)):
+        for corrections in _CORRECTIONS:
+            if _digest(flags | ({"corrections": corrections} if corrections else {}))[:16] == settings_digest:
+                return flags
+    return None
+
+
+def upgrade_row(
+    fields: Mapping[str, Any], flags: Mapping[str, Any], used: Sequence[str], has_parameters: bool
+) -> dict[str, Any]:
+    """A JSON row that asks today for what this row asked in 0.1. `used` are the columns of its prompt."""
+    if has_parameters and _is_openai(fields):
+        return dict(fields)
+    named = {_plain(name): value for name, value in fields.items() if value is not None}
+    own = named if has_parameters else {}
+    row = {name: named[name] for name in used if name in named}
+    row |= {"messages": own["messages"]} if "messages" in own else {}
+    if not isinstance(nested := own.get("params", {}), dict):
+        return row | {"params": nested}
+    given = {name: own[name] for name in own if name in _ROW_PARAMETERS and name not in used} | nested
+    given = {name: value for name, value in given.items() if value is not None}
+    has_limit = "max_tokens" in flags["parameters"] or "max_completion_tokens" in given
+    return row | {"params": given if has_limit else {"max_tokens": _MAX_TOKENS} | given}
+
+
+def request_keys(path: str, is_openai: bool, body: Mapping[str, Any]) -> tuple[str, str]:
+    """The two digests that a request may have had. The second is for one whose text spells a control token."""
+    decisive = {name: value for name, value in body.items() if name != "seed" or body.get("temperature") != 0}
+    key = _digest([path, is_openai, sorted(decisive.items())])
+    return key, _digest([key, "text"])
+
+
+class InputDigest:
+    """That of a whole input. It can be computed only for rows that today's reader gives just as the old one did."""
+
+    def __init__(self, used: Sequence[str], has_parameters: bool) -> None:
+        self._used, self._has_parameters, self._contents = used, has_parameters, hashlib.sha256(bytes(has_parameters))
+
+    def add(self, fields: Mapping[str, Any]) -> None:
+        pairs = [(_plain(name), value) for name, value in fields.items()]
+        self._contents.update(json.dumps([pairs, _labels(fields, self._used, self._has_parameters), None]).encode())
+
+    def value(self) -> str:
+        return self._contents.hexdigest()[:16]
+
+
+def fields_as_read(
+    record: Mapping[str, Any], fields: Mapping[str, Any], used: Sequence[str], has_parameters: bool
+) -> dict[str, Any] | None:
+    """Today's row as 0.1 read it for this record, or None if the record is of another row.
+
+    0.1 dropped the spaces at the start of a table's cell, and let pandas spell a duration if it was installed.
+    """
+    stored = {_plain(name): value for name, value in record.get("columns", {}).items()} | {"id": record.get("id")}
+
+    def as_read(name: str, value: Any) -> Any:
+        old = stored.get(_plain(name))
+        is_text = isinstance(value, str) and isinstance(old, str)
+        return old if is_text and (old == value.lstrip(" ") or _PANDAS_DURATION.fullmatch(str(old))) else value
+
+    read = {name: as_read(name, value) for name, value in fields.items()}
+    labels = _labels(read, used, has_parameters)
+    return read if all(record.get(name) == labels[name] for name in labels.keys() - {"response"}) else None
+
+
+def is_unread_row(record: Mapping[str, Any]) -> bool:
+    """Whether it stands for a line that could not be read at all."""
+    return bool(record.get("error")) and record.get("columns") == {} and record.get("id") is None
+
+
+def is_misread(record: Mapping[str, Any], fields: Mapping[str, Any]) -> bool:
+    """Whether a fault of 0.1's reader explains why this record is not of today's row in its place.
+
+    It took a Markdown fence for a row, let a quote in a TSV file swallow rows, and accepted an undecodable header.
+    """
+    columns = record.get("columns", {})
+    cells = [each for each in (record.get("id"), *columns.values()) if isinstance(each, str)]
+    quoted = {each.lstrip(" ")[1:] for each in fields.values() if isinstance(each, str) and each.lstrip(" ")[:1] == '"'}
+    swallowing = {re.split("[\t\n]", each)[0] for each in cells if "\n" in each}
+    has_bad_header = bool(re.search("[\udc80-\udcff]", "".join(columns)))
+    return is_unread_row(record) or any(map(_FENCE.fullmatch, cells)) or bool(quoted & swallowing) or has_bad_header
+
+
+def upgrade_error(record: Mapping[str, Any], flags: Mapping[str, Any]) -> Any:
+    """A record's error, with a constrained output that was cut off marked as it is today.
+
+    Format 1 failed such a row only if its constraint was a schema or a call. `flags` are the job's parameters.
+    """
+    error, own = record["error"], {_plain(name): value for name, value in record["sametoken"].get("fields", {}).items()}
+    if error:
+        return error | {"constrained": True} if error.get("code") == "cut_off" else error
+    given = [each for each in (flags, own, own.get("params"), own.get("body")) if isinstance(each, dict)]
+    choices = record["response"]["body"]["choices"] if record.get("response") else record.get("choices", [record])
+    has_shape = any(each.get(name) for each in given for name in _SHAPES)
+    if has_shape and any(each.get("finish_reason") == "length" for each in choices):
+        return {
+            "message": "the output was cut off by max_tokens or the context",
+            "code": "cut_off",
+            "constrained": True,
+        }
+    return None
+
+
+def _labels(fields: Mapping[str, Any], used: Sequence[str], has_parameters: bool) -> dict[str, Any]:
+    if has_parameters and _is_openai(fields):
+        return {"custom_id": fields.get("custom_id"), "response": None}
+    dropped = {"id"} | ((_ROW_PARAMETERS | {"params"}) - set(used) if has_parameters else set())
+    kept = (name for name in fields if _plain(name) not in dropped)
+    columns = {"prompt" if _plain(name) == "prompt" else name: fields[name] for name in kept}
+    return {"id": next((fields[name] for name in fields if _plain(name) == "id"), None), "columns": columns}
+
+
+def _is_openai(fields: Mapping[str, Any]) -> bool:
+    return fields.keys() >= {"custom_id", "url", "body"}
+
+
+def _plain(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
