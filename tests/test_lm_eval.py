@@ -5,9 +5,13 @@ import sys
 import lm_eval
 import lm_eval.tasks
 import pytest
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import CachingLM
 
-import sametoken.lm_eval  # noqa: F401
-from sametoken import LLM
+from sametoken import LLM, SamplingParams
+from sametoken.engine.client import Collector
+from sametoken.lm_eval import SametokenLM
+from tests.support.checkpoints import BOS, edit_json
 from tests.support.server import serving
 
 TASKS = {
@@ -57,3 +61,92 @@ def test_the_command_records_the_fingerprint(tasks, checkpoint):
     (path,) = (tasks / "out").rglob("results*.json")
     with LLM(checkpoint()) as llm:
         assert json.loads(path.read_text())["config"]["fingerprint"] == llm.fingerprint
+
+
+def instances(*arguments):
+    return [Instance("loglikelihood", {}, each, 0, ("task", index, 1)) for index, each in enumerate(arguments)]
+
+
+@pytest.mark.parametrize(
+    ("context", "continuation", "split"),
+    [
+        ("at t", "he", ("at t", "he")),  # " the" is one token
+        ("at t", "he end", ("at t", "he end")),
+        ("at ", "the", ("at", " the")),
+        ("at", " the", ("at", " the")),
+    ],
+)
+def test_all_of_a_continuation_is_scored_where_a_token_spans_the_join(llm, context, continuation, split):
+    (score,) = llm.score([llm.tokenize(split[0])], [[llm.tokenize(split[1], add_special_tokens=False)]])
+    assert SametokenLM(llm).loglikelihood(instances((context, continuation))) == [(sum(score.logprobs), False)]
+
+
+def test_a_context_of_spaces_or_of_nothing_is_scored_after_the_prefix_token(llm):
+    (score,) = llm.score([[BOS]], " the")
+    results = SametokenLM(llm, add_bos_token=False).loglikelihood(instances((" ", "the"), ("", " the"), ("", "")))
+    assert [logprob for logprob, _ in results] == [sum(score.logprobs)] * 2 + [0]
+
+
+def test_prompts_that_lose_their_start_are_reported_also_when_the_cache_answers_them(llm, tmp_path, caplog):
+    scored = instances(("x" * 19, "y"), ("x" * 20, "y"), ("x" * 30, "y"))  # with the BOS, the first just fits
+    written = instances(("x" * 16, {"max_gen_toks": 4}), ("x" * 15, {"max_gen_toks": 4}))
+    assert SametokenLM(llm).get_model_info()["truncated_prompts"] == {}
+    for _ in range(2):
+        model = CachingLM(SametokenLM(llm, max_length=20), str(tmp_path / "cache.db"))
+        model.loglikelihood(scored)
+        model.generate_until(written)
+        assert model.get_model_info()["truncated_prompts"] == {"task": {"requests": 3, "doc_ids": [0, 1, 2]}}
+    assert "2 of 3 prompts do not fit in max_length=20, and lose up to 11 tokens" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "rest"),
+    [("loglikelihood", ("y",)), ("loglikelihood_rolling", ()), ("generate_until", ({"max_gen_toks": 4},))],
+)
+def test_a_run_that_is_stopped_has_cached_its_results_and_shown_progress(
+    checkpoint, tmp_path, monkeypatch, capsys, kind, rest
+):
+    requests = instances(*((f"{index} other texts", *rest) for index in range(6)))
+    with LLM(checkpoint(), threads=1, max_num_seqs=1) as llm:
+        backend = SametokenLM(llm, max_length=8 if "rolling" in kind else None)
+        expected = getattr(backend, kind)(requests)
+        assert f"Running {kind} requests: 100%" in capsys.readouterr().err
+        model, get = CachingLM(backend, str(tmp_path / "cache.db")), Collector.get
+
+        def interrupted(collector):
+            if len(model.dbdict) >= 2:
+                raise KeyboardInterrupt
+            return get(collector)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Collector, "get", interrupted)
+            with pytest.raises(KeyboardInterrupt):
+                getattr(model, kind)(requests)
+        assert 2 <= len(model.dbdict) < len(requests)
+        assert getattr(model, kind)(requests) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "given", "params"),
+    [
+        ({"repetition_penalty": 5.0, "do_sample": True, "temperature": 3.0}, {}, {"repetition_penalty": 5.0}),
+        ({"repetition_penalty": 5.0}, {"repetition_penalty": 1.0}, {}),
+        ({"temperature": 3.0, "top_k": 9}, {"do_sample": True}, {"temperature": 3.0, "top_k": 9}),
+        ({"temperature": 3.0, "num_beams": 3}, {"temperature": 0.5}, {"temperature": 0.5}),
+        ({"num_beams": 3, "max_new_tokens": 2}, {"min_new_tokens": 5}, {"num_beams": 3, "min_tokens": 5}),
+    ],
+)
+def test_what_a_task_leaves_unset_is_the_checkpoints(folder, llm, settings, given, params):
+    edit_json(folder / "generation_config.json", **settings)
+    (expected,) = llm.generate("the", SamplingParams(max_tokens=24, seed=1234, **params))
+    with LLM(folder, threads=1) as own:
+        assert SametokenLM(own).generate_until(instances(("the", {"max_gen_toks": 24, **given}))) == [expected.text]
+
+
+def test_the_checkpoints_stop_strings_count_beside_the_tasks(folder, llm):
+    text = llm.generate("the", SamplingParams(max_tokens=24))[0].text
+    stop = next(each for each in text[1:] if each.isascii() and each != text[0])
+    edit_json(folder / "generation_config.json", stop_strings=[stop])
+    with LLM(folder, threads=1) as own:
+        results = SametokenLM(own).generate_until(instances(("the", {"max_gen_toks": 24, "until": ["never"]})))
+    assert results == [text.partition(stop)[0]]

@@ -5,8 +5,9 @@ Importing this module registers it as "sametoken". `python -m sametoken.lm_eval`
 
 import collections
 import importlib.util
+import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -15,9 +16,13 @@ from .utils.extras import require_extra
 require_extra("sametoken.lm_eval", "eval", "lm_eval")
 
 import lm_eval.models  # noqa: E402, F401 (lm-eval registers its own models only while it has none)
-from lm_eval.api.model import TemplateLM  # noqa: E402
+from lm_eval.api.model import TemplateLM, hash_args  # noqa: E402
 from lm_eval.api.registry import register_model  # noqa: E402
+from tqdm import tqdm  # type: ignore[import-untyped]  # noqa: E402
 
+from .engine.client import Collector  # noqa: E402
+from .engine.output_processor import to_score  # noqa: E402
+from .engine.request import EngineRequest, RequestOutput  # noqa: E402
 from .entrypoints.llm import LLM  # noqa: E402
 from .errors import ArgumentError, SametokenError  # noqa: E402
 from .inputs import SamplingParams  # noqa: E402
@@ -25,6 +30,10 @@ from .inputs import SamplingParams  # noqa: E402
 __all__ = ["SametokenLM"]
 
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} - {"n", "max_tokens", "stop"}
+_OUR_NAMES = {"min_new_tokens": "min_tokens"}
+_TRUNCATED_KEY = "sametoken.truncated_prompts"
+
+_log = logging.getLogger("sametoken")
 
 
 @register_model("sametoken")
@@ -36,7 +45,7 @@ class SametokenLM(TemplateLM):  # type: ignore[misc]
         batch_size: Above 1, the most sequences in a batch. lm-eval's default of 1 leaves that to the engine.
         max_batch_size: The same, where `batch_size` is "auto".
         device: lm-eval's default is "cuda:0", which means the CPU where there is no GPU.
-        max_length: Longer prompts lose their start. By default, the model's context.
+        max_length: By default, the model's context. Longer prompts lose their start, and the results list them.
         max_gen_toks: For tasks that give no limit.
         add_bos_token: False leaves out the special tokens that the tokenizer adds to a prompt.
         seed: For tasks that sample.
@@ -63,18 +72,24 @@ class SametokenLM(TemplateLM):  # type: ignore[misc]
         if (most := int(batch_size or 1) if str(batch_size).isdigit() else max_batch_size or 1) > 1:
             options.setdefault("max_num_seqs", most)
         self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, device=_usable(device), **options)
-        engine = self.llm._engine  # noqa: SLF001
+        self._engine = engine = self.llm._engine  # noqa: SLF001
         self._text, context = engine.text, engine.inputs.context_length
         self.backend = "seq2seq" if engine.inputs.reads_source else "causal"
         self.max_length, self.max_gen_toks = min(max_length or context, context), max_gen_toks
         self._max_scored = min(self.max_length + (self.backend == "causal"), context)  # the last token is no input
         self._seed, self._think_end, self._adds_bos = seed, think_end_token, add_bos_token
         self._variables = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        self._truncated: set[tuple[Any, Any, str]] = set()  # each request's task, document and digest
 
     def get_model_info(self) -> dict[str, Any]:
         """lm-eval puts this in its results' `config`."""
         manifest = self.llm.manifest
-        return {"fingerprint": manifest["fingerprint"], "manifest": manifest, "model_sha": manifest["commit"] or ""}
+        return {
+            "fingerprint": manifest["fingerprint"],
+            "manifest": manifest,
+            "model_sha": manifest["commit"] or "",
+            "truncated_prompts": self._truncated_by_task(),
+        }
 
     @property
     def eot_token_id(self) -> int:
@@ -106,73 +121,170 @@ class SametokenLM(TemplateLM):  # type: ignore[misc]
         is_added = self._adds_bos and not has_bos if add_special_tokens is None else add_special_tokens
         return self.llm.tokenize(string, add_special_tokens=is_added)
 
-    def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
-        contexts = []
-        for _key, context, continuation in requests:
-            room = self._max_scored - (len(continuation) if self.backend == "causal" else 0)
-            if room < 1:
-                raise ArgumentError(
-                    f"a continuation has {len(continuation)} tokens, and max_length is {self.max_length}"
-                )
-            contexts.append(context[-room:])
-        results = []
-        for (key, *_ids), score in zip(
-            requests, self.llm.score(contexts, [[each[2]] for each in requests]), strict=True
-        ):
-            results.append((sum(_checked(score).logprobs), score.is_greedy))
-            if key is not None:
-                self.cache_hook.add_partial("loglikelihood", key, results[-1])
-        return results
+    def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        shown = tqdm(requests, desc="Tokenizing inputs", disable=disable_tqdm)
+        pairs = [(request.args, *self._encode_pair(*request.args)) for request in shown]
+        self._report_truncation(requests, [len(context) - self._room_before(ids) for _, context, ids in pairs])
+        return self._loglikelihood_tokens(pairs, disable_tqdm)
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-        windows, owners = [], []
-        for index, request in enumerate(requests):
+        windows, spans = [], []
+        for request in requests:
             ids = self.tok_encode(request.args[0])
-            for window in get_rolling_token_windows(ids, self.prefix_token_id, self._max_scored - 1, context_len=1):
-                windows.append((None, *make_disjoint_window(window)))
-                owners.append(index)
-        totals = [0.0] * len(requests)
-        for index, (logprob, _) in zip(owners, self._loglikelihood_tokens(windows), strict=True):
-            totals[index] += logprob
-        for request, total in zip(requests, totals, strict=True):
-            self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
+            own = list(get_rolling_token_windows(ids, self.prefix_token_id, self._max_scored - 1, context_len=1))
+            spans.append(range(len(windows), len(windows) + len(own)))
+            windows += map(make_disjoint_window, own)
+        owners = [index for index, span in enumerate(spans) for _ in span]
+        num_waiting, logprobs, totals = list(map(len, spans)), [0.0] * len(windows), [0.0] * len(requests)
+
+        def finish(window: int, output: RequestOutput) -> None:
+            index, logprobs[window] = owners[window], sum(to_score(output).logprobs)
+            num_waiting[index] -= 1
+            if not num_waiting[index]:
+                for each in spans[index]:  # in the text's order, whichever ended first
+                    totals[index] += logprobs[each]
+                self.cache_hook.add_partial("loglikelihood_rolling", requests[index].args, totals[index])
+
+        self._run(self._scoring_requests(windows), finish, "loglikelihood_rolling", disable_tqdm)
         return totals
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
-        prompts, all_params, stops, repeats = [], [], [], collections.Counter[int]()
+        prompts, all_params, stops, excesses, repeats = [], [], [], [], collections.Counter[int]()
         for request in requests:
-            params, until = self._params(request.args[1])
-            room = self.max_length - ((params.max_tokens or 0) if self.backend == "causal" else 0)
+            params, until, max_tokens = self._params(request.args[1])
+            room = self.max_length - (max_tokens if self.backend == "causal" else 0)
             if room < 1:
-                raise ArgumentError(f"max_gen_toks is {params.max_tokens}, which leaves no room in {self.max_length}")
-            prompts.append(self.tok_encode(request.args[0])[-room:])
+                raise ArgumentError(f"max_gen_toks is {max_tokens}, which leaves no room in {self.max_length}")
+            ids = self.tok_encode(request.args[0]) or [self.prefix_token_id]
+            prompts.append(ids[-room:])
+            excesses.append(len(ids) - room)
             stops.append(until)
             seed = (self._seed if params.seed is None else params.seed) + repeats[id(request)]
-            all_params.append(replace(params, seed=seed, stop=() if self._think_end or params.num_beams > 1 else until))
+            all_params.append(replace(params, seed=seed))
             repeats[id(request)] += 1  # a task's `repeats` are one request several times
-        texts = []
-        for request, completion, until in zip(requests, self.llm.generate(prompts, all_params), stops, strict=True):
-            text = _checked(completion).text
-            if self._think_end:
-                text = text.rpartition(self._think_end)[2].lstrip()
-            text = min((text.partition(stop)[0] for stop in until), key=len, default=text)
-            texts.append(text)
-            self.cache_hook.add_partial("generate_until", request.args, text)
+        self._report_truncation(requests, excesses)
+        texts = [""] * len(requests)
+
+        def finish(index: int, output: RequestOutput) -> None:
+            text = output.text.rpartition(self._think_end)[2].lstrip() if self._think_end else output.text
+            texts[index] = min((text.partition(stop)[0] for stop in stops[index]), key=len, default=text)
+            self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
+
+        self._run(self._engine.prompt_requests(prompts, all_params), finish, "generate_until", disable_tqdm)
         return texts
 
-    def _params(self, given: dict[str, Any]) -> tuple[SamplingParams, list[str]]:
-        """And the strings at which the text ends."""
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """As in lm-eval, spaces at the context's end go to the continuation, and the two are tokenised together.
+
+        Where a token then spans the join, lm-eval leaves part of the continuation unscored. Here the join is tried
+        after those spaces, and failing that the continuation is tokenised by itself, as in `LLM.score`.
+        """
+        if not context:
+            ids = self.tok_encode(continuation, add_special_tokens=False)
+            return [self.prefix_token_id], ids[1:] if ids[:1] == [self.prefix_token_id] else ids
+        tokenizer, stripped = self._text.tokenizer, context.rstrip()
+        start, rest = self.tok_encode(stripped), context[len(stripped) :] + continuation
+        if self.backend != "causal":
+            return start, tokenizer.encode(rest, add_special_tokens=False, is_output=True)
+        whole = self.tok_encode(context + continuation)
+        before = start if whole[: len(start)] == start else self.tok_encode(context)
+        if whole[: len(before)] == before:
+            return before or [self.prefix_token_id], whole[len(before) :]
+        return start or [self.prefix_token_id], tokenizer.encode_continuation(rest)
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[Any], disable_tqdm: bool = False, **_: Any
+    ) -> list[tuple[float, bool]]:
+        """Each request is its key in the cache, the context's ids and the continuation's."""
+        results = [(0.0, False)] * len(requests)
+
+        def finish(index: int, output: RequestOutput) -> None:
+            score = to_score(output)
+            results[index] = sum(score.logprobs), score.is_greedy
+            if (key := requests[index][0]) is not None:
+                self.cache_hook.add_partial("loglikelihood", key, results[index])
+
+        self._run(self._scoring_requests([each[1:] for each in requests]), finish, "loglikelihood", disable_tqdm)
+        return results
+
+    def _scoring_requests(self, pairs: Sequence[Sequence[list[int]]]) -> list[EngineRequest]:
+        contexts = [context[-self._room_before(continuation) :] for context, continuation in pairs]
+        return self._engine.scoring_requests(contexts, [[continuation] for _, continuation in pairs], 0)
+
+    def _room_before(self, continuation: list[int]) -> int:
+        if (room := self._max_scored - (len(continuation) if self.backend == "causal" else 0)) < 1:
+            raise ArgumentError(f"a continuation has {len(continuation)} tokens, and max_length is {self.max_length}")
+        return room
+
+    def _run(
+        self, requests: list[EngineRequest], finish: Callable[[int, RequestOutput], None], kind: str, is_quiet: bool
+    ) -> None:
+        """`finish` gets each request's index and output as it ends, so a run that is stopped has cached its work."""
+        indices = {request: index for index, request in enumerate(requests)}
+        bar = tqdm(total=len(requests), desc=f"Running {kind} requests", disable=is_quiet)
+        with bar, Collector(self._engine.client) as collector:
+            collector.add(requests)
+            for output in collector:
+                if output.error:
+                    raise SametokenError(output.error)
+                finish(indices[output.request], output)
+                bar.update()
+
+    def _report_truncation(self, requests: Sequence[Any], excesses: Sequence[int]) -> None:
+        """`excesses` says by how many tokens each prompt is too long.
+
+        The record goes into lm-eval's cache too, since a later run never sees the requests that the cache answers.
+        """
+        cut = {
+            (getattr(request, "task_name", None), getattr(request, "doc_id", None), hash_args("", request.args))
+            for request, excess in zip(requests, excesses, strict=True)
+            if excess > 0
+        }
+        if not cut:
+            return
+        _log.warning(
+            "sametoken: %d of %d prompts do not fit in max_length=%d, and lose up to %d tokens from their start."
+            " The results list them under config.truncated_prompts",
+            sum(excess > 0 for excess in excesses),
+            len(requests),
+            self.max_length,
+            max(excesses),
+        )
+        self._truncated |= cut
+        if (cache := self.cache_hook.dbdict) is not None:
+            cache[_TRUNCATED_KEY] = self._all_truncated()
+
+    def _all_truncated(self) -> set[tuple[Any, Any, str]]:
+        cache = self.cache_hook.dbdict
+        return self._truncated | (set() if cache is None else set(cache.get(_TRUNCATED_KEY, ())))
+
+    def _truncated_by_task(self) -> dict[str, Any]:
+        doc_ids = collections.defaultdict(list)
+        for task, doc_id, _ in self._all_truncated():
+            doc_ids[task or ""].append(doc_id)
+        return {
+            task: {"requests": len(ids), "doc_ids": sorted(set(ids) - {None})} for task, ids in sorted(doc_ids.items())
+        }
+
+    def _params(self, given: dict[str, Any]) -> tuple[SamplingParams, list[str], int]:
+        """With the strings at which the text ends, and its most tokens. What the task leaves unset is the model's."""
         from lm_eval.models.utils import normalize_gen_kwargs
 
-        settings = dict(normalize_gen_kwargs(given, self.max_gen_toks))
-        stop, max_tokens = list(filter(None, settings.pop("until"))), settings.pop("max_gen_toks")
+        normalized = normalize_gen_kwargs(given, self.max_gen_toks)
+        settings = {_OUR_NAMES.get(name, name): value for name, value in normalized.items() if value is not None}
+        until, max_tokens = list(filter(None, settings.pop("until"))), settings.pop("max_gen_toks")
+        defaults = self._engine.inputs.defaults.settings
         if settings.pop("do_sample"):
-            settings.setdefault("temperature", 1.0)
+            settings.setdefault("temperature", defaults.get("temperature", 1.0))
         if unknown := sorted(settings.keys() - _SAMPLING_FIELDS):
             raise ArgumentError(f"the task's generation_kwargs has {', '.join(unknown)}, which is not supported")
-        return SamplingParams(max_tokens=max_tokens, **settings), stop
+        params = SamplingParams(max_tokens=max_tokens, **settings)
+        num_beams = params.num_beams or (1 if params.temperature else defaults.get("num_beams", 1))
+        if not self._think_end and num_beams == 1:  # as with the hf backend, `until` does not end a single beam
+            params = replace(params, stop=[*until, *defaults.get("stop", ())])
+        return params, until, max_tokens
 
     def _named_id(self, name: str) -> int | None:
         return self._text.tokenizer.id_of(self._text.tokenizer.named_tokens.get(name, ""))
@@ -183,12 +295,6 @@ def _usable(device: str | None) -> str:
         return device or "cpu"
     has_gpu = importlib.util.find_spec("torch") and importlib.import_module("torch").cuda.is_available()
     return device if has_gpu else "cpu"
-
-
-def _checked(result: Any) -> Any:
-    if result.error:
-        raise SametokenError(result.error)
-    return result
 
 
 if __name__ == "__main__":
