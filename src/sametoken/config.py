@@ -134,6 +134,9 @@ class EngineConfig:
         bool,
         Field(description="Take the sampling parameters that a request leaves unset from the checkpoint."),
     ] = True
+    embedded_adapter: Annotated[
+        bool, Field(description="Apply a LoRA adapter that is saved beside the model's weights, unless they hold it.")
+    ] = True
 
     def __post_init__(self) -> None:
         validate_fields(self, EngineConfig)

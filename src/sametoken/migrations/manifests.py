@@ -8,7 +8,7 @@ def upgrade_manifest(values: dict[str, Any]) -> dict[str, Any]:
     settings = values.get("settings")
     if values.get("version", 1) != 1 or not isinstance(settings, dict):
         return values
-    settings = settings | {"generation_config": False, "verbatim_chat": True}
+    settings = settings | {"generation_config": False, "verbatim_chat": True, "embedded_adapter": False}
     if settings.get("tokenizer_mode", "auto") == "auto":
         settings["tokenizer_mode"] = "verbatim"
     return values | {"version": 2, "sametoken_version": "0.1.0", "settings": settings}

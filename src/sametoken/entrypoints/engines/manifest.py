@@ -24,6 +24,7 @@ SETTINGS = (
     "chat_template",
     "verbatim_chat",
     "generation_config",
+    "embedded_adapter",
 )
 """The options that can change an output."""
 
