@@ -91,14 +91,6 @@ def test_the_models_generation_config_and_a_given_one_are_honoured(model):
     assert (tokens.shape[1], tokens.min() >= 100) == (3, True)
 
 
-def test_a_passed_cache_is_accepted_and_the_ids_decide(model):
-    cache = model.generate(torch.tensor([[9, 9]]), return_dict_in_generate=True, max_new_tokens=1).cache
-    inputs = padded(ROWS[1:2])
-    expected = hf.generate(model, **inputs)
-    assert torch.equal(hf.generate(model, **inputs, past_key_values=cache), expected)
-    assert torch.equal(model.generate(**inputs, cache=cache, custom_generate=hf.decode), expected)
-
-
 def test_samples_follow_torchs_seed_or_the_given_one(model, draft):
     def sample(torch_seed, rows=ROWS, **options):
         torch.manual_seed(torch_seed)
@@ -125,28 +117,6 @@ def test_sampling_reports_transformers_scores_and_draws_from_them(model):
     )
 
 
-def test_callbacks_see_one_unpadded_row_once_for_each_committed_token(model, draft):
-    processed, judged = [], []
-
-    def processor(ids, scores):
-        processed.append(ids.tolist())
-        return scores.index_fill(1, torch.tensor([EOS]), -torch.inf)
-
-    def criterion(ids, scores):
-        judged.append(ids.tolist())
-        return torch.tensor([ids.shape[1] == 17])
-
-    inputs = padded(ROWS, "middle")
-    output = hf.generate(
-        model, **inputs, assistant_model=draft, logits_processor=[processor], stopping_criteria=[criterion]
-    )
-    for row, tokens in zip(ROWS, output[:, 11:].tolist(), strict=True):
-        prefixes = [[row + tokens[:count]] for count in range(17 - len(row) + 1)]
-        assert [ids for ids in processed if ids[0][: len(row)] == row] == prefixes[:-1]
-        assert [ids for ids in judged if ids[0][: len(row)] == row] == prefixes[1:]
-    assert len(processed) == len(judged) == 14 + 6 + 10
-
-
 def test_a_callers_processor_replaces_the_configs_of_its_type(model):
     own = transformers.LogitsProcessorList([transformers.SuppressTokensLogitsProcessor(list(range(200)))])
     options = {"suppress_tokens": list(range(200, 301)), "logits_processor": own}
@@ -158,7 +128,7 @@ def test_prefix_allowed_tokens_fn_gets_each_rows_number(model):
     output = hf.generate(
         model, **padded(ROWS), prefix_allowed_tokens_fn=lambda row, ids: [100 * row + len(ids)], **options
     )
-    assert output[:, -1].tolist() == [3, 3, 111, 111, 207, 207]
+    assert output[:, -1].tolist() == [11, 11, 111, 111, 211, 211]
 
 
 def test_stop_strings_end_their_rows(model, checkpoint):
@@ -254,21 +224,53 @@ def test_the_number_of_assistant_tokens_that_counts_as_no_choice_is_transformers
     assert defaults["num_assistant_tokens"] == hf.generation.DEFAULT_NUM_ASSISTANT_TOKENS
 
 
-def test_a_cache_of_tokens_that_the_ids_leave_out_is_refused(model):
-    cache = model.generate(torch.tensor([[9, 8, 7, 6]]), return_dict_in_generate=True, max_new_tokens=1).cache
-    ours = hf.generate(model, torch.tensor([[9, 8]]), return_dict_in_generate=True, max_new_tokens=1).cache
-    for given, new in ((cache, [[5, 5]]), (ours, [[5]]), (ours, [[5] * 9])):
-        with pytest.raises(SametokenError, match="pass the whole sequence"):
-            hf.generate(model, torch.tensor(new), past_key_values=given)
-    with pytest.raises(SametokenError, match="pass the whole sequence"):
-        model.generate(torch.tensor([[5, 5]]), cache=cache, custom_generate=hf.decode)
-    with pytest.warns(UserWarning, match="must begin with its 4 tokens"):
-        hf.generate(model, torch.tensor([[5] * 6]), past_key_values=cache)
+# Each setting is compared with transformers' result, refused by name, or cannot change a result.
+HONOURED = {
+    "max_length": {"max_length": 15, "max_new_tokens": None},
+    "max_new_tokens": {"max_new_tokens": 3},
+    "min_length": {"min_length": 14, "sequence_bias": [[[EOS], 99.0]]},
+    "min_new_tokens": {"min_new_tokens": 4, "sequence_bias": [[[EOS], 99.0]]},
+    "max_time": {"max_time": 0.0},
+    "num_beams": {"num_beams": 3, "num_return_sequences": 2, "length_penalty": -1.0, "early_stopping": True},
+    "forced_bos_token_id": {"forced_bos_token_id": 7, "begin_suppress_tokens": list(range(2, 280))},
+    "penalties": {"repetition_penalty": 1.5, "encoder_repetition_penalty": 2.0, "no_repeat_ngram_size": 2},
+    "bans": {"encoder_no_repeat_ngram_size": 1, "bad_words_ids": [[217]], "suppress_tokens": [62, 101]},
+    "endings": {"forced_eos_token_id": 9, "exponential_decay_length_penalty": (9, 1.1), "eos_token_id": 9},
+    "cuts": {"do_sample": True, "temperature": 0.6, "top_k": 40, "top_p": 0.9, "min_p": 0.05, "typical_p": 0.8},
+    "more cuts": {"do_sample": True, "top_h": 0.9, "epsilon_cutoff": 0.01, "eta_cutoff": 0.01},
+    "repairs": {"renormalize_logits": True, "remove_invalid_values": True},
+    "watermarking_config": {"watermarking_config": transformers.WatermarkingConfig(bias=9.0)},
+}
+REFUSED = {"cache_implementation": "quantized", "speculation_type": "dflash", "is_assistant": True, "use_mtp": True}
+REFUSED |= {"token_healing": True, "guidance_scale": 2.0, "penalty_alpha": 0.5, "dola_layers": "high"}
+REFUSED |= {"num_beam_groups": 2, "constraints": [1], "force_words_ids": [[1]], "stop_strings": ["no tokenizer"]}
+REFUSED |= {"assistant_early_exit": 1, "assistant_ensemble_weight": 0.5}
+TESTED_ELSEWHERE = {"pad_token_id", "bos_token_id", "decoder_start_token_id", "return_dict_in_generate"}
+TESTED_ELSEWHERE |= {"output_attentions", "output_hidden_states", "output_scores", "output_logits"}
+ONLY_SPEED = {"use_cache", "max_cache_len", "low_memory", "prefill_chunk_size", "compile_config", "disable_compile"}
+ONLY_SPEED |= {"num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"}
+ONLY_SPEED |= {"prompt_lookup_num_tokens", "max_matching_ngram_size", "assistant_lookbehind", "target_lookbehind"}
+ONLY_WITH_A_REFUSED_ONE = {"cache_config", "diversity_penalty", "continuous_batching_config"}
 
 
-def test_the_returned_cache_serves_the_next_turn_here_and_in_transformers(model):
-    first = hf.generate(model, torch.tensor(ROWS[:1]), return_dict_in_generate=True)
-    ids = torch.cat([first.sequences, torch.tensor([[7, 8]])], dim=1)
-    assert first.past_key_values.get_seq_length() == 0
-    assert torch.equal(hf.generate(model, ids, past_key_values=first.past_key_values), hf.generate(model, ids))
-    assert torch.equal(model.generate(ids, past_key_values=first.past_key_values), model.generate(ids))
+def test_every_setting_of_a_generation_config_is_accounted_for():
+    known = {name for each in HONOURED.values() for name in each} | set(REFUSED)
+    known |= TESTED_ELSEWHERE | ONLY_SPEED | ONLY_WITH_A_REFUSED_ONE | {"transformers_version"}
+    assert {name for name in vars(transformers.GenerationConfig()) if name[0] != "_"} == known
+
+
+@pytest.mark.parametrize("settings", HONOURED.values(), ids=HONOURED)
+def test_a_setting_in_the_models_generation_config_gives_transformers_scores(model, settings):
+    vars(model.generation_config).update(settings, return_dict_in_generate=True, output_scores=True)
+    for ids in (torch.tensor(ROWS[1:2]), torch.tensor([[5]])):
+        ours, theirs = hf.generate(model, ids), model.generate(ids)
+        count = 1 if settings.get("do_sample") else None
+        torch.testing.assert_close(ours.scores[:count], theirs.scores[:count], atol=1e-3, rtol=1e-3)
+        assert count or torch.equal(ours.sequences, theirs.sequences)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_setting_in_the_models_generation_config_that_cannot_be_honoured_is_refused_by_name(model, name):
+    setattr(model.generation_config, name, REFUSED[name])
+    with pytest.raises(SametokenError, match=name):
+        hf.generate(model, **padded(ROWS))

@@ -26,8 +26,13 @@ def test_a_run_that_is_killed_and_resumed_has_the_same_rollouts(checkpoint, tmp_
         len({*map(tuple, each["prompt_ids"])}) == 2 < len({*map(tuple, each["completion_ids"])}) for each in whole
     )
 
+    trainer.model.train()
     result = sametoken.hf.grpo_rollout(["the", "the"], trainer)
     assert result["completion_ids"][0] != result["completion_ids"][1]
+    trainer.model.generation_config.update(suppress_tokens=result["completion_ids"][0], repetition_penalty=9.0)
+    trainer.model.model.layers[0].self_attn.attention_dropout = 0.5
+    assert sametoken.hf.grpo_rollout(["the", "the"], trainer) == result  # only the trainer's own settings count
+    trainer.model.eval()
     prompt, completion = result["prompt_ids"][0], result["completion_ids"][0]
     logits = trainer.model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1] / 0.9
     trained = logits.log_softmax(-1)[range(len(completion)), completion].tolist()

@@ -18,6 +18,7 @@ from .request import Beams, EngineRequest, RequestOutput
 from .request_state import Part, RequestState
 from .scheduler import Scheduler
 from .sequence import TokenSequence
+from .steering import SteeredSequence
 
 _log = logging.getLogger("sametoken")
 
@@ -60,6 +61,7 @@ class _Scheduled:
     draft: list[int] = field(default_factory=list)
     logit_rows: range = range(0)
     end_row: int = 0  # after its last, among the rows of all the step's tokens
+    num_undecided: int = 0  # draft tokens that keep their pages, because the caller has yet to accept or reject them
 
     def keep_queries(self, result: PassResult, logit_row: int) -> None:
         if (source := self.state.request.encoder_input) and source.alignment_heads:
@@ -114,12 +116,16 @@ class EngineCore:
                 outputs.append(RequestOutput.failure(request, f"the engine failed: {error!r}"))
                 continue
             if state.num_tokens_left or state.num_unscored:
-                self._states[request] = state
-                self._scheduler.add(state)
+                self.add_state(state)
             else:
                 state.finish("length")
                 outputs += state.take_outputs()
         return outputs
+
+    def add_state(self, state: RequestState) -> None:
+        """Start a request. A caller who steers one makes its state, and steps only while one is not paused."""
+        self._states[state.request] = state
+        self._scheduler.add(state)
 
     def step(self) -> list[RequestOutput]:
         batch = [_Scheduled(part.owner, part, count) for part, count in self._scheduler.schedule().items()]
@@ -137,9 +143,10 @@ class EngineCore:
             num_logits += span.num_logits
             each.end_row = num_rows = num_rows + len(span.token_ids)
         self._commit_scores(batch, result)
+        self._pause_steered(batch, result)
         self._commit_tokens(batch, result)
-        for table in tables:
-            self._cache.trim(table, len(table.sequence))
+        for each, table in zip(batch, tables, strict=True):
+            self._cache.trim(table, len(table.sequence) + each.num_undecided)
             self._cache.slide_windows(table)
         self._commit_beams(batch, result)
         return self._report(list(dict.fromkeys(each.state for each in batch if each.state.has_output)))
@@ -249,6 +256,12 @@ class EngineCore:
                 logits = result.read("logits", row.row)
                 scores[index] = scores[index]._replace(rank=1 + int((logits > logits[row.scored_token]).sum()))
         return scores
+
+    def _pause_steered(self, batch: list[_Scheduled], result: PassResult) -> None:
+        for each in batch:
+            if isinstance(each.state, SteeredSequence):
+                each.state.pause([result.read("logits", row) for row in each.logit_rows], each.draft)
+                each.logit_rows, each.num_undecided = range(0), len(each.draft)
 
     def _commit_tokens(self, batch: list[_Scheduled], result: PassResult) -> None:
         """In each round, every request samples one token exactly as it would with no draft.

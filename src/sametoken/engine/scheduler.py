@@ -2,6 +2,7 @@
 
 Every sequence that is decoding gets its row. Callers then take turns at the rest, for their prompts, oldest first.
 A beam search counts as one sequence for each beam. One with more beams than a batch has room for runs alone.
+A request with no parts is paused by the caller who steers it, and gives up its pages when nothing else can run.
 """
 
 from collections import deque
@@ -55,6 +56,10 @@ class Scheduler:
             if left < share:
                 budget -= share - left
                 self._callers[key] = self._callers.pop(key)
+        if not counts and (paused := [state for state in self.running if not state.parts]):
+            for state in paused:
+                self._preempt(state)
+            return self.schedule()
         return counts
 
     def remove(self, states: Collection[RequestState]) -> None:
@@ -91,6 +96,10 @@ class Scheduler:
         """Start the caller's next request if all that it has so far fits, and no other caller has a better claim."""
         if not caller.waiting or not self._may_admit or self._held >= self._capacity.num_sequences:
             return None
+        num_paused = next((index for index, each in enumerate(caller.waiting) if each.parts), None)
+        if num_paused is None:
+            return None
+        caller.waiting.rotate(-num_paused)
         held, state = caller.held, caller.waiting[0]
         if held >= self._capacity.num_sequences // len(self._callers) and held > self._least_held():
             return None

@@ -13,7 +13,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from ..errors import ArgumentError, SametokenError
 from ..models.families import WRAPPERS
 from . import refusals
-from .call import Call, Options, Source
+from .call import Call, Context, Options, Source
 from .quiet import quiet_generation
 
 
@@ -48,7 +48,7 @@ def resolve(
             model, inputs, generation_config, processors, criteria, custom_generate=capture, **kwargs
         )
     prepared["generation_config"].prompt_lookup_num_tokens = config.prompt_lookup_num_tokens
-    return prepared
+    return prepared | {"given_processors": processors, "cache": None}
 
 
 def resolve_sourced(
@@ -113,7 +113,10 @@ def make_call(
     generation_config: Any,
     logits_processor: Any,
     stopping_criteria: Any,
+    given_processors: Any,
+    cache: Any = None,
     source: Source | None = None,
+    features: Any = None,
     **inputs: Any,
 ) -> Call:
     refusals.check_config(generation_config)
@@ -128,19 +131,28 @@ def make_call(
         """transformers has made a row for each beam."""
         return None if rows is None else rows[:: generation_config.num_beams or 1]
 
+    ids, mask = unexpanded(input_ids), unexpanded(inputs.get("attention_mask"))
+    source = source and Source(*map(unexpanded, source))
     return Call(
         model=model,
         draft_model=draft_model,
         config=generation_config,
-        input_ids=unexpanded(input_ids),
-        attention_mask=unexpanded(inputs.get("attention_mask")),
-        position_ids=unexpanded(inputs.get("position_ids")),
+        input_ids=ids,
+        context=Context.of(ids, mask, unexpanded(inputs.get("position_ids")), source, features),
+        cache=cache,
         processors=list(logits_processor),
+        callers=[each for each in logits_processor if _is_callers(each, given_processors)],
         criteria=stopping_criteria,
         streamer=streamer,
         options=options,
-        source=source and Source(*map(unexpanded, source)),
     )
+
+
+def _is_callers(processor: Any, given: Any) -> bool:
+    """`prefix_allowed_tokens_fn` is the caller's too."""
+    kind = type(processor)
+    is_from_config = kind.__module__.startswith("transformers.") and not any(processor is each for each in given)
+    return not is_from_config or kind is transformers.PrefixConstrainedLogitsProcessor
 
 
 @contextlib.contextmanager

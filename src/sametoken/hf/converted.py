@@ -20,7 +20,8 @@ from ..loader.config import Config
 from ..models.families import build_model
 from ..models.loaded_model import LoadedModel, encoder_tensor_names
 from ..models.model import Model
-from .modules import expected_types, live_tensors
+from .edits import Blueprint
+from .modules import live_tensors
 
 _MIN_CACHE_PAGES = 256
 
@@ -32,7 +33,7 @@ _lock = threading.Lock()
 class ConvertedModel:
     model: Model
     config: EngineConfig
-    types: dict[str, type]
+    blueprint: Blueprint
     loaded: LoadedModel | None = None
     checksums: dict[str, bytes] = field(default_factory=dict)
     version: int = 0  # counts changes of the weights
@@ -44,6 +45,8 @@ class Lease(NamedTuple):
 
     inputs: InputProcessor
     client: InlineClient
+    core: EngineCore  # for requests that the drop-in steers
+    has_fixed_drafts: bool
 
 
 def device_of(model: Any) -> str:
@@ -59,14 +62,14 @@ def convert(torch_model: Any, device: str, quantize: Any = None) -> ConvertedMod
     with _lock:
         converted = _converted.pop(torch_model, None)  # it stays out if it is interrupted half updated
         if converted is None or (converted.model, converted.config) != (model, config):
-            converted = ConvertedModel(model, config, expected_types(torch_model))
+            converted = ConvertedModel(model, config, Blueprint.of(torch_model))
         _synchronize(converted, torch_model, name)
         _converted[torch_model] = converted
     return converted
 
 
 def _synchronize(converted: ConvertedModel, torch_model: Any, name: str) -> None:
-    model, tensors = converted.model, live_tensors(torch_model, converted.types, converted.model)
+    model, tensors = converted.model, live_tensors(torch_model, converted.blueprint, converted.model)
     head = next(key for key in ("lm_head.weight", model.lm_head.weight.name) if key in tensors)
     embedding = next(key for key in tensors if model.own_name(key) == model.embed_tokens.weight.name)
     is_tied = tensors[head].checksum == tensors[embedding].checksum
@@ -114,5 +117,5 @@ def lease_engine(models: LoadedModels, sources: list[ConvertedModel], num_pages:
         size = max(2 * num_pages, _MIN_CACHE_PAGES)
         core = models.build_core(size)
     with contextlib.closing(core.runner.backend):
-        yield Lease(models.input_processor(core), InlineClient(core))
+        yield Lease(models.input_processor(core), InlineClient(core), core, models.config.draft_tokens is not None)
     sources[0].idle_cores[key] = core, size

@@ -4,10 +4,11 @@ import inspect
 from typing import Any
 
 import torch
+import transformers
 
 from ..errors import ArgumentError
 from ..utils import checks
-from . import refusals
+from . import caches, refusals
 from .arguments import make_call, resolve, resolve_sourced
 from .call import Options
 from .generation import run
@@ -38,7 +39,7 @@ def generate(
         model: A transformers model that generates text, or a PEFT model around one.
         input_ids: [batch, width], or for Whisper `input_features`. The result comes back on its device.
         generation_config: As in `model.generate`.
-        logits_processor: Each is called with one unpadded row, once for each token of its output, in order.
+        logits_processor: As in `model.generate`: each gets the whole padded batch, once for each step.
         stopping_criteria: Likewise.
         assistant_model: A smaller model with the same tokenizer. It can change only the speed.
         streamer: As in `model.generate`.
@@ -55,28 +56,30 @@ def generate(
     """
     model, options = refusals.unwrap(model), Options(seed, threads, quantize, checks.flag("fallback", fallback))
     input_ids = kwargs.pop("inputs", input_ids)
-    caches = {name: kwargs.pop(name, None) for name in refusals.CACHE_ARGUMENTS}
+    passed = [kwargs.pop(name, None) for name in refusals.CACHE_ARGUMENTS]
+    cache = next((each for each in passed if each is not None), None)
     refusals.check_arguments(kwargs)
     draft_model = None if assistant_model is None else refusals.unwrap(assistant_model)
     if model.config.is_encoder_decoder and model.config.model_type == "whisper":
         from . import whisper  # it imports transformers' Whisper
 
-        refusals.check_cache(kwargs.get("decoder_input_ids"), caches)
         features, own = (
             kwargs.pop("input_features", input_ids),
-            {"options": options, "streamer": streamer, "tokenizer": tokenizer},
+            {"options": options, "streamer": streamer, "tokenizer": tokenizer, "cache": cache},
         )
         lists = {"logits_processor": logits_processor, "stopping_criteria": stopping_criteria}
         return whisper.generate(
             model, features, draft_model, own, {**kwargs, **lists, "generation_config": generation_config}
         )
-    if model.config.is_encoder_decoder:
-        refusals.check_cache(kwargs.get("decoder_input_ids"), caches)
-    refusals.check_inputs(input_ids, kwargs if model.config.is_encoder_decoder else kwargs | caches)
+    refusals.check_inputs(input_ids, kwargs)
     prepare = resolve_sourced if model.config.is_encoder_decoder else resolve
     prepared = prepare(model, input_ids, generation_config, logits_processor, stopping_criteria, tokenizer, kwargs)
+    mask = kwargs.get("decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask")
+    if model.config.is_encoder_decoder and mask is None and not caches.is_blank(cache):
+        raise ArgumentError("with a cache, pass the whole sequence in decoder_input_ids and decoder_attention_mask")
+    caches.check_length(prepared["input_ids"], mask, cache)
     with torch.no_grad():
-        return run(make_call(model, draft_model, options, streamer, **prepared))
+        return run(make_call(model, draft_model, options, streamer, **prepared | {"cache": cache}))
 
 
 def decode(
@@ -95,18 +98,27 @@ def decode(
     transformers passes no `assistant_model`, `streamer` or `tokenizer` to such a function. Give the first as
     `draft_model`; for the other two, use `generate`.
     """
-    if (streamer := _streamer_of_caller()) is not None:
+    arguments = _arguments_of_generate()
+    if (streamer := arguments.get("streamer")) is not None:
         streamer.end()  # it has been sent the prompt, and a reader would wait for the end for ever
         raise ArgumentError("streamer does not work through custom_generate. Use sametoken.hf.generate")
     if model.config.is_encoder_decoder:
         raise ArgumentError("through custom_generate, transformers would run the encoder. Use sametoken.hf.generate")
     draft_model = None if draft_model is None else refusals.unwrap(draft_model)
     options = Options(seed, threads, quantize, checks.flag("fallback", fallback))
+    cache = kwargs.pop("cache", None)
+    cache = cache if getattr(cache, "_is_user_defined", False) else None  # or else transformers has just made it
+    caches.check_length(input_ids, arguments.get("kwargs", kwargs).get("attention_mask"), cache)
+    kwargs |= {"cache": cache, "given_processors": arguments.get("logits_processor", kwargs["logits_processor"])}
     return run(make_call(refusals.unwrap(model), draft_model, options, None, input_ids, **kwargs))
 
 
-def _streamer_of_caller() -> Any:
-    """transformers drops the streamer before it calls a `custom_generate`, so only its frame shows one."""
-    frame = inspect.currentframe()
-    caller = frame and frame.f_back and frame.f_back.f_back
-    return caller.f_locals.get("streamer") if caller else None
+def _arguments_of_generate() -> dict[str, Any]:
+    """transformers drops the streamer and merges the processors before it calls a `custom_generate`.
+
+    So only its frame shows what the caller gave.
+    """
+    frame, code = inspect.currentframe(), inspect.unwrap(transformers.GenerationMixin.generate).__code__
+    while frame and frame.f_code is not code:
+        frame = frame.f_back
+    return dict(frame.f_locals) if frame else {}

@@ -3,46 +3,84 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..engine.input_processor import InputProcessor
 from ..engine.output_processor import join_outputs
 from ..engine.request import EncoderInput, EngineRequest, RequestOutput
 from ..entrypoints.engines.loaded_models import LoadedModels
 from ..entrypoints.engines.loading import input_mismatch
-from ..errors import ModelError, SametokenError
+from ..errors import ArgumentError, ModelError, SametokenError
 from ..models.loaded_model import LoadedModel
-from . import fallback, outputs
+from . import caches, fallback, lockstep, outputs, refusals
 from .call import Call, Options, unpadded
 from .converted import ConvertedModel, Lease, convert, device_of, lease_engine
+from .edits import rough_state
 from .requests import make_requests, source_texts
+from .steered import SteeredRows, SteeredSearches
+from .torch_rows import evaluating
 
 DEFAULT_NUM_ASSISTANT_TOKENS = 20
 """What transformers fills in when nobody has asked for a number."""
 
-_FALLS_BACK = (
-    "runs each row alone through your own model. That is slow, it does not draft, and its bits hold only on one"
-    " machine and thread count. fallback=False makes this an error"
+_READS_CACHE = (
+    "runs the batch through your own model, as transformers does. That is slow, it does not draft, and a row's bits"
+    " depend on the batch. fallback=False makes this an error"
+)
+_FOREIGN_CACHE = (
+    "the engine cannot read a cache that sametoken.hf did not return, or that has been used since."
+    " Without it, the engine's own prefix cache saves the same work"
 )
 
 
+class BatchSize(NamedTuple):
+    num_rows: int
+    longest: int | None  # in tokens, if it is known
+    is_in_lockstep: bool = False  # the engine should then hold all the rows at once
+
+
 def run(call: Call) -> Any:
-    try:
-        target = converted_for(call.model, call.options)
-    except ModelError as error:
-        if not call.options.fallback:
-            raise
-        fallback.check_options(call.options, error)
-        fallback.warn_once(call.model, _FALLS_BACK, error)
-        runner = fallback.Fallback(call.model, call.config)
-        return _run(runner.inputs, runner.run, call, source_texts(call, runner.inputs))
-    prompts = unpadded(call.input_ids, call.attention_mask) + (unpadded(*call.source) if call.source else [])
+    target, state = target_for(call.model, call.options)
+    call = with_cache(call, state)
+    if target is None or call.reads_cache:
+        return run_on(None, call, source_texts(call, fallback.input_processor(call.model)), state)
+    context = call.context
+    prompts = unpadded(context.ids, context.mask) + (unpadded(*context.source) if context.source else [])
     longest = max(len(prompt.token_ids) for prompt in prompts) + call.max_new_tokens
-    num_rows = len(call.input_ids) * call.num_beams
-    with lease_for(target, call.model, call.draft_model, call.config, call.options, num_rows, longest) as lease:
-        return run_on(lease, call, source_texts(call, lease.inputs))
+    size = BatchSize(len(call.input_ids) * call.num_beams, longest, call.has_callbacks)
+    with lease_for(target, call.model, call.draft_model, call.config, call.options, size) as lease:
+        return run_on(lease, call, source_texts(call, lease.inputs), state)
+
+
+def with_cache(call: Call, state: caches.ModelState) -> Call:
+    """The call as its cache changes it."""
+    if followed := caches.followed(call, state):
+        return followed
+    refusals.check_foreign_cache(call.config)
+    fallback.permit(call.model, call.options, ArgumentError(_FOREIGN_CACHE), _READS_CACHE)
+    return replace(call, reads_cache=True)
+
+
+def target_for(model: Any, options: Options) -> tuple[ConvertedModel | None, caches.ModelState]:
+    """The engine's copy of the model, or None if it goes through the fallback."""
+    try:
+        target = converted_for(model, options)
+    except ModelError as error:
+        fallback.permit(model, options, error)
+        target = None
+    return target, caches.ModelState(_state_of(model, target), functools.partial(_read_state, options))
+
+
+def _state_of(model: Any, target: ConvertedModel | None) -> Any:
+    return (target.model, target.checksums) if target else rough_state(model)
+
+
+def _read_state(options: Options, model: Any) -> Any:
+    try:
+        return _state_of(model, converted_for(model, options))
+    except ModelError:
+        return _state_of(model, None)
 
 
 def converted_for(model: Any, options: Options) -> ConvertedModel:
@@ -56,13 +94,13 @@ def lease_for(
     draft_model: Any,
     config: Any,
     options: Options,
-    num_rows: int,
-    longest: int | None,
+    size: BatchSize,
 ) -> Iterator[Lease]:
     sources = [converted]
     try:
         if draft_model is not None:
-            sources.append(converted if draft_model is model else convert(draft_model, device_of(model)))
+            with evaluating(draft_model):
+                sources.append(converted if draft_model is model else convert(draft_model, device_of(model)))
     except ModelError as error:
         if not options.fallback:
             raise
@@ -70,40 +108,70 @@ def lease_for(
     target, *drafts = (source.loaded for source in sources if source.loaded)
     _check_drafts(target, drafts)
     engine_config = replace(converted.config, draft_tokens=_draft_tokens(config, bool(drafts)), threads=options.threads)
+    if size.is_in_lockstep and size.num_rows > engine_config.max_num_seqs:
+        num_tokens = max(engine_config.max_num_batched_tokens, size.num_rows)
+        engine_config = replace(engine_config, max_num_seqs=size.num_rows, max_num_batched_tokens=num_tokens)
     models = LoadedModels(target, [*drafts, "lookup"], engine_config)
-    num_sequences = min(num_rows, max(engine_config.max_num_seqs, config.num_beams or 1))
-    with lease_engine(models, sources, num_sequences * models.pages_per_context(longest)) as lease:
+    num_sequences = min(size.num_rows, max(engine_config.max_num_seqs, config.num_beams or 1))
+    with lease_engine(models, sources, num_sequences * models.pages_per_context(size.longest)) as lease:
         yield lease
 
 
-def run_on(lease: Lease, call: Call, encoder_inputs: Sequence[EncoderInput | None]) -> Any:
-    return _run(lease.inputs, functools.partial(_on_engine, lease), call, encoder_inputs)
-
-
-def _run(
-    inputs: InputProcessor,
-    runner: Callable[[list[EngineRequest], outputs.Send | None], list[RequestOutput]],
+def run_on(
+    lease: Lease | None,
     call: Call,
     encoder_inputs: Sequence[EncoderInput | None],
+    state: caches.ModelState,
 ) -> Any:
-    requests, keepers = make_requests(call, encoder_inputs, inputs)
-    if call.streamer is None:
-        results = runner(requests, None)
+    """With no lease, on the caller's own model."""
+    lease = None if call.reads_cache else lease
+    in_lockstep, config = lease is None or call.has_callbacks, call.config
+    inputs = lease.inputs if lease else fallback.input_processor(call.model)
+    requests, keepers = make_requests(call, encoder_inputs, inputs, in_lockstep=in_lockstep)
+    with outputs.streaming(call.streamer, call.input_ids):
+        if lease and not in_lockstep:
+            generated = outputs.assemble(call, _on_engine(lease, call, requests), keepers)
+        else:
+            loop = lockstep.search if call.num_beams > 1 else lockstep.sample
+            with _batch_model(lease, call, requests) as model:
+                generated = loop(call, requests, keepers, model)
+    if generated.cut:
+        warnings.warn(f"rows {generated.cut} stopped at the end of the model's context", stacklevel=4)
+    cache = call.cache
+    if not call.reads_cache and (cache is not None or (config.use_cache and config.return_dict_in_generate)):
+        cache = caches.for_result(call.model, config, cache, call.context.before_last_of(generated.sequences), state)
+    if not config.return_dict_in_generate:
+        return generated.sequences
+    return outputs.as_model_output(call, requests, generated, cache)
+
+
+@contextlib.contextmanager
+def _batch_model(lease: Lease | None, call: Call, requests: list[EngineRequest]) -> Iterator[lockstep.BatchModel]:
+    if lease is None:
+        with fallback.as_it_stands(call.model):
+            yield fallback.WholeBatch(call) if call.reads_cache else fallback.RowsAlone(call, requests)
+        return
+    model: SteeredRows | SteeredSearches
+    if call.num_beams > 1:
+        model = SteeredSearches(lease.core, requests)
     else:
-        with outputs.streaming(call.streamer, call.input_ids, requests, call.pad_id or 0) as send:
-            results = runner(requests, send)
-    _report_endings(results, call.max_new_tokens)
-    return outputs.assemble(call, results, keepers)
+        model = SteeredRows(lease.core, requests, always_drafts=lease.has_fixed_drafts)
+    yield model
+    model.close()  # after an exception, the whole core is dropped
 
 
-def _on_engine(lease: Lease, requests: list[EngineRequest], send: outputs.Send | None) -> list[RequestOutput]:
-    if send is None:
-        return lease.client.run(requests)
-    parts: dict[EngineRequest, list[RequestOutput]] = {request: [] for request in requests}
-    for output in lease.client.stream(requests):
-        parts[output.request].append(output)
-        send(output)
-    return list(map(join_outputs, parts.values()))
+def _on_engine(lease: Lease, call: Call, requests: list[EngineRequest]) -> list[RequestOutput]:
+    if call.streamer is None:
+        results = lease.client.run(requests)
+    else:
+        send = outputs.column_sender(call.streamer, requests, call.pad_id or 0)
+        parts: dict[EngineRequest, list[RequestOutput]] = {request: [] for request in requests}
+        for output in lease.client.stream(requests):
+            parts[output.request].append(output)
+            send(output)
+        results = list(map(join_outputs, parts.values()))
+    raise_first_error(results)
+    return results
 
 
 def _check_drafts(target: LoadedModel, drafts: list[LoadedModel]) -> None:
@@ -133,10 +201,3 @@ def raise_first_error(results: Sequence[RequestOutput]) -> None:
     for index, result in enumerate(results):
         if result.error:
             raise SametokenError(f"row {index}: {result.error}")
-
-
-def _report_endings(results: Sequence[RequestOutput], max_new_tokens: int) -> None:
-    raise_first_error(results)
-    cut = [i for i, each in enumerate(results) if each.finish_reason == "length" and len(each.tokens) < max_new_tokens]
-    if cut:
-        warnings.warn(f"rows {cut} stopped at the end of the model's context", stacklevel=5)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ from transformers import generation
 from ..engine.request import EngineRequest, RequestOutput
 from .beams import beam_fields
 from .call import Call
-from .refusals import EmptyCache
 from .replay import replay
 from .requests import RowKeeper
 
@@ -25,9 +25,31 @@ _OUTPUT_CLASSES = {
 }
 
 
+@dataclass
+class Generated:
+    sequences: Any  # padded, with the prompts
+    rows: list[list[int]]  # each one's new tokens. A beam search may leave them out
+    cut: list[int]  # the rows that the end of the context stopped
+    scores: Any  # by step
+    logits: Any
+    beams: dict[str, Any] = field(default_factory=dict)
+
+
 @contextlib.contextmanager
-def streaming(streamer: Any, input_ids: Any, requests: Sequence[EngineRequest], pad_id: int) -> Iterator[Send]:
-    """Yields a function for each output. It sends each column that every row has now reached or will never reach."""
+def streaming(streamer: Any, input_ids: Any) -> Iterator[None]:
+    """Sends the prompts and the end, if there is a streamer."""
+    if streamer is None:
+        yield
+        return
+    try:
+        streamer.put(input_ids.cpu())
+        yield
+    finally:
+        streamer.end()  # also after an error, or a reader on another thread would wait for ever
+
+
+def column_sender(streamer: Any, requests: Sequence[EngineRequest], pad_id: int) -> Send:
+    """A function for each output. It sends each column that every row has now reached or will never reach."""
     rows: dict[EngineRequest, list[int]] = {request: [] for request in requests}
     unfinished, num_sent = set(requests), 0
 
@@ -40,30 +62,35 @@ def streaming(streamer: Any, input_ids: Any, requests: Sequence[EngineRequest], 
             streamer.put(torch.tensor(_column(rows.values(), num_sent, pad_id)))
             num_sent += 1
 
-    try:
-        streamer.put(input_ids.cpu())
-        yield send
-    finally:
-        streamer.end()  # also after an error, or a reader on another thread would wait for ever
+    return send
 
 
-def assemble(call: Call, results: Sequence[RequestOutput], keepers: Sequence[RowKeeper]) -> Any:
+def assemble(call: Call, results: Sequence[RequestOutput], keepers: Sequence[RowKeeper]) -> Generated:
     """Without a pad token there is no end token either, so only the context's end can leave a gap."""
-    config, device, rows = call.config, call.input_ids.device, [result.token_ids for result in results]
+    device, rows = call.input_ids.device, [result.token_ids for result in results]
     columns = torch.tensor(
         [_column(rows, step, call.pad_id or 0) for step in range(max(map(len, rows)))], device=device
     )
-    sequences = torch.cat([call.input_ids.repeat_interleave(len(rows) // len(call.input_ids), 0), columns.T], dim=1)
-    if not config.return_dict_in_generate:
-        return sequences
-    has_encoder = call.model.config.is_encoder_decoder
-    return _OUTPUT_CLASSES[call.num_beams > 1, has_encoder](
-        sequences=sequences,
-        cache=EmptyCache(call.model.config, sequences) if config.use_cache and not has_encoder else None,
-        scores=_by_step([row.kept_scores for row in keepers]) if config.output_scores else None,
-        logits=_by_step([row.kept_logits for row in keepers]) if config.output_logits else None,
-        **beam_fields(config, results, device) if call.num_beams > 1 else {},
-        **replay(call, results) if config.output_hidden_states or config.output_attentions else {},
+    is_full = [each.finish_reason == "length" and len(each.tokens) < call.max_new_tokens for each in results]
+    return Generated(
+        torch.cat([call.input_ids.repeat_interleave(len(rows) // len(call.input_ids), 0), columns.T], dim=1),
+        rows,
+        [row for row, is_cut in enumerate(is_full) if is_cut],
+        _by_step([row.kept_scores for row in keepers]) if call.keeps_scores else None,
+        _by_step([row.kept_logits for row in keepers]) if call.keeps_logits else None,
+        beam_fields(call.config, results, device) if call.num_beams > 1 else {},
+    )
+
+
+def as_model_output(call: Call, requests: Sequence[EngineRequest], generated: Generated, cache: Any) -> Any:
+    config = call.config
+    return _OUTPUT_CLASSES[call.num_beams > 1, call.model.config.is_encoder_decoder](
+        sequences=generated.sequences,
+        cache=cache,
+        scores=generated.scores if call.keeps_scores else None,
+        logits=generated.logits if call.keeps_logits else None,
+        **generated.beams,
+        **replay(call, requests, generated.rows) if config.output_hidden_states or config.output_attentions else {},
     )
 
 

@@ -1,7 +1,6 @@
 """transformers builds its logits processors for the padded batch. These are the same ones for one unpadded row."""
 
 import copy
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +13,6 @@ from ..errors import ArgumentError
 from ..sampling.logits_processor import LogitsProcessor, LogitsRow
 from .call import Call, unpadded
 
-_CONSTRAINT = transformers.PrefixConstrainedLogitsProcessor
 _MIN_LENGTHS = (transformers.MinLengthLogitsProcessor, transformers.MinNewTokensLengthLogitsProcessor)
 _WHISPERS = (transformers.SuppressTokensAtBeginLogitsProcessor, transformers.WhisperTimeStampLogitsProcessor)
 # The last steps of a list, as far as the engine's own sampler does them. That lets a draft follow the same noise.
@@ -36,89 +34,50 @@ class RowProcessors:
 
 
 class Processors:
-    """Tells the caller's processors from those that the config asks for, and builds the latter anew for each row."""
+    """Builds those that the config asks for anew for each row."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, *, in_lockstep: bool) -> None:
+        """In lockstep the caller's get the whole batch. Otherwise they are only Whisper's own, which each row gets."""
         self._model, self._config, self._width = call.model, call.config, call.input_ids.shape[1]
-        self._group, merged = call.num_repeats, call.processors
-        self._sources = unpadded(*call.source) if call.source else None
-        constraint = next((each for each in merged if type(each) is _CONSTRAINT), None)
-        self._allowed = constraint and constraint._prefix_allowed_tokens_fn  # noqa: SLF001
-        read, mask = call.source or (call.input_ids, call.attention_mask)
-        defaults = self._build(
-            call.config, self._width, read[:: self._group], self._allowed, [], {"attention_mask": mask}
-        )
-        self._callers = [
-            each for each in merged if each is not constraint and not any(_same(each, d) for d in defaults)
-        ]
+        self._sources = unpadded(*call.context.source) if call.context.source else None
+        self._whispers = [] if in_lockstep else call.callers
 
     def steps_for(self, row: int, token_ids: Any) -> list[Any]:
         """`token_ids` is [1, length]. `max_length` and `min_length` count the padded width, as in transformers."""
         config, num_pads = copy.copy(self._config), self._width - token_ids.shape[1]
         config.max_length, config.min_length = config.max_length - num_pads, max((config.min_length or 0) - num_pads, 0)
-        allowed = self._allowed and functools.partial(_call_for_row, self._allowed, row // self._group)
-        config.num_return_sequences = 1
-        read = token_ids.new_tensor([self._sources[row].token_ids]) if self._sources else token_ids
-        built = self._build(config, token_ids.shape[1], read, allowed, self._callers, {})
-        return [_begun_at(step, token_ids.shape[1]) if type(step) in _WHISPERS else step for step in built]
+        config.num_return_sequences, length = 1, token_ids.shape[1]
+        whispers = [_begun_at(step, length) if type(step) in _WHISPERS else step for step in self._whispers]
+        steps: list[Any] = self._model._get_logits_processor(  # noqa: SLF001 (the only maker of a config's processors)
+            generation_config=config,
+            input_ids_seq_length=length,
+            encoder_input_ids=token_ids.new_tensor([self._sources[row].token_ids]) if self._sources else token_ids,
+            logits_processor=transformers.LogitsProcessorList(whispers),
+            device=token_ids.device,
+            model_kwargs={},
+        )
+        return steps
 
     def for_row(self, row: int, token_ids: Any, *, reports_scores: bool) -> RowProcessors:
         """The same, with as many as possible left to the engine's sampler."""
         config, steps = self._config, self.steps_for(row, token_ids)
         min_tokens = max((config.min_length or 0) - self._width, 0)
         result = RowProcessors(steps, [], {"temperature": float(bool(config.do_sample))})
-        while steps and type(steps[-1]) in _NATIVE_STEPS and not self._is_callers(steps[-1]):
+        while steps and type(steps[-1]) in _NATIVE_STEPS:
             result.native.insert(0, steps.pop())
             if name := _NATIVE_STEPS[type(result.native[0])]:
                 result.sampling[name] = getattr(config, name)
         if result.sampling.get("top_p") == 0:  # transformers keeps the likeliest token
             result.sampling |= {"top_p": 1.0, "top_k": 1}
-        if steps and not reports_scores and all(type(s) in _MIN_LENGTHS and not self._is_callers(s) for s in steps):
+        if steps and not reports_scores and all(type(s) in _MIN_LENGTHS for s in steps):
             result.deciding, result.min_tokens = [], min_tokens
         return result
-
-    def _is_callers(self, step: Any) -> bool:
-        return any(step is each for each in self._callers)
-
-    def _build(
-        self, config: Any, length: int, read: Any, allowed: Any, callers: list[Any], inputs: dict[str, Any]
-    ) -> Any:
-        return self._model._get_logits_processor(  # noqa: SLF001 (the only maker of a config's processors)
-            generation_config=config,
-            input_ids_seq_length=length,
-            encoder_input_ids=read,
-            prefix_allowed_tokens_fn=allowed,
-            logits_processor=transformers.LogitsProcessorList(callers),
-            device=read.device,
-            model_kwargs=inputs,
-        )
 
 
 def _begun_at(step: Any, index: int) -> Any:
     step = copy.copy(step)
     step.set_begin_index(index)
     return step
-
-
-def _call_for_row(allowed: Any, batch_index: int, _: int, token_ids: Any) -> Any:
-    return allowed(batch_index, token_ids)
-
-
-def _same(a: Any, b: Any) -> bool:
-    """Whether two processors, or two of their attributes, were built from the same settings."""
-    if type(a) is not type(b):
-        return False
-    if torch.is_tensor(a):
-        return bool(a.shape == b.shape and (a == b).all())
-    if isinstance(a, transformers.WatermarkLogitsProcessor | transformers.SynthIDTextWatermarkLogitsProcessor):
-        return True  # they hold generators, which cannot be compared
-    if isinstance(a, transformers.LogitsProcessor):
-        return _same(vars(a), vars(b))
-    if isinstance(a, dict):
-        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
-    if isinstance(a, list | tuple):
-        return len(a) == len(b) and all(map(_same, a, b))
-    return bool(a == b)
 
 
 @dataclass
@@ -132,6 +91,10 @@ class RowLogitsProcessor(LogitsProcessor):
     keeps_logits: bool
     kept_scores: list[Any] = field(default_factory=list)
     kept_logits: list[Any] = field(default_factory=list)
+
+    @property
+    def steps(self) -> list[Any]:
+        return self.processors.deciding
 
     @property
     def is_needed(self) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
-_UNTRUE = ("right-padding", "generation flags are not valid", "Both `m")
+_UNTRUE = ("right-padding", "generation flags are not valid", "Both `m", "together with generation-related")
 
 
 @contextlib.contextmanager

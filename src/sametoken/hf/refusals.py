@@ -1,6 +1,5 @@
 """What the drop-in cannot honour, refused by name."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +9,7 @@ import transformers
 from ..errors import ArgumentError, ModelError
 from ..utils.checks import describe
 
-CACHE_ARGUMENTS = ("cache", "past_key_values")
-"""Their contents are never read: the full `input_ids` decide the result."""
+CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 _MODEL_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "cache_position", *CACHE_ARGUMENTS}
 _OUTPUT_FLAGS = {"output_attentions", "output_hidden_states"}
@@ -30,19 +28,9 @@ _SETTINGS = {
     "assistant_early_exit": (None,),
     "assistant_ensemble_weight": (None,),
     "use_mtp": (None, False),
+    "speculation_type": (None,),
+    "is_assistant": (None, False),
 }
-
-
-class EmptyCache(transformers.DynamicCache):  # type: ignore[misc]
-    """What a result carries for the caller's next `generate`, ours or transformers', with the whole sequence."""
-
-    def __init__(self, config: Any, sequences: Any) -> None:
-        super().__init__(config=config)
-        self.sequences = sequences
-
-    def begins(self, input_ids: Any) -> bool:
-        """By the first token alone, because text that is sent back may be tokenised anew."""
-        return set(input_ids[:, 0].tolist()) <= set(self.sequences[:, 0].tolist())
 
 
 def unwrap(model: Any) -> Any:
@@ -77,6 +65,14 @@ def check_config(config: Any) -> None:
     for name, harmless in _SETTINGS.items():
         if (value := getattr(config, name, None)) not in harmless:
             raise ArgumentError(f"{name}={describe(value)} cannot be honoured: it is not supported")
+    if config.cache_implementation == "quantized":  # the other kinds change no result
+        raise ArgumentError("cache_implementation='quantized' cannot be honoured: it is not supported")
+
+
+def check_foreign_cache(config: Any) -> None:
+    for name in sorted(_OUTPUT_FLAGS):
+        if config.return_dict_in_generate and getattr(config, name):
+            raise ArgumentError(f"{name} does not work with a cache that sametoken.hf did not return. Leave that out")
 
 
 def check_beams(config: Any, streamer: Any) -> None:
@@ -119,7 +115,7 @@ def check_model_inputs(inputs: Mapping[str, Any]) -> None:
 
 def check_inputs(input_ids: Any, inputs: Mapping[str, Any], prefix: str = "") -> None:
     if input_ids is None:  # transformers then starts from the BOS token
-        return check_cache(None, inputs)
+        return
     if not torch.is_tensor(input_ids) or input_ids.ndim != 2 or input_ids.is_floating_point() or not input_ids.numel():
         raise ArgumentError(f"{prefix}input_ids must be a tensor of ids, [batch, width], not {describe(input_ids)}")
     for name in (f"{prefix}attention_mask", f"{prefix}position_ids"):
@@ -133,25 +129,3 @@ def check_inputs(input_ids: Any, inputs: Mapping[str, Any], prefix: str = "") ->
         is_one_row = name.endswith("position_ids") and len(tensor) and bool((tensor == tensor[0]).all())
         if len(tensor) != len(input_ids) and not is_one_row:
             raise ArgumentError(f"{name} has {len(tensor)} rows, and {prefix}input_ids has {len(input_ids)}")
-    return check_cache(input_ids, inputs)
-
-
-def check_cache(input_ids: Any, inputs: Mapping[str, Any]) -> None:
-    """A cache that holds tokens which the ids do not repeat would be left out of the context."""
-    width = input_ids.shape[-1] if torch.is_tensor(input_ids) else 1
-    for cache in (inputs.get(name) for name in CACHE_ARGUMENTS):
-        if isinstance(cache, EmptyCache):
-            length = cache.sequences.shape[1] - 1
-            # With a mask as wide as the ids, the caller has said that they are the whole sequence.
-            is_whole = length < width and (inputs.get("attention_mask") is not None or cache.begins(input_ids))
-        else:
-            length = int(cache.get_seq_length()) if isinstance(cache, transformers.Cache) else 0
-            is_whole = length < width
-            if length and is_whole and inputs.get("attention_mask") is None:
-                message = f"a cache is never read here, so the ids must begin with its {length} tokens"
-                warnings.warn(f"{message}. An attention_mask says that they do", stacklevel=4)
-        if not is_whole:
-            raise ArgumentError(
-                f"the cache is of {length} tokens that the {width} ids do not begin with. A cache is never read here,"
-                " so pass the whole sequence. Its known prefix is not computed again"
-            )

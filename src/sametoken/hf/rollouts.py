@@ -12,7 +12,8 @@ from ..inputs import SHAPES, SamplingParams
 from ..utils import checks
 from . import refusals
 from .call import Options
-from .generation import converted_for, lease_for, raise_first_error
+from .generation import BatchSize, converted_for, lease_for, raise_first_error
+from .torch_rows import evaluating
 
 _TRAINER_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _OWN_SETTINGS = {"n", "seed", "num_beams", "stop", "logprobs_mode", "forced_bos_token_id", *SHAPES}
@@ -42,8 +43,9 @@ def grpo_rollout(
     prompt_ids = [_encode(each, trainer) for each in prompts]
     draft_model = None if assistant_model is None else refusals.unwrap(assistant_model)
     longest = params.max_tokens and max(map(len, prompt_ids)) + params.max_tokens
-    target, config = converted_for(model, options), transformers.GenerationConfig()
-    with lease_for(target, model, draft_model, config, options, len(prompts), longest) as lease:
+    with evaluating(model):  # a trainer's dropout is for its own passes
+        target, size = converted_for(model, options), BatchSize(len(prompts), longest)
+    with lease_for(target, model, draft_model, transformers.GenerationConfig(), options, size) as lease:
         requests = []
         for row, ids in enumerate(prompt_ids, trainer.accelerator.process_index * len(prompts)):
             with checks.naming(f"prompt {row}"):

@@ -10,25 +10,28 @@ import torch
 import transformers
 from transformers.generation.logits_process import WhisperNoSpeechDetection
 from transformers.generation.utils import GenerateEncoderDecoderOutput
-from transformers.modeling_outputs import BaseModelOutput
+from transformers.modeling_outputs import BaseModelOutput, ModelOutput
 from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
 
-from ..engine.prompts import TokenizedPrompt, unpad
+from ..engine.prompts import TokenizedPrompt
 from ..engine.request import EncoderInput, EngineRequest, RequestOutput
 from ..errors import ArgumentError
-from ..inputs import Prompt, SamplingParams
+from ..inputs import SamplingParams
 from ..sampling.logits_processor import AllowedTokens
 from ..speech.log_mel import SAMPLE_RATE, SAMPLES_PER_ROW, TOKENS_PER_SECOND
 from ..utils import checks
-from . import refusals
+from . import caches, fallback, refusals
 from .arguments import as_argument_errors, make_call, merged_config, resolve
+from .call import Call, Context, unpadded
 from .converted import Lease
-from .generation import converted_for, lease_for, raise_first_error, run_on
-from .modules import attention_implementation
+from .edits import attention_implementation
+from .generation import BatchSize, lease_for, raise_first_error, run_on, target_for, with_cache
+
+_CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 
 
 def generate(model: Any, features: Any, draft_model: Any, own: dict[str, Any], kwargs: dict[str, Any]) -> Any:
-    """`own` has sametoken's options, the streamer and the tokenizer."""
+    """`own` has sametoken's options, the streamer, the tokenizer and the cache."""
     num_bands = model.config.num_mel_bins
     if not torch.is_tensor(features) or features.shape[1:-1] != (num_bands,) or not features.numel():
         shown = tuple(features.shape) if torch.is_tensor(features) else checks.describe(features)
@@ -44,19 +47,26 @@ def generate(model: Any, features: Any, draft_model: Any, own: dict[str, Any], k
     given = {name: value for name, value in kwargs.items() if value is not None}
     if len(given.get("decoder_input_ids", features)) != len(features):
         raise ArgumentError(f"decoder_input_ids must have a row for each of the {len(features)} in input_features")
-    implementation, num_rows = (
-        attention_implementation(model),
-        len(features) * max(config.num_return_sequences or 1, config.num_beams or 1),
-    )
-    converted = converted_for(model, own["options"])
-    with lease_for(converted, model, draft_model, config, own["options"], num_rows, None) as lease, torch.no_grad():
-        stand_in = _StandIn(model, lease, given.get("decoder_input_ids"), given.pop("decoder_position_ids", None), own)
+    num_rows = len(features) * max(config.num_return_sequences or 1, config.num_beams or 1)
+    size = BatchSize(num_rows, None, any(given.get(name) for name in _CALLBACKS))
+    (target, state), implementation = target_for(model, own["options"]), attention_implementation(model)
+    leased = lease_for(target, model, draft_model, config, own["options"], size) if target else contextlib.nullcontext()
+    with leased as lease, torch.no_grad():
+        positions = given.pop("decoder_position_ids", None)
+        stand_in = _StandIn(model, lease, given.get("decoder_input_ids"), positions, own | {"state": state})
         try:
             with contextlib.closing(stand_in), as_argument_errors(lambda: stand_in.is_running):
-                return stand_in.generate(features, **given)
+                result = stand_in.generate(features, **given)
         finally:
             if attention_implementation(model) != implementation:  # token timestamps switch it
                 model.set_attn_implementation(implementation)
+    first = stand_in.first_call
+    if isinstance(result, ModelOutput) and first and first.config.use_cache:  # only a single window's result is one
+        context = first.context.before_last_of(result.sequences)
+        result["cache"] = (
+            first.cache if first.reads_cache else caches.for_result(model, first.config, None, context, state)
+        )
+    return result
 
 
 class _NoSpeechDetection(WhisperNoSpeechDetection):  # type: ignore[misc]
@@ -72,12 +82,16 @@ class _NoSpeechDetection(WhisperNoSpeechDetection):  # type: ignore[misc]
 class _Windows(transformers.GenerationMixin):  # type: ignore[misc]
     """Takes the calls that Whisper's `generate` makes to its base class."""
 
-    def __init__(self, model: Any, lease: Lease, first_ids: Any, first_positions: Any, own: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Any, lease: Lease | None, first_ids: Any, first_positions: Any, own: dict[str, Any]
+    ) -> None:
+        """With no lease, the caller's own model runs."""
         self._whisper, self._lease, self._own = model, lease, own
         self._first_ids, self._first_positions = first_ids, first_positions
         self._positions: dict[tuple[bytes, str], Any] = {}
         self._windows: dict[bytes, EncoderInput] = {}
         self.is_running = False
+        self.first_call: Call | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._whisper, name)
@@ -96,13 +110,16 @@ class _Windows(transformers.GenerationMixin):  # type: ignore[misc]
         if (positions := self._positions_of(kwargs["decoder_input_ids"], windows)) is not None:
             positions = positions.repeat_interleave(len(prepared["input_ids"]) // len(positions), 0)  # for each beam
         prepared["position_ids"] = positions
-        call = replace(make_call(model, None, own["options"], own["streamer"], **prepared), features=features)
-        self.is_running = True
+        call = make_call(model, None, own["options"], own["streamer"], features=features, **prepared)
+        if not self.first_call:  # a passed cache is for the first window
+            caches.check_length(call.input_ids, call.context.mask, own["cache"])
+            call = with_cache(replace(call, cache=own["cache"]), own["state"])
+        self.is_running, self.first_call = True, self.first_call or call
         for detector in (each for each in logits_processor or () if isinstance(each, WhisperNoSpeechDetection)):
-            detector.no_speech_prob = self._no_speech(detector, call.input_ids, call.attention_mask, windows)
-        result = run_on(self._lease, call, windows)
+            detector.no_speech_prob = self._no_speech(detector, call.context, windows)
+        result = run_on(self._lease, call, windows, own["state"])
         self.is_running = False
-        return result
+        return replace(result, cache=None) if isinstance(result, ModelOutput) else result  # Whisper would read it
 
     def close(self) -> None:
         for window in self._windows.values():
@@ -127,36 +144,50 @@ class _Windows(transformers.GenerationMixin):  # type: ignore[misc]
             return self._first_positions
         return torch.stack([self._positions[key] for key in keys]) if self._positions.keys() >= set(keys) else None
 
-    def _no_speech(self, detector: Any, ids: Any, mask: Any, windows: Sequence[EncoderInput]) -> list[float]:
-        end, requests = max(detector.begin_index - detector.start_of_trans_offset, 0) + 1, []
-        for row, window in enumerate(windows):
-            prompt = unpad(Prompt(ids[row, :end], None if mask is None else mask[row, :end]))
-            requests.append(
-                self._lease.inputs.scoring_request(prompt, [detector.no_speech_token], SamplingParams(), window)
-            )
-        return [float(np.exp(output.prompt_scores[0].logprob)) for output in self._run(requests)]
+    def _no_speech(self, detector: Any, context: Context, windows: Sequence[EncoderInput]) -> list[float]:
+        end, token = max(detector.begin_index - detector.start_of_trans_offset, 0) + 1, detector.no_speech_token
+        prompts = unpadded(context.ids[:, :end], context.mask[:, :end])
+        if not self._lease:
+            return [float(logits.softmax(0)[token]) for logits in self._torch_logits(context.features, prompts)]
+        requests = [
+            self._lease.inputs.scoring_request(prompt, [token], SamplingParams(), window)
+            for prompt, window in zip(prompts, windows, strict=True)
+        ]
+        return [float(np.exp(output.prompt_scores[0].logprob)) for output in _run(self._lease, requests)]
 
-    def _run(self, requests: list[EngineRequest]) -> list[RequestOutput]:
-        outputs = self._lease.client.run(requests)
-        raise_first_error(outputs)
-        return outputs
+    def _torch_logits(self, features: Any, prompts: Sequence[TokenizedPrompt]) -> list[Any]:
+        """For the token after each prompt, from the caller's own model and each row alone."""
+        model, found = self._whisper, []
+        with fallback.as_it_stands(model):
+            for row, prompt in zip(features.to(model.device, model.dtype), prompts, strict=True):
+                ids = torch.tensor([prompt.token_ids], device=model.device)
+                window = row[None, :, : 2 * model.config.max_source_positions]
+                found.append(model(window, decoder_input_ids=ids, use_cache=False).logits[0, -1].float())
+        return found
+
+
+def _run(lease: Lease, requests: list[EngineRequest]) -> list[RequestOutput]:
+    outputs = lease.client.run(requests)
+    raise_first_error(outputs)
+    return outputs
 
 
 class _StandIn(WhisperGenerationMixin, _Windows):  # type: ignore[misc]
     """What Whisper's `generate` takes for the model."""
 
     def detect_language(self, input_features: Any, generation_config: Any, **_: Any) -> Any:
-        start, languages = (
-            TokenizedPrompt([generation_config.decoder_start_token_id]),
-            generation_config.lang_to_id.values(),
-        )
+        start = TokenizedPrompt([generation_config.decoder_start_token_id])
+        languages = sorted(generation_config.lang_to_id.values())
+        if not self._lease:
+            rows = self._torch_logits(input_features, [start] * len(input_features))
+            return torch.tensor([languages[logits[languages].argmax()] for logits in rows])
         requests = [
             self._lease.inputs.token_request(
                 start, SamplingParams(max_tokens=1), encoder_input=window, logits_processor=AllowedTokens(languages)
             )
             for window in self._windows_of(input_features)
         ]
-        return torch.tensor([output.token_ids[0] for output in self._run(requests)])
+        return torch.tensor([output.token_ids[0] for output in _run(self._lease, requests)])
 
     def _extract_token_timestamps(
         self, outputs: Any, heads: Any, time_precision: float = 0.02, num_frames: Any = None, num_input_ids: int = 0
