@@ -98,4 +98,4 @@ def test_every_family_converts_and_matches_transformers(variant):
     model, rows = build_model(variant).float(), [random_prompt(5), random_prompt(30, 1)]
     options = {"max_new_tokens": 8, "pad_token_id": 1, "eos_token_id": None}
     expected = [new_tokens(model.generate(**padded([row]), **options), padded([row]))[0] for row in rows]
-    assert new_tokens(hf.generate(model, **padded(rows), **options), padded(rows)) == expected
+    assert new_tokens(hf.generate(model, **padded(rows), **options, fallback=False), padded(rows)) == expected

@@ -95,7 +95,7 @@ class Deferred:
 
 
 @functools.cache
-def _deferred_class(kind: type) -> type:
+def _deferred_class(kind: Any) -> type:
     return type(kind.__name__, (Deferred, kind), {})
 
 

@@ -181,7 +181,7 @@ def is_recording_hook(hook: Any) -> bool:
 
 
 @functools.cache
-def _methods_of(kind: type) -> frozenset[str]:
+def _methods_of(kind: Any) -> frozenset[str]:
     """Those besides `forward` that transformers gives it."""
     bases = (base for base in kind.__mro__ if base.__module__.startswith("transformers.models."))
     return frozenset(name for base in bases for name, each in vars(base).items() if callable(each)) - {"forward"}

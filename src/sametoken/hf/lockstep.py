@@ -116,7 +116,7 @@ def sample(call: Call, requests: Sequence[EngineRequest], keepers: Sequence[Any]
 
 def search(call: Call, requests: Sequence[EngineRequest], keepers: Sequence[Any], model: BatchModel) -> Generated:
     """By transformers' own beam search, since callbacks see even the beams that it keeps only to fill its tensors."""
-    callbacks, width, cut = _Callbacks(call, keepers), call.input_ids.shape[1], []
+    callbacks, width, cut = _Callbacks(call, keepers), call.input_ids.shape[1], list[int]()
 
     def stops(ids: Any, scores: Any) -> Any:
         verdicts = callbacks.stops(ids, scores).view(len(requests), -1)

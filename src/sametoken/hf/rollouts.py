@@ -8,7 +8,7 @@ import transformers
 
 from ..engine.prompts import TokenizedPrompt, is_conversation
 from ..errors import ArgumentError
-from ..inputs import SHAPES, SamplingParams
+from ..inputs import SHAPES, ResolvedParams, SamplingParams
 from ..utils import checks
 from . import refusals
 from .call import Options
@@ -59,9 +59,11 @@ def grpo_rollout(
     }
 
 
-def _params(trainer: Any) -> SamplingParams:
+def _params(trainer: Any) -> ResolvedParams:
     arguments = trainer.args
     settings = {name: value for name in _TRAINER_SETTINGS if (value := getattr(arguments, name)) is not None}
+    if isinstance(trainer.processing_class, transformers.ProcessorMixin):  # the trainer never samples an image
+        settings["suppress_tokens"] = [trainer.accelerator.unwrap_model(trainer.model).config.image_token_id]
     extra = {_OTHER_NAMES.get(name, name): value for name, value in (arguments.generation_kwargs or {}).items()}
     if unknown := sorted(extra.keys() - _EXTRA_SETTINGS):
         raise ArgumentError(f"generation_kwargs has {', '.join(unknown)}, which grpo_rollout does not support")
@@ -69,7 +71,7 @@ def _params(trainer: Any) -> SamplingParams:
     moment = f"{arguments.seed} {trainer.state.global_step} {batch} {trainer.model.training}"
     settings |= {"max_tokens": arguments.max_completion_length, "stop_token_ids": trainer.eos_token_ids} | extra
     seed = int.from_bytes(hashlib.sha256(moment.encode()).digest()[:8])
-    return SamplingParams(**settings, seed=seed, logprobs_mode="processed")
+    return ResolvedParams.of(SamplingParams(**settings, seed=seed, logprobs_mode="processed"))
 
 
 def _encode(prompt: Any, trainer: Any) -> list[int]:

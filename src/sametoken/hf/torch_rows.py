@@ -13,7 +13,8 @@ from .edits import attention_implementation
 from .quiet import quiet_generation
 
 # The drop-in's own loop applies the caller's settings. These only let transformers prepare the model's inputs.
-_PREPARING = {"do_sample": False, "num_return_sequences": 1, "output_attentions": False, "output_hidden_states": False}
+_PREPARING: dict[str, Any] = {"do_sample": False, "num_return_sequences": 1}
+_PREPARING |= {"output_attentions": False, "output_hidden_states": False}
 _PREPARING |= {"max_length": None, "min_length": 0, "min_new_tokens": None, "prompt_lookup_num_tokens": None}
 
 
