@@ -130,7 +130,7 @@ class SametokenLM(TemplateLM):  # type: ignore[misc]
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-        windows, spans = [], []
+        windows, spans = list[Any](), list[range]()
         for request in requests:
             ids = self.tok_encode(request.args[0])
             own = list(get_rolling_token_windows(ids, self.prefix_token_id, self._max_scored - 1, context_len=1))

@@ -60,6 +60,7 @@ def test_an_adapters_template_counts_in_any_layout(folder, adapter, name, vocabu
 
 def test_a_slow_tokenizers_new_tokens_count_over_the_bases_vocabulary(folder, adapter):
     write_older_vocabulary(folder, adapter)
+    edit_json(adapter / "vocab.json", without=["</s>"])  # an added token, which only one of the files lists
     size = text_of(folder).tokenizer.vocab_size
     (adapter / "added_tokens.json").write_text(json.dumps({"<end>": size}))
     (adapter / "tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer"}')

@@ -101,8 +101,18 @@ def _has_own_vocabulary(own: FolderCheckpoint, base: FolderCheckpoint) -> bool:
     if not base.has_file("tokenizer.json"):
         return bool(pieces) or own.has_file("vocab.json")
     if own.has_file("vocab.json"):
-        return own.read_json("vocab.json").values != base.read_json("tokenizer.json").section("model").get("vocab")
+        return not _is_vocabulary_of(own.read_json("vocab.json"), base.read_json("tokenizer.json"))
     return any(
         (own.location / name).read_bytes() != (base.location / name).read_bytes()
         for name in filter(base.has_file, pieces)
     )
+
+
+def _is_vocabulary_of(vocabulary: Config, definition: Config) -> bool:
+    """Added tokens do not count, since either file may list them among the others."""
+    added = {each.get("content") for each in definition.items("added_tokens") if isinstance(each, dict)}
+    theirs = definition.section("model").get("vocab")
+    if not isinstance(theirs, dict):
+        return False
+    tokens = (theirs.keys() | vocabulary.values.keys()) - added
+    return all(theirs.get(token) == vocabulary.get(token) for token in tokens)
