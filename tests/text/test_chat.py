@@ -71,9 +71,38 @@ def test_the_date_is_fixed_unless_the_request_gives_one(llm):
     assert llm.detokenize(given) == "03 Feb 2031"
 
 
-def test_text_parts_equal_their_joined_text(llm):
+def test_a_given_date_reaches_a_template_that_reads_it_from_a_variable(llm):
+    def stated(llm, **variables):
+        template = "{{ date_string | default('never') }}"
+        return llm.apply_chat_template([USER], tokenize=False, chat_template=template, chat_template_kwargs=variables)
+
+    assert [stated(llm), stated(llm, today="2031-02-03")] == ["never", "03 Feb 2031"]
+    assert stated(llm, today="2031-02-03", date_string="then") == "then"
+    with vary(llm, verbatim_chat=True) as verbatim:
+        assert stated(verbatim, today="2031-02-03") == "never"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "{{ m.content }}",
+        "{{ m.content if m.content is string else m.content | map(attribute='text') | join }}",
+        "{% for part in m.content %}{{ part.text }}{% endfor %}",
+    ],
+    ids=["strings", "either", "only parts"],
+)
+def test_text_parts_stay_apart_whatever_the_template_takes(llm, content):
+    parts = [{"type": "text", "text": text} for text in ("Add 12", "", "34 is my age")]
+    options = {"tokenize": False, "chat_template": f"{{% for m in messages %}}{content}|{{% endfor %}}"}
+    messages = [{"role": role, "content": parts} for role in ("system", "user", "assistant")]
+    assert llm.apply_chat_template([*messages, USER], **options) == "Add 12\n34 is my age|" * 3 + "the word|"
+    assert llm.apply_chat_template(messages, **options, continue_final_message=True).endswith("|Add 12\n34 is my age")
+
+
+def test_verbatim_text_parts_are_run_together(llm):
     parts = [{"type": "text", "text": "the "}, {"type": "text", "text": "word"}]
-    assert prompt_ids(llm, [{"role": "user", "content": parts}]) == prompt_ids(llm, [USER])
+    with vary(llm, verbatim_chat=True) as verbatim:
+        assert prompt_ids(verbatim, [{"role": "user", "content": parts}]) == prompt_ids(llm, [USER])
 
 
 def test_a_model_without_a_template_says_so_and_takes_one(folder, llm):

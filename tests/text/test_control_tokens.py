@@ -94,7 +94,7 @@ def test_every_front_end_gives_the_same_ids_and_can_opt_out(llm, checkpoint, run
 
 def test_a_template_has_a_budget(llm):
     template = "{% for a in messages %}{% for b in messages %}{{ b.content }}{% endfor %}{% endfor %}"
-    with pytest.raises(ValueError, match="more than 2000000 steps"):
+    with pytest.raises(ValueError, match="more than 22901600 steps"):
         llm.chat(user("") * 1500, chat_template=template)
 
 

@@ -1,27 +1,23 @@
 """Chat templates, rendered in a sandbox with the names and settings that transformers gives them."""
 
-import contextvars
 import datetime
-import functools
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
-from jinja2 import Template, TemplateSyntaxError, ext, nodes, parser, sandbox
+from jinja2 import TemplateSyntaxError
 
 from ..errors import ArgumentError, ModelError
 from ..loader.checkpoint import Checkpoint
 from ..utils import checks
+from .sandbox import compile_template, run_template
 
 Message: TypeAlias = Mapping[str, Any]
 
 FIXED_DATE = "2024-07-26"  # what Llama 3's templates fall back on
 _END_MARK = "\ue000end of the final message\ue000 "
-MAX_TEMPLATE_STEPS = 2_000_000  # look-ups and calls. A message takes some tens
-
-_steps: contextvars.ContextVar[Iterator[int]] = contextvars.ContextVar("steps")
 
 
 class ChatTemplates:
@@ -37,7 +33,7 @@ class ChatTemplates:
         if override is not None:
             self.sources = {"default": self.source(override, has_tools=False)}
             try:
-                _compile(self.sources["default"])
+                compile_template(self.sources["default"])
             except TemplateSyntaxError as error:
                 raise ArgumentError(f"chat_template is not valid Jinja: line {error.lineno}: {error}") from None
 
@@ -49,7 +45,9 @@ class ChatTemplates:
         template: str | None = None,
         variables: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
+        as_parts: bool = False,
     ) -> str:
+        """With `as_parts`, the template gets each message's text as a list of one part."""
         messages, tools = checked_messages(messages), None if tools is None else checks.items("tools", tools)
         continue_final_message = checks.flag("continue_final_message", continue_final_message)
         if variables is not None and not isinstance(variables, Mapping):
@@ -61,12 +59,13 @@ class ChatTemplates:
             if not isinstance(messages[-1].get("content"), str):
                 raise ArgumentError("continue_final_message needs a final message with text")
             messages[-1] = {**messages[-1], "content": messages[-1]["content"] + _END_MARK}
+        if as_parts:
+            messages = [{**each, "content": [{"type": "text", "text": each.get("content") or ""}]} for each in messages]
         today = _as_date((variables or {}).get("today", FIXED_DATE))
         names = {"add_generation_prompt": not continue_final_message, "documents": None, "strftime_now": today.strftime}
-        _steps.set(iter(range(MAX_TEMPLATE_STEPS)))
         try:
-            text = _compile(source).render(
-                {**self._named_tokens, **names, **(variables or {}), "messages": messages, "tools": tools}
+            text = run_template(
+                source, {**self._named_tokens, **names, **(variables or {}), "messages": messages, "tools": tools}
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise ArgumentError(f"the chat template failed: {error}") from None
@@ -111,7 +110,20 @@ def _from_settings(checkpoint: Checkpoint) -> dict[str, str]:
         settings.refuse("chat_template must be a string or a list of names and templates")
 
 
-def checked_messages(messages: Any) -> list[Message]:
+def with_date_string(variables: Any) -> Any:
+    """Llama 3.1's templates never ask for the date, and state a fixed one unless they get this variable."""
+    if not isinstance(variables, Mapping) or "today" not in variables:
+        return variables
+    today = _as_date(variables["today"])
+    return {"date_string": today.strftime("%d %b %Y"), **variables}
+
+
+def joined_parts(texts: Iterable[str], *, verbatim: bool) -> str:
+    """With a line break between them, unless `verbatim`. Templates that take parts would run them together."""
+    return ("" if verbatim else "\n").join(filter(None, texts))
+
+
+def checked_messages(messages: Any, *, verbatim: bool = False) -> list[Message]:
     """The messages, with content that came as text parts joined into a string."""
     checked: list[Message] = []
     for index, message in enumerate(checks.items("a conversation", messages)):
@@ -125,7 +137,7 @@ def checked_messages(messages: Any) -> list[Message]:
                     raise ArgumentError(
                         f"message {index} has a content part that is not text ({kind}). Only text is read"
                     )
-            message = {**message, "content": "".join(part["text"] for part in content)}
+            message = {**message, "content": joined_parts((part["text"] for part in content), verbatim=verbatim)}
         elif not isinstance(content, str) and not (content is None and message.get("tool_calls")):
             raise ArgumentError(f"message {index} must have text as its content, not {checks.describe(content)}")
         checked.append(message)
@@ -147,51 +159,3 @@ def _cut_at_mark(text: str) -> str:
         raise ArgumentError("the final message cannot be continued, because the chat template leaves it out")
     # If the mark has lost its space, the template trims messages, and would have trimmed this one.
     return before if after.startswith(" ") else before.rstrip()
-
-
-class _GenerationTag(ext.Extension):
-    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja's own declaration)
-
-    def parse(self, parser: parser.Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
-    """It counts steps, so that a template that is quadratic in its messages ends, at the same point on any machine."""
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        _step()
-        return super().getattr(obj, attribute)
-
-    def getitem(self, obj: Any, argument: Any) -> Any:
-        _step()
-        return super().getitem(obj, argument)
-
-    def is_safe_callable(self, obj: Any) -> bool:
-        _step()
-        return super().is_safe_callable(obj)
-
-
-def _step() -> None:
-    if next(_steps.get(), None) is None:
-        raise OverflowError(f"it takes more than {MAX_TEMPLATE_STEPS} steps. Send fewer messages")
-
-
-def _raise(message: str) -> NoReturn:
-    raise ValueError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Filters such as `map` give generators."""
-    return json.dumps(list(value) if isinstance(value, Iterator) else value, ensure_ascii=ensure_ascii, **options)
-
-
-@functools.lru_cache(maxsize=32)
-def _compile(source: str) -> Template:
-    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols])
-    environment.filters["tojson"] = _to_json
-    del environment.filters["random"], environment.globals["lipsum"]  # they would make a prompt vary
-    return environment.from_string(source, globals={"raise_exception": _raise})

@@ -13,10 +13,12 @@ from ..errors import ArgumentError
 from .chat import ChatTemplates, Message
 from .thinking import END_THINK, MARKS, MARKUPS, THINK_TAGS, Markup
 from .tools.cursor import Cursor, MismatchError, finish
+from .tools.declarations import Declarations
 from .tools.formats import FORMATS, PLACEHOLDERS, CallFormat, atoms, pieces
 from .tools.history import THOUGHT_KEYS, Chat, Needs, ToolsPlace
 from .tools.reading import Call, CallReader
 from .tools.response_template import described_formats, described_markup
+from .tools.schemas import Schema
 from .tools.writing import write_calls
 
 _QUESTION, _TEXT, _THOUGHT, _RESULT = (f"probe{word}" for word in ("question", "text", "thought", "result"))
@@ -76,6 +78,24 @@ class Dialect:
         takes_both = self._render(needs, _loop(1, content=_TEXT, reasoning_content=_THOUGHT))
         return Calling(replace(needs, thought_without_text=bool(workable) and not takes_both), call_format, True)
 
+    @functools.cached_property
+    def declarations(self) -> Declarations:
+        def prompt(parameters: Schema) -> str:
+            return self._with_tool(self._tool_needs, name=_NAME, description="A tool.", parameters=parameters)
+
+        return Declarations(prompt)
+
+    @functools.cached_property
+    def needs_parts(self) -> bool:
+        """Whether it shows a message's text only if that comes as a list of parts, as some for images do."""
+
+        def shows(*, as_parts: bool) -> bool:
+            with contextlib.suppress(ArgumentError):
+                return _QUESTION in self._templates.render(_ASKED, template=self._source, as_parts=as_parts)
+            return False
+
+        return not shows(as_parts=False) and shows(as_parts=True)
+
     def marks(self, call_format: CallFormat | None) -> tuple[str, ...]:
         """The added tokens that a reply's markup is made of."""
         if call_format not in self._marks:
@@ -94,15 +114,16 @@ class Dialect:
     def _try(self, chat: Chat) -> str:
         return self._templates.render(chat.messages, tools=chat.tools, variables=chat.variables, template=self._source)
 
+    def _with_tool(self, needs: Needs, **function: Any) -> str:
+        """The prompt for a question and this tool. Empty if the template fails."""
+        with contextlib.suppress(ArgumentError):
+            return self._try(needs.adapt(Chat(_ASKED, [{"type": "function", "function": function}], None)))
+        return ""
+
     @functools.cached_property
     def _tool_needs(self) -> Needs:
         """Tools are shown if another name for one gives another prompt."""
-
-        def prompt(needs: Needs, **function: Any) -> str:
-            with contextlib.suppress(ArgumentError):
-                return self._try(needs.adapt(Chat(_ASKED, [{"type": "function", "function": function}], None)))
-            return ""
-
+        prompt = self._with_tool
         for needs in (Needs(tools_place=place) for place in get_args(ToolsPlace)):
             if prompt(needs, name="other", description="", parameters=_PARAMETERS) != self._render(needs, _ASKED):
                 return replace(needs, descriptions=not prompt(needs, name=_NAME))

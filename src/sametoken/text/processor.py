@@ -3,13 +3,15 @@
 import contextlib
 import functools
 import hashlib
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..errors import ArgumentError
 from ..loader.checkpoint import Checkpoint
 from ..sampling.grammar import GrammarCompiler
 from ..utils import checks
-from .chat import ChatTemplates, checked_messages
+from .answer_schema import with_schema
+from .chat import ChatTemplates, checked_messages, with_date_string
 from .control_tokens import Escaper
 from .decoder_prompt import DecoderTokens
 from .dialect import Dialect
@@ -105,10 +107,21 @@ class TextProcessor:
         verbatim: bool = False,
         tools: Any = None,
         variables: Any = None,
+        json_schema: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> ChatPrompt:
-        """`options` are the others of `ChatTemplates.render`."""
-        messages, tools = checked_messages(messages), None if tools is None else checks.items("tools", tools)
+        """`json_schema` is the answer's, and `options` are the others of `ChatTemplates.render`.
+
+        Unless `verbatim`, the conversation is first put so that the model sees all of it.
+        """
+        messages = checked_messages(messages, verbatim=verbatim)
+        tools = None if tools is None else checks.items("tools", tools)
+        if not verbatim:
+            dialect = self.dialect(options.get("template"), bool(tools))
+            messages, variables = with_schema(messages, json_schema), with_date_string(variables)
+            options["as_parts"] = dialect.needs_parts
+            with _refusing_deep_nesting():
+                tools = tools and list(map(dialect.declarations.adapt, tools))
         if checks.flag("allow_special_tokens", allow_special_tokens):
             return self._render(messages, tools, variables, options, None)
         escaper = self.escaper(options.get("template"), bool(tools))
@@ -117,10 +130,8 @@ class TextProcessor:
 
         def escaped(in_pieces: bool) -> tuple[Any, Any, Any]:
             escape = functools.partial(escaper.escape, in_pieces=in_pieces)
-            try:
+            with _refusing_deep_nesting():
                 return [escape(message, message["role"]) for message in messages], escape(tools), escape(variables)
-            except RecursionError:
-                raise ArgumentError("the conversation or its tools are nested too deeply") from None
 
         chat = self._render(*(whole := escaped(in_pieces=False)), options, escaper)
         if len(chat.text) < _MAX_CHECKED_CHARACTERS and (pieces := escaped(in_pieces=True)) != whole:
@@ -164,3 +175,11 @@ class TextProcessor:
             config.refuse(f"eos_token_id must be an id or a list of ids, not {listed!r}")
         own = self.tokenizer.id_of(self.tokenizer.named_tokens.get("eos_token", ""))
         return ids if own is None else [*ids, own]
+
+
+@contextlib.contextmanager
+def _refusing_deep_nesting() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise ArgumentError("the conversation or its tools are nested too deeply") from None

@@ -8,6 +8,7 @@ from sametoken.entrypoints.openai.protocol import Function
 from sametoken.text.thinking import MARKUPS, AnswerFinder, Thinking
 from sametoken.text.tools.formats import FORMATS, HERMES, LLAMA3
 from sametoken.text.tools.writing import write_calls
+from tests.support.templates import long_replies
 
 FUNCTIONS = [Function(name="f"), Function(name="g")]
 TAGGED, BARE = (
@@ -70,19 +71,6 @@ def work(reply_format, text, piece_length):
     finally:
         sys.setprofile(None)
     return total
-
-
-def long_replies(call_format, size):
-    call = write_calls(call_format, [("f", {"a": "VALUE", "b": "VALUE"})])
-    start, between, _ = call.split("VALUE")
-    return {
-        "a long array": write_calls(call_format, [("f", {"a": [1] * size})]),
-        "a long string": call.replace("VALUE", "a word " * 4 * size),
-        "many calls": write_calls(call_format, [("f", {})] * (size // 8)),
-        "white space": call.replace("VALUE", "") + " " * 16 * size + "a" + " " * 16 * size,
-        "calls that never end": start * (size // 8),
-        "calls that run over each other": start * (size // 8) + between * (size // 8),
-    }
 
 
 @pytest.mark.parametrize(

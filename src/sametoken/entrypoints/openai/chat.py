@@ -6,10 +6,12 @@ from collections import Counter
 from typing import Any
 
 from ...engine.request import RequestOutput
+from ...inputs import SamplingParams
 from ...text.dialect import Dialect
 from ...text.processor import ChatPrompt
 from ...text.thinking import Thinking, thinking_after
 from ...text.tools.formats import LLAMA3
+from ...text.tools.inlining import described
 from ...text.tools.reading import Call
 from ..engines.text import TextEngine
 from .errors import ApiError
@@ -32,6 +34,7 @@ def render(engine: TextEngine, body: ChatBody) -> tuple[ChatPrompt, Dialect]:
         list(map(_for_template, body.messages)),
         tools=[tool.model_dump(exclude_unset=True) for tool in tools] or None,
         variables=variables | body.chat_template_kwargs,
+        json_schema=_answer_schema(body),
         continue_final_message=body.continue_final_message,
         allow_special_tokens=body.allow_special_tokens,
     )
@@ -56,7 +59,7 @@ class ChatHandler(RequestHandler):
             begun = markup.in_prompt
         thinking, prefix = thinking_after(text, markup, dialect.may_think, begun or "")
         self.reply_format = self._reply_format(thinking, dialect)
-        self._check_may_fit(text)
+        engine.inputs.check_may_fit(text)
         prompt = engine.encode(chat.encode())._replace(is_chat=True, reply_prefix=begun and prefix)
         self._add(prompt, self.reply_format, body.top_logprobs, self._limit, False)
         self._parsers = [ReplyParser(self.reply_format, request.reply_prefix) for request in self.requests]
@@ -125,6 +128,16 @@ class ChatHandler(RequestHandler):
         digest = self._prompt_digest.copy()
         digest.update(f"{choice_index}, {index}, {call.name!a}, {call.arguments!a})".encode())
         return {"index": index, "id": f"call_{digest.hexdigest()[:24]}", "type": "function", "function": call._asdict()}
+
+
+def _answer_schema(body: ChatBody) -> dict[str, Any] | None:
+    """The JSON schema that the body asks for in any of its ways, with a `response_format`'s own description in it."""
+    given = next((value for name, value in body.shapes if name == "json_schema"), None)
+    schema: dict[str, Any] | None = given and SamplingParams(json_schema=given).json_schema
+    named = body.response_format and body.response_format.json_schema
+    if schema is not None and named and named.description not in ("", schema.get("description")):
+        return described(schema, named.description)
+    return schema
 
 
 def _for_template(message: Message) -> dict[str, Any]:

@@ -23,12 +23,13 @@ class ResponseBuilder:
     def __init__(self, body: ResponsesBody, chat: ChatHandler, heading: dict[str, Any]) -> None:
         self._chat, self._numbers = chat, itertools.count()
         echoed = body.model_dump(include={*_ECHOED, *_ECHOED_PARTS}, by_alias=True)
+        (request,) = chat.requests
+        echoed |= {name: getattr(request.params, name) for name in ("temperature", "top_p") if echoed[name] is None}
         fixed = {"id": _new_id("resp"), "object": "response", "store": False, "previous_response_id": None}
         unset: Event = {"status": "in_progress", "error": None, "incomplete_details": None, "usage": None, "output": []}
         self.response: dict[str, Any] = fixed | heading | echoed | unset
         self._open: dict[str, Any] | None = None
         self._texts, self._calls, self._logprobs, self._token_ids = list[str](), list[Any](), list[Any](), list[int]()
-        (request,) = chat.requests
         self._finder = AnswerFinder(chat.reply_format.thinking)
         self._detokenizer, self._num_reasoning_tokens = request.decode and Detokenizer(request.decode, ()), 0
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import Field
 
+from ...text.chat import joined_parts
 from ...utils.checks import describe
 from .errors import ApiError
 from .protocol import FAST, MAX_CHOICES, ChatBody, Effort, Function, NamedSchema, OpenPart, Part, validate
@@ -94,11 +95,12 @@ class ResponsesBody(_SharedPart, Part):  # type: ignore[misc]
                 raise ApiError(message, param=f"{place}.type", code="unsupported_parameter")
         return validate(cls, values)
 
-    def as_chat(self) -> ChatBody:
+    def as_chat(self, *, verbatim: bool = False) -> ChatBody:
+        """`verbatim` is the engine's `verbatim_chat`."""
         items = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         values = self.model_dump(include=set(_SHARED), exclude_unset=True, by_alias=True) | {
-            "messages": _with_one_system_message(system + _messages(items)),
+            "messages": _with_one_system_message(system + _messages(items, verbatim)),
             "tools": list(map(_chat_tool, self.tools)),
             "tool_choice": self._chat_tool_choice(),
             "response_format": _wrapped(self.text.format, "json_schema"),
@@ -132,14 +134,14 @@ def _with_one_system_message(messages: list[dict[str, Any]]) -> list[dict[str, A
     return [joined, *messages[len(leading) :]] if leading else messages
 
 
-def _messages(items: list[Item]) -> list[dict[str, Any]]:
+def _messages(items: list[Item], verbatim: bool) -> list[dict[str, Any]]:
     """The items of one reply become one message again."""
     messages: list[dict[str, Any]] = []
     for index, item in enumerate(items):
         needed = {"message": ["role"], "function_call": ["name", "call_id"], "function_call_output": ["call_id"]}
         for name in (name for name in needed.get(item.type, ()) if getattr(item, name) is None):
             raise ApiError(f"input.{index}.{name}: Field required", param=f"input.{index}.{name}")
-        text = _text(item.output or item.content or item.summary, index)
+        text = _text(item.output or item.content or item.summary, index, verbatim)
         if item.type == "function_call_output":
             messages.append({"role": "tool", "content": text, "tool_call_id": item.call_id})
         elif item.type == "message" and item.role != "assistant":
@@ -149,17 +151,19 @@ def _messages(items: list[Item]) -> list[dict[str, Any]]:
             last = messages[-1] if messages else {}
             if last.get("role") != "assistant" or (key != "tool_calls" and last.keys() & {key, "content"}):
                 messages.append(last := {"role": "assistant"})
-            function = {"name": item.name, "arguments": item.arguments}
-            call = {"id": item.call_id, "type": "function", "function": function}
-            last[key] = [*last.get(key, ()), call] if key == "tool_calls" else text
+            if key == "tool_calls":
+                function = {"name": item.name, "arguments": item.arguments}
+                last.setdefault(key, []).append({"id": item.call_id, "type": "function", "function": function})
+            else:
+                last[key] = text
     return messages
 
 
-def _text(content: str | list[dict[str, Any]], index: int) -> str:
+def _text(content: str | list[dict[str, Any]], index: int, verbatim: bool) -> str:
     if isinstance(content, str):
         return content
     texts = [part.get("text", part.get("refusal")) for part in content]
     for part in (part for part, text in zip(content, texts, strict=True) if not isinstance(text, str)):
         message = f"input.{index} has a part that is not text ({describe(part.get('type'))}). Only text is read"
         raise ApiError(message, param=f"input.{index}")
-    return "".join(map(str, texts))
+    return joined_parts(map(str, texts), verbatim=verbatim)

@@ -1,7 +1,9 @@
 """Puts tools, calls and their results in the shape that one template needs, so that any reply can be sent back."""
 
+import collections
 import contextlib
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -16,6 +18,7 @@ from .writing import write_calls
 ToolsPlace = Literal["variable", "variable with a system message", "system message", "functions"]
 THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 _NO_PARAMETERS = {"type": "object", "properties": {}}
+_NO_CALL = object()
 
 
 class Chat(NamedTuple):
@@ -128,15 +131,15 @@ def _one_call_each(messages: list[Message]) -> Iterator[Message]:
         if len(calls := _calls(message)) < 2:
             yield from [] if index in moved else [message]
             continue
-        end = next((at for at in range(index + 1, len(messages)) if messages[at]["role"] != "tool"), len(messages))
-        results = list(range(index + 1, end))
         ids = {call.get("id") for call in calls}
+        results = collections.defaultdict[Any, collections.deque[int]](collections.deque)  # by the call that they name
+        for at in itertools.takewhile(lambda at: messages[at]["role"] == "tool", range(index + 1, len(messages))):
+            named = messages[at].get("tool_call_id")
+            results[named if named in ids else _NO_CALL].append(at)
         for number, call in enumerate(calls):
             yield {**({"role": "assistant", "content": ""} if number else message), "tool_calls": [call]}
-            own = [at for at in results if messages[at].get("tool_call_id") == call.get("id")]
-            for at in (own or [at for at in results if messages[at].get("tool_call_id") not in ids])[:1]:
-                results.remove(at)
-                moved.add(at)
+            if waiting := results[call.get("id")] or results[_NO_CALL]:
+                moved.add(at := waiting.popleft())
                 yield messages[at]
 
 

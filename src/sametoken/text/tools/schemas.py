@@ -14,7 +14,7 @@ Schema: TypeAlias = Mapping[str, Any]
 
 _MAX_STEPS, _MAX_DEPTH = 2000, 40
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_IMPLIED_TYPES = {"properties": "object", "items": "array", "prefixItems": "array"}
+IMPLIED_TYPES = {"properties": "object", "items": "array", "prefixItems": "array"}
 
 
 def type_of(value: Any) -> str:
@@ -70,13 +70,13 @@ def _branches(schema: Any, root: Schema, steps: Iterator[int], depth: int) -> It
         for option in itertools.chain.from_iterable(map(expand, schema[key])):
             yield from expand(_merged(rest, option))
     elif key:
-        parts = [_target(schema[key], root)] if key == "$ref" else schema[key]
+        parts = [referred_to(schema[key], root)] if key == "$ref" else schema[key]
         for choice in itertools.product(*(list(expand(part)) for part in parts)):
             yield from expand(functools.reduce(_merged, choice, rest))
     elif isinstance(kinds := schema.get("type"), list) and "enum" not in schema:
         yield from ({**schema, "type": kind} for kind in kinds)
     else:
-        implied = next((kind for name, kind in _IMPLIED_TYPES.items() if name in schema), None)
+        implied = next((kind for name, kind in IMPLIED_TYPES.items() if name in schema), None)
         yield {"type": implied, **schema} if implied else schema
 
 
@@ -89,7 +89,7 @@ def _merged(first: Schema, second: Schema) -> dict[str, Any]:
     return merged
 
 
-def _target(reference: Any, root: Schema) -> Any:
+def referred_to(reference: Any, root: Schema) -> Any:
     with contextlib.suppress(LookupError, TypeError, AttributeError):
         start, *path = (unquote(each).replace("~1", "/").replace("~0", "~") for each in reference.split("/"))
         if start == "#":

@@ -1,0 +1,140 @@
+"""Measures how the cost of handling text grows: the CPU time of each case at two sizes, one ten times the other.
+
+    python benchmarks/growth.py [TEMPLATE ...]
+
+Each TEMPLATE is a chat template's file, such as Gemma 4's, to render long histories with. It exits with 1 if a case
+takes more than 15 times as long at the larger size.
+"""
+
+import contextlib
+import functools
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from sametoken import LLM, SametokenError
+from sametoken.entrypoints.openai.completions import CompletionHandler
+from sametoken.entrypoints.openai.markup import ReplyFormat
+from sametoken.entrypoints.openai.parsing import ReplyParser
+from sametoken.entrypoints.openai.protocol import CompletionBody, Function, validate
+from sametoken.text.detokenizer import OutputText, StopStrings
+from sametoken.text.thinking import Thinking
+from sametoken.text.tools.formats import FORMATS, CallFormat
+from tests.support.agents import make_template_model
+from tests.support.templates import SCANNING, long_replies, tool_history
+
+MAX_RATIO, REPEATS, TOKEN_CHARACTERS = 15, 5, 4
+THOUGHTS = {"words": "a word, ", "white space": " " * 8, "near-marks": "</think "}
+OUTPUTS: dict[str, Callable[[int], tuple[str, list[str]]]] = {  # the text, and the stop strings
+    "U+FFFD": lambda size: ("\ufffd" * size, []),
+    "U+FFFD between letters": lambda size: ("\ufffdx" * size, []),
+    "special tokens": lambda size: ("<s>" * size, []),
+    "a stop string that nearly matches": lambda size: ("x" * 2 * size + "z", ["x" * size + "y"]),
+}
+HISTORIES: dict[str, dict[str, Any]] = {
+    "calls": {},
+    "calls between answers": {"answers": True},
+    "calls in one message": {"per_message": sys.maxsize},
+}
+
+Work = Callable[[], Any]
+Case = Callable[[int], Work]  # prepares the work of one size
+
+
+def parsing(reply_format: ReplyFormat, text: str) -> Work:
+    def work() -> None:
+        parser = ReplyParser(reply_format)
+        for start in range(0, len(text), TOKEN_CHARACTERS):
+            parser.feed(text[start : start + TOKEN_CHARACTERS], is_last=False)
+        parser.feed("", is_last=True)
+
+    return work
+
+
+def calling(call_format: CallFormat, kind: str, size: int) -> Work:
+    reply_format = ReplyFormat(functions=[Function(name="f")], call_format=call_format)
+    return parsing(reply_format, long_replies(call_format, size)[kind])
+
+
+def thinking(unit: str, size: int) -> Work:
+    return parsing(ReplyFormat(thinking=Thinking("possible")), f"{' ' * size}<think>{unit * size}</think>a")
+
+
+def detokenizing(llm: LLM, kind: str, size: int) -> Work:
+    text, stops = OUTPUTS[kind](size)
+    ids, decode = llm.tokenize(text), llm._engine.text.tokenizer.decode
+
+    def work() -> None:
+        output = OutputText(decode, [], StopStrings(stops))
+        for token_id in ids:
+            output.add(token_id, may_stop=True)
+
+    return work
+
+
+def echoing(llm: LLM, size: int) -> Work:
+    body = validate(CompletionBody, {"prompt": "\ufffd" * size, "echo": True, "max_tokens": 0})
+    return functools.partial(CompletionHandler(llm._engine, body)._echo, 0)
+
+
+def rendering(llm: LLM, source: str, kind: str, size: int) -> Work:
+    return functools.partial(llm.apply_chat_template, tool_history(size, **HISTORIES[kind]), chat_template=source)
+
+
+def refusing(llm: LLM, size: int) -> Work:
+    prompt = ("a few words " * size)[:size]
+
+    def work() -> None:
+        with contextlib.suppress(SametokenError):
+            llm.generate(prompt)
+            raise AssertionError("the prompt was not refused")
+
+    return work
+
+
+def cases(llm: LLM, templates: dict[str, str]) -> Iterator[tuple[str, int, list[Case]]]:
+    """A name, the smaller size, and the variants, of which the one that grows fastest is reported."""
+    for kind in long_replies(FORMATS[0], 0):
+        yield f"parsing {kind}, any format", 500, [functools.partial(calling, each, kind) for each in FORMATS]
+    for kind, unit in THOUGHTS.items():
+        yield f"parsing a thought of {kind}", 2000, [functools.partial(thinking, unit)]
+    for kind in OUTPUTS:
+        yield f"detokenizing {kind}", 500, [functools.partial(detokenizing, llm, kind)]
+    yield "echo of U+FFFD", 500, [functools.partial(echoing, llm)]
+    for name, source in templates.items():
+        for kind in HISTORIES:
+            yield f"{kind}, {name}", 100, [functools.partial(rendering, llm, source, kind)]
+    yield "refusing a prompt of that many bytes", 10**6, [functools.partial(refusing, llm)]
+
+
+def least_seconds(*works: Work) -> list[float]:
+    """They take turns, so that a slow spell of the machine falls on all."""
+
+    def seconds(work: Work) -> float:
+        start = time.process_time()
+        work()
+        return time.process_time() - start
+
+    return list(map(min, zip(*(list(map(seconds, works)) for _ in range(REPEATS)), strict=True)))
+
+
+def main() -> None:
+    templates = {"our template": SCANNING} | {Path(each).stem: Path(each).read_text() for each in sys.argv[1:]}
+    ratios = []
+    print(f"{'case':<52}{'size':>8}{'ms':>10}{'ms at 10x':>11}{'ratio':>7}")
+    with tempfile.TemporaryDirectory() as folder, LLM(make_template_model(Path(folder), SCANNING), threads=1) as llm:
+        for name, size, variants in cases(llm, templates):
+            times = (least_seconds(each(size), each(10 * size)) for each in variants)
+            small, large = max(times, key=lambda pair: pair[1] / pair[0])
+            ratios.append(large / small)
+            print(f"{name:<52}{size:>8}{1000 * small:>10.2f}{1000 * large:>11.2f}{ratios[-1]:>7.1f}", flush=True)
+    sys.exit(max(ratios) > MAX_RATIO)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""What a request's body puts into the prompt."""
+
+import json
+
+import pytest
+
+from sametoken.entrypoints.openai.chat import ChatHandler
+from sametoken.entrypoints.openai.protocol import ChatBody, validate
+from sametoken.entrypoints.openai.responses_protocol import ResponsesBody
+from tests.support.engines import vary
+
+MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Maria lives in Paris."}]
+SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "The town </s>"}}}
+
+
+def prompt_ids(llm, body):
+    return ChatHandler(llm._engine, body).requests[0].token_ids
+
+
+def chat_ids(llm, **body):
+    return prompt_ids(llm, validate(ChatBody, {"messages": MESSAGES, "max_tokens": 1, **body}))
+
+
+def response_format(schema, **fields):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema, **fields}}
+
+
+def test_a_schemas_descriptions_reach_the_model_in_one_way_however_it_is_given(llm):
+    ids = chat_ids(llm, response_format=response_format(SCHEMA))
+    assert f"{json.dumps(SCHEMA)}\n\nMaria" in llm.detokenize(ids)
+    assert ids.count(llm.tokenize("</s>")[1]) == len(MESSAGES)
+    assert chat_ids(llm, json_schema=SCHEMA) == chat_ids(llm, structured_outputs={"json": json.dumps(SCHEMA)}) == ids
+    text = {"format": {"type": "json_schema", "name": "other", "schema": SCHEMA}}
+    assert prompt_ids(llm, ResponsesBody.read({"input": MESSAGES, "text": text}).as_chat()) == ids
+    with vary(llm, verbatim_chat=True) as verbatim:
+        assert chat_ids(verbatim, json_schema=SCHEMA) == chat_ids(llm)
+
+
+@pytest.mark.parametrize("messages", [MESSAGES, MESSAGES[:1]])
+def test_a_response_formats_own_description_reaches_the_model(llm, messages):
+    wanted = response_format({}, description="The towns.")
+    assert "The towns." in llm.detokenize(chat_ids(llm, messages=messages, response_format=wanted))
+
+
+@pytest.mark.parametrize(
+    ("schema", "is_shown"),
+    [
+        ({"title": "A", "properties": {"description": {"type": "string"}}}, False),
+        ({"type": "object", "default": {"description": "x"}}, False),
+        ({"properties": {"default": {"description": "x"}}}, True),
+        ({"items": {"$ref": "#/$defs/a"}, "$defs": {"a": {"anyOf": [{"description": "x"}]}}}, True),
+    ],
+)
+def test_only_a_schema_with_a_description_changes_the_prompt(llm, schema, is_shown):
+    assert (chat_ids(llm, response_format=response_format(schema)) != chat_ids(llm)) == is_shown
+
+
+def test_text_parts_stay_apart_in_chats_and_responses(llm):
+    def messages(kind):
+        parts = [{"type": kind, "text": text} for text in ("Add 12", "34")]
+        return [{"role": role, "content": parts} for role in ("system", "user", "assistant", "user")]
+
+    ids, body = chat_ids(llm, messages=messages("text")), ResponsesBody.read({"input": messages("input_text")})
+    assert llm.detokenize(ids).count("Add 12\n34") == 4
+    assert prompt_ids(llm, body.as_chat()) == ids
+    assert llm.detokenize(prompt_ids(llm, body.as_chat(verbatim=True))).count("Add 1234") == 4

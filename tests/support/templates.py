@@ -1,0 +1,81 @@
+"""Small chat templates of ours that behave as some published ones do, and long conversations and replies."""
+
+from sametoken.text.tools.writing import write_calls
+
+# It picks a few keywords out of a schema, and skips a property that is named like one, as Gemma 4's does.
+PICKING = (
+    "{% macro fields(schema) %}{% for name, p in (schema.properties or {}).items() if name != 'type' %}"
+    "{{ name }}:{{ value(p) }};{% endfor %}{% endmacro %}"
+    "{% macro value(p) %}{{ p.type | upper }}{{ '?' if p.nullable }}"
+    "{% if p.type == 'string' and p.enum %}={{ p.enum | join('|') }}{% endif %}"
+    "{% if p.type == 'object' %}({{ fields(p) }}){% elif p.type == 'array' and p['items'] %}[{{ value(p['items']) }}]"
+    "{% endif %}{{ ' #' + p.description if p.description }}{% endmacro %}"
+    "{% for t in tools or [] %}{{ t.function.name }} #{{ t.function.description }}"
+    "({{ fields(t.function.parameters) }}){% endfor %}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+)
+
+# For each message it scans the others: back to the last turn and on through the results, as Gemma 4's does, and on to a
+# final answer, as gpt-oss's does.
+SCANNING = """
+{%- for m in messages -%}
+  {%- if m.role != 'tool' -%}
+    {%- set last = namespace(role='nobody', found=false) -%}
+    {%- for at in range(loop.index0 - 1, -1, -1) -%}
+      {%- if not last.found -%}
+        {%- if messages[at].role != 'tool' -%}
+          {%- set last.role = messages[at].role -%}{%- set last.found = true -%}
+        {%- endif -%}
+      {%- endif -%}
+    {%- endfor -%}
+    {%- set later = namespace(answered=false) -%}
+    {%- for other in messages[loop.index:] -%}
+      {%- if other.role == 'assistant' and 'tool_calls' not in other -%}{%- set later.answered = true -%}{%- endif -%}
+    {%- endfor -%}
+    {{- last.role[0] ~ m.role[0] ~ ('!' if later.answered) ~ m.content -}}
+    {%- set results = namespace(ended=false) -%}
+    {%- for at in range(loop.index, messages | length) -%}
+      {%- if results.ended -%}
+      {%- elif messages[at].role != 'tool' -%}{%- set results.ended = true -%}
+      {%- else -%}
+        {%- set result = messages[at] -%}{%- set called = namespace(name='?') -%}
+        {%- for call in m.tool_calls -%}
+          {%- if call.get('id') == result.get('tool_call_id') -%}
+            {%- set called.name = call.function.name -%}
+          {%- endif -%}
+        {%- endfor -%}
+        {{- called.name ~ result.content -}}
+      {%- endif -%}
+    {%- endfor -%}
+  {%- endif -%}
+{%- endfor -%}
+"""
+
+
+def tool_history(num_calls, *, per_message=1, answers=False):
+    """A question, and then calls with their results. With `answers`, an answer and a question follow each round."""
+    question = {"role": "user", "content": "q"}
+    messages = [question]
+    for first in range(0, num_calls, per_message):
+        numbers = range(first, min(first + per_message, num_calls))
+        calls = [
+            {"id": f"call{n:05}", "type": "function", "function": {"name": f"f{n % 7}", "arguments": {"a": n}}}
+            for n in numbers
+        ]
+        messages.append({"role": "assistant", "content": "", "tool_calls": calls})
+        messages += [{"role": "tool", "tool_call_id": each["id"], "content": "r"} for each in reversed(calls)]
+        messages += [{"role": "assistant", "content": "a"}, question] * answers
+    return messages
+
+
+def long_replies(call_format, size):
+    """By kind, replies whose length is in proportion to `size`."""
+    call = write_calls(call_format, [("f", {"a": "VALUE", "b": "VALUE"})])
+    start, between, _ = call.split("VALUE")
+    return {
+        "a long array": write_calls(call_format, [("f", {"a": [1] * size})]),
+        "a long string": call.replace("VALUE", "a word " * 4 * size),
+        "many calls": write_calls(call_format, [("f", {})] * (size // 8)),
+        "white space": call.replace("VALUE", "") + " " * 16 * size + "a" + " " * 16 * size,
+        "calls that never end": start * (size // 8),
+        "calls that run over each other": start * (size // 8) + between * (size // 8),
+    }
