@@ -79,7 +79,7 @@ def _look_up_matches(loop: nodes.For, item: str, choice: nodes.If, environment: 
     fields = {each.attr for each in _walk(wanted) if isinstance(each, nodes.Getattr)}
     if _names(key) != {item} or (_names(wanted) | fields) & {item, *assigned}:
         return
-    items: nodes.Expr = loop.iter
+    items = loop.iter
     bounds: list[nodes.Expr] = []
     match items:
         case nodes.Getitem(node=whole, arg=nodes.Slice(start=start, stop=stop, step=None)):
