@@ -1,5 +1,6 @@
 """The controller's decisions on a simulated machine: no model runs, and time is whatever the cost functions say."""
 
+import math
 import random
 
 import pytest
@@ -128,6 +129,16 @@ def test_a_drafter_that_was_given_up_comes_back():
     assert 0 < drafter.num_guesses - before < 25
     drafter.accuracy = 0.9
     machine.measure(600)
+    assert machine.measure(100)[0] > 2
+
+
+@pytest.mark.parametrize("name", ["seconds", "extra_seconds"])
+def test_drafting_comes_back_after_estimates_that_were_not_numbers(monkeypatch, name):
+    machine, real = Machine(5, 1, Guesser(0.8)), getattr(CostModel, name)
+    machine.measure(30)
+    with monkeypatch.context() as patch:
+        patch.setattr(CostModel, name, lambda *arguments: real(*arguments) * math.nan)
+        machine.measure(5)
     assert machine.measure(100)[0] > 2
 
 

@@ -22,21 +22,32 @@ _ATTENTION_DOUBT = (0.5, 1.0)  # relative: in reading the cache, and in the arit
 _STEPPINESS = 0.5  # tiles make steps in the curve: the variance of one, in rows squared
 _OPTIMISM = 0.5  # in standard deviations
 _TRUSTED_TIMINGS = 4  # the first ones, before there is anything to call them outliers from
+_MAX_SURPRISE = 2.5  # in standard deviations, of a later timing that is slower than expected
 _TIMINGS_TO_BELIEVE = 2
+_SHORTEST_SECONDS, _LONGEST_SECONDS = 1e-9, 1e6  # that a pass can take
 _NOISE = 0.08  # of one timing, relative
 _DRIFT = 0.03  # of the whole machine's speed, from one pass to the next
 _RESHAPING = 0.005  # of the curve, likewise
+_MAX_DOUBT = 4  # about a cost that no timing checks, relative to the doubt at the start
 
 
 def _nearest_knot(num_rows: float) -> int:
     return int(np.abs(_KNOTS - num_rows).argmin())
 
 
-def _bounded(state: NDArray[np.float64], features: NDArray[np.float64], least_first: float) -> NDArray[np.float64]:
-    """No cost is negative. Raising one to zero must not raise the cost of the pass that has just been timed."""
-    bounded = np.maximum(state, 0)
-    bounded[0] = max(bounded[0], least_first)
-    bounded[features > 0] *= features @ state / (features @ bounded)
+def _bounded(state: NDArray[np.float64], spread: NDArray[np.float64], least_first: float) -> NDArray[np.float64]:
+    """The nearest state with no negative cost: those are held at their bound, and the others follow by covariance.
+
+    Merely raising them would undo a part of each correction. The filter would then repeat that correction for ever,
+    and the costs that no timing checks would grow exponentially.
+    """
+    lowest, is_held, bounded = np.zeros(len(state)), np.zeros(len(state), bool), state
+    lowest[0] = least_first
+    while (is_low := bounded < lowest).any():
+        is_held |= is_low
+        columns = spread[:, is_held]
+        bounded = state + columns @ np.linalg.solve(columns[is_held], (lowest - state)[is_held])
+        bounded[is_held] = lowest[is_held]
     return bounded
 
 
@@ -73,15 +84,12 @@ class CostModel:
         slopes = np.where(_KNOTS[:-1] < _ASSUMED_KNEE, 0.25, 1.0) / _ASSUMED_KNEE
         slopes += np.diff(cost.weights_read(_KNOTS)) / _WIDTHS / cost.weights  # more rows choose more experts
         # In units of an assumed time for one row. That unit is set by the first timing.
-        self._state = np.array([1.0, *slopes, *attention])
+        self._assumed = np.array([1.0, *slopes, *attention])
         distances = np.subtract.outer(np.log(_KNOTS[:-1]), np.log(_KNOTS[:-1]))
         self._shape_spread = np.diag([0.25, *np.zeros(len(slopes)), *(attention * _ATTENTION_DOUBT) ** 2])
         self._shape_spread[1:-2, 1:-2] = np.exp(-np.abs(distances) / 1.5) / _ASSUMED_KNEE**2
         self._shape_spread[1:-2, 1:-2] += np.diag(_STEPPINESS / _WIDTHS**2) / _ASSUMED_KNEE**2
-        self._spread = self._shape_spread + np.outer(self._state, self._state)
-        self._unit_seconds = 0.0
-        self._tabulate()
-        self._timings_near = np.zeros(len(_KNOTS), int)
+        self._start()
 
     def seconds(self, workload: Workload) -> float:
         """0 until a pass has been timed."""
@@ -122,23 +130,47 @@ class CostModel:
         return np.asarray(extra * self._unit_seconds, np.float64)
 
     def record(self, workload: Workload, seconds: float) -> None:
-        features, state = self._features(workload), self._state
-        expected = float(features @ state)
-        if seconds <= 0:  # a clock too coarse to see a pass
+        """Timings so far apart that the arithmetic fails make it start again."""
+        if not _SHORTEST_SECONDS < seconds < _LONGEST_SECONDS:  # a coarse clock does not see every pass
             return
+        try:
+            with np.errstate(all="raise", under="ignore"):
+                self._update(workload, seconds)
+        except (ArithmeticError, np.linalg.LinAlgError):
+            self._start()
+
+    def _start(self) -> None:
+        self._state = self._assumed
+        self._spread = self._shape_spread + np.outer(self._state, self._state)
+        self._unit_seconds = 0.0
+        self._timings_near = np.zeros(len(_KNOTS), int)
+        self._tabulate()
+
+    def _update(self, workload: Workload, seconds: float) -> None:
+        features, state = self._features(workload), self._state
+        expected = features @ state
         if not self._unit_seconds:
-            self._unit_seconds = seconds / expected
+            self._unit_seconds = float(seconds / expected)
             self._spread[0, 0] += expected**2  # with a late knee, one row costs nearly as much as this pass did
         self._timings_near[_nearest_knot(workload.rows)] += 1
+        is_settled = self._timings_near.sum() > _TRUSTED_TIMINGS
+        if is_settled:
+            self._limit_doubt()
         self._spread += _DRIFT**2 * np.outer(state, state) + (_RESHAPING * state[0]) ** 2 * self._shape_spread
-        gain, measured = self._spread @ features, seconds / self._unit_seconds
-        variance = float(features @ gain) + (_NOISE * min(expected, measured)) ** 2
-        surprise = measured - expected
-        if self._timings_near.sum() > _TRUSTED_TIMINGS:  # a pass can be held up by anything
-            surprise = min(surprise, 2.5 * variance**0.5)
-        self._spread -= np.outer(gain, gain) / variance
-        self._state = _bounded(state + gain * (surprise / variance), features, state[0] / 4)
+        gain, measured = self._spread @ features, np.float64(seconds) / self._unit_seconds
+        deviation = np.sqrt(features @ gain + (_NOISE * min(expected, measured)) ** 2)
+        gain, surprise = gain / deviation, (measured - expected) / deviation
+        if is_settled:  # a pass can be held up by anything
+            surprise = min(surprise, _MAX_SURPRISE)
+        self._spread -= np.outer(gain, gain)
+        self._state = _bounded(state + gain * surprise, self._spread, state[0] / 4)
         self._tabulate()
+
+    def _limit_doubt(self) -> None:
+        """The variance of a cost that no timing checks would grow without end, until rounding swamped the others."""
+        most = (_MAX_DOUBT * self._state[0]) ** 2 * self._shape_spread.diagonal() + self._state**2
+        shrinkage = np.sqrt(np.minimum(most / self._spread.diagonal(), 1))
+        self._spread *= np.outer(shrinkage, shrinkage)
 
     def _tabulate(self) -> None:
         """`seconds` is called many times a step, and lists are quicker than arrays."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from ..backends.interface import Backend, Capacity, KVCache, PassResult, Span
 from ..backends.sampling import SampledToken, SamplingMetadata
 from ..models.loaded_model import LoadedModel
+from ..utils.faults import FaultLog
 from .alignment import with_queries
 from .cost_model import CostModel, Workload
 from .encoder_runner import AudioEncoderRunner, EncoderRunner, TextEncoderRunner
@@ -39,6 +40,7 @@ class ModelRunner:
         self._target = target
         self._untimed: deque[tuple[Workload, PassResult]] = deque()
         self._last_shape, self._num_repeats = (0.0, 0.0), 0
+        self._cost_faults = FaultLog("the cost model failed. Outputs are not affected.")
         self._pages = pages = KVCache.allocate(backend, cache.layout, cache.limits.num_pages, cache.limits.num_slots)
         cache.copy_page = lambda group, source, target: backend.copy_page(pages.storage[group], source, target)
         self.hidden_states = HiddenStates(cache, self.model.hidden_size) if keeps_hidden_states else None
@@ -92,7 +94,8 @@ class ModelRunner:
             shape = (workload.rows, workload.logit_rows)
             self._last_shape, self._num_repeats = shape, self._num_repeats + 1 if shape == self._last_shape else 0
             if self._num_repeats < 2 * _RECORDING_PERIOD or not self._num_repeats % _RECORDING_PERIOD:
-                self.costs.record(workload, seconds)
+                with self._cost_faults:
+                    self.costs.record(workload, seconds)
 
 
 def span_of(table: PageTable, start: int, token_ids: Sequence[int], num_logits: int) -> Span:

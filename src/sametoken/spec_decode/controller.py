@@ -76,7 +76,7 @@ def _tokens_left(sequence: TokenSequence) -> int:
 def _extend_seconds(candidates: list[_Candidate]) -> float:
     """Of one more draft token for each, all from one drafter."""
     context = sum(candidate.draft.sequence.context for candidate in candidates)
-    return candidates[0].guard.drafter.extend_seconds(len(candidates), context)
+    return candidates[0].guard.extend_seconds(len(candidates), context)
 
 
 def _best_drafted(candidates: list[_Candidate]) -> _Candidate:
@@ -102,11 +102,15 @@ class Controller(Speculator):
             return {}
         count, context = len(room), sum(sequence.context for sequence in room)
         plain = self._costs.seconds(Workload(count, count, context, context))
+        if not 0 < plain < math.inf:  # no pass has been timed, so nothing has a price
+            return {}
         self._probe_budget += _PROBE_SHARE * plain
         self._steps_since_probe += 1
         if self._skips_step(count):
             return {}
         rows = self._costs.extra_seconds(workload, min(max_rows, count * _MAX_LENGTH), context / count)
+        if not np.isfinite(rows).all():  # the averages below would never forget it
+            return {}
         prices = _Prices(plain / count * min(self._steps / self._tokens, 1), rows)
 
         candidates = self._candidates(
@@ -169,7 +173,7 @@ class Controller(Speculator):
             drafts = [Draft(sequence, 0 if guard.has_failed else min(n, _MAX_LENGTH)) for sequence, n in room.items()]
             for sequence in room:
                 acceptance.update(sequence)
-            while guard.drafter.is_free and (unfinished := [draft for draft in drafts if draft.is_open]):
+            while guard.is_free and (unfinished := [draft for draft in drafts if draft.is_open]):
                 guard.extend(unfinished)
             columns.append(
                 [
@@ -177,10 +181,10 @@ class Controller(Speculator):
                     for d, w in zip(drafts, weights, strict=True)
                 ]
             )
-            for candidate in columns[-1] if not guard.drafter.is_free else ():
+            for candidate in columns[-1] if not guard.is_free else ():
                 sequence = candidate.draft.sequence
                 tokens_left = max(1, min(room[sequence], _tokens_left(sequence)))
-                candidate.catch_up = guard.drafter.catch_up_seconds(sequence) / tokens_left
+                candidate.catch_up = guard.catch_up_seconds(sequence) / tokens_left
         return [list(row) for row in zip(*columns, strict=True)]
 
     def _trial(self, candidates: list[list[_Candidate]], max_rows: int) -> dict[TokenSequence, list[int]] | None:
@@ -213,9 +217,9 @@ class Controller(Speculator):
         """A sequence's gain from a candidate, if so many sequences drafted as much."""
         accept_probs = candidate.accept_probs
         context = num_drafting * candidate.draft.sequence.context
-        token_seconds = candidate.guard.drafter.extend_seconds(num_drafting, context) / num_drafting
+        token_seconds = candidate.guard.extend_seconds(num_drafting, context) / num_drafting
         if candidate.guard in self._running and num_drafting > 1:  # `_extend` weighs the pass itself, for all together
-            token_seconds -= candidate.guard.drafter.extend_seconds(1, context / num_drafting) / num_drafting
+            token_seconds -= candidate.guard.extend_seconds(1, context / num_drafting) / num_drafting
         if candidate.draft.is_open:
             rate = candidate.next_accept_prob()
             accept_probs = [rate**depth for depth in range(1, candidate.draft.limit + 1)]
@@ -257,8 +261,7 @@ class Controller(Speculator):
         if self._steps_since_probe < _STEPS_BETWEEN_PROBES[0]:
             return False, 0.0
         column = self._num_probes % len(self._guards)
-        drafter = self._guards[column].drafter
-        backlogs = [drafter.catch_up_seconds(each[column].draft.sequence) for each in candidates]
+        backlogs = [self._guards[column].catch_up_seconds(each[column].draft.sequence) for each in candidates]
         index = backlogs.index(min(backlogs))
         drafting = _extend_seconds([candidates[index][column]])
         cost = backlogs[index] + drafting + prices.rows[: _probe_rows(len(candidates)) + 1][-1]

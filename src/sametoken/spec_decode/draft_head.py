@@ -40,11 +40,11 @@ class HeadDrafter(ModelDrafter):
         super().extend([draft for draft in drafts if draft.is_open])
 
     def release(self, sequence: TokenSequence) -> None:
-        super().release(sequence)
         self._hidden_states.release(sequence)
         self._shifted.pop(sequence, None)
         self._last_outputs.pop(sequence, None)
         self._cut.release(sequence)
+        super().release(sequence)
 
     def clear(self) -> None:
         super().clear()

@@ -1,13 +1,13 @@
 """The drafter protocol, and the guard that every drafter runs behind."""
 
-import logging
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from ..engine.sequence import TokenSequence
-
-_log = logging.getLogger("sametoken")
+from ..utils.faults import FaultLog
 
 
 @dataclass(eq=False)
@@ -46,25 +46,58 @@ class Drafter(Protocol):
 
 
 class GuardedDrafter:
-    """No drafter is trusted: a draft is cut at its limit or first invalid token, and one that raises is retired."""
+    """A draft is cut at its limit or its first invalid token or confidence. A drafter that raises is retired."""
 
     def __init__(self, drafter: Drafter, vocab_size: int) -> None:
-        self.drafter = drafter
-        self.has_failed = False
-        self._vocab_size = vocab_size
+        self.is_free = drafter.is_free
+        self._drafter, self._vocab_size = drafter, vocab_size
+        self._faults = FaultLog("a drafter failed and is no longer used. Outputs are not affected.")
+
+    @property
+    def has_failed(self) -> bool:
+        return self._faults.has_failed
 
     def extend(self, drafts: Sequence[Draft]) -> None:
         """Afterwards each draft is longer or closed."""
         before = [(len(draft.tokens), draft.limit) for draft in drafts]
-        try:
-            if not self.has_failed:
-                self.drafter.extend(drafts)
-        except Exception:
-            _log.exception("sametoken: a drafter failed and is no longer used. Outputs are not affected.")
-            self.has_failed = True
+        if not self.has_failed:
+            with self._faults:
+                self._drafter.extend(drafts)
         for draft, (count, limit) in zip(drafts, before, strict=True):
-            end, offered = count, min(len(draft.tokens), len(draft.confidences), limit)
-            while end < offered and type(draft.tokens[end]) is int and 0 <= draft.tokens[end] < self._vocab_size:
-                end += 1
+            num_rated = len(list(itertools.takewhile(_is_probability, draft.confidences[count:limit])))
+            end = count + len(valid_prefix(draft.tokens[count : count + num_rated], self._vocab_size))
             draft.limit = min(draft.limit, limit) if count < end == len(draft.tokens) else end
             del draft.tokens[end:], draft.confidences[end:]
+
+    def extend_seconds(self, num_drafts: int, context: float) -> float:
+        return self._estimate(lambda: self._drafter.extend_seconds(num_drafts, context))
+
+    def catch_up_seconds(self, sequence: TokenSequence) -> float:
+        return self._estimate(lambda: self._drafter.catch_up_seconds(sequence))
+
+    def release(self, sequence: TokenSequence) -> None:
+        """A retired drafter is told too, so that it frees what it holds."""
+        with self._faults:
+            self._drafter.release(sequence)
+
+    def clear(self) -> None:
+        with self._faults:
+            self._drafter.clear()
+
+    def _estimate(self, seconds_of: Callable[[], float]) -> float:
+        """It is finite and not negative. A retired drafter does nothing, which costs nothing."""
+        if not self.has_failed:
+            with self._faults:
+                if not math.isfinite(seconds := seconds_of()):
+                    raise ValueError(f"it expects to take {seconds} seconds")
+                return max(seconds, 0.0)
+        return 0.0
+
+
+def valid_prefix(tokens: Iterable[int], vocab_size: int) -> list[int]:
+    """The tokens before the first that is not an id of the vocabulary."""
+    return list(itertools.takewhile(lambda token: type(token) is int and 0 <= token < vocab_size, tokens))
+
+
+def _is_probability(value: object) -> bool:
+    return isinstance(value, float | int) and 0 <= value <= 1

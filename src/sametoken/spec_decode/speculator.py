@@ -39,14 +39,14 @@ class Speculator:
             drafts = [Draft(sequence, limit) for sequence, limit in limits.items() if sequence not in proposals]
             while unfinished := [draft for draft in drafts if draft.is_open]:
                 guard.extend(unfinished)
-            least = _MIN_FREE_CONFIDENCE if guard.drafter.is_free else 0
+            least = _MIN_FREE_CONFIDENCE if guard.is_free else 0
             proposals |= {d.sequence: d.tokens for d in drafts if d.tokens and d.confidences[0] >= least}
         return proposals
 
     def release(self, sequence: TokenSequence) -> None:
-        for drafter in self.drafters:
-            drafter.release(sequence)
+        for guard in self._guards:
+            guard.release(sequence)
 
     def clear(self) -> None:
-        for drafter in self.drafters:
-            drafter.clear()
+        for guard in self._guards:
+            guard.clear()

@@ -19,6 +19,7 @@ from ...spec_decode.controller import Controller
 from ...spec_decode.draft_head import HeadDrafter
 from ...spec_decode.draft_model import ModelDrafter
 from ...spec_decode.drafter import Drafter
+from ...spec_decode.guarded_proposer import GuardedProposer
 from ...spec_decode.lookup import LookupDrafter
 from ...spec_decode.speculator import Speculator
 from ...text.processor import TextProcessor
@@ -65,9 +66,13 @@ class LoadedModels:
         size = CacheSize(self.all, config, backend, self.context_length, useful_pages, self.memory_share)
         target = self._runner(self.target, backend, size, None)
         drafters = [self._drafter(draft, target, size) for draft in dict.fromkeys(self.drafts)]
-        if config.draft_tokens is None:
-            return EngineCore(target, Controller(drafters, target.model.vocab_size, target.costs))
-        return EngineCore(target, Speculator(drafters, target.model.vocab_size, config.draft_tokens))
+        vocab_size, length = target.model.vocab_size, config.draft_tokens
+        proposer = (
+            Controller(drafters, vocab_size, target.costs)
+            if length is None
+            else Speculator(drafters, vocab_size, length)
+        )
+        return EngineCore(target, GuardedProposer(proposer, vocab_size))
 
     def input_processor(self, core: EngineCore, text: TextProcessor | None = None) -> InputProcessor:
         model, defaults = self.target.model, None
