@@ -8,6 +8,7 @@ Forks share that last page too, until one of them needs to write it and gets a c
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ..backends.cache_spec import MAX_LOGGED_TOKENS, PAGE_SIZE, CacheLayout, pages_for
 from ..backends.interface import Span
@@ -19,6 +20,18 @@ from .state_cache import RecurrentState, StateCache
 
 _FREED = 0  # stands in a page table for a page that has left the window. Kernels need a valid number, and ignore it
 _MAX_PARKED_TEXTS = 16
+
+
+class _EncoderKey(NamedTuple):
+    """Sequences share an encoder input's pages only if they have the same salt."""
+
+    encoder_input: EncoderInput
+    cache_salt: bytes
+
+    @classmethod
+    def of(cls, sequence: TokenSequence) -> "_EncoderKey":
+        assert sequence.encoder_input
+        return cls(sequence.encoder_input, sequence.cache_salt)
 
 
 @dataclass(eq=False)
@@ -58,8 +71,8 @@ class KVCacheManager:
         self.max_draft_tokens = MAX_LOGGED_TOKENS if slots else sys.maxsize
         self._window_pages = [group.window_pages or sys.maxsize for group in layout.groups]
         self._sliding = [number for number, group in enumerate(layout.groups) if group.sliding_window]
-        self._encoder_pages: dict[EncoderInput, EncoderPages] = {}
-        self._parked: dict[EncoderInput, EncoderPages] = {}  # the longest parked first
+        self._encoder_pages: dict[_EncoderKey, EncoderPages] = {}
+        self._parked: dict[_EncoderKey, EncoderPages] = {}  # the longest parked first
         self.copy_page: Callable[[int, int, int], None] | None = None
         """From a group's page to another. Whoever owns the memory sets it."""
 
@@ -87,13 +100,15 @@ class KVCacheManager:
             sequence=sequence,
             pages=[list(pages) for pages in table.pages],
             num_freed=list(table.num_freed),
-            encoder=self._hold(sequence.encoder_input) if sequence.encoder_input else None,
+            encoder=self._hold(_EncoderKey.of(sequence)) if sequence.encoder_input else None,
             state=self.states.fork(table.state, sequence) if self.states and table.state else None,
             may_share_last_page=True,
         )
 
-    def has_encoded(self, encoder_input: EncoderInput) -> bool:
-        held = self._encoder_pages.get(encoder_input) or self._parked.get(encoder_input)
+    def has_encoded(self, sequence: TokenSequence) -> bool:
+        """Whether the pages of its encoder input are written."""
+        key = _EncoderKey.of(sequence)
+        held = self._encoder_pages.get(key) or self._parked.get(key)
         return bool(held and held.is_written)
 
     def num_cached(self, sequence: TokenSequence, max_tokens: int = sys.maxsize) -> int:
@@ -118,8 +133,8 @@ class KVCacheManager:
 
         That is their pages, or in a sliding-window group one window's worth, those of its encoder input, and a slot.
         """
-        encoder_input = None if table.encoder else table.sequence.encoder_input
-        needs_encoder_pages = encoder_input is not None and encoder_input not in self._encoder_pages
+        encoder_key = _EncoderKey.of(table.sequence) if table.sequence.encoder_input and not table.encoder else None
+        needs_encoder_pages = encoder_key is not None and encoder_key not in self._encoder_pages
         wanted, missing, shared = (
             pages_for(num_tokens),
             [],
@@ -135,8 +150,8 @@ class KVCacheManager:
             if not self.states.can_reserve(table.state):
                 return False
             self.states.reserve(table.state)
-        if encoder_input:
-            table.encoder = self._hold(encoder_input)
+        if encoder_key:
+            table.encoder = self._hold(encoder_key)
         for group, count in enumerate(missing):
             table.pages[group] += self._allocate(group, count)
         for group in shared:
@@ -207,8 +222,8 @@ class KVCacheManager:
             for num_pages in range(table.num_freed[group], 0, -1) if self._prefix_cache else ():
                 pool.refresh(table.sequence.key(num_pages * PAGE_SIZE))
             table.pages[group], table.num_freed[group] = [], 0
-        if table.encoder and table.sequence.encoder_input:
-            self._let_go(table.sequence.encoder_input)
+        if table.encoder:
+            self._let_go(_EncoderKey.of(table.sequence))
         table.num_computed, table.num_published, table.encoder = 0, 0, None
 
     def forget_prefixes(self) -> None:
@@ -270,31 +285,31 @@ class KVCacheManager:
             self._unpark([next(iter(self._parked))])
         return [pool.allocate() for _ in range(count)]
 
-    def _hold(self, encoder_input: EncoderInput) -> EncoderPages:
-        held = self._encoder_pages.get(encoder_input) or self._parked.pop(encoder_input, None)
+    def _hold(self, key: _EncoderKey) -> EncoderPages:
+        held = self._encoder_pages.get(key) or self._parked.pop(key, None)
         if not held:
             group = self.layout.encoder_group
             assert group is not None
-            self._unpark([each for each in self._parked if not each.may_recur])
-            held = EncoderPages(self._allocate(group, self.layout.encoder_pages(group, encoder_input.length)))
-        self._encoder_pages[encoder_input] = held
+            self._unpark([each for each in self._parked if not each.encoder_input.may_recur])
+            held = EncoderPages(self._allocate(group, self.layout.encoder_pages(group, key.encoder_input.length)))
+        self._encoder_pages[key] = held
         held.num_users += 1
         return held
 
-    def _let_go(self, encoder_input: EncoderInput) -> None:
-        held = self._encoder_pages[encoder_input]
+    def _let_go(self, key: _EncoderKey) -> None:
+        held = self._encoder_pages[key]
         held.num_users -= 1
         if not held.num_users:
-            self._parked[encoder_input] = self._encoder_pages.pop(encoder_input)
-            if not encoder_input.may_recur or not held.is_written:
-                self._unpark([encoder_input])
-            elif encoder_input.length:  # nobody closes a text, so only the latest are kept
+            self._parked[key] = self._encoder_pages.pop(key)
+            if not key.encoder_input.may_recur or not held.is_written:
+                self._unpark([key])
+            elif key.encoder_input.length:  # nobody closes a text, so only the latest are kept
                 self._unpark(list(self._parked)[: -_MAX_PARKED_TEXTS if self._prefix_cache else None])
 
-    def _unpark(self, encoder_inputs: list[EncoderInput]) -> None:
-        for encoder_input in encoder_inputs:
+    def _unpark(self, keys: list[_EncoderKey]) -> None:
+        for key in keys:
             assert self.layout.encoder_group is not None
-            for page in reversed(self._parked.pop(encoder_input).pages):
+            for page in reversed(self._parked.pop(key).pages):
                 self.pools[self.layout.encoder_group].release(page)
 
 

@@ -39,6 +39,7 @@ class RequestState:
             request.new_sampler(),
             request.encoder_input,
             cache.layout.encoder_length,
+            request.cache_salt,
         )
         self.table = cache.new_table(self.sequence)
         self.tokens: list[SampledToken] = []

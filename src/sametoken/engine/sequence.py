@@ -21,16 +21,21 @@ class TokenSequence:
         sampler: SequenceSampler,
         encoder_input: EncoderInput | None = None,
         encoder_length: int = 0,
+        cache_salt: bytes = b"",
     ) -> None:
         self.token_ids = list(prompt)
         """The prompt and the committed output. It only grows, and never holds a draft."""
         self.num_prompt_tokens = len(prompt)
         self.sampler = sampler
+        self.cache_salt = cache_salt
+        """Whatever is kept of it may serve only sequences that have the same salt."""
         self.encoder_input = encoder_input
         self.encoder_length = (encoder_input.length or encoder_length) if encoder_input else 0
         self._given_positions = prompt_positions or []
         self._position_shift = prompt_positions[-1] + 1 - len(prompt) if prompt_positions else 0
-        self._page_keys = [encoder_input.key if encoder_input else b""]  # before the first page, then after each
+        encoder_key = encoder_input.key if encoder_input else b""
+        first_key = hashlib.sha256(encoder_key.ljust(_KEY_BYTES) + cache_salt).digest()
+        self._page_keys = [first_key]  # before the first page, then after each
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -52,7 +57,7 @@ class TokenSequence:
         return [*given, *range(start + len(given) + self._position_shift, stop + self._position_shift)]
 
     def key(self, num_tokens: int) -> bytes:
-        """A digest of all that the first `num_tokens` tokens' keys and values depend on: it names their last page."""
+        """Names the last page of the first `num_tokens` tokens: a digest of the salt and all that it depends on."""
         num_pages, rest = divmod(num_tokens, PAGE_SIZE)
         if len(self._page_keys) <= num_pages:  # all at once, since each turn of a conversation starts anew
             self._page_keys += self._keys_after(len(self._page_keys) - 1, len(self) - len(self) % PAGE_SIZE)
@@ -63,7 +68,7 @@ class TokenSequence:
         tokens, positions = array("i", self.token_ids[start:stop]), array("i", self.positions(start, stop))
         for at in range(0, stop - start, PAGE_SIZE):
             content = tokens[at : at + PAGE_SIZE] + positions[at : at + PAGE_SIZE]
-            keys.append(key := hashlib.sha256(key.ljust(_KEY_BYTES) + content.tobytes()).digest())
+            keys.append(key := hashlib.sha256(key + content.tobytes()).digest())
         return keys
 
 
@@ -71,7 +76,7 @@ class ShiftedSequence(TokenSequence):
     """Another sequence from its second token on, each at the position of the one before it."""
 
     def __init__(self, whole: TokenSequence) -> None:
-        super().__init__([], None, whole.sampler)
+        super().__init__([], None, whole.sampler, cache_salt=whole.cache_salt)
         self._whole = whole
         self._page_keys = [whole.key(1)]
 

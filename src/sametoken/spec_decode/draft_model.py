@@ -63,7 +63,7 @@ class ModelDrafter:
         encoder, encoder_input = self.runner.encoder, sequence.encoder_input
         encoding = (
             encoder.seconds_per_row * sequence.encoder_length
-            if encoder and encoder_input and not self.runner.cache.has_encoded(encoder_input)
+            if encoder and encoder_input and not self.runner.cache.has_encoded(sequence)
             else 0.0
         )
         if num_rows < 2:

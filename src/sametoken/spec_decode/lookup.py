@@ -1,4 +1,7 @@
-"""Drafts by copying what followed the same tokens before: in the sequence, its encoder's text, or an earlier output."""
+"""Drafts by copying what followed the same tokens before: in the sequence, its encoder's text, or an earlier output.
+
+Only outputs with the sequence's cache salt count. All salts share one store, whose size is fixed.
+"""
 
 from collections import deque
 from collections.abc import Sequence
@@ -16,6 +19,7 @@ _TEXT_STRIDE = 1 << 32
 _KEPT_INDEXES = 4  # of sequences that have ended, for a conversation's next turn
 
 _Occurrence = tuple[list[int], int]  # a text, and the index that follows a key in it
+_Key = tuple[bytes | int, ...]  # a cache salt, and some tokens
 
 
 class _Index:
@@ -24,9 +28,9 @@ class _Index:
     def __init__(self) -> None:
         self.num_tokens = 0
         self._texts: list[list[int]] = []
-        self._places: dict[tuple[int, ...], tuple[int, ...]] = {}
+        self._places: dict[_Key, tuple[int, ...]] = {}
 
-    def add(self, text: list[int], start: int) -> None:
+    def add(self, salt: bytes, text: list[int], start: int) -> None:
         if not self._texts or self._texts[-1] is not text:
             self._texts.append(text)
         self.num_tokens += len(text) - start
@@ -34,23 +38,24 @@ class _Index:
         for index in range(start, len(text)):
             for length in _KEY_LENGTHS:
                 if index >= length:
-                    key = tuple(text[index - length : index])
+                    key = (salt, *text[index - length : index])
                     self._places[key] = (*self._places.get(key, ())[1 - _MAX_OCCURRENCES :], offset + index)
 
-    def find(self, key: tuple[int, ...]) -> list[_Occurrence]:
+    def find(self, key: _Key) -> list[_Occurrence]:
         return [(self._texts[place // _TEXT_STRIDE], place % _TEXT_STRIDE) for place in self._places.get(key, ())]
 
 
 class _OwnIndex(_Index):
     """Of one sequence, or of each in turn that continues it."""
 
-    def __init__(self) -> None:
+    def __init__(self, salt: bytes) -> None:
         super().__init__()
+        self.salt = salt
         self.text: list[int] = []
 
     def catch_up(self, tokens: list[int]) -> None:
         self.text += tokens[self.num_tokens :]
-        self.add(self.text, self.num_tokens)
+        self.add(self.salt, self.text, self.num_tokens)
 
 
 class LookupDrafter:
@@ -90,29 +95,29 @@ class LookupDrafter:
             if self._store[1].num_tokens + num_output > _STORE_TOKENS:
                 self._store = (self._store[1], _Index())
             text = sequence.token_ids[-num_output - _MAX_MATCH :]
-            self._store[1].add(text, len(text) - num_output)
+            self._store[1].add(sequence.cache_salt, text, len(text) - num_output)
 
     def clear(self) -> None:
         self._kept.clear()
         self._store = (_Index(), _Index())
 
-    def _index_to_continue(self, tokens: list[int]) -> _OwnIndex:
+    def _index_to_continue(self, sequence: TokenSequence) -> _OwnIndex:
         for kept in self._kept:
-            if tokens[: kept.num_tokens] == kept.text:
+            if kept.salt == sequence.cache_salt and sequence.token_ids[: kept.num_tokens] == kept.text:
                 self._kept.remove(kept)
                 return kept
-        return _OwnIndex()
+        return _OwnIndex(sequence.cache_salt)
 
     def _occurrences(self, sequence: TokenSequence) -> list[_Occurrence]:
         """Where the longest key that ends the sequence has occurred, the most relevant last."""
-        own = self._own.get(sequence) or self._own.setdefault(sequence, self._index_to_continue(sequence.token_ids))
+        own = self._own.get(sequence) or self._own.setdefault(sequence, self._index_to_continue(sequence))
         own.catch_up(sequence.token_ids)
         if not (source := self._sources.get(sequence)):
             source = self._sources[sequence] = _Index()
             if isinstance(sequence.encoder_input, SourceText):
-                source.add(sequence.encoder_input.token_ids, 0)
+                source.add(sequence.cache_salt, sequence.encoder_input.token_ids, 0)
         for length in _KEY_LENGTHS:
-            key = tuple(sequence.token_ids[-length:])
+            key = (sequence.cache_salt, *sequence.token_ids[-length:])
             if occurrences := [occurrence for index in (*self._store, source, own) for occurrence in index.find(key)]:
                 return occurrences
         return []
