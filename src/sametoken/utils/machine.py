@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import sys
 from pathlib import Path
 
 import psutil
@@ -26,7 +27,17 @@ def available_bytes() -> int:
         if limit and limit[0].isdigit() and usage:
             droppable = int(stat[stat.index(droppable_key) + 1]) if droppable_key in stat else 0
             available = min(available, int(limit[0]) - int(usage[0]) + droppable)
-    return max(available, 0)
+    return max(min(available, _unused_limit_bytes()), 0)
+
+
+def _unused_limit_bytes() -> int:
+    """What is left under `ulimit -v` and `ulimit -d`. Linux counts all of a mapping against them, touched or not."""
+    if sys.platform != "linux":
+        return sys.maxsize
+    process = psutil.Process()
+    usage = process.memory_info()
+    limits = ((process.rlimit(psutil.RLIMIT_AS)[0], usage.vms), (process.rlimit(psutil.RLIMIT_DATA)[0], usage.data))
+    return min((limit - used for limit, used in limits if limit != psutil.RLIM_INFINITY), default=sys.maxsize)
 
 
 def resident_bytes() -> int:

@@ -20,15 +20,16 @@ def generate(**options):
         return llm.generate([[5, 6, 7]], SamplingParams(max_tokens=4))[0].token_ids
 
 expected = generate()
-limit = psutil.Process().memory_info().vms + 1_500_000_000
-resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+limit = getattr(psutil.Process().memory_info(), sys.argv[3]) + 1_500_000_000
+resource.setrlimit(getattr(resource, sys.argv[2]), (limit, limit))
 assert generate(max_num_seqs=256) == expected
 """
 
 
-def test_the_default_cache_fits_under_a_limit_on_the_address_space(folder):
+@pytest.mark.parametrize("limit", [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
+def test_the_default_cache_fits_under_a_limit_on_the_address_space_or_the_data(folder, limit):
     edit_json(folder / "config.json", max_position_embeddings=1 << 17)
-    result = subprocess.run([sys.executable, "-c", UNDER_A_LIMIT, folder], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-c", UNDER_A_LIMIT, folder, *limit], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
