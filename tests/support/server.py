@@ -12,6 +12,8 @@ import time
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+KEY = {"Authorization": "Bearer key"}  # for a server with `--api-key key`
+
 
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
@@ -27,11 +29,11 @@ class Server:
         direct = openai.DefaultHttpxClient(trust_env=False)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="key", max_retries=0, http_client=direct)
 
-    def send(self, path, body=None, headers=None):
+    def send(self, path, body=None, headers=None, method=None):
         """Returns the connection, with its response unread."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
         data = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
         return connection
 
     def fetch(self, *request):
@@ -40,7 +42,7 @@ class Server:
             return response.status, response.read().decode()
 
     def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.fetch("/metrics")[1])
+        families = text_string_to_metric_families(self.fetch("/metrics", None, KEY)[1])
         return sum(
             s.value for f in families for s in f.samples if s.name == name and s.labels.items() >= labels.items()
         )

@@ -20,6 +20,8 @@ from ..text.detokenizer import OutputText, StopStrings
 
 ErrorKind: TypeAlias = Literal["request", "cache overflow", "aborted"]
 """Only an error of the first kind follows from the request alone, and would recur on any machine."""
+ENGINE_FAILED = "the engine failed"
+"""It starts the error of a request that a fault in the engine has aborted."""
 
 
 class FeatureExtractor(Hashable, Protocol):
@@ -165,6 +167,10 @@ class RequestOutput:
         stats = Stats(cached_tokens=0, drafted=0, accepted=0, preemptions=0, first_token_seconds=0, total_seconds=0)
         nothing: dict[str, Any] = {"first_index": 0, "tokens": (), "text": "", "prompt_scores": ()}
         return cls(request=request, finish_reason="error", error=error, error_kind="aborted", stats=stats, **nothing)
+
+    @property
+    def is_engine_fault(self) -> bool:
+        return self.error_kind == "aborted" and (self.error or "").startswith(ENGINE_FAILED)
 
     @property
     def token_ids(self) -> list[int]:

@@ -38,6 +38,7 @@ def test_a_client_that_leaves_frees_its_sequences(server, stream):
     connection.close()
     server.wait_until_idle()
     assert server.metric("sametoken_sequences_total", reason="aborted") == before + 2
+    assert server.fetch("/health")[0] == 200
 
 
 def test_a_reader_that_does_not_read_holds_up_nobody(server):

@@ -21,6 +21,12 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 takes a free one.")] = 8000,
     api_key: Annotated[str | None, typer.Option(envvar="SAMETOKEN_API_KEY", help="Clients must give this key.")] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(help="An origin whose web pages may use the server, or *. It can be repeated.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(help="A name that clients reach the server by, or *. It can be repeated.")
+    ] = None,
     served_model_name: Annotated[
         str | None, typer.Option(help="What clients call the model. By default MODEL.")
     ] = None,
@@ -32,13 +38,14 @@ def serve(
     engine_flags: EngineFlags,
 ) -> None:
     """Serve a text or Whisper model with OpenAI's API."""
-    from ..server import app, listening  # they need an extra, and are slow to import
+    from ..server import app, listening, origins  # they need an extra, and are slow to import
 
     checks.integer("--max-queue", max_queue, 1)
     checks.optional_integer("--max-body-bytes", max_body_bytes, 1)
     checks.integer("--max-reply-values", max_reply_values, 1)
     if api_key == "":
         raise ArgumentError("--api-key is empty")
+    policy = origins.OriginPolicy.of(allow_origin or (), allow_host or (), host)
     with listening.bind(host, checks.integer("--port", port, 0, 65535)) as bound:
         is_speech = build_model(open_checkpoint(model, engine_flags.config(model).revision).config).modality == "audio"
         if is_speech:
@@ -53,5 +60,6 @@ def serve(
                 max_queue=max_queue,
                 max_body_bytes=limit,
                 max_reply_values=max_reply_values,
+                origins=policy,
             )
             listening.serve(routes, bound, name)

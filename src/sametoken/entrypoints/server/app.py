@@ -8,6 +8,7 @@ import pydantic
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from ...engine.core import EngineCore
 from ...errors import SametokenError
@@ -19,6 +20,7 @@ from ..openai.errors import ApiError
 from ..openai.responses_protocol import ResponsesBody
 from . import audio, text, tokens
 from .guards import Guard
+from .origins import OriginGuard, OriginPolicy
 from .service import Service, json_response
 
 _CLIENT_LEFT = 499
@@ -32,7 +34,8 @@ def create_app(
     max_queue: int,
     max_body_bytes: int,
     max_reply_values: int,
-) -> fastapi.FastAPI:
+    origins: OriginPolicy,
+) -> ASGIApp:
     service, schemas = Service(engine, name, max_queue, max_reply_values), dict[str, Any]()
     app = fastapi.FastAPI(title="sametoken", version=version("sametoken"), docs_url=None, redoc_url=None)
 
@@ -58,9 +61,9 @@ def create_app(
     _add_status_routes(app, service)
     for kind in (SametokenError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
-    app.add_middleware(Guard, api_key, max_body_bytes, lambda status: service.metrics.responses.labels(status).inc())
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas)
-    return app
+    # These stand outside the app, so that they see its 500s too. A preflight has no key, so CORS comes before that.
+    return service.metrics.counting(OriginGuard(Guard(app, api_key, max_body_bytes), origins))
 
 
 def _add_status_routes(app: fastapi.FastAPI, service: Service) -> None:
@@ -77,8 +80,8 @@ def _add_status_routes(app: fastapi.FastAPI, service: Service) -> None:
 
     @app.get("/health")
     async def health() -> fastapi.Response:
-        is_alive = service.client.is_alive
-        return json_response({"status": "ok" if is_alive else "the engine has stopped"}, 200 if is_alive else 503)
+        problem = service.health.problem()
+        return json_response({"status": problem or "ok"}, 503 if problem else 200)
 
     @app.get("/metrics")
     async def metrics() -> fastapi.Response:

@@ -12,6 +12,7 @@ from ..openai.errors import ApiError
 from ..openai.handler import RequestHandler
 from ..openai.responses import Event, ResponseBuilder
 from ..openai.responses_protocol import ResponsesBody
+from .dates import today_field
 from .service import Service
 from .workers import SMALL_BYTES, json_pieces
 
@@ -98,7 +99,8 @@ class ResponseEncoder(Encoder):
 
 
 def _origin(service: Service, handler: RequestHandler) -> dict[str, Any]:
-    return {"model": service.name, "system_fingerprint": service.fingerprint, "seed": handler.seed}
+    drawn = {"seed": handler.seed, **today_field(handler.body)}
+    return {"model": service.name, "system_fingerprint": service.fingerprint, **drawn}
 
 
 def _named(events: Iterable[Event]) -> bytes:

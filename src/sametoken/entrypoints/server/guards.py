@@ -2,7 +2,7 @@
 
 import asyncio
 import hmac
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from typing import TypeVar
 
 import fastapi
@@ -21,8 +21,8 @@ _MAX_BODIES = 32  # of the largest size, at a time
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, api_key: str | None, max_bytes: int, on_status: Callable[[int], None]) -> None:
-        self._app, self._api_key, self._max_bytes, self._on_status = app, api_key, max_bytes, on_status
+    def __init__(self, app: ASGIApp, api_key: str | None, max_bytes: int) -> None:
+        self._app, self._api_key, self._max_bytes = app, api_key, max_bytes
         self._num_held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -45,21 +45,16 @@ class Guard:
                 raise ApiError("too many large requests are under way. Try again soon", status=429, code="queue_full")
             return message
 
-        async def noted(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                self._on_status(message["status"])
-            await send(message)
-
         error = self._refusal(scope)
         try:
-            return await (json_response(error.body(), error.status) if error else self._app)(scope, counted, noted)
+            return await (json_response(error.body(), error.status) if error else self._app)(scope, counted, send)
         finally:
             self._num_held_bytes -= num_bytes
 
     def _refusal(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        is_open = not self._api_key or scope["path"] in ("/health", "/metrics")
+        is_open = not self._api_key or scope["path"] == "/health"
         is_right = hmac.compare_digest(key.strip().encode("latin-1"), (self._api_key or "").encode())
         if not is_open and not (scheme.lower() == "bearer" and is_right):
             return ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")

@@ -5,8 +5,8 @@ import signal
 import socket
 import sys
 
-import fastapi
 import uvicorn
+from starlette.types import ASGIApp
 
 from ...errors import ArgumentError
 
@@ -26,7 +26,7 @@ def bind(host: str, port: int) -> socket.socket:
     return bound
 
 
-def serve(app: fastapi.FastAPI, bound: socket.socket, name: str) -> None:
+def serve(app: ASGIApp, bound: socket.socket, name: str) -> None:
     """Until SIGTERM or Ctrl-C, after which requests under way may finish."""
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS, timeout_keep_alive=75)
     server = uvicorn.Server(config)

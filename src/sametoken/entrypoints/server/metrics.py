@@ -1,6 +1,7 @@
 """What `/metrics` reports."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...engine.core import EngineStats
 from ...engine.request import RequestOutput
@@ -36,7 +37,7 @@ class Metrics:
                 ("sequence", "From arrival to the end"),
             )
         )
-        self.responses = Counter("sametoken_responses", "HTTP responses", ["status"], registry=registry)
+        self._responses = Counter("sametoken_responses", "HTTP responses", ["status"], registry=registry)
 
     def record(self, output: RequestOutput) -> None:
         """A request's last output."""
@@ -51,11 +52,25 @@ class Metrics:
         )
         for counter, count in zip(self._tokens, counts, strict=True):
             counter.inc(count)
-        self._ended.labels("aborted" if output.error_kind == "aborted" else output.finish_reason).inc()
+        reason = "aborted" if output.error_kind == "aborted" else output.finish_reason
+        self._ended.labels("engine_fault" if output.is_engine_fault else reason).inc()
         self._preemptions.inc(stats.preemptions)
         self._total.observe(stats.total_seconds)
         if output.num_generated:
             self._first_token.observe(stats.first_token_seconds)
+
+    def counting(self, app: ASGIApp) -> ASGIApp:
+        """The app, with each of its responses counted by status."""
+
+        async def counted_app(scope: Scope, receive: Receive, send: Send) -> None:
+            async def counted_send(message: Message) -> None:
+                if message["type"] == "http.response.start":
+                    self._responses.labels(message["status"]).inc()
+                await send(message)
+
+            await app(scope, receive, counted_send)
+
+        return counted_app
 
     def observe(self, stats: EngineStats) -> None:
         for gauge, level in zip(self._levels, stats, strict=True):

@@ -12,6 +12,7 @@ from ...engine.request import EngineRequest, RequestOutput
 from ...utils.checks import describe
 from ..engines.base import Engine
 from ..openai.errors import ApiError
+from .health import Health
 from .metrics import Metrics
 from .readers import Readers
 from .workers import Workers
@@ -37,6 +38,7 @@ class Service:
         self.name, self.fingerprint, self.metrics = name, engine.fingerprint, Metrics()
         self.start_time = int(time.time())
         self.client, self.max_reply_values = engine.client, max_reply_values
+        self.health = Health(engine.client)
         self.workers, self.readers = Workers(), Readers(max_reply_values)
         self._max_queue, self._num_unstarted, self._unfinished = max_queue, 0, set[EngineRequest]()
         self._num_single = 0
@@ -69,4 +71,5 @@ class Service:
     def _on_finish(self, output: RequestOutput) -> None:
         """On the engine's thread."""
         self._unfinished.discard(output.request)
+        self.health.record(output)
         self.metrics.record(output)

@@ -16,6 +16,7 @@ from ..openai import CHAT, ENDPOINTS
 from ..openai.errors import ApiError
 from ..openai.protocol import Body, check_json_size, parse_json, validate
 from ..openai.responses_protocol import ResponsesBody
+from .dates import set_today
 from .encoders import ChoicesEncoder, Encoder, ResponseEncoder, in_blocks
 from .guards import while_connected
 from .readers import Reader
@@ -34,6 +35,7 @@ def route(path: str, service: Service, engine: TextEngine) -> Callable[[fastapi.
         asked = ResponsesBody.read(parse_json(data)) if path == RESPONSES else None
         body = asked.as_chat() if asked else validate(ENDPOINTS[path][0], parse_json(data))
         service.check_model(body.model)
+        set_today(body)
         return body, asked
 
     def handle(body: Body, asked: ResponsesBody | None) -> Encoder:

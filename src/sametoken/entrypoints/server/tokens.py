@@ -10,6 +10,7 @@ from ..engines.text import TextEngine
 from ..openai.chat import render
 from ..openai.errors import ApiError
 from ..openai.protocol import ChatBody, Part, TokenIds, check_json_size, parse_json, validate
+from .dates import set_today, today_field
 from .guards import while_connected
 from .service import Service, json_response
 from .workers import SMALL_BYTES, json_pieces
@@ -78,6 +79,7 @@ class TokenRoutes:
         chat = body.model_dump(include=set(_CHAT_FIELDS), exclude_unset=True)
         if (body.prompt is None) == ("messages" not in chat) or (chat and body.prompt is not None):
             raise ApiError("give either prompt, or messages and their options", param="prompt")
+        dated: dict[str, Any] = {}
         if body.prompt is not None:
             _check_length(body.prompt)
             ids = self._tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
@@ -86,12 +88,13 @@ class TokenRoutes:
         else:
             if body.add_generation_prompt is not None:
                 chat.setdefault("chat_template_kwargs", {})["add_generation_prompt"] = body.add_generation_prompt
-            rendered, _ = render(self._engine, validate(ChatBody, chat))
+            set_today(chat_body := validate(ChatBody, chat))
+            rendered, _ = render(self._engine, chat_body)
             _check_length(rendered.text)
-            ids = rendered.encode()
+            ids, dated = rendered.encode(), today_field(chat_body)
         texts = list(map(self._tokenizer.token_of, ids)) if body.return_token_strs else None
         context = self._engine.inputs.context_length
-        return {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": texts}
+        return {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": texts, **dated}
 
     def _text(self, body: DetokenizeBody) -> dict[str, Any]:
         if len(body.tokens) > (most := max(MAX_CHARACTERS // 8, self._engine.inputs.context_length)):
