@@ -101,8 +101,8 @@ def test_what_cannot_be_merged_is_refused_by_name(checkpoint, tmp_path):
             LLM(tmp_path)
 
 
-def fingerprint(folder):
-    with LLM(folder, threads=1) as llm:
+def fingerprint(folder, **options):
+    with LLM(folder, threads=1, **options) as llm:
         return llm.fingerprint
 
 
@@ -123,6 +123,7 @@ def test_an_adapter_beside_its_bases_weights_is_applied(checkpoint, folder, tmp_
     expected = fingerprint(tmp_path / "alone")
     model.save_pretrained(folder)
     assert fingerprint(folder) == expected != fingerprint(checkpoint())
+    assert fingerprint(folder, embedded_adapter=False) == fingerprint(checkpoint())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -43,7 +43,10 @@ def load_models(
 ) -> tuple[LoadedModels, TextProcessor]:
     """`check_model` refuses a model of the wrong kind. Drafts must agree with it on `control_tokens`."""
     backend_for(config).close()  # only to find a missing GPU or extra before any download
-    checkpoint = open_checkpoint(config.model, config.revision, verbatim=config.tokenizer_mode == "verbatim")
+    verbatim = config.tokenizer_mode == "verbatim"
+    checkpoint = open_checkpoint(
+        config.model, config.revision, embedded_adapter=config.embedded_adapter, verbatim=verbatim
+    )
     _check_adapter(checkpoint)
     if isinstance(config.kv_dtype, SoftDefault):
         config = replace(config, kv_dtype=checkpoint.default_kv_dtype)
