@@ -41,8 +41,8 @@ def spliced(model: str, clips: list[Any], truths: list[str]) -> None:
         for shift in range(3)
     ]
     with Transcriber(model) as transcriber:
-        clean = word_error_rate([each.text for each in transcriber.transcribe(clips)], truths)
-        heard = transcriber.transcribe([np.concatenate([*each, music(8)]) for each in recordings], vad=True)
+        clean = word_error_rate([each.text for each in transcriber.transcribe(clips, vad=False)], truths)
+        heard = transcriber.transcribe([np.concatenate([*each, music(8)]) for each in recordings])
     texts, errors, num_invented = [], [], 0
     for parts, transcript in zip(recordings, heard, strict=True):
         edges = np.cumsum([len(each) for each in parts]) / RATE
@@ -68,7 +68,7 @@ def words(model: str, clips: list[Any], truths: list[str]) -> None:
 
     pipeline, distances = transformers.pipeline("automatic-speech-recognition", model, dtype="float32"), []
     with Transcriber(model) as transcriber:
-        heard = transcriber.transcribe(clips, language="en", temperatures=0, word_timestamps=True)
+        heard = transcriber.transcribe(clips, language="en", temperatures=0, word_timestamps=True, vad=False)
     for clip, transcript in zip(clips, heard, strict=True):
         chunks = pipeline(clip, return_timestamps="word", generate_kwargs={"language": "en", "num_beams": 1})["chunks"]
         edges, own = places([each["text"] for each in chunks]), [w for each in transcript.segments for w in each.words]
@@ -85,7 +85,7 @@ def words(model: str, clips: list[Any], truths: list[str]) -> None:
 
 def tokens(model: str, clips: list[Any], truths: list[str]) -> None:
     with Transcriber(model) as transcriber:
-        heard = transcriber.transcribe(clips, language="en", timestamps=False, temperatures=0)
+        heard = transcriber.transcribe(clips, language="en", timestamps=False, temperatures=0, vad=False)
     processor = transformers.WhisperProcessor.from_pretrained(model)
     oracle = transformers.WhisperForConditionalGeneration.from_pretrained(model, dtype="float32")
     output = oracle.generate(processor(clips, sampling_rate=RATE, return_tensors="pt").input_features, language="en")

@@ -121,7 +121,7 @@ def with_faster_whisper(folder: Path, compute_type: str, is_batched: bool, **mor
 def race(arguments: argparse.Namespace, clips: list[Any], truths: list[str]) -> None:
     folder, starters = arguments.results.with_suffix(".ctranslate2"), dict[str, Callable[[], Engine]]()
     for kind, quantize in (("float32", None), ("int8", "int8")):
-        starters[f"sametoken {kind}"] = functools.partial(ours, quantize)
+        starters[f"sametoken {kind}"] = functools.partial(ours, quantize, vad=False)
         starters[f"faster-whisper {kind}"] = functools.partial(with_faster_whisper, folder, kind, False)
         starters[f"faster-whisper {kind} batched"] = functools.partial(with_faster_whisper, folder, kind, True)
     starters["transformers float32"] = functools.partial(with_transformers, False)
@@ -133,7 +133,7 @@ def subtitles(arguments: argparse.Namespace, clips: list[Any], truths: list[str]
     """The race with voice detection and word times on both sides."""
     folder, starters = arguments.results.with_suffix(".ctranslate2"), dict[str, Callable[[], Engine]]()
     for kind, quantize in (("float32", None), ("int8", "int8")):
-        starters[f"sametoken {kind} with words"] = functools.partial(ours, quantize, vad=True, word_timestamps=True)
+        starters[f"sametoken {kind} with words"] = functools.partial(ours, quantize, word_timestamps=True)
         peer = functools.partial(with_faster_whisper, folder, kind, vad_filter=True, word_timestamps=True)
         starters[f"faster-whisper {kind} with words"] = functools.partial(peer, False)
         starters[f"faster-whisper {kind} batched with words"] = functools.partial(peer, True)
@@ -204,7 +204,7 @@ def drafting(arguments: argparse.Namespace, clips: list[Any], truths: list[str])
                 spent.append(time.perf_counter() - start)
 
             encoder.run, start = timed_run, time.perf_counter()
-            fresh.transcribe(audios, language="en", temperatures=0)
+            fresh.transcribe(audios, language="en", temperatures=0, vad=False)
             return time.perf_counter() - start - sum(spent)
 
     for case, audios in (("clips", clips), ("five minutes", [speech(arguments.text)])):
@@ -218,7 +218,7 @@ def drafting(arguments: argparse.Namespace, clips: list[Any], truths: list[str])
 
 def peak_bytes(path: Path) -> int:
     with Transcriber(DRAFT) as transcriber:
-        transcriber.transcribe(path, language="en", temperatures=0, vad=True, word_timestamps=True)
+        transcriber.transcribe(path, language="en", temperatures=0, word_timestamps=True)
     return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 

@@ -1,6 +1,7 @@
-"""Installs sametoken as users do, without torch and with the newest dependencies, and runs it outside the checkout.
+"""Installs sametoken as users do, with the newest dependencies, and runs it outside the checkout.
 
 A wheel goes into the newest Python on the machine, and the last commit by git URL into this one.
+Text needs no torch. The voice detector's package asks for it, and transcribing must work once it is removed again.
 """
 
 import json
@@ -63,13 +64,15 @@ def check(python, is_wheel):
         pip, command = (folder / "bin" / "python", "-m", "pip"), folder / "bin" / "sametoken"
         if is_wheel:
             run(*pip, "wheel", "--no-deps", ROOT, cwd=folder)
-        source = f"{next(folder.glob('sametoken-*.whl'))}[audio,server]" if is_wheel else f"git+{ROOT.as_uri()}"
+        source = f"{next(folder.glob('sametoken-*.whl'))}[server]" if is_wheel else f"git+{ROOT.as_uri()}"
         run(*pip, "install", "--no-compile", source, cwd=folder)
         installed = {line.split()[0] for line in run(*pip, "list", cwd=folder).splitlines()}
         assert not installed & {"torch", "transformers"}
         answers = [run(command, "generate", MODEL, QUESTION, "--max-tokens", "12", cwd=folder)]
         if is_wheel:
             answers.append(ask_server(command, folder))
+            run(*pip, "install", "--no-compile", source.replace("[server]", "[audio,vad]"), cwd=folder)
+            run(*pip, "uninstall", "--yes", "torch", cwd=folder)
             run("espeak-ng", "-s", "140", "-w", "speech.wav", "The capital of France is Paris.", cwd=folder)
             answers.append(
                 run(command, "transcribe", "openai/whisper-tiny", "speech.wav", "--language", "en", cwd=folder)

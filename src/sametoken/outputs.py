@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 FinishReason: TypeAlias = Literal["stop", "length", "error"]
-NoticeReason: TypeAlias = Literal["quiet", "cancelled", "unsure", "no_text", "language", "context"]
+NoticeReason: TypeAlias = Literal["no_text", "language", "context"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +118,7 @@ class Notice:
 
     Attributes:
         start: In seconds from the start of the recording, as `end` is.
-        message: The reason as a sentence, with the remedy if there is one.
+        message: The reason as a sentence.
     """
 
     start: float

@@ -128,10 +128,12 @@ def test_what_beams_cannot_do_is_refused_by_name(llm):
 
 
 def test_whispers_beams_keep_its_rules_and_find_a_likelier_transcript(whisper):
-    clips, settings = [noise(1.0, seed) for seed in range(4)], {"temperatures": 0, "language": "en"}
+    clips, settings = [noise(1.0, seed) for seed in range(4)], {"temperatures": 0, "language": "en", "vad": False}
     with Transcriber(whisper()) as transcriber:
         greedy, searched = (transcriber.transcribe(clips, num_beams=each, **settings) for each in (1, 5))
-        assert not any(each.error for each in transcriber.transcribe(clips, num_beams=2, temperatures=(9.0, 9.0, 0)))
+        assert not any(
+            each.error for each in transcriber.transcribe(clips, num_beams=2, temperatures=(9.0, 9.0, 0), vad=False)
+        )
         with pytest.raises(SametokenError, match="temperatures must hold 0"):
             transcriber.transcribe(clips, num_beams=2, temperatures=0.5)
         assert_idle(transcriber)

@@ -5,22 +5,22 @@ from types import SimpleNamespace
 
 import pytest
 
-from sametoken import SametokenError, Transcriber
+from sametoken import SametokenError
 from sametoken.models.loaded_model import LoadedModel
 from sametoken.speech.subtitles import as_srt
 from sametoken.speech.words import word_ranges
 from tests.support.checkpoints import edit_json
-from tests.support.whisper import noise, write_audio, write_whisper
+from tests.support.whisper import TranscriberWithoutVad, noise, write_audio, write_whisper
 
 
 def test_a_long_prompt_keeps_its_end(whisper):
-    with Transcriber(whisper()) as transcriber:
+    with TranscriberWithoutVad(whisper()) as transcriber:
         heard = [transcriber.transcribe(noise(1), prompt=each + "x" * 40) for each in ("a", "b")]
         assert heard[0] == heard[1] != transcriber.transcribe(noise(1), prompt="x" * 40 + "b")
 
 
 def test_text_that_outgrows_the_context_is_reported(whisper):
-    with Transcriber(whisper(), max_model_len=16) as transcriber:
+    with TranscriberWithoutVad(whisper(), max_model_len=16) as transcriber:
         (heard,) = transcriber.transcribe(noise(1), timestamps=False, temperatures=0)
     assert len(heard.token_ids) == 12
     assert [(each.reason, each.start, each.end) for each in heard.notices if each.reason == "context"] == [
@@ -28,16 +28,18 @@ def test_text_that_outgrows_the_context_is_reported(whisper):
     ]
 
 
-def test_turbo_refuses_to_translate_unless_a_fine_tune_says_so_and_points_to_the_detector(tmp_path, caplog):
+def test_turbo_refuses_to_translate_unless_a_fine_tune_says_so(tmp_path):
     write_whisper(tmp_path, encoder_layers=32, decoder_layers=4)
-    with Transcriber(tmp_path) as transcriber, pytest.raises(SametokenError, match="not trained to translate"):
+    with (
+        TranscriberWithoutVad(tmp_path) as transcriber,
+        pytest.raises(SametokenError, match="not trained to translate"),
+    ):
         transcriber.transcribe(noise(1), task="translate")
     edit_json(tmp_path / "generation_config.json", task="translate", alignment_heads=[[4, 0]])
-    with Transcriber(tmp_path) as transcriber:
+    with TranscriberWithoutVad(tmp_path) as transcriber:
         assert not transcriber.transcribe(noise(1), task="translate", temperatures=0)[0].error
         with pytest.raises(SametokenError, match=r"alignment_heads has \[4, 0\]"):
             transcriber.transcribe(noise(1), word_timestamps=True)
-    assert "The option vad" in caplog.text
 
 
 def test_an_unknown_language_is_refused_before_the_weights_load(whisper, run, tmp_path, monkeypatch):
@@ -47,7 +49,7 @@ def test_an_unknown_language_is_refused_before_the_weights_load(whisper, run, tm
 
 
 def test_no_arrow_in_a_cue_reads_as_its_times(whisper):
-    with Transcriber(whisper()) as transcriber:
+    with TranscriberWithoutVad(whisper()) as transcriber:
         (heard,) = transcriber.transcribe(noise(1), timestamps=False, temperatures=0)
     assert as_srt(replace(heard, segments=[replace(heard.segments[0], text="a ---> b")])).count("-->") == 1
 

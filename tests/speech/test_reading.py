@@ -68,6 +68,66 @@ def test_a_file_that_is_cut_short_gives_what_is_there_and_an_error(tmp_path):
     assert "promises 10 s" in str(clip.error)
 
 
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [
+        *((name, "pcm_s16le") for name in ("a.wav", "a.w64", "a.caf", "a.avi")),
+        *((name, "pcm_s16be") for name in ("a.aiff", "a.au")),
+        *[("a.wav", "adpcm_ms"), ("a.mp3", "mp3"), ("a.webm", "libopus"), ("a.mka", "flac"), ("a.flv", "aac")],
+    ],
+)
+def test_a_file_shorter_than_its_header_says_gives_an_error(tmp_path, name, codec):
+    data = write_audio(tmp_path / name, np.tile(TONE, 5), codec).read_bytes()
+    whole, half = (Clip(io.BytesIO(each), "audio") for each in (data, data[: len(data) // 2]))
+    assert [len(each.peek(30 * RATE)) / RATE for each in (whole, half)] == pytest.approx([10, 5], abs=1.2)
+    assert (whole.error, "cut short" in str(half.error)) == (None, True)
+
+
+@pytest.mark.parametrize("size", [0, 0x7FFFF000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF, 2 * len(TONE) + 44], ids=hex)
+def test_a_wav_file_whose_writer_did_not_know_its_length_is_whole(tmp_path, size):
+    head, _, rest = write_audio(tmp_path / "a.wav", TONE).read_bytes().partition(b"data")
+    clip = Clip(io.BytesIO(head + b"data" + size.to_bytes(4, "little") + rest[4:]), "audio")
+    assert (len(clip.peek(9 * RATE)), clip.error) == (len(TONE), None)
+
+
+def test_a_picture_may_outlast_the_sound(tmp_path):
+    with av.open(str(tmp_path / "a.mkv"), "w") as container:
+        picture = container.add_stream("mpeg4", rate=1, width=32, height=32)
+        sound = container.add_stream("pcm_f32le", rate=RATE, layout="mono")
+        frame = av.AudioFrame.from_ndarray(TONE[None], "flt", "mono")
+        frame.sample_rate = RATE
+        container.mux(sound.encode(frame))
+        for _ in range(9):
+            container.mux(picture.encode(av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), np.uint8))))
+    clip = Clip(tmp_path / "a.mkv", "audio")
+    assert (len(clip.peek(9 * RATE)), clip.error) == (len(TONE), None)
+
+
+@pytest.mark.parametrize(
+    ("gains", "expected"),
+    [
+        ((1, -1), 1),
+        ((-0.6, 1), 1),
+        ((0, 0, 0, 0, 1, -1), 1),
+        ((1, 0), 0.5),
+        ((1, 0.5), 0.75),
+        ((0, 0, 1, 0, 0, 0), 1 / 6),
+    ],
+    ids=str,
+)
+def test_channels_are_averaged_unless_they_cancel(tmp_path, gains, expected):
+    channels, layout = np.float32(gains)[:, None] * TONE, "stereo" if len(gains) == 2 else "5.1"
+    samples = read_all(write_audio(tmp_path / "a.wav", channels, "pcm_f32le", layout=layout))
+    assert np.abs(samples - expected * TONE).max() < 1e-6
+
+
+def test_a_channel_is_chosen_only_where_they_cancel(tmp_path):
+    channels = np.stack([np.tile(TONE, 3), np.concatenate([0 * TONE, -TONE, 0 * TONE])])
+    samples = read_all(write_audio(tmp_path / "a.wav", channels, "pcm_f32le", layout="stereo"))
+    assert np.array_equal(samples[: 4 * RATE], np.append(TONE / 2, TONE))
+    assert np.array_equal(samples[5 * RATE :], TONE[RATE:] / 2)
+
+
 def test_a_gap_in_the_timestamps_is_silence(tmp_path):
     with av.open(str(tmp_path / "a.mkv"), "w") as container:
         stream = container.add_stream("pcm_f32le", rate=RATE, layout="mono")
@@ -110,7 +170,11 @@ def test_only_a_little_is_read_ahead(tmp_path):
         (lambda path: path.write_text("a letter, by mistake"), "not audio"),
         (lambda path: path.write_bytes(write_audio(path, TONE, "aac").read_bytes()[:2000]), "damaged"),
         (lambda path: write_audio(path, None, with_picture=True), "no audio track"),
-        (lambda path: path.write_bytes(write_audio(path.with_suffix(".wav"), TONE).read_bytes()[:78]), "no sound"),
+        (lambda path: path.write_bytes(write_audio(path.with_suffix(".wav"), TONE).read_bytes()[:78]), "cut short"),
+        (
+            lambda path: path.write_bytes(write_audio(path.with_suffix(".wav"), TONE).read_bytes()[:74] + bytes(4)),
+            "no sound",
+        ),
     ],
 )
 def test_a_bad_file_is_named_with_the_cause(tmp_path, make, cause):

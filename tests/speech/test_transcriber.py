@@ -17,7 +17,7 @@ from sametoken.models.families.whisper import WhisperEncoder
 from sametoken.speech.languages import NAMES
 from sametoken.speech.log_mel import LogMel
 from tests.support.engines import assert_idle, record_spans, vary
-from tests.support.whisper import END, IDS, RATE, TINY, build_whisper, features, noise, speak
+from tests.support.whisper import END, IDS, RATE, TINY, TranscriberWithoutVad, build_whisper, features, noise, speak
 
 FOX = "The quick brown fox jumps over the lazy dog."
 WEATHER = "Tomorrow the weather will be cold and it will rain in the north of the country."
@@ -52,7 +52,7 @@ def test_features_are_transformers(num_bands):
 @pytest.mark.parametrize("english", [False, True])
 def test_a_random_model_agrees_with_transformers(whisper, english):
     oracle, clips = build_whisper(english=english), [noise(1.2, 1), noise(0.5, 2)]
-    with Transcriber(whisper(english=english)) as transcriber:
+    with TranscriberWithoutVad(whisper(english=english)) as transcriber:
         transcripts = transcriber.transcribe(clips, timestamps=False, temperatures=0, task="transcribe")
     for each, row in zip(transcripts, features(clips, 128 if english else 80), strict=True):
         start = [IDS["startoftranscript"], *(() if english else (IDS[each.language], IDS["transcribe"]))]
@@ -72,7 +72,7 @@ def test_a_real_model_gives_transformers_tokens(tiny, timestamps):
     oracle = transformers.WhisperForConditionalGeneration.from_pretrained(TINY)
     inputs = processor(clips, sampling_rate=RATE, return_tensors="pt")
     expected = oracle.generate(**inputs, language="en", return_timestamps=timestamps).tolist()
-    transcripts = tiny.transcribe(clips, language="English", timestamps=timestamps, temperatures=0)
+    transcripts = tiny.transcribe(clips, language="English", timestamps=timestamps, temperatures=0, vad=False)
     assert [each.token_ids for each in transcripts] == [[token for token in row if token != 50257] for row in expected]
     assert {"weather", "cold", "country"} <= set(words(transcripts[1].text))
 
@@ -80,7 +80,7 @@ def test_a_real_model_gives_transformers_tokens(tiny, timestamps):
 def test_rows_that_accept_different_numbers_of_drafts_equal_their_runs_alone_under_one_long_prompt(whisper):
     clips = [noise(1.2, seed) for seed in range(4)]
     options = {"prompt": "a prompt of over one page", "language": "de", "timestamps": False, "temperatures": 0}
-    with Transcriber(whisper(), draft=whisper(noise=0.05), draft_tokens=4) as drafted:
+    with TranscriberWithoutVad(whisper(), draft=whisper(noise=0.05), draft_tokens=4) as drafted:
         passes, together = record_spans(drafted), drafted.transcribe(clips, **options)
         with vary(drafted, drafts=(), prefix_cache=False) as plain:
             assert together == [plain.transcribe(clip, **options)[0] for clip in clips]
@@ -98,11 +98,12 @@ def test_two_languages_in_one_batch_are_detected_for_each_clip(tiny):
     assert {"and", "is", "the"} & set(words(translated.text))
 
 
-def test_timestamps_in_a_minute_of_audio_are_absolute_and_never_go_back(tiny):
+@pytest.mark.parametrize("vad", [False, True])
+def test_timestamps_in_a_minute_of_audio_are_absolute_and_never_go_back(tiny, vad):
     things = ("window", "garden", "teacher", "river", "kitchen", "morning", "doctor", "picture", "letter", "station")
     sentences = [speak(f"This is sentence number {n}, and it is about the {x}.") for n, x in enumerate(things, 1)]
     audio = np.concatenate([np.pad(each, (0, 6 * RATE - len(each))) for each in sentences])
-    (transcript,) = tiny.transcribe(audio, language="en")
+    (transcript,) = tiny.transcribe(audio, language="en", vad=vad)
     times = [time for segment in transcript.segments for time in (segment.start, segment.end)]
     assert times == sorted(times)
     assert 54 < times[-1] <= transcript.duration == 60
@@ -112,11 +113,12 @@ def test_timestamps_in_a_minute_of_audio_are_absolute_and_never_go_back(tiny):
     assert transcript.token_ids == [token for segment in transcript.segments for token in segment.token_ids]
 
 
-def test_silence_gives_no_text_and_is_skipped(tiny, reads):
-    (silence,) = tiny.transcribe(np.zeros(70 * RATE))
+@pytest.mark.parametrize("vad", [False, True])
+def test_silence_gives_no_text_and_is_skipped(tiny, reads, vad):
+    (silence,) = tiny.transcribe(np.zeros(70 * RATE), vad=vad)
     assert (silence.text, silence.segments, silence.language, silence.duration, reads) == ("", [], None, 70, {})
     hiss, late = tiny.transcribe(
-        [np.random.default_rng(0).normal(0, 1e-3, 5 * RATE), np.pad(speak(FOX), (59 * RATE, 0))]
+        [np.random.default_rng(0).normal(0, 1e-3, 5 * RATE), np.pad(speak(FOX), (59 * RATE, 0))], vad=vad
     )
     assert hiss.text == ""
     assert (late.language, late.segments[0].start) == ("en", pytest.approx(59, abs=1))
@@ -124,11 +126,11 @@ def test_silence_gives_no_text_and_is_skipped(tiny, reads):
 
 def test_words_at_the_end_of_a_window_of_noise_are_kept(tiny):
     hiss = np.random.default_rng(0).normal(0, 3e-3, 57 * RATE // 2)
-    assert "tomorrow" in words(tiny.transcribe(np.append(hiss, speak(WEATHER)), language="en")[0].text)
+    assert "tomorrow" in words(tiny.transcribe(np.append(hiss, speak(WEATHER)), language="en", vad=False)[0].text)
 
 
 def test_a_window_is_encoded_once_for_its_language_and_all_its_fallbacks(whisper, reads):
-    with Transcriber(whisper(), draft=whisper(noise=0.05), draft_tokens=2, prefix_cache=False) as transcriber:
+    with TranscriberWithoutVad(whisper(), draft=whisper(noise=0.05), draft_tokens=2, prefix_cache=False) as transcriber:
         first, again, other = (transcriber.transcribe([noise(3), noise(2, 1)], seed=seed) for seed in (0, 0, 1))
         assert_idle(transcriber)
     assert set(reads.values()) == {1}
@@ -138,7 +140,7 @@ def test_a_window_is_encoded_once_for_its_language_and_all_its_fallbacks(whisper
 
 def test_the_cache_does_not_grow_with_the_length_of_the_audio(whisper):
     def pages_used(seconds):
-        with Transcriber(whisper()) as transcriber:
+        with TranscriberWithoutVad(whisper()) as transcriber:
             transcriber.transcribe(noise(seconds), temperatures=0, timestamps=False)
             return transcriber._engine.client.call(lambda core: core.runner.cache.pools[0]._num_touched)
 
@@ -149,7 +151,7 @@ def test_the_cache_does_not_grow_with_the_length_of_the_audio(whisper):
 def test_an_encoder_that_a_draft_shares_runs_once(whisper, draft, num_encoders):
     draft = draft if draft == "self" else whisper(noise=0.05, decoder_layers=1, **draft)
     with mock.patch.object(WhisperEncoder, "forward", autospec=True, side_effect=WhisperEncoder.forward) as recorded:
-        transcriber = Transcriber(whisper(), draft=draft, draft_tokens=3)
+        transcriber = TranscriberWithoutVad(whisper(), draft=draft, draft_tokens=3)
     with transcriber:
         assert transcriber.transcribe(noise(3), timestamps=False)[0].stats.accepted
     assert recorded.call_count == num_encoders
@@ -157,7 +159,7 @@ def test_an_encoder_that_a_draft_shares_runs_once(whisper, draft, num_encoders):
 
 def test_the_controller_counts_a_drafts_encoder(whisper, monkeypatch, reads):
     monkeypatch.setattr(AudioEncoderRunner, "seconds_per_row", 60.0)
-    with Transcriber(whisper(), draft=whisper(noise=0.05)) as transcriber:
+    with TranscriberWithoutVad(whisper(), draft=whisper(noise=0.05)) as transcriber:
         transcriber.transcribe(noise(1.2), temperatures=0, timestamps=False)
         drafter = transcriber._engine.client.call(lambda core: core.proposer.drafters[0])
         costs, catch_up = [], drafter.catch_up_seconds
@@ -169,7 +171,7 @@ def test_the_controller_counts_a_drafts_encoder(whisper, monkeypatch, reads):
 
 def test_earlier_text_follows_the_prompt_when_asked_for(whisper):
     def prompts(**options):
-        with Transcriber(whisper(), draft=None, prefix_cache=False) as transcriber:
+        with TranscriberWithoutVad(whisper(), draft=None, prefix_cache=False) as transcriber:
             passes = record_spans(transcriber)
             (heard,) = transcriber.transcribe(noise(2.4), prompt="ab", temperatures=0, timestamps=False, **options)
         starts = [list(span.token_ids) for span in itertools.chain(*passes) if len(span.token_ids) > 1]
@@ -182,7 +184,7 @@ def test_earlier_text_follows_the_prompt_when_asked_for(whisper):
 
 
 def test_damage_further_on_ends_that_transcript_alone(whisper):
-    with Transcriber(whisper()) as transcriber:
+    with TranscriberWithoutVad(whisper()) as transcriber:
         broken, whole = transcriber.transcribe([np.append(noise(11), np.nan), noise(1)], temperatures=0)
         assert [whole] == transcriber.transcribe(noise(1), temperatures=0)
         assert_idle(transcriber)
@@ -191,7 +193,7 @@ def test_damage_further_on_ends_that_transcript_alone(whisper):
 
 
 def test_an_interrupted_call_frees_its_pages(whisper):
-    with Transcriber(whisper()) as transcriber:
+    with TranscriberWithoutVad(whisper()) as transcriber:
         with (
             mock.patch("sametoken.speech.clip.Clip.advance", side_effect=KeyboardInterrupt),
             pytest.raises(KeyboardInterrupt),
@@ -202,7 +204,7 @@ def test_an_interrupted_call_frees_its_pages(whisper):
 
 def test_threads_share_one_transcriber(whisper):
     results = {}
-    with Transcriber(whisper()) as transcriber:
+    with TranscriberWithoutVad(whisper()) as transcriber:
         threads = [
             threading.Thread(target=lambda n=n: results.update({n: transcriber.transcribe(noise(2, n))[0]}))
             for n in range(4)
@@ -228,7 +230,7 @@ def test_threads_share_one_transcriber(whisper):
     ],
 )
 def test_a_bad_argument_is_refused_before_any_file_is_read(whisper, english, options, message):
-    with Transcriber(whisper(english=english)) as transcriber, pytest.raises(SametokenError, match=message):
+    with TranscriberWithoutVad(whisper(english=english)) as transcriber, pytest.raises(SametokenError, match=message):
         transcriber.transcribe("missing.wav", **options)
 
 

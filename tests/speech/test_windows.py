@@ -22,10 +22,10 @@ def vocabulary(whisper):
     return Vocabulary(TextProcessor(open_checkpoint(whisper()), SIZE), SIZE)
 
 
-def attempt(vocabulary, script, logprob=-0.1):
+def attempt(vocabulary, script):
     """Digits are timestamps, letters are text, and a full stop is the end token."""
     ids = [END if each == "." else FIRST_TIMESTAMP + int(each) if each.isdigit() else ord(each) for each in script]
-    return Attempt([SampledToken(token, logprob, {}) for token in ids], 0.0, vocabulary)
+    return Attempt([SampledToken(token, -0.1, {}) for token in ids], 0.0, vocabulary)
 
 
 def test_the_rules_allow_what_transformers_allows(vocabulary):
@@ -76,8 +76,6 @@ def test_a_window_is_done_up_to_its_last_whole_segment(vocabulary, script, spans
     assert ([(piece.start / 320, piece.end / 320) for piece in pieces], num_samples / 320) == (spans, done)
 
 
-def test_loops_and_low_confidence_are_noticed(vocabulary):
+def test_loops_are_noticed(vocabulary):
     assert attempt(vocabulary, "so it goes " * 8).repeats_itself
     assert not attempt(vocabulary, "no no no, he said, and he said it again").repeats_itself
-    assert attempt(vocabulary, "ab.", -0.9).is_confident
-    assert not attempt(vocabulary, "ab.", -1.1).is_confident

@@ -10,6 +10,7 @@ import numpy as np
 import tokenizers
 import transformers
 
+from sametoken import Transcriber
 from sametoken.speech.clip import Clip
 from tests.support.checkpoints import randomize
 
@@ -18,6 +19,12 @@ ROWS, END = 60, 256
 CONTROLS = ("endoftext", "startoftranscript", "en", "de", "fr", "translate", "transcribe", "startoflm", "startofprev")
 IDS = {name: END + index for index, name in enumerate((*CONTROLS, "nospeech", "notimestamps"))}
 FIRST_TIMESTAMP = IDS["notimestamps"] + 1
+
+
+class TranscriberWithoutVad(Transcriber):
+    """For the random models, which are given noise that the voice detector would remove."""
+
+    transcribe = functools.partialmethod(Transcriber.transcribe, vad=False)
 
 
 def build_whisper(*, english=False, noise=0.0, seed=0, **overrides):
@@ -74,6 +81,25 @@ def music(seconds):
     pitches = 220 * 2 ** (np.random.default_rng(0).choice([0, 3, 5, 7, 10, 12], (2 * seconds, 3, 1)) / 12)
     notes = sum(np.sin(2 * np.pi * overtone * pitches * times) / overtone**2 for overtone in (1, 2, 3))
     return (0.07 * notes.sum(axis=1) * np.exp(-3 * times)).ravel().astype(np.float32)
+
+
+def melody(seconds):
+    """Four notes a second, whose start the detector takes for a word."""
+    times = np.arange(RATE // 4) / RATE
+    pitches = 220 * 2 ** (np.random.default_rng(1).choice([0, 2, 3, 5, 7, 10, 12], (4 * seconds, 1)) / 12)
+    notes = sum(np.sin(2 * np.pi * overtone * pitches * times) / overtone for overtone in range(1, 6))
+    return at_peak((notes * np.exp(-4 * times) * np.minimum(100 * times, 1)).ravel(), -10)
+
+
+def drums(seconds):
+    """A kick and a snare, twice a second."""
+    times = np.arange(RATE // 4) / RATE
+    beats = np.stack([np.sin(2 * np.pi * (50 * times - 3 * np.exp(-30 * times))), hiss(0.25, -6)])
+    return at_peak(np.tile((beats * np.exp(-20 * times)).ravel(), 2 * seconds), -10)
+
+
+def at_peak(samples, decibels):
+    return (samples / np.abs(samples).max() * 10 ** (decibels / 20)).astype(np.float32)
 
 
 def features(clips, num_bands=80):

@@ -37,27 +37,30 @@ class Transcriber(PublicModel[SpeechEngine]):
         audios: _Audio | Sequence[_Audio],
         *,
         language: str | None = None,
-        task: str = "transcribe",
+        task: str | None = None,
         timestamps: bool = True,
         prompt: str | None = None,
-        condition_on_previous_text: bool = False,
+        condition_on_previous_text: bool | None = None,
         temperatures: float | Sequence[float] = TEMPERATURES,
         seed: int = 0,
-        num_beams: int = 1,
-        length_penalty: float = 1.0,
-        vad: bool = False,
+        num_beams: int | None = None,
+        length_penalty: float | None = None,
+        vad: bool = True,
         word_timestamps: bool = False,
-        multilingual: bool = False,
+        multilingual: bool | None = None,
+        amplify: bool = True,
         channel: int | None = None,
     ) -> list[Transcript]:
         """Transcribe recordings of any length. The result is a list, also for a lone recording.
 
+        `language`, `task`, `condition_on_previous_text`, `num_beams` and `length_penalty` take the values in the
+        checkpoint's generation config unless they are given.
+
         Args:
-            audios: Paths, binary file objects, or arrays of one channel at 16 kHz. Files need the `audio` extra.
-            language: A code or an English name. None detects it for each recording, from its first window of speech.
-            task: "translate" gives English.
-            timestamps: Without them, long audio is cut every 30 seconds, perhaps within a word, and each window is
-                one segment.
+            audios: Paths, binary file objects, or arrays of one channel at 16 kHz.
+            language: A code or an English name. If nobody sets it, it is detected, and followed where it changes.
+            task: "transcribe", or "translate" for English.
+            timestamps: Without them, the model does not cut its text into segments.
             prompt: Text that every window is taken to follow, which steers spelling and style. Its end counts.
             condition_on_previous_text: Whether the transcript so far is added to that.
             temperatures: Tried in turn on a window whose output repeats itself or has low confidence.
@@ -65,10 +68,12 @@ class Transcriber(PublicModel[SpeechEngine]):
             num_beams: Above 1, a beam search takes the place of greedy decoding at temperature 0.
             length_penalty: A finished beam's score is divided by its length to this power.
             vad: Transcribe only what a voice detector takes for speech, in windows that are cut at pauses and share a
-                batch. It needs the `vad` extra.
+                batch. False gives the model all the sound, for which it may invent words.
             word_timestamps: Give each segment its `words`.
-            multilingual: Detect the language of each window.
-            channel: One of a file's channels, from 0, in place of their mean.
+            multilingual: False keeps to the first language that is detected. True detects it afresh after every long
+                pause, however short or unclear the speech, at the cost of a window each time.
+            amplify: Raise faint speech to a level that the detector and the model can hear.
+            channel: One of a file's channels, from 0. By default their mean, or the loudest where they cancel.
 
         Raises:
             SametokenError: Before any work, for a bad argument or a recording whose start cannot be read. Damage
@@ -87,6 +92,7 @@ class Transcriber(PublicModel[SpeechEngine]):
             vad=vad,
             word_timestamps=word_timestamps,
             multilingual=multilingual,
+            amplify=amplify,
         )
         clips = as_clips(audios, channel)
         transcripts = dict(self._engine.transcribe_each(clips, settings))

@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,6 +43,12 @@ class Aligner:
         if not (width := settings.size("median_filter_width", _USUAL_FILTER_WIDTH)) % 2:
             settings.refuse("median_filter_width must be odd")
         return cls(AlignmentHeads(tuple((int(layer), int(head)) for layer, head in named), layers[0].head_dim), width)
+
+    @staticmethod
+    def choices(settings: Config) -> dict[str, Any]:
+        """All that a checkpoint sets for it, for a fingerprint."""
+        usual = {"alignment_heads": [], "median_filter_width": _USUAL_FILTER_WIDTH}
+        return {name: settings.get(name) for name, value in usual.items() if settings.get(name, value) != value}
 
     def token_ends(self, queries: Sequence[_Floats], keys: Sequence[_Floats], num_rows: int) -> list[int]:
         """The encoder's row at which each token ends, of the first `num_rows`.

@@ -7,7 +7,7 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from ..errors import ArgumentError
 from ..utils import checks
-from .audio_file import SoundFile, check_channel
+from .audio_file import SoundFile
+from .channels import check_channel
 from .log_mel import SAMPLE_RATE
 
 _ARRAY_CHUNK = 10 * SAMPLE_RATE
@@ -39,7 +40,6 @@ class Clip:
 
     def __init__(self, audio: Any, default_name: str, channel: Any = None) -> None:
         self._channel = None if channel is None else checks.integer("channel", channel, 0)
-        self._cancelled: Sequence[tuple[int, int]] = ()
         path = audio if isinstance(audio, str | os.PathLike) else getattr(audio, "name", None)
         self.name = os.fspath(path) if path and isinstance(path, str | os.PathLike) else default_name
         self.expected_seconds = 0.0  # as the file's header has it
@@ -52,11 +52,6 @@ class Clip:
         if self._can_reopen:
             self.close()
             self._chunks = self._read()
-
-    @property
-    def cancelled(self) -> list[tuple[int, int]]:
-        """The stretches, of those read so far, in which the file's channels cancel for long enough to lose a word."""
-        return [(start, end) for start, end in self._cancelled if end - start > SAMPLE_RATE // 4]
 
     def peek(self, count: int) -> NDArray[np.float32]:
         """The next `count` samples, or all that are left."""
@@ -76,6 +71,10 @@ class Clip:
     def advance(self, count: int) -> None:
         self._buffer, self.position = self._buffer[count:], self.position + count
 
+    def abandon(self) -> None:
+        """Makes the samples end soon. Any thread may call it."""
+        self.error = ArgumentError(f"{self.name}: its transcription was abandoned")
+
     def close(self) -> None:
         self._chunks.close()
         self._buffer = np.zeros(0, np.float32)
@@ -84,7 +83,7 @@ class Clip:
         if isinstance(self._audio, str | os.PathLike) or hasattr(self._audio, "read"):
             with self._open() as given, _seekable(given) as file:
                 sound = SoundFile(file, self._channel)
-                self.expected_seconds, self._cancelled = sound.expected_seconds, sound.cancelled
+                self.expected_seconds = sound.expected_seconds
                 yield from sound.chunks()
             return
         samples, self._can_reopen = _checked_array(self._audio), True

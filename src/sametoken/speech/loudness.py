@@ -19,15 +19,16 @@ def num_silent(samples: NDArray[np.float32]) -> int:
     return (first - _LEAD_IN) // SAMPLES_PER_ROW * SAMPLES_PER_ROW if first >= _LONG_SILENCE else 0
 
 
-def speech_like(samples: NDArray[np.float32]) -> tuple[int, int] | None:
-    """The stretch in which its level rises and falls as in syllables, if it does. Drums may pass, and no steady sound.
-
-    Energies are integers, so that no order of summing matters.
-    """
+def row_energies(samples: NDArray[np.float32]) -> NDArray[np.int64]:
+    """Of each whole row of the encoder. They are integers, so that no order of summing matters."""
     rows = samples[: len(samples) // SAMPLES_PER_ROW * SAMPLES_PER_ROW].reshape(-1, SAMPLES_PER_ROW)
-    if len(rows) < _LEAST_LOUD_ROWS:
+    return np.asarray(np.square(np.rint(rows.clip(-1, 1) * 2**23).astype(np.int64)).sum(axis=1))
+
+
+def speech_like(samples: NDArray[np.float32]) -> tuple[int, int] | None:
+    """The stretch in which its level rises and falls as in syllables, if it does. Drums may pass, but no hum."""
+    if len(energies := row_energies(samples)) < _LEAST_LOUD_ROWS:
         return None
-    energies = np.square(np.rint(rows.clip(-1, 1) * 2**23).astype(np.int64)).sum(axis=1)
     is_loud = energies * _LOUD_RANGE > energies.max()
     lowest_before = np.lib.stride_tricks.sliding_window_view(energies, _SYLLABLE_ROWS).min(axis=1)
     has_risen = (energies[_SYLLABLE_ROWS - 1 :] > _SYLLABLE_RISE * lowest_before) & is_loud[_SYLLABLE_ROWS - 1 :]

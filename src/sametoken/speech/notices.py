@@ -7,12 +7,9 @@ from .log_mel import SAMPLE_RATE
 
 _JOINED_SECONDS = 3
 _MESSAGES: dict[NoticeReason, str] = {
-    "quiet": "sound like speech was too quiet to be transcribed. Amplify it",
-    "cancelled": "the channels cancel each other when they are mixed. Choose one with the option channel",
-    "unsure": "the voice detector was unsure of sound like speech, and left it out. Try it without the option vad",
     "no_text": "sound like speech got no text from the model",
-    "language": "the speech seems to be {}, and was taken for {}. The option multilingual follows a change of language",
-    "context": "the text outgrew the model's context, so later words are missing. Shorten the prompt",
+    "language": "the speech seems to be {}, and was taken for {}",
+    "context": "the text and its prompt reached the model's limit on tokens, so later words are missing",
 }
 
 

@@ -1,20 +1,21 @@
 """The parts of a recording that are transcribed apart: all of it, or its speech in windows that are cut at pauses."""
 
-import statistics
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..outputs import Notice
 from .clip import Clip
-from .log_mel import SAMPLE_RATE
-from .loudness import speech_like
+from .log_mel import SAMPLE_RATE, SAMPLES_PER_ROW
+from .loudness import row_energies, speech_like
 from .silero import FRAME
-from .voice import LONG_GAP, Frame, samples_of, speech_frames
+from .voice import LONG_GAP, Frame, median_peak, samples_of, speech_frames
 
-_SHORTEST_WORD, _PAUSE = 3, 8  # in frames, of which a second has 31
+_SHORTEST_WORD, _PAUSE, _SHORTEST_PHRASE = 3, 8, 40  # in frames, of which a second has 31
+_CERTAIN, _LEAST_CERTAIN = 0.98, 4  # one clear word has this many such frames, and the first notes of a tune do not
 _PAUSE_DROP = 3  # a clear pause is 10 dB below the median peak of the frames
+_LONG_PAUSE_ROWS = 25  # half a second
 LEAST_UNHEARD, _LEAST_UNHEARD_VOICE = 3 * SAMPLE_RATE, SAMPLE_RATE
 
 
@@ -25,6 +26,12 @@ class Passage:
         self.clip = clip
         self.last_segment_start = 0
         """A segment that starts before this surely has words, and no window's end cuts it."""
+        self.is_brief = False
+        """Whether the detector heard no more than a word or two at a time."""
+        self.is_weak = False
+        """Whether it was not certain even of those."""
+        self.is_doubtful = False
+        """Whether it took none of it for speech."""
 
     def in_recording(self, start: int, end: int) -> tuple[int, int]:
         return start, end
@@ -44,6 +51,12 @@ class Passage:
                 return start + margin + found[0], start + margin + found[1]
         return None
 
+    def pause_in(self, start: int, samples: NDArray[np.float32]) -> int:
+        """The middle of the clearest pause within these samples."""
+        if not len(energies := row_energies(samples)):
+            return start
+        return start + _middle_of_least(energies, _LONG_PAUSE_ROWS) * SAMPLES_PER_ROW
+
 
 class SplicedPassage(Passage):
     """Frames of speech, end to end."""
@@ -55,6 +68,10 @@ class SplicedPassage(Passage):
         self._removed = self._starts - FRAME * np.arange(len(frames))  # before each frame
         voice = np.flatnonzero(self._is_voice)[: -_LEAST_UNHEARD_VOICE // FRAME]
         self.last_segment_start = int(voice.max(initial=0)) * FRAME
+        self._percents = np.array([round(100 * each.probability) for each in frames])
+        self.is_brief = all(map(_is_brief, _stretches(frames)))
+        self.is_weak = all(map(_is_weak, _stretches(frames)))
+        self.is_doubtful = all(each.is_doubtful for each in frames)
 
     def in_recording(self, start: int, end: int) -> tuple[int, int]:
         frames = self._frames(start, end)
@@ -85,31 +102,61 @@ class SplicedPassage(Passage):
             return None
         return max(start, int(voice[0]) * FRAME), min(start + len(samples), (int(voice[-1]) + 1) * FRAME)
 
+    def pause_in(self, start: int, samples: NDArray[np.float32]) -> int:
+        frames = self._frames(start, start + len(samples))
+        if (gaps := np.diff(self._removed[frames])).any():
+            return int(frames[gaps.argmax() + 1]) * FRAME
+        return (
+            int(frames[_middle_of_least(self._percents[frames], _LONG_PAUSE_ROWS * SAMPLES_PER_ROW // FRAME)]) * FRAME
+        )
+
     def _frames(self, start: int, end: int) -> NDArray[np.intp]:
         """At least one."""
         first = min(start // FRAME, len(self._starts) - 1)
         return np.arange(first, max(first + 1, min(-(-end // FRAME), len(self._starts))))
 
 
-def spliced_passages(
-    clip: Clip, window_samples: int, joins_gaps: bool, report: Callable[[Notice], None]
-) -> Iterator[Passage]:
-    """Each fits in one window."""
+def spliced_passages(clip: Clip, window_samples: int, joins_gaps: bool, amplifies: bool) -> Iterator[Passage]:
+    """Each fits in one window. Weak stretches do not share one with clear speech, so the model judges them alone."""
+    for frames in _windows(speech_frames(clip, amplifies), window_samples // FRAME, joins_gaps):
+        for _, stretches in itertools.groupby(_stretches(frames), _is_weak):
+            own = list(itertools.chain(*stretches))
+            # A cut may leave the end of a pause by itself.
+            if any(each.is_voice for each in own) or sum(each.is_doubtful for each in own) >= _SHORTEST_PHRASE:
+                yield SplicedPassage(own, clip.name)
 
-    def passage(frames: list[Frame]) -> list[Passage]:
-        """A cut may leave the end of a pause by itself."""
-        return [SplicedPassage(frames, clip.name)] if any(each.is_voice for each in frames) else []
 
-    held, most = list[Frame](), window_samples // FRAME
-    for frame in speech_frames(clip, report):
+def _windows(frames: Iterator[Frame], most: int, joins_gaps: bool) -> Iterator[list[Frame]]:
+    held = list[Frame]()
+    for frame in frames:
         if held and not joins_gaps and frame.start - held[-1].start > LONG_GAP:
-            yield from passage(held)
+            yield held
             held = []
         held.append(frame)
         if len(held) > most:
-            yield from passage(held[: (cut := _best_cut(held))])
+            yield held[: (cut := _best_cut(held))]
             held = held[cut:]
-    yield from passage(held)
+    yield held
+
+
+def _stretches(frames: Sequence[Frame]) -> Iterator[list[Frame]]:
+    """The runs of frames between which no sound was removed."""
+    for _, run in itertools.groupby(enumerate(frames), lambda pair: pair[1].start - pair[0] * FRAME):
+        yield [frame for _, frame in run]
+
+
+def _is_brief(stretch: Sequence[Frame]) -> bool:
+    return sum(each.is_voice for each in stretch) < _SHORTEST_PHRASE
+
+
+def _is_weak(stretch: Sequence[Frame]) -> bool:
+    return _is_brief(stretch) and sum(each.probability >= _CERTAIN for each in stretch) < _LEAST_CERTAIN
+
+
+def _middle_of_least(values: NDArray[np.int64], width: int) -> int:
+    """The middle of the run of this width whose sum is least."""
+    width = min(width, len(values))
+    return int(np.lib.stride_tricks.sliding_window_view(values, width).sum(axis=1).argmin()) + width // 2
 
 
 def _best_cut(frames: Sequence[Frame]) -> int:
@@ -122,9 +169,8 @@ def _best_cut(frames: Sequence[Frame]) -> int:
         return values[max(at - _PAUSE // 2, 0) : at + _PAUSE // 2]
 
     places = range(len(frames) - 1, len(frames) // 2, -1)
-    peaks = [float(np.abs(each.samples).max()) for each in frames]
-    loud = statistics.median(peaks) / _PAUSE_DROP
-    sounds = [int(each.is_voice or peak > loud) for each, peak in zip(frames, peaks, strict=True)] + [1]
+    loud = median_peak(frames) / _PAUSE_DROP
+    sounds = [int(each.is_voice or each.peak > loud) for each in frames] + [1]
     for at in places:
         if frames[at].start - frames[at - 1].start > FRAME or not any(around(sounds, at)):
             return at

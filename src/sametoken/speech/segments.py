@@ -9,7 +9,6 @@ from ..backends.sampling import SampledToken
 from .log_mel import SAMPLE_RATE, SAMPLES_PER_ROW
 from .vocabulary import Vocabulary
 
-_LEAST_MEAN_LOGPROB = -1.0
 _MOST_REPETITION = 2.4
 _RUN = 4  # tokens
 _SLOW_TOKEN, _SPARE_SAMPLES = SAMPLE_RATE // 3, 3 * SAMPLE_RATE
@@ -38,10 +37,6 @@ class Attempt:
     @property
     def mean_logprob(self) -> float:
         return math.fsum(token.logprob for token in self.tokens) / len(self.tokens)
-
-    @property
-    def is_confident(self) -> bool:
-        return self.mean_logprob >= _LEAST_MEAN_LOGPROB
 
     @property
     def repeats_itself(self) -> bool:

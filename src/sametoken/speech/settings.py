@@ -2,11 +2,12 @@
 
 import contextlib
 import logging
-from dataclasses import dataclass, replace
-from typing import Any
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
 
 from ..errors import ArgumentError, ModelError
-from ..inputs import SamplingParams
+from ..inputs import ResolvedParams, SamplingParams
 from ..loader.config import Config
 from ..models.families.whisper import WhisperEncoder
 from ..models.layers import CrossAttention
@@ -15,11 +16,14 @@ from ..text.processor import TextProcessor
 from ..utils import checks
 from . import silero
 from .alignment import Aligner
-from .languages import CODES
+from .defaults import SpeechDefaults
 from .vocabulary import TASKS, Vocabulary
 
 TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 _TURBO_LAYERS = (32, 4)
+
+LanguageMode: TypeAlias = Literal["fixed", "followed", "each window"]
+_LANGUAGE_MODES: dict[bool | None, LanguageMode] = {False: "fixed", None: "followed", True: "each window"}
 
 _log = logging.getLogger("sametoken")
 
@@ -32,41 +36,49 @@ class Settings:
     prompt: list[int]
     max_earlier_tokens: int  # of the prompt and the text so far, together
     keeps_history: bool
-    attempts: list[SamplingParams]
+    attempts: list[ResolvedParams]
+    least_logprob: float  # an attempt with a lower mean is not confident
+    likely_no_speech: float  # a log-probability. Above it, a window whose attempt is not confident has no speech
     vad: bool
     word_timestamps: bool
-    is_multilingual: bool
+    language_mode: LanguageMode
+    amplifies: bool
     aligner: Aligner | None  # for words, for the voice detector's segments, and to find speech that got no text
+    cache_salt: bytes = b""  # only recordings with the same one share what the caches hold
 
 
 def check_settings(
     model: Model,
     text: TextProcessor,
     context_length: int,
+    defaults: SpeechDefaults,
     *,
     language: Any = None,
-    task: Any = "transcribe",
+    task: Any = None,
     timestamps: Any = True,
     prompt: Any = None,
-    condition_on_previous_text: Any = False,
+    condition_on_previous_text: Any = None,
     temperatures: Any = TEMPERATURES,
     seed: Any = 0,
-    num_beams: Any = 1,
-    length_penalty: Any = 1.0,
-    vad: Any = False,
+    num_beams: Any = None,
+    length_penalty: Any = None,
+    vad: Any = True,
     word_timestamps: Any = False,
-    multilingual: Any = False,
+    multilingual: Any = None,
+    amplify: Any = True,
 ) -> Settings:
     """It needs no weights."""
     vocabulary, tokenizer = Vocabulary(text, model.vocab_size), text.tokenizer
+    task = defaults["task"] if task is None else task
     if checks.one_of("task", task, TASKS) == "translate" and not vocabulary.is_multilingual:
         raise ArgumentError("the model knows only English, so it cannot translate")
-    if task == "translate" and is_turbo(model) and text.generation_config.get("task") != "translate":
+    if task == "translate" and _is_turbo(model) and text.generation_config.get("task") != "translate":
         raise ArgumentError(
             "whisper-large-v3-turbo was not trained to translate, and would only transcribe. Use whisper-large-v3."
             ' For a fine-tune that can, set "task": "translate" in its generation_config.json'
         )
-    if checks.flag("multilingual", multilingual) and (language is not None or not vocabulary.is_multilingual):
+    multilingual = None if multilingual is None else checks.flag("multilingual", multilingual)
+    if multilingual and (language is not None or not vocabulary.is_multilingual):
         cause = "give no language" if vocabulary.is_multilingual else "the model must know more than English"
         raise ArgumentError(f"multilingual detects the language of each window, so {cause}")
     if checks.flag("vad", vad):
@@ -81,32 +93,43 @@ def check_settings(
         raise ArgumentError("prompt must be plain text, and it holds one of the model's control tokens")
     if len(ids) > (limit := context_length // 2 - 1):
         _log.info("sametoken: the prompt has %d tokens, and only its last %d are used", len(ids), limit)
-    temperatures = (
-        [temperatures] if isinstance(temperatures, int | float) else checks.items("temperatures", temperatures)
-    )
-    if not temperatures:
-        raise ArgumentError("temperatures is empty. For no fallback, give just 0")
-    seed = checks.integer("seed", seed)
-    attempts = [SamplingParams(max_tokens=None, temperature=each, seed=seed) for each in temperatures]
+    if condition_on_previous_text is None:
+        condition_on_previous_text = defaults["condition_on_prev_tokens"]
+    code = _language_code(defaults["language"] if language is None and not multilingual else language, vocabulary)
     beams = {"num_beams": num_beams, "length_penalty": length_penalty}
-    if SamplingParams(**beams).num_beams > 1 and all(each.temperature for each in attempts):
-        raise ArgumentError("num_beams does not work with sampling, so temperatures must hold 0")
+    num_controls = 1 + 2 * vocabulary.is_multilingual + (not timestamps)
     return Settings(
-        language=_language_code(language, vocabulary),
+        language=code,
         task=task,
         timestamps=bool(timestamps),
         prompt=ids[-limit:],
         max_earlier_tokens=limit,
         keeps_history=checks.flag("condition_on_previous_text", condition_on_previous_text),
-        attempts=[replace(each, **beams) if not each.temperature else each for each in attempts],
+        attempts=[
+            defaults.sampling.resolve(each, num_before=num_controls, num_forced=0, is_constrained=False, limit=None)
+            for each in _attempts(temperatures, checks.integer("seed", seed), beams)
+        ],
+        least_logprob=defaults["logprob_threshold"],
+        likely_no_speech=math.log(share) if (share := defaults["no_speech_threshold"]) > 0 else -math.inf,
         vad=bool(vad),
         word_timestamps=bool(word_timestamps),
-        is_multilingual=bool(multilingual),
+        language_mode="fixed" if code else _LANGUAGE_MODES[multilingual],
+        amplifies=checks.flag("amplify", amplify),
         aligner=_aligner(model, text.generation_config, is_aligned),
     )
 
 
-def is_turbo(model: Model) -> bool:
+def _attempts(temperatures: Any, seed: int, beams: dict[str, Any]) -> list[SamplingParams]:
+    """A beam search takes the place of greedy decoding."""
+    is_lone = isinstance(temperatures, int | float)
+    if not (temperatures := [temperatures] if is_lone else checks.items("temperatures", temperatures)):
+        raise ArgumentError("temperatures is empty. For no fallback, give just 0")
+    if (SamplingParams(**beams).num_beams or 1) > 1 and 0 not in temperatures:
+        raise ArgumentError("num_beams does not work with sampling, so temperatures must hold 0")
+    return [SamplingParams(temperature=each, seed=seed, **beams if each == 0 else {}) for each in temperatures]
+
+
+def _is_turbo(model: Model) -> bool:
     """No other Whisper has its shape."""
     layers = model.encoder.layers if isinstance(model.encoder, WhisperEncoder) else ()
     return (len(layers), len(model.layers)) == _TURBO_LAYERS
@@ -123,8 +146,7 @@ def _aligner(model: Model, settings: Config, is_needed: bool) -> Aligner | None:
 def _language_code(language: Any, vocabulary: Vocabulary) -> str | None:
     if language is None:
         return None if vocabulary.is_multilingual else "en"
-    known = sorted(vocabulary.languages) if vocabulary.is_multilingual else ["en"]
-    name = language.strip().lower() if isinstance(language, str) else ""
-    if (code := CODES.get(name, name)) not in known:
-        raise ArgumentError(f"the language {checks.describe(language)} is unknown. The model has: {', '.join(known)}")
+    if not (code := vocabulary.language_code(language)):
+        known = ", ".join(vocabulary.known_languages)
+        raise ArgumentError(f"the language {checks.describe(language)} is unknown. The model has: {known}")
     return code

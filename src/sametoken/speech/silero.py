@@ -29,10 +29,10 @@ _STRIDES = {"conv1": 1, "conv2": 2, "conv3": 2, "conv4": 1}
 
 @functools.cache
 def load_weights() -> Mapping[str, NDArray[np.float32]]:
-    require_extra("vad=True", "vad", "silero_vad")
+    require_extra("voice detection", "audio", "silero_vad")
     path = Path(str(importlib.metadata.distribution("silero-vad").locate_file(_FILE)))
     if not path.exists() or hashlib.sha256(data := path.read_bytes()).hexdigest() != _SHA256:
-        raise ModelError(f"vad=True needs the weights of silero-vad {_VERSION}, since others would change transcripts")
+        raise ModelError(f"voice detection needs silero-vad {_VERSION}, since other weights would change transcripts")
     weights, length = safetensors.numpy.load(data), _NUM_SPECTRA
     for name, stride in _STRIDES.items():
         weights[f"{name}.weight"] = _as_matrix(weights[f"{name}.weight"], length, stride)

@@ -11,6 +11,7 @@ from ..engine.request import EngineRequest, RequestOutput
 from ..outputs import Notice, Segment, Stats, Transcript
 from . import notices
 from .clip import Clip
+from .language_changes import LanguageState
 from .listening import Context, Listening
 from .log_mel import SAMPLE_RATE, SAMPLES_PER_ROW
 from .passages import Passage, spliced_passages
@@ -22,13 +23,14 @@ from .window import COUNTS, SpeechModel, Steps
 class _Running:
     listening: Listening
     steps: Steps[None]
-    requests: Sequence[EngineRequest] = ()  # none once it has ended
+    requests: Sequence[EngineRequest] = ()  # none while it waits for an earlier passage
+    has_ended: bool = False
 
     def resume(self, outputs: Sequence[RequestOutput]) -> None:
         try:
             self.requests = self.steps.send(outputs) if outputs else next(self.steps)
         except StopIteration:
-            self.requests = ()
+            self.requests, self.has_ended = (), True
 
 
 def _close_all(queue: Sequence[_Running]) -> None:
@@ -42,7 +44,7 @@ class Transcription:
     def __init__(
         self, model: SpeechModel, settings: Settings, clip: Clip, on_progress: Callable[[float], None]
     ) -> None:
-        self._context = Context(model, settings, settings.language, self._count_progress)
+        self._context = Context(model, settings, self._count_progress)
         self._settings, self._clip, self._on_progress, self._num_counted = settings, clip, on_progress, 0
         self.segments: list[Segment] = []
         """Those that are settled."""
@@ -52,14 +54,16 @@ class Transcription:
 
     def run(self, max_windows: Callable[[], int]) -> Steps[Transcript]:
         """`max_windows` says how many may be under way just now, which changes only the speed."""
-        clip, queue = self._clip, deque[_Running]()
+        clip, queue, state = self._clip, deque[_Running](), LanguageState(is_final=True)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(clip.close)
             cleanup.callback(_close_all, queue)
             passages = cleanup.enter_context(contextlib.closing(self._passages()))
             while True:
                 while self._may_start(queue, max_windows()) and (passage := next(passages, None)):
-                    queue.append(_Running(listening := Listening(self._context, passage), listening.run()))
+                    listening = Listening(self._context, passage, state)
+                    queue.append(_Running(listening, listening.run()))
+                    state = listening.final_state
                     queue[-1].resume(())
                 if failed := self._settle(queue):
                     position = failed.passage.clip.position
@@ -68,7 +72,7 @@ class Transcription:
                     self._count_progress()
                     return self._transcript(str(clip.error) if clip.error else None, clip.position)
                 outputs = iter((yield [request for each in queue for request in each.requests]))
-                for each in (each for each in queue if each.requests):
+                for each in (each for each in queue if not each.has_ended):
                     each.resume([next(outputs) for _ in each.requests])
 
     def _passages(self) -> Generator[Passage, None, None]:
@@ -76,14 +80,12 @@ class Transcription:
             yield Passage(self._clip)
             return
         window_samples = self._context.model.window_rows * SAMPLES_PER_ROW
-        joins_gaps = not self._settings.is_multilingual  # the language is likeliest to change in one
-        yield from spliced_passages(self._clip, window_samples, joins_gaps, self._notices.append)
+        joins_gaps = self._settings.language_mode != "each window"
+        yield from spliced_passages(self._clip, window_samples, joins_gaps, self._settings.amplifies)
 
     def _may_start(self, queue: Sequence[_Running], max_windows: int) -> bool:
-        """A passage waits for the language, or the text, that those before it will give."""
-        has_language = self._context.language or self._settings.is_multilingual
-        most = max_windows if has_language and not self._settings.keeps_history else 1
-        return sum(bool(each.requests) for each in queue) < most
+        """A passage may need the text of those before it."""
+        return sum(not each.has_ended for each in queue) < (1 if self._settings.keeps_history else max_windows)
 
     def _settle(self, queue: deque[_Running]) -> Listening | None:
         """Takes the segments that nothing earlier is waiting for. Returns the first passage that failed."""
@@ -94,7 +96,7 @@ class Transcription:
                 self.segments.append(segment)
                 self._tokens += tokens
             listening.segments.clear()
-            if queue[0].requests:
+            if not queue[0].has_ended:
                 break
             self._notices += queue.popleft().listening.notices
             if listening.error:
@@ -108,7 +110,6 @@ class Transcription:
     def _transcript(self, error: str | None, num_samples: int) -> Transcript:
         seconds, duration = time.perf_counter() - self._start_time, num_samples / SAMPLE_RATE
         counts = {name: self._context.counts[name] for name in COUNTS}
-        found = [*self._notices, *(notices.notice("cancelled", *each) for each in self._clip.cancelled)]
         return Transcript(
             text=self._context.text_of(self._tokens).strip(),
             language=self.segments[0].language if self.segments else self._settings.language,
@@ -118,5 +119,5 @@ class Transcription:
             logprobs=[token.logprob for token in self._tokens],
             error=error and f"{error}, after {duration:.0f} s",
             stats=Stats(**counts, first_token_seconds=self._first_seconds or seconds, total_seconds=seconds),
-            notices=notices.joined(each for each in found if each.start < duration),
+            notices=notices.joined(each for each in self._notices if each.start < duration),
         )

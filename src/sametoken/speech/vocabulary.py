@@ -2,10 +2,12 @@
 
 import hashlib
 import re
+from typing import Any
 
 from ..errors import ModelError
 from ..loader.config import Config
 from ..text.processor import TextProcessor
+from .languages import CODES
 
 TASKS = ("transcribe", "translate")
 _FIRST_MULTILINGUAL_SIZE = 51865
@@ -34,6 +36,15 @@ class Vocabulary:
         self.suppressed = _ids(settings, "suppress_tokens", size)
         self.suppressed_first = _ids(settings, "begin_suppress_tokens", size)
         self.max_initial_timestamp = int(settings.number("max_initial_timestamp_index", _USUAL_INITIAL_TIMESTAMP))
+
+    @property
+    def known_languages(self) -> list[str]:
+        return sorted(self.languages) if self.is_multilingual else ["en"]
+
+    def language_code(self, language: Any) -> str | None:
+        """From a code, an English name or a token. None if the model does not know it."""
+        name = language.strip().lower().removeprefix("<|").removesuffix("|>") if isinstance(language, str) else ""
+        return code if (code := CODES.get(name, name)) in self.known_languages else None
 
     def digest(self) -> bytes:
         """For fingerprints, which users store: these labels stay, whatever the attributes are called."""

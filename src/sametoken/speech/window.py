@@ -24,11 +24,12 @@ from .vocabulary import Vocabulary
 
 T = TypeVar("T")
 Steps: TypeAlias = Generator[Sequence[EngineRequest], Sequence[RequestOutput], T]
-"""It yields requests, and is sent their outputs."""
+"""It yields requests, and is sent their outputs. Within a transcription, it yields none to wait for others."""
 
 COUNTS = ("cached_tokens", "drafted", "accepted", "preemptions")
-_LIKELY_NO_SPEECH, _SURELY_NO_SPEECH = math.log(0.6), math.log(0.85)
-_SURE_LOG_ODDS, _NUM_LIKELIEST = math.log(4), 8
+_SURELY_NO_SPEECH = math.log(0.85)
+_UNLIKELY_NO_SPEECH = math.log(0.5)  # music and noise get more
+_NUM_LIKELIEST = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,20 +50,32 @@ class Window:
         self._model, self._vocabulary, self._settings, self._counts = model, model.vocabulary, settings, counts
         self._input = EncoderInput(samples, round(TOKENS_PER_SECOND * len(samples) / SAMPLE_RATE), model.log_mel)
         self._input.alignment_heads = settings.aligner.heads if settings.aligner else None
+        self.num_samples = len(samples)
         self._num_rows, self.close = max(len(samples) // SAMPLES_PER_ROW, 1), self._input.close
-        self.no_speech, self.language, self._logprobs = 0.0, "en", dict[int, float]()
+        self.no_speech, self.language, self._logprobs = 0.0, "en", dict[str, float]()
+        self._least_logprob = 0.0
 
     @property
     def is_empty(self) -> bool:
-        return self.no_speech > _SURELY_NO_SPEECH
+        return self.no_speech > max(_SURELY_NO_SPEECH, self._settings.likely_no_speech)
 
-    def is_surely_not(self, language: str) -> bool:
-        """Whether the detected one is far likelier."""
-        if language == self.language:
-            return False
-        least, tokens = min(self._logprobs.values()), self._vocabulary.languages
-        detected, other = (self._logprobs.get(tokens[each], least) for each in (self.language, language))
-        return detected - other > _SURE_LOG_ODDS
+    @property
+    def has_speech(self) -> bool:
+        """Between this and `is_empty`, the model is not sure."""
+        return self.no_speech < _UNLIKELY_NO_SPEECH
+
+    @property
+    def runner_up(self) -> str:
+        """The second likeliest language. If no other is among the likeliest tokens, it is empty."""
+        return next((code for code in self._logprobs if code != self.language), "")
+
+    def logprob_of(self, language: str) -> float:
+        """For a language that is not among the likeliest tokens, an upper bound."""
+        return self._logprobs.get(language, self._least_logprob)
+
+    def log_odds_over(self, language: str) -> float:
+        """How much likelier the detected language is."""
+        return self.logprob_of(self.language) - self.logprob_of(language)
 
     def listen(self) -> Steps[None]:
         """For speech, and for its language."""
@@ -75,7 +88,8 @@ class Window:
         checked, *detections = yield from self._wait(*requests)
         self.no_speech = checked.prompt_scores[0].logprob
         for token in (each.tokens[0] for each in detections):
-            self.language, self._logprobs = codes[token.token_id], dict(token.top_logprobs)
+            self.language, self._least_logprob = codes[token.token_id], min(token.top_logprobs.values())
+            self._logprobs = {codes[each]: logprob for each, logprob in token.top_logprobs.items() if each in codes}
 
     def decode(self, language: str, earlier: Callable[[int], list[int]], num_whole: int) -> Steps[Attempt | None]:
         """The first sound attempt, or else the best. None if there is no speech.
@@ -83,8 +97,6 @@ class Window:
         `earlier` gives the latest tokens of the transcript, up to some number. A segment that starts within `num_whole`
         samples is known to end in this window.
         """
-        if self.is_empty:
-            return None
         tried, prompt = dict[Attempt, RequestOutput](), self._prompt(language, earlier)
         for number, params in enumerate(self._settings.attempts):
             processor = TimestampLogitsProcessor(
@@ -92,9 +104,10 @@ class Window:
             )
             (output,) = yield from self._wait(self._request(prompt, params, processor, number))
             tried[attempt := Attempt(output.tokens, params.temperature, self._vocabulary)] = output
-            if attempt.is_confident and not attempt.repeats_itself:
+            is_confident = attempt.mean_logprob >= self._settings.least_logprob
+            if is_confident and not attempt.repeats_itself:
                 break
-            if not attempt.is_confident and self.no_speech > _LIKELY_NO_SPEECH:
+            if not is_confident and self.no_speech > self._settings.likely_no_speech:
                 return None
         else:
             attempt = max(tried, key=lambda attempt: (not attempt.repeats_itself, attempt.mean_logprob))
@@ -136,7 +149,7 @@ class Window:
         )
 
     def _wait(self, *requests: EngineRequest) -> Steps[Sequence[RequestOutput]]:
-        outputs = yield requests
+        outputs = yield [dataclasses.replace(each, cache_salt=self._settings.cache_salt) for each in requests]
         for output in outputs:
             self._counts.update({name: getattr(output.stats, name) for name in COUNTS})
             if output.error:

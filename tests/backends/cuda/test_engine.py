@@ -54,7 +54,7 @@ def test_a_drafted_batch_equals_its_runs_alone_and_is_near_the_cpus(unchecked_gp
 
 def test_drafted_transcripts_equal_their_runs_alone_and_the_cpus_text(unchecked_gpu, whisper):
     clips, options = [noise(0.7, 1), noise(1.0, 2)], {"max_model_len": 16}
-    settings = {"temperatures": 0}
+    settings = {"temperatures": 0, "vad": False}
     with Transcriber(whisper(), draft=whisper(noise=0.02), draft_tokens=3, device=unchecked_gpu, **options) as loaded:
         transcripts = loaded.transcribe(clips, **settings)
         with vary(loaded, drafts=(), prefix_cache=False) as reference:

@@ -1,12 +1,14 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import openai
 import pytest
 
-from sametoken import Transcriber
 from sametoken.speech.subtitles import as_srt, as_vtt
 from tests.support.server import serving, wait_until
-from tests.support.whisper import END, noise, write_audio
+from tests.support.whisper import END, RATE, TranscriberWithoutVad, hiss, noise, speak, write_audio
+
+NO_VAD = {"vad": False}
 
 
 @pytest.fixture(scope="module")
@@ -17,8 +19,20 @@ def server(whisper):
 
 @pytest.fixture
 def library(whisper):
-    with Transcriber(whisper(), draft=None) as transcriber:
+    with TranscriberWithoutVad(whisper(), draft=None) as transcriber:
         yield transcriber
+
+
+def upload(server, path, **fields):
+    """Returns the connection, with its response unread."""
+    parts = [(f'name="{name}"', value.encode()) for name, value in fields.items()]
+    parts.append(('name="file"; filename="a.wav"', path.read_bytes()))
+    body = b"".join(
+        f"--b\r\nContent-Disposition: form-data; {name}\r\n\r\n".encode() + data + b"\r\n" for name, data in parts
+    )
+    return server.send(
+        "/v1/audio/transcriptions", body + b"--b--\r\n", {"Content-Type": "multipart/form-data; boundary=b"}
+    )
 
 
 def test_every_response_format_holds_the_librarys_transcript(server, library, tmp_path):
@@ -27,7 +41,7 @@ def test_every_response_format_holds_the_librarys_transcript(server, library, tm
 
     def ask(form):
         return server.client.audio.transcriptions.create(
-            model="m", file=path, language="de", prompt="hm", response_format=form
+            model="m", file=path, language="de", prompt="hm", response_format=form, extra_body=NO_VAD
         )
 
     with ThreadPoolExecutor() as pool:
@@ -37,7 +51,7 @@ def test_every_response_format_holds_the_librarys_transcript(server, library, tm
     assert [(s.start, s.end, s.tokens, s.avg_logprob) for s in verbose.segments] == [
         (s.start, s.end, s.token_ids, s.avg_logprob) for s in expected.segments
     ]
-    translated = server.client.audio.translations.create(model="m", file=path, temperature=0.3)
+    translated = server.client.audio.translations.create(model="m", file=path, temperature=0.3, extra_body=NO_VAD)
     assert translated.text == library.transcribe(path, task="translate", temperatures=0.3)[0].text
 
 
@@ -47,7 +61,7 @@ def test_words_come_whole_or_in_a_stream_and_segments_have_their_windows_start_a
     path = write_audio(tmp_path / "a.wav", noise(3))
     (expected,) = library.transcribe(path, word_timestamps=True)
     words = [(w.word.strip(), w.start, w.end, w.probability) for each in expected.segments for w in each.words]
-    asked = {"model": "m", "file": path, "timestamp_granularities": ["word"], "extra_body": {"seed": 0}}
+    asked = {"model": "m", "file": path, "timestamp_granularities": ["word"], "extra_body": {"seed": 0, **NO_VAD}}
     whole = server.client.audio.transcriptions.create(**asked, response_format="verbose_json")
     assert [(w.word, w.start, w.end, w.probability) for w in whole.words] == words != []
     assert [each.seek for each in whole.segments] == [round(100 * each.window_start) for each in expected.segments]
@@ -80,12 +94,46 @@ def test_a_bad_upload_or_option_is_named(server, tmp_path, options, message):
 
 
 def test_a_client_that_leaves_ends_its_transcription(server, tmp_path):
-    head = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a.wav"\r\n\r\n'
-    body = head + write_audio(tmp_path / "a.wav", noise(600)).read_bytes() + b"\r\n--b--\r\n"
     before = server.metric("sametoken_sequences_total")
-    connection = server.send("/v1/audio/transcriptions", body, {"Content-Type": "multipart/form-data; boundary=b"})
+    connection = upload(server, write_audio(tmp_path / "a.wav", noise(600)), vad="false")
     wait_until(lambda: server.metric("sametoken_sequences_total") > before)
     connection.close()
     wait_until(lambda: server.metric("sametoken_responses_total", status="499"))
     server.wait_until_idle()
     assert server.metric("sametoken_sequences_total") < before + 500
+
+
+def test_a_client_that_leaves_while_its_file_is_read_leaves_no_traceback(whisper, tmp_path):
+    path = write_audio(tmp_path / "a.flac", np.zeros(1800 * RATE, np.float32), "flac")
+    with serving(whisper()) as server:  # which checks the log
+        for num_before, (stream, vad) in enumerate([("false", "false"), ("false", "true"), ("true", "true")]):
+            connection = upload(server, path, stream=stream, vad=vad)
+            if stream == "true":
+                assert connection.getresponse().status == 200
+            connection.close()
+            wait_until(lambda n=num_before: server.metric("sametoken_responses_total", status="499") >= min(n + 1, 2))
+        assert server.client.audio.transcriptions.create(model="m", file=path).text == ""
+
+
+def test_with_no_option_noise_gets_no_text_and_speech_does(server, library, tmp_path):
+    paths = [
+        write_audio(tmp_path / f"{n}.wav", each) for n, each in enumerate((hiss(3, -20), speak("Good morning to you.")))
+    ]
+    texts = [server.client.audio.transcriptions.create(model="m", file=path).text for path in paths]
+    assert texts == [each.text for each in library.transcribe(paths, vad=True)]
+    assert list(map(bool, texts)) == [False, True]
+
+
+@pytest.mark.parametrize("field", ["user", "safety_identifier", "cache_salt"])
+def test_users_share_nothing_that_the_caches_hold(server, tmp_path, field):
+    path = write_audio(tmp_path / "a.wav", noise(1, seed=len(field)))
+
+    def cached_tokens(name):
+        before, asked = server.metric("sametoken_cached_tokens_total"), {field: name, **NO_VAD}
+        server.client.audio.transcriptions.create(
+            model="m", file=path, prompt="a prompt of over one page", temperature=0.5, extra_body=asked
+        )
+        return server.metric("sametoken_cached_tokens_total") - before
+
+    first, again, other = map(cached_tokens, ("Ann", "Ann", "Bob"))
+    assert first == other < again

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import sys
 import time
 from collections import Counter
@@ -29,20 +30,31 @@ def transcribe(
     output_dir: Annotated[
         Path | None, typer.Option("--output-dir", "-o", help="Write a file for each here, and print nothing.")
     ] = None,
-    language: Annotated[str | None, typer.Option(help="A code or an English name. By default it is detected.")] = None,
-    task: Annotated[str, typer.Option(help="'transcribe', or 'translate' for English.")] = "transcribe",
-    timestamps: Annotated[bool, typer.Option(help="Without them, each 30 seconds is one segment.")] = True,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that are in that folder.")] = False,
+    language: Annotated[
+        str | None, typer.Option(help="A code or an English name. By default the checkpoint's, or else detected.")
+    ] = None,
+    task: Annotated[str | None, typer.Option(help="'transcribe', or 'translate' for English.")] = None,
+    timestamps: Annotated[
+        bool, typer.Option(help="Without them, the model does not cut its text into segments.")
+    ] = True,
     prompt: Annotated[str | None, typer.Option(help="Text that steers spelling and style.")] = None,
-    condition_on_previous_text: Annotated[bool, typer.Option(help="Show the model the transcript so far.")] = False,
+    condition_on_previous_text: Annotated[
+        bool | None, typer.Option(help="Show the model the transcript so far.")
+    ] = None,
     temperature: Annotated[
         list[float] | None, typer.Option(help="May be repeated, for fallbacks. By default 0, 0.2, ..., 1.")
     ] = None,
     seed: Annotated[int, typer.Option(help="Decides the samples.")] = 0,
-    num_beams: Annotated[int, typer.Option(help="Above 1, a beam search at temperature 0.")] = 1,
-    vad: Annotated[bool, typer.Option(help="Transcribe only what a voice detector takes for speech.")] = False,
+    num_beams: Annotated[int | None, typer.Option(help="Above 1, a beam search at temperature 0.")] = None,
+    vad: Annotated[bool, typer.Option(help="Transcribe only what a voice detector takes for speech.")] = True,
     word_timestamps: Annotated[bool, typer.Option(help="Time each word, for the format 'json'.")] = False,
-    multilingual: Annotated[bool, typer.Option(help="Detect the language of each window.")] = False,
-    channel: Annotated[int | None, typer.Option(min=0, help="One channel, from 0, in place of their mean.")] = None,
+    multilingual: Annotated[
+        bool | None,
+        typer.Option(help="Detect the language after every long pause, or only once. By default, sure changes count."),
+    ] = None,
+    amplify: Annotated[bool, typer.Option(help="Raise faint speech.")] = True,
+    channel: Annotated[int | None, typer.Option(min=0, help="One channel, from 0, in place of their mix.")] = None,
     max_line_width: Annotated[int | None, typer.Option(help="The most characters in a line of a subtitle.")] = None,
     max_line_count: Annotated[int | None, typer.Option(help="The most lines in a cue.")] = None,
     engine_flags: EngineFlags,
@@ -53,7 +65,7 @@ def transcribe(
     files = list(dict.fromkeys(files))
     if not output_dir and len(files) > 1 and form in ("srt", "vtt"):
         raise ArgumentError("subtitles for several files need --output-dir")
-    targets = _targets(files, output_dir, form) if output_dir else {}
+    targets = _targets(files, output_dir, form, overwrite) if output_dir else {}
     clips = {file: clip for file in files if (clip := _open(file, channel))}
     if not clips:
         raise typer.Exit(1)
@@ -69,6 +81,7 @@ def transcribe(
         "vad": vad,
         "word_timestamps": word_timestamps or any(layout),
         "multilingual": multilingual,
+        "amplify": amplify,
     }
     with engine_flags.load_speech(model, arguments) as transcriber:
         settings = transcriber.settings(**arguments)
@@ -81,7 +94,7 @@ def transcribe(
             while num_printed in unprinted:
                 print(unprinted.pop(num_printed), end="", flush=True)
                 num_printed += 1
-            is_written = not output_dir or _write(targets[file], text)
+            is_written = not output_dir or _write(targets[file], text, overwrite)
             for notice in transcript.notices:
                 print(f"warning: {clips[file].name}: {describe(notice)}", file=sys.stderr, flush=True)
             if transcript.error:
@@ -92,7 +105,7 @@ def transcribe(
     raise typer.Exit(num_done < len(files))
 
 
-def _targets(files: list[str], folder: Path, form: str) -> dict[str, Path]:
+def _targets(files: list[str], folder: Path, form: str, overwrite: bool) -> dict[str, Path]:
     """`talk.wav` gives `talk.txt`, or `talk.wav.txt` if there is a `talk.mp3` too."""
     paths = {file: Path("stdin" if file == "-" else file) for file in files}
     stems, owners, targets = Counter(path.stem.casefold() for path in paths.values()), dict[str, str](), {}
@@ -100,6 +113,9 @@ def _targets(files: list[str], folder: Path, form: str) -> dict[str, Path]:
         targets[file] = folder / f"{path.stem if stems[path.stem.casefold()] == 1 else path.name}.{form}"
         if (owner := owners.setdefault(targets[file].name.casefold(), file)) != file:
             raise ArgumentError(f"{owner} and {file} would both be written to {targets[file]}. Run them apart")
+    if not overwrite and (existing := [str(path) for path in targets.values() if os.path.lexists(path)]):
+        others = f", and so would {len(existing) - 1} more" if existing[1:] else ""
+        raise ArgumentError(f"{existing[0]} would be replaced{others}. Pass --overwrite, or another --output-dir")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -121,9 +137,11 @@ def _render(file: str, transcript: Transcript, form: str, layout: Layout) -> str
     return WRITERS[form](transcript, layout)
 
 
-def _write(path: Path, text: str) -> bool:
+def _write(path: Path, text: str, overwrite: bool) -> bool:
+    """A file that has appeared since the start is not replaced either."""
     try:
-        path.write_text(text, encoding="utf-8")
+        with open(path, "w" if overwrite else "x", encoding="utf-8") as file:
+            file.write(text)
     except OSError as error:
         _report(f"{path} cannot be written ({error.strerror})")
         return False

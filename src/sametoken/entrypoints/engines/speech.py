@@ -1,7 +1,6 @@
 """An engine for a Whisper model. It runs the windows of many recordings in its batches."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -14,9 +13,11 @@ from ...engine.request import EngineRequest, RequestOutput
 from ...errors import ArgumentError, ModelError
 from ...models.model import Model
 from ...outputs import Transcript
+from ...speech.alignment import Aligner
 from ...speech.clip import Clip
+from ...speech.defaults import SpeechDefaults
 from ...speech.log_mel import LogMel
-from ...speech.settings import Settings, check_settings, is_turbo
+from ...speech.settings import Settings, check_settings
 from ...speech.transcription import Transcription
 from ...speech.vocabulary import Vocabulary
 from ...speech.window import SpeechModel, Steps
@@ -30,8 +31,6 @@ DEFAULT_MAX_NUM_SEQS = 16  # each reads its own window's keys and values, so a l
 _LEAST_CONTEXT = 16
 _CONTROL_TOKENS = ("<|endoftext|>", "<|startoftranscript|>", "<|notimestamps|>")
 
-_log = logging.getLogger("sametoken")
-
 
 class SpeechEngine(Engine):
     @classmethod
@@ -39,7 +38,7 @@ class SpeechEngine(Engine):
         """Any `arguments` for `settings` are checked before the weights are read."""
 
         def check(model: Model, text: TextProcessor) -> None:
-            check_settings(model, text, model.max_position_embeddings, **arguments or {})
+            check_settings(model, text, model.max_position_embeddings, SpeechDefaults(), **arguments or {})
 
         return cls(*load_models(config, _check_is_speech, _CONTROL_TOKENS, check if arguments else None))
 
@@ -49,6 +48,9 @@ class SpeechEngine(Engine):
         vocabulary, log_mel = Vocabulary(text, model.vocab_size), LogMel(*model.encoder.input_shape)
         if models.context_length < _LEAST_CONTEXT:
             raise ArgumentError(f"max_model_len must be at least {_LEAST_CONTEXT} for a transcript")
+        self._defaults = SpeechDefaults()
+        if models.checkpoint and models.config.generation_config:
+            self._defaults = SpeechDefaults.read(models.checkpoint, model, vocabulary)
         super().__init__(models, text)
         self._model = SpeechModel(vocabulary, text.tokenizer, self.inputs, log_mel, model.cache_layout.encoder_length)
         window_tokens = models.pages_per_context() * PAGE_SIZE
@@ -61,15 +63,11 @@ class SpeechEngine(Engine):
             )
         self.max_open = min(self.config.max_num_seqs, cache_tokens // window_tokens)
         """How many recordings can be under way without one's window evicting another's."""
-        self._open, self._has_warned = set[Transcription](), False
+        self._open = set[Transcription]()
 
     def settings(self, **arguments: Any) -> Settings:
-        model = self.models.target.model
-        settings = check_settings(model, self.text, self.inputs.context_length, **arguments)
-        if is_turbo(model) and not settings.vad and not self._has_warned:
-            _log.warning("sametoken: this model does not tell speech from other sound. The option vad does")
-            self._has_warned = True
-        return settings
+        model, context_length = self.models.target.model, self.inputs.context_length
+        return check_settings(model, self.text, context_length, self._defaults, **arguments)
 
     def transcription(
         self, clip: Clip, settings: Settings, on_progress: Callable[[float], None] | None = None
@@ -101,7 +99,12 @@ class SpeechEngine(Engine):
             yield from _interleave(recordings, collector, self.max_open)
 
     def _other_parts(self) -> dict[str, bytes]:
-        return super()._other_parts() | {"speech_tokens": self._model.vocabulary.digest()}
+        chosen = {
+            "generation_config": {**self._defaults.own, **self._defaults.sampling.settings},
+            "alignment": Aligner.choices(self.text.generation_config),
+        }
+        parts = {name: ascii(sorted(values.items())).encode() for name, values in chosen.items() if values}
+        return super()._other_parts() | {"speech_tokens": self._model.vocabulary.digest()} | parts
 
 
 def resume(steps: Steps[Transcript], outputs: Sequence[RequestOutput]) -> Sequence[EngineRequest] | Transcript:

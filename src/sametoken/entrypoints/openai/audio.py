@@ -14,7 +14,7 @@ from ...speech.settings import TEMPERATURES
 from ...speech.subtitles import Layout
 from ...text.tokenizer import Tokenizer
 from .errors import ApiError
-from .protocol import validate
+from .protocol import Body, validate
 
 _GRANULARITIES = "timestamp_granularities[]"
 
@@ -29,11 +29,15 @@ class AudioForm(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
     granularities: Annotated[list[Literal["segment", "word"]], pydantic.Field(alias=_GRANULARITIES)] = []
     chunking_strategy: Literal["auto"] | None = None
     stream: bool = False
+    # These partition the caches.
     user: str | None = None
+    safety_identifier: str | None = None
+    cache_salt: str | None = None
     # sametoken's own
     seed: int = 0
-    vad: bool = False
-    multilingual: bool = False
+    vad: bool = True
+    multilingual: bool | None = None
+    amplify: bool = True
     channel: int | None = None
     max_line_width: int | None = None
     max_line_count: int | None = None
@@ -55,12 +59,18 @@ class AudioForm(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
         return "word" in self.granularities
 
     @property
+    def cache_partition(self) -> bytes:
+        return Body(
+            user=self.user, safety_identifier=self.safety_identifier, cache_salt=self.cache_salt
+        ).cache_partition
+
+    @property
     def layout(self) -> Layout:
         return Layout(self.max_line_width, self.max_line_count)
 
     def arguments(self) -> dict[str, Any]:
         """Those of `Transcriber.transcribe`."""
-        return self.model_dump(include={"language", "prompt", "seed", "multilingual"}) | {
+        return self.model_dump(include={"language", "prompt", "seed", "multilingual", "amplify"}) | {
             "temperatures": self.temperature or TEMPERATURES,
             "vad": self.vad or bool(self.chunking_strategy),
             "word_timestamps": self.has_words or any(self.layout),

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import dataclasses
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import fastapi
@@ -12,12 +13,12 @@ from starlette.datastructures import UploadFile
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ...engine.request import RequestOutput
+from ...engine.request import EngineRequest, RequestOutput
 from ...errors import MissingExtraError
 from ...outputs import Transcript
 from ...speech.clip import Clip
+from ...speech.settings import Settings
 from ...speech.subtitles import WRITERS
-from ...speech.transcription import Transcription
 from ..engines.speech import SpeechEngine, resume
 from ..openai.audio import AudioForm, AudioReply
 from ..openai.errors import ApiError, raise_if_failed
@@ -26,6 +27,33 @@ from .service import STREAM_HEADERS, Service, json_response
 
 TASKS = {"/v1/audio/transcriptions": "transcribe", "/v1/audio/translations": "translate"}
 _MAX_NOTICES_IN_HEADER = 16
+
+
+class _Upload:
+    """A file under transcription. One thread does all its reading, so closing can wait for a read under way."""
+
+    def __init__(self, engine: SpeechEngine) -> None:
+        self._engine, self._thread, self._cleanup = engine, ThreadPoolExecutor(1), contextlib.ExitStack()
+        self._clip: Clip | None = None
+
+    async def open(self, file: UploadFile, channel: int | None, settings: Settings) -> None:
+        def start() -> None:
+            self._clip = Clip(file.file, file.filename or "the file", channel)
+            self._cleanup.callback(self._clip.close)
+            self.transcription = self._engine.transcription(self._clip, settings)
+            self._steps = self._cleanup.enter_context(contextlib.closing(self._engine.start(self.transcription)))
+
+        await asyncio.wrap_future(self._thread.submit(start))
+
+    async def resume(self, outputs: Sequence[RequestOutput]) -> Sequence[EngineRequest] | Transcript:
+        return await asyncio.wrap_future(self._thread.submit(resume, self._steps, outputs))
+
+    async def aclose(self) -> None:
+        if self._clip:
+            self._clip.abandon()  # or a step would read on through hours of silence
+        closed = self._thread.submit(self._cleanup.close)
+        self._thread.shutdown(wait=False)
+        await asyncio.shield(asyncio.wrap_future(closed))
 
 
 class AudioRoutes:
@@ -40,11 +68,11 @@ class AudioRoutes:
             form = AudioForm.read(fields.multi_items())
             self.service.check_model(form.model)
             task = TASKS[request.url.path]
-            transcription = await while_connected(request, self._open(form, task, held))
+            upload = await while_connected(request, self._open(form, task, held))
             reply = AudioReply(form, task, self._engine.text.tokenizer)
             if form.stream:
-                return _Stream(self, request, transcription, reply, held.pop_all())
-            transcript = await while_connected(request, self.run(transcription))
+                return _Stream(self, request, upload, reply, held.pop_all())
+            transcript = await while_connected(request, self.run(upload))
         if form.response_format.endswith("json"):
             return json_response(reply.whole(transcript))
         notices = [dataclasses.asdict(each) for each in transcript.notices[:_MAX_NOTICES_IN_HEADER]]
@@ -52,11 +80,9 @@ class AudioRoutes:
         text = write(transcript, form.layout) if write else f"{transcript.text}\n"
         return fastapi.Response(text, 200, {"x-notices": json.dumps(notices)} if notices else None, "text/plain")
 
-    async def run(
-        self, transcription: Transcription, on_step: Callable[[], Awaitable[None]] | None = None
-    ) -> Transcript:
-        steps, outputs = self._engine.start(transcription), list[RequestOutput]()
-        while not isinstance(step := await asyncio.to_thread(resume, steps, outputs), Transcript):
+    async def run(self, upload: _Upload, on_step: Callable[[], Awaitable[None]] | None = None) -> Transcript:
+        outputs = list[RequestOutput]()
+        while not isinstance(step := await upload.resume(outputs), Transcript):
             if on_step:
                 await on_step()
             outputs = await self._engine.client.run_async(step)
@@ -68,17 +94,18 @@ class AudioRoutes:
             raise ApiError(step.error, param="file")
         return step
 
-    async def _open(self, form: AudioForm, task: str, held: contextlib.AsyncExitStack) -> Transcription:
+    async def _open(self, form: AudioForm, task: str, held: contextlib.AsyncExitStack) -> _Upload:
         """Once it has a turn."""
         if not isinstance(form.file, UploadFile):
             raise ApiError("file must be an uploaded file", param="file")
         try:
             settings = await asyncio.to_thread(self._engine.settings, task=task, **form.arguments())
         except MissingExtraError as error:  # a client would try a 503 again
-            raise ApiError(f"on this server, {error}", param="vad") from None
+            raise ApiError(f"on this server, {error}") from None
         await held.enter_async_context(self._turns)
-        clip = await asyncio.to_thread(Clip, form.file.file, form.file.filename or "the file", form.channel)
-        return self._engine.transcription(clip, settings)
+        upload = await held.enter_async_context(contextlib.aclosing(_Upload(self._engine)))
+        await upload.open(form.file, form.channel, dataclasses.replace(settings, cache_salt=form.cache_partition))
+        return upload
 
 
 @dataclasses.dataclass(eq=False)
@@ -87,7 +114,7 @@ class _Stream(fastapi.Response):
 
     routes: AudioRoutes
     request: fastapi.Request
-    transcription: Transcription
+    upload: _Upload
     reply: AudioReply
     held: contextlib.AsyncExitStack
 
@@ -96,14 +123,14 @@ class _Stream(fastapi.Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_segments() -> None:
-            for event in self.reply.deltas(self.transcription.segments):
+            for event in self.reply.deltas(self.upload.transcription.segments):
                 await reader.send(_encoded(event))
 
         with self.routes.service.readers.open(send, lambda: 0) as reader, contextlib.suppress(ClientDisconnect):
             async with self.held:
                 await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
                 try:
-                    transcript = await while_connected(self.request, self.routes.run(self.transcription, send_segments))
+                    transcript = await while_connected(self.request, self.routes.run(self.upload, send_segments))
                     last = self.reply.done(transcript)
                 except ApiError as error:
                     last = {"type": "error", **error.body()}
