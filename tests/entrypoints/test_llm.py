@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import json
 import math
 import sys
 
@@ -233,3 +234,16 @@ def test_a_huge_prompt_is_refused_before_much_of_it_is_tokenised(llm, monkeypatc
     with pytest.raises(SametokenError, match="context holds"):
         call(llm, "the other " * 100_000)
     assert sum(lengths) < 100_000
+
+
+def test_every_way_of_chatting_shows_the_model_a_schemas_descriptions(llm, run, checkpoint):
+    schema, chat = {"type": "boolean", "description": "Is it wet?"}, [{"role": "user", "content": "Rain."}]
+    params = SamplingParams(json_schema=schema)
+    (reply,) = llm.chat(chat, params)
+    assert "Is it wet?" in llm.detokenize(reply.prompt_token_ids)
+    assert llm.apply_chat_template(chat, json_schema=schema) == reply.prompt_token_ids
+    assert list(llm.stream(chat, params))[-1].completion == llm.conversation().chat("Rain.", params) == reply
+    printed = run("generate", checkpoint(), "Rain.", "--json", "--json-schema", json.dumps(schema)).out
+    assert json.loads(printed)["prompt_token_ids"] == reply.prompt_token_ids
+    with LLM(checkpoint(), verbatim_chat=True) as verbatim:
+        assert verbatim.chat(chat, params)[0].prompt_token_ids == llm.apply_chat_template(chat)

@@ -90,11 +90,11 @@ def _is_several(continuation: Any) -> bool:
     return isinstance(first, str | list | tuple) or getattr(first, "ndim", 0) > 0
 
 
-def split_reply(prompt: Any, continuations: list[Any]) -> tuple[Any, list[Any]]:
+def split_reply(prompt: Any, continuations: list[Any], *, verbatim: bool) -> tuple[Any, list[Any]]:
     """Where a conversation has no continuation, its last message is one."""
     if not is_conversation(prompt) or continuations[0] is not None:
         return prompt, continuations
-    *earlier, last = checked_messages(prompt)
+    *earlier, last = checked_messages(prompt, verbatim=verbatim)
     if not earlier or last["role"] != "assistant" or last.get("tool_calls"):
         raise ArgumentError("a conversation needs a continuation, or must end with the assistant's text")
     return earlier, [last["content"]]

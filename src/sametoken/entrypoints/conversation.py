@@ -8,6 +8,7 @@ from ..engine.prompts import TokenizedPrompt
 from ..errors import ArgumentError
 from ..inputs import SamplingParams
 from ..outputs import Completion, Delta
+from ..text.answer_schema import with_schema
 from ..text.chat import Message, checked_messages
 from ..text.processor import ChatPrompt
 from ..utils import checks
@@ -69,7 +70,9 @@ class History:
 
     def stream_chat(self, text: str, params: SamplingParams | None, *, keep_partial: bool = False) -> _Stream:
         """With `keep_partial`, a reply that is closed early stays in the history as far as it was read."""
-        message = {"role": "user", "content": text}
+        message: Message = {"role": "user", "content": text}
+        if isinstance(params, SamplingParams) and not self._engine.config.verbatim_chat:
+            (message,) = with_schema(checked_messages([message]), params.json_schema)  # earlier turns are fixed
         for each in checked_messages([*([] if self.token_ids else self._messages), message]):
             if isinstance(each["content"], str):
                 self._engine.inputs.check_may_fit(each["content"])

@@ -49,10 +49,11 @@ class TextModel(PublicModel[TextEngine]):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         allow_special_tokens: bool | None = None,
+        json_schema: Any = None,
     ) -> list[int] | str:
         """The ids that `chat` would use for this conversation and these arguments, or without `tokenize` their text.
 
-        Only the ids tell a control token from a message that spells it.
+        Only the ids tell a control token from a message that spells it. `json_schema` is that of the parameters.
         """
         chat = self._engine.render_chat(
             messages,
@@ -61,6 +62,7 @@ class TextModel(PublicModel[TextEngine]):
             variables=chat_template_kwargs,
             continue_final_message=continue_final_message,
             allow_special_tokens=allow_special_tokens,
+            json_schema=SamplingParams(json_schema=json_schema).json_schema,
         )
         return chat.encode() if checks.flag("tokenize", tokenize) else chat.unescaped(chat.text)
 

@@ -1,8 +1,9 @@
 import builtins
+import datetime
 
 from sametoken import SamplingParams
 from sametoken.entrypoints.cli import chat
-from tests.support.checkpoints import edit_json
+from tests.support.checkpoints import TEMPLATE, edit_json
 
 SHORT = SamplingParams(max_tokens=6)
 
@@ -46,3 +47,14 @@ def test_a_model_without_a_template_is_refused(run, folder):
     result = run("chat", folder, stdin=b"one\n")
     assert result.code == 2
     assert "has no chat template" in result.err
+
+
+def test_a_template_that_states_the_date_gets_todays_and_it_is_reported(run, folder):
+    template = "{{ strftime_now('%Y-%m-%d') }}" + TEMPLATE
+    flags, days = ("--chat-template", template, "--max-tokens", 12), [datetime.date.today().isoformat()]
+    result = run("chat", folder, *flags, stdin=b"Hi")
+    days.append(datetime.date.today().isoformat())  # in case midnight has passed
+    (day,) = {each for each in days if f"today is {each}" in result.err}
+    assert result.out == run("chat", folder, *flags, "--today", day, stdin=b"Hi").out
+    assert result.out != run("chat", folder, *flags, "--today", "2024-07-26", stdin=b"Hi").out
+    assert "today" not in run("chat", folder, "--max-tokens", 2, stdin=b"Hi").err

@@ -1,11 +1,16 @@
 """`sametoken chat`."""
 
 import contextlib
+import datetime
 import sys
+from typing import Annotated
+
+import typer
 
 from ...errors import ArgumentError
 from ...inputs import SamplingParams
 from ..conversation import History
+from ..engines.text import TextEngine
 from .flags import EngineFlags, ModelArgument, SamplingFlags, SystemFlag, text_or_file, with_flag_groups
 
 
@@ -14,6 +19,7 @@ def chat(
     model: ModelArgument,
     *,
     system: SystemFlag = None,
+    today: Annotated[str | None, typer.Option(help="The date that a template states, if not today's.")] = None,
     engine_flags: EngineFlags,
     sampling: SamplingFlags,
 ) -> None:
@@ -32,12 +38,20 @@ def chat(
             )
         if is_interactive:
             _note("Ctrl-C stops a reply, /reset forgets the history, and /exit or Ctrl-D leaves.")
-        history = History(engine, system)
+        variables = {"today": today or datetime.date.today().isoformat()}
+        if _changes_prompt(engine, system, variables):
+            _note(f"[today is {variables['today']}. --today gives the model another date.]")
+        history = History(engine, system, variables)
         while (line := _read_line(">>> " if is_interactive else "")) != "/exit":
             if line == "/reset":
-                history = History(engine, system)
+                history = History(engine, system, variables)
             elif line:
                 _reply(history, line, params)
+
+
+def _changes_prompt(engine: TextEngine, system: str | None, variables: dict[str, str]) -> bool:
+    messages = [*([] if system is None else [{"role": "system", "content": system}]), {"role": "user", "content": "?"}]
+    return engine.render_chat(messages, variables=variables).text != engine.render_chat(messages).text
 
 
 def _read_line(prompt: str) -> str:

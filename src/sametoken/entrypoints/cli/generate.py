@@ -46,7 +46,7 @@ def generate(
     texts = with_piped_text(prompts) if prompts and "-" not in prompts else read_prompts(prompts or ["-"])
     system = system and text_or_file(system)
     with engine_flags.load(model) as engine:
-        encoded = encode_prompts(engine, texts, raw=raw, system=system)
+        encoded = encode_prompts(engine, texts, raw=raw, system=system, json_schema=params.json_schema)
         start = time.perf_counter()
         if len(encoded) * params.n == 1 and params.num_beams in (None, 1) and not as_json:
             completions = _stream(engine, encoded[0], params)

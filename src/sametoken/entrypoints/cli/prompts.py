@@ -34,7 +34,12 @@ def with_piped_text(prompts: list[str]) -> list[str]:
 
 
 def encode_prompts(
-    engine: TextEngine, prompts: Sequence[str | list[Any]], *, raw: bool, system: str | None = None
+    engine: TextEngine,
+    prompts: Sequence[str | list[Any]],
+    *,
+    raw: bool,
+    system: str | None = None,
+    json_schema: Any = None,
 ) -> list[TokenizedPrompt]:
     """A string is a user's message if the model has a chat template. Without one, a conversation must be one text."""
     as_chat = not raw and engine.text.has_chat_template
@@ -45,7 +50,7 @@ def encode_prompts(
         with checks.naming(f"prompt {index}"):
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             if as_chat and prompt:
-                encoded.append(engine.encode_chat([*first, *messages]))
+                encoded.append(engine.encode_chat([*first, *messages], json_schema=json_schema))
             elif len(messages) == 1 and isinstance(messages[0], dict):
                 encoded.append(engine.encode(messages[0].get("content")))
             else:

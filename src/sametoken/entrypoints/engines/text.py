@@ -55,11 +55,17 @@ class TextEngine(Engine):
         return self.encode(chat.encode())._replace(is_chat=True, reply_prefix=prefix)
 
     def prompt_requests(self, batch: Any, params: Any) -> list[EngineRequest]:
-        return self._requests("prompt", prompts.as_batch("prompts", batch), params, self.encode)
+        return self._requests(
+            "prompt", prompts.as_batch("prompts", batch), params, lambda prompt, _: self.encode(prompt)
+        )
 
     def chat_requests(self, conversations: Any, params: Any, **options: Any) -> list[EngineRequest]:
         batch = prompts.as_batch("conversations", conversations)
-        return self._requests("conversation", batch, params, lambda messages: self.encode_chat(messages, **options))
+
+        def encode(messages: Any, each: SamplingParams) -> TokenizedPrompt:
+            return self.encode_chat(messages, json_schema=each.json_schema, **options)
+
+        return self._requests("conversation", batch, params, encode)
 
     def stream_requests(self, prompt: Any, params: Any, subject: str = "the prompt") -> list[EngineRequest]:
         """For one prompt or conversation. A beam search that the checkpoint asks for comes whole, at its end."""
@@ -67,7 +73,8 @@ class TextEngine(Engine):
         if (params.num_beams or 1) > 1:
             raise ArgumentError("num_beams does not work with streaming, nor in a conversation")
         with checks.naming(subject):
-            encoded = self.encode_chat(prompt) if prompts.is_conversation(prompt) else self.encode(prompt)
+            is_chat = prompts.is_conversation(prompt)
+            encoded = self.encode_chat(prompt, json_schema=params.json_schema) if is_chat else self.encode(prompt)
             return self.inputs.text_requests(encoded, params)
 
     def scoring_requests(
@@ -78,7 +85,7 @@ class TextEngine(Engine):
         scoring = Scoring(top_logprobs, params.temperature) if params.temperature else None
         for index, endings in enumerate(prompts.continuations_for_each(continuations, len(batch))):
             with checks.naming(f"prompt {index}"):
-                prompt, endings = prompts.split_reply(batch[index], endings)
+                prompt, endings = prompts.split_reply(batch[index], endings, verbatim=self.config.verbatim_chat)
                 context = self.encode_chat(prompt) if prompts.is_conversation(prompt) else self.encode(prompt)
                 before, tokenizer = None if self.inputs.reads_source else context, self.text.tokenizer
                 for ending in endings:
@@ -110,12 +117,12 @@ class TextEngine(Engine):
             yield from map(DeltaBuilder().to_delta, outputs)
 
     def _requests(
-        self, noun: str, batch: list[Any], params: Any, encode: Callable[[Any], TokenizedPrompt]
+        self, noun: str, batch: list[Any], params: Any, encode: Callable[[Any, SamplingParams], TokenizedPrompt]
     ) -> list[EngineRequest]:
         requests = []
         for index, each in enumerate(prompts.params_for_each(params, len(batch))):
             with checks.naming(f"{noun} {index}"):
-                requests += self.inputs.text_requests(encode(batch[index]), each)
+                requests += self.inputs.text_requests(encode(batch[index], each), each)
         self._warn_of_equal_samples(requests)
         return requests
 

@@ -132,9 +132,6 @@ class RequestHandler(abc.ABC):
             entries.append(dict([entry(token_id, score.logprob, score.rank), *(entry(*t, r) for r, t in likeliest)]))
         return {"prompt_logprobs": entries}
 
-    def _check_may_fit(self, text: str) -> None:
-        self._engine.inputs.check_may_fit(text)
-
     def _params(self, top_logprobs: int) -> SamplingParams:
         body, defaults = self.body, self._engine.inputs.defaults
         values: dict[str, Any] = {name: getattr(body, name) for name in SAMPLING_FIELDS} | {
