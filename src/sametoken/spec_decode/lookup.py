@@ -38,7 +38,7 @@ class _Index:
         for index in range(start, len(text)):
             for length in _KEY_LENGTHS:
                 if index >= length:
-                    key = (salt, *text[index - length : index])
+                    key: _Key = (salt, *text[index - length : index])
                     self._places[key] = (*self._places.get(key, ())[1 - _MAX_OCCURRENCES :], offset + index)
 
     def find(self, key: _Key) -> list[_Occurrence]:
@@ -117,7 +117,7 @@ class LookupDrafter:
             if isinstance(sequence.encoder_input, SourceText):
                 source.add(sequence.cache_salt, sequence.encoder_input.token_ids, 0)
         for length in _KEY_LENGTHS:
-            key = (sequence.cache_salt, *sequence.token_ids[-length:])
+            key: _Key = (sequence.cache_salt, *sequence.token_ids[-length:])
             if occurrences := [occurrence for index in (*self._store, source, own) for occurrence in index.find(key)]:
                 return occurrences
         return []

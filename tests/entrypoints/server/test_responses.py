@@ -180,3 +180,12 @@ def test_instructions_and_a_developer_message_become_one_system_message(server):
     messages = [{"role": "system", "content": "Be\n\nbrief"}, *ASKED]
     expected = post(server, "/tokenize", messages=messages)["tokens"]
     assert post(server, "/v1/responses", **given, **IDS)["prompt_token_ids"] == expected
+
+
+def test_tokenize_shows_the_schema_that_a_chat_would_be_shown(server):
+    schema = {"type": "string", "description": "A town."}
+    wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    for fields in ({"response_format": wanted}, {"json_schema": schema}, {"structured_outputs": {"json": schema}}):
+        reply = post(server, "/v1/chat/completions", messages=ASKED, max_tokens=1, **IDS, **fields)
+        tokens = post(server, "/tokenize", messages=ASKED, **fields)["tokens"]
+        assert tokens == reply["choices"][0]["prompt_token_ids"] != post(server, "/tokenize", messages=ASKED)["tokens"]

@@ -33,7 +33,11 @@ def route(path: str, service: Service, engine: TextEngine) -> Callable[[fastapi.
     def parse(data: bytes) -> tuple[Body, ResponsesBody | None]:
         check_json_size(data)
         asked = ResponsesBody.read(parse_json(data)) if path == RESPONSES else None
-        body = asked.as_chat() if asked else validate(ENDPOINTS[path][0], parse_json(data))
+        body = (
+            asked.as_chat(verbatim=engine.config.verbatim_chat)
+            if asked
+            else validate(ENDPOINTS[path][0], parse_json(data))
+        )
         service.check_model(body.model)
         set_today(body)
         return body, asked

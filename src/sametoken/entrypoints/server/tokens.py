@@ -19,6 +19,10 @@ MAX_CHARACTERS = 1 << 20  # tokenising takes hundreds of times the memory of the
 _CHAT_FIELDS = (
     "messages",
     "tools",
+    "tool_choice",
+    "response_format",
+    "json_schema",
+    "structured_outputs",
     "reasoning_effort",
     "chat_template_kwargs",
     "continue_final_message",
@@ -76,7 +80,7 @@ class TokenRoutes:
 
     def _tokens(self, body: TokenizeBody) -> dict[str, Any]:
         """Those that the same prompt or messages get in a completion or a chat."""
-        chat = body.model_dump(include=set(_CHAT_FIELDS), exclude_unset=True)
+        chat = body.model_dump(include=set(_CHAT_FIELDS), exclude_unset=True, by_alias=True)
         if (body.prompt is None) == ("messages" not in chat) or (chat and body.prompt is not None):
             raise ApiError("give either prompt, or messages and their options", param="prompt")
         dated: dict[str, Any] = {}
