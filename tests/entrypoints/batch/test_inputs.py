@@ -76,6 +76,7 @@ def test_a_table_of_one_column_keeps_every_row_as_it_is(batch, first):
         ("a.tsv", 'id\tprompt\n1\t"Hi\n2\tplain\n3\tHe is 6"\n', [], ['"Hi', "plain", 'He is 6"']),
         ("a.csv", 'prompt\tid\n"Hi\t1\n\n6"\t2\n"open\t3\n', [], ['"Hi', '6"', '"open']),
         ("a.tsv", 'id\tprompt\n1\t"def f():\n\treturn 1"\n', [], ["def f():\n\treturn 1"]),
+        ("a.txt", 'id\tprompt\n1\t"Hi\n2\t6"\n', ["--format", "csv"], ['"Hi', '6"']),
         ("a.tsv", 'id\tprompt\n1\t"Hi"\n', ["--format", "tsv"], ['"Hi"']),
         ("a.tsv", 'prompt\n"One\nTwo"\n', ["--format", "csv"], ["One\nTwo"]),
         ("a.csv", 'id,note,prompt\n1,"a ""b""\n",    return x\n2,,"  y"\n', [], ["    return x", "  y"]),

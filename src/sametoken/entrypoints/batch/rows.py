@@ -70,8 +70,9 @@ class Table:
                 self._check_decoded(first)
                 raise
         self._is_in_fence = sum(map(_is_fence, head[: self._header.num_lines_before])) % 2 == 1
-        is_tsv = self._header.delimiter == "\t" or Path(name).suffix.lower() == ".tsv"
-        self._quotes: Quotes = "plain" if form == "tsv" else "tsv" if is_tsv and not form else "csv"
+        # For a file named .tsv, --format csv is about its quotes. For any other, it may only say that it is a table.
+        is_tsv = not form if Path(name).suffix.lower() == ".tsv" else self._header.delimiter == "\t"
+        self._quotes: Quotes = "plain" if form == "tsv" else "tsv" if is_tsv else "csv"
 
     @property
     def is_plain_lines(self) -> bool:
