@@ -71,6 +71,8 @@ def test_a_replay_notices_a_missing_end_and_not_another_spelling_of_the_same_jso
     output.write_text("\ufeff" + "\r\n\r\n".join(json.dumps(record, separators=",:") for record in records))
     replayed = run("verify", "--replay", output)
     assert (replayed.code, records[-1]["sametoken"]["digest"] in replayed.out) == (0, True)
+    output.write_bytes(output.read_bytes().replace(b'"gold"', b'"gold":"x","gold"', 1))
+    assert run("verify", "--replay", output).code == 1
     save(output, records[:11])
     replayed = run("verify", "--replay", output)
     assert (replayed.code, "rows 12 to 30 are missing" in replayed.out) == (1, True)
@@ -100,6 +102,7 @@ def test_any_change_to_parquet_is_noticed(batch, run, tmp_path):
         (table.drop_columns("gold"), 1),
         (table.drop_columns([name for name in table.column_names if name.endswith("digest")] or "id"), 1),
         (table.rename_columns({"gold": "silver"}), 1),
+        (table.select([1, 0, *range(2, table.num_columns)]), 1),
         (table.slice(0, 11), 1),
         (table.sort_by("gold"), 1),
         (pyarrow.concat_tables([table, table.slice(0, 1)]), 1),

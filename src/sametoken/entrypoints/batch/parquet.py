@@ -186,7 +186,7 @@ def _time_text(scalar: Any) -> str:
 
 
 def _row_digest(cells: Mapping[str, Any]) -> str:
-    return digest(sorted((name, value) for name, value in cells.items() if name != DIGEST_COLUMN))
+    return digest([(name, value) for name, value in cells.items() if name != DIGEST_COLUMN])
 
 
 def _plain(value: Any) -> Any:

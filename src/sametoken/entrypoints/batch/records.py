@@ -188,12 +188,19 @@ def read_stored(path: Path, *, checks_cells: bool = True) -> Generator[Stored, N
 def _parsed(path: Path, line: bytes) -> dict[str, Any]:
     record = None
     with contextlib.suppress(ValueError, RecursionError):
-        record = json.loads(line)
+        record = json.loads(line, object_pairs_hook=_without_repeats)
     if not isinstance(record, dict) or not isinstance(record.get("sametoken"), dict):
         return {}
     if type(version := record["sametoken"].get("version")) is int and version > VERSION:
         raise ArgumentError(f"{path} has the format version {version}, and this sametoken reads up to {VERSION}")
     return record
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Readers differ in which of a repeated key's values they take, so no digest could vouch for it."""
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError("a key is repeated")
+    return fields
 
 
 def _missing(first: int, last: int) -> str:
