@@ -89,4 +89,4 @@ def test_pickled_requests_and_results_open_and_equal_new_ones(checkpoint, whispe
         assert llm.generate(stored["prompt"], stored["params"]) == [stored["delta"].completion]
         assert llm.score(stored["prompt"]) == [stored["score"]]
     with Transcriber(whisper()) as transcriber:
-        assert transcriber.transcribe(stored["sound"], timestamps=False) == [stored["transcript"]]
+        assert transcriber.transcribe(stored["sound"], timestamps=False, vad=False) == [stored["transcript"]]
