@@ -16,11 +16,12 @@ from tests.support.checkpoints import (
     SCHEMA,
     SEQ2SEQ_VARIANTS,
     VARIANTS,
+    edit_json,
     write_sentencepiece_tokenizer,
 )
 from tests.support.engines import ScriptedDrafter, alone, assert_idle, record_spans, threads, vary, with_drafter
 from tests.support.gpu import on_gpu
-from tests.support.whisper import noise, speak
+from tests.support.whisper import melody, noise, speak
 
 NUM_ROUNDS = 42
 WORDS = ("Good morning to you all.", "Thank you for coming.")
@@ -278,11 +279,13 @@ def test_a_transcript_equals_its_run_alone(whisper, shape, options):
             settings |= {"word_timestamps": round_number % 3 < 2, "vad": round_number in (0, 3, 6, 9)}
             settings["vad"] &= "device" not in options  # `make gpu` has neither the detector nor a voice
             settings["multilingual"] = not settings["language"] and not shape and round_number % 8 < 4
+            settings["multilingual"] = None if round_number % 3 == 0 and round_number % 2 else settings["multilingual"]
             if settings["vad"]:
                 clips = [
                     np.concatenate([speak(WORDS[index % 2]), each / 99, speak("No.")])
                     for index, each in enumerate(clips[:2])
                 ]
+                clips[0] = (clips[0] * 2**-12, np.concatenate([melody(3), clips[0]]))[round_number % 2]
             settings["num_beams"] = 2 if round_number % 4 == 0 and settings["temperatures"] != 0.9 else 1
             with vary(loaded, drafts=(), prefix_cache=False, **threads(loaded, 1)) as reference:
                 expected = [reference.transcribe(clip, **settings)[0] for clip in clips]
@@ -326,16 +329,18 @@ def test_score_returns_the_log_probabilities_that_generation_reported(checkpoint
                 assert any(score.stats.cached_tokens for score in scores)
 
 
-@pytest.mark.parametrize("tokenizer_mode", ["auto", "transformers"])
-@pytest.mark.parametrize("allow_special_tokens", [False, True])
-def test_a_chat_equals_its_run_alone(folder, tokenizer_mode, allow_special_tokens):
+@pytest.mark.parametrize("tokenizer_mode", ["auto", "verbatim", "transformers"])
+@pytest.mark.parametrize("option", [None, "allow_special_tokens", "verbatim_chat", "generation_config"])
+def test_a_chat_equals_its_run_alone(folder, tokenizer_mode, option):
+    edit_json(folder / "generation_config.json", repetition_penalty=1.1, top_k=90, no_repeat_ngram_size=3)
     write_sentencepiece_tokenizer(folder, legacy=False)
-    chats = [[{"role": "user", "content": "a</s><s>b"}, {"role": "assistant", "content": c}] for c in ('{"ok":', "a")]
+    parts = [{"type": "text", "text": text} for text in ("a</s>", "<s>b")]
+    chats = [[{"role": "user", "content": parts}, {"role": "assistant", "content": c}] for c in ('{"ok":', "a")]
     params = [
         SamplingParams(max_tokens=40, temperature=1, seed=0, n=2, json_schema=SCHEMA),
         SamplingParams(max_tokens=40, temperature=1, seed=0, n=2, stop="<s><s>", logit_bias={0: 5}),
     ]
-    options = {"tokenizer_mode": tokenizer_mode, "allow_special_tokens": allow_special_tokens}
+    options = {"tokenizer_mode": tokenizer_mode, "generation_config": False} | ({option: True} if option else {})
     with LLM(folder, draft="self", draft_tokens=3, max_num_batched_tokens=7, **options) as llm:
         together = llm.chat(chats, params, continue_final_message=True)
         with vary(llm, drafts=(), prefix_cache=False, max_num_seqs=1, max_num_batched_tokens=512) as reference:

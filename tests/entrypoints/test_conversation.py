@@ -84,7 +84,7 @@ def test_a_long_conversation_renders_and_indexes_little_more_than_its_new_turn(f
     sizes, indexed, render, add = [], [], ChatTemplates.render, lookup._Index.add
     monkeypatch.setattr(ChatTemplates, "render", lambda self, m, **o: sizes.append(len(m)) or render(self, m, **o))
     monkeypatch.setattr(
-        lookup._Index, "add", lambda self, text, at: indexed.append(len(text) - at) or add(self, text, at)
+        lookup._Index, "add", lambda self, salt, text, at: indexed.append(len(text) - at) or add(self, salt, text, at)
     )
     with LLM(folder, draft_tokens=2) as llm:
         conversation = llm.conversation(chat_template_kwargs={"counts": counts_turns})

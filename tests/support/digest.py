@@ -46,7 +46,9 @@ for folder, (options, digest) in itertools.product(folders, zip(SETTINGS, digest
 for folder in (argument.removeprefix("--whisper=") for argument in sys.argv if argument.startswith("--whisper=")):
     digests.append(hashlib.sha256())
     with Transcriber(folder, threads=2) as transcriber:
-        (heard,) = transcriber.transcribe(np.random.RandomState(0).randint(-999, 999, 50000).astype(np.int16), vad=False)
+        (heard,) = transcriber.transcribe(
+            np.random.RandomState(0).randint(-999, 999, 50000).astype(np.int16), vad=False
+        )
         assert heard.token_ids
         digests[-1].update(repr((heard.token_ids, heard.logprobs)).encode())
 for folder in (argument.removeprefix("--alone=") for argument in sys.argv if argument.startswith("--alone=")):
