@@ -21,7 +21,7 @@ from typing import Self, TypeAlias, TypeVar
 
 from ..errors import SametokenError
 from .core import EngineCore
-from .request import EngineRequest, RequestOutput
+from .request import ENGINE_FAILED, EngineRequest, RequestOutput
 
 T = TypeVar("T")
 _Message: TypeAlias = Callable[[], None]
@@ -302,7 +302,7 @@ class ThreadedClient(EngineClient):
             outputs = self._core.step()
         except Exception as error:
             _log.exception("sametoken: a step failed, and the requests in it with it.")
-            outputs = self._core.recover(f"the engine failed: {error!r}")
+            outputs = self._core.recover(f"{ENGINE_FAILED}: {error!r}")
         self._deliver(outputs)
 
 

@@ -14,7 +14,7 @@ from .alignment import read_queries
 from .beams import BeamState
 from .cost_model import Workload
 from .model_runner import ModelRunner, span_of
-from .request import Beams, EngineRequest, RequestOutput
+from .request import ENGINE_FAILED, Beams, EngineRequest, RequestOutput
 from .request_state import Part, RequestState
 from .scheduler import Scheduler
 from .sequence import TokenSequence
@@ -113,7 +113,7 @@ class EngineCore:
                     state = RequestState(request, self._cache, caller, is_streamed=stream)
             except Exception as error:  # such as a lack of memory, which must not end the engine's thread
                 _log.exception("sametoken: a request could not start.")
-                outputs.append(RequestOutput.failure(request, f"the engine failed: {error!r}"))
+                outputs.append(RequestOutput.failure(request, f"{ENGINE_FAILED}: {error!r}"))
                 continue
             if state.num_tokens_left or state.num_unscored:
                 self.add_state(state)

@@ -95,12 +95,13 @@ class Deferred:
 
 
 @functools.cache
-def _deferred_class(kind: Any) -> type:
+def _deferred_class(kind: type) -> type:
     return type(kind.__name__, (Deferred, kind), {})
 
 
 def _defer(cache: Any, record: _Record) -> Any:
-    cache.__class__, cache.__dict__ = _deferred_class(type(record.blank)), {"record": record}
+    kind: type = type(record.blank)
+    cache.__class__, cache.__dict__ = _deferred_class(kind), {"record": record}
     return cache
 
 

@@ -172,8 +172,9 @@ def check_unhooked(path: str, module: Any) -> None:
     if "forward" in vars(module) and not _only_wraps(module.forward, module):
         raise ModelError(f"the forward method of {path or 'the model'} was replaced, which is not supported")
     if path and not isinstance(module, transformers.PreTrainedModel):  # trainers replace a model's other methods
-        for name in _methods_of(type(module)) & vars(module).keys():
-            raise ModelError(f"the method {name} of {path} was replaced, which is not supported")
+        kind: type = type(module)
+        if replaced := sorted(_methods_of(kind) & vars(module).keys()):
+            raise ModelError(f"the method {replaced[0]} of {path} was replaced, which is not supported")
 
 
 def is_recording_hook(hook: Any) -> bool:
@@ -181,7 +182,7 @@ def is_recording_hook(hook: Any) -> bool:
 
 
 @functools.cache
-def _methods_of(kind: Any) -> frozenset[str]:
+def _methods_of(kind: type) -> frozenset[str]:
     """Those besides `forward` that transformers gives it."""
     bases = (base for base in kind.__mro__ if base.__module__.startswith("transformers.models."))
     return frozenset(name for base in bases for name, each in vars(base).items() if callable(each)) - {"forward"}
