@@ -1,6 +1,7 @@
 """The server under clients that are rude, slow or many."""
 
 import json
+import platform
 import random
 import signal
 import socket
@@ -131,3 +132,18 @@ def test_schemathesis_finds_no_5xx(checkpoint, whisper, kind, tmp_path):
         result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
         assert result.returncode == 0, result.stdout
         assert server.metric("sametoken_responses_total", status="400") > 20
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's heaps")
+def test_the_threads_of_a_busy_server_take_little_address_space(long_model):
+    """So they fit under `ulimit -v` in what the cache has left."""
+
+    def choose(number):
+        return server.fetch(CHAT, {**HELLO, "max_tokens": 1, "choice": [str(number)]})[0]
+
+    with serving(long_model, "--threads", 1) as server, ThreadPoolExecutor(16) as pool:
+        process = psutil.Process(server.process.pid)
+        size, num_threads = process.memory_info().vms, process.num_threads()
+        assert set(pool.map(choose, range(16))) == {200}
+        stack = max(process.rlimit(psutil.RLIMIT_STACK)[0], 8 << 20)
+        assert process.memory_info().vms - size < (process.num_threads() - num_threads) * stack + (150 << 20)

@@ -38,7 +38,7 @@ def serve(
     engine_flags: EngineFlags,
 ) -> None:
     """Serve a text or Whisper model with OpenAI's API."""
-    from ..server import app, listening, origins  # they need an extra, and are slow to import
+    from ..server import app, listening, origins, workers  # they need an extra, and are slow to import
 
     checks.integer("--max-queue", max_queue, 1)
     checks.optional_integer("--max-body-bytes", max_body_bytes, 1)
@@ -46,6 +46,7 @@ def serve(
     if api_key == "":
         raise ArgumentError("--api-key is empty")
     policy = origins.OriginPolicy.of(allow_origin or (), allow_host or (), host)
+    workers.share_heaps()
     with listening.bind(host, checks.integer("--port", port, 0, 65535)) as bound:
         is_speech = build_model(open_checkpoint(model, engine_flags.config(model).revision).config).modality == "audio"
         if is_speech:

@@ -1,7 +1,9 @@
 """The threads that do a request's own work, off the event loop. Slow work has its own, so quick work never waits."""
 
 import asyncio
+import ctypes
 import json
+import platform
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeVar
@@ -13,6 +15,16 @@ SMALL_BYTES, SMALL_VALUES = 1 << 16, 1 << 10  # of a body, and of a reply
 # They also bound the memory that the work takes. Those for grammars mostly wait for a child process.
 _THREADS: dict[Lane, int] = {"small": 4, "large": 2, "grammar": 64, "large grammar": 2}
 _ITEMS_AT_ONCE = 64
+_M_ARENA_MAX, _NUM_ARENAS = -8, 2  # glibc's name for the setting, and its value
+
+
+def share_heaps() -> None:
+    """Has the threads share two heaps. Call it before any has started.
+
+    glibc would give each its own, which takes 64 MiB of address space and keeps freed memory from the other threads.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, _NUM_ARENAS)
 
 
 class Workers:
