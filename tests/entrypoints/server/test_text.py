@@ -163,8 +163,8 @@ def test_a_tool_call_goes_round_through_the_official_client(server):
 
 
 def test_what_cannot_change_the_answer_is_accepted(server):
-    plain = [{"role": "system", "content": "Be brief"}, *HELLO]
-    parts = [{"type": "text", "text": "Hello "}, {"type": "text", "text": "there"}]
+    plain = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hello\nthere"}]
+    parts = [{"type": "text", "text": "Hello"}, {"type": "text", "text": "there"}]
     other = [{"role": "developer", "content": "Be brief"}, {"role": "user", "content": parts, "name": None}]
     extras = {"user": "u", "metadata": {"a": "b"}, "stop": None, "tools": None, "n": None, "reasoning_effort": None}
     assert gathered(chat(server, messages=other, max_tokens=9, **extras)) == gathered(
