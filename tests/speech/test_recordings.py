@@ -77,6 +77,9 @@ def test_the_model_judges_what_the_detector_is_unsure_of(tiny, monkeypatch):
     monkeypatch.setattr(silero.VoiceDetector, "probabilities", lambda _, block: [0.2] * len(block[:: silero.FRAME]))
     spoken, played = tiny.transcribe([speak(WEATHER), melody(5)], vad=True)
     assert ("weather" in spoken.text, spoken.notices, played.text, played.notices) == (True, (), "", ())
+    monkeypatch.setattr(tiny._engine._model.vocabulary, "no_speech", 0)  # as in a model that never predicts it
+    (unjudged,) = tiny.transcribe(speak(WEATHER))
+    assert (unjudged.text, [each.reason for each in unjudged.notices]) == ("", ["no_text"])
 
 
 def test_one_long_recording_fills_a_batch_and_its_transcript_stays_the_same(whisper):
@@ -130,6 +133,15 @@ def test_a_change_of_language_within_a_window_is_found(tiny, vad):
     assert (heard.language, "weather" in heard.segments[0].text) == ("en", True)
     assert italian[0].start == pytest.approx(len(speak(WEATHER)) / RATE, abs=0.5)
     assert heard.segments[-len(italian) :] == italian
+
+
+def test_a_search_for_a_change_gives_the_same_transcript_at_any_batch_size(tiny):
+    samples = np.concatenate([speak(WEATHER), speak(ITALIAN, "it"), hiss(3, -80), melody(4), hiss(3, -80), speak(FOX)])
+    with vary(tiny, max_num_seqs=1) as single:
+        (batched,), (alone,) = (each.transcribe(samples, temperatures=0) for each in (tiny, single))
+    assert (batched, batched.notices) == (alone, alone.notices)
+    assert [each.language for each in batched.segments] == [each.language for each in alone.segments]
+    assert {each.language for each in alone.segments} == {"en", "it"}
 
 
 def test_pauses_in_one_language_cost_no_further_window(tiny):

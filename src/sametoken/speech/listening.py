@@ -54,6 +54,7 @@ class Context:
     on_progress: Callable[[], None]
     history: list[int] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
+    knows_silence: bool | None = None  # None until the model has been asked
 
     def text_of(self, tokens: Sequence[SampledToken]) -> str:
         return self.model.tokenizer.decode([t.token_id for t in tokens if t.token_id < self.model.vocabulary.end])
@@ -129,10 +130,20 @@ class Listening:
             return self._settings.language or self._state.language or window.language
         return self._state.language_of(window) if self._settings.language_mode == "followed" else window.language
 
+    def _model_knows_silence(self) -> Steps[bool]:
+        """Some fine-tunes take every sound for speech, and so cannot judge what the detector doubted."""
+        if self._context.knows_silence is None:
+            with contextlib.closing(self._open_window(np.zeros(SAMPLES_PER_ROW, np.float32))) as window:
+                yield from window.listen()
+            self._context.knows_silence = not window.has_speech
+        return self._context.knows_silence
+
     def _decode(self, window: Window, language: str) -> Steps[Attempt | None]:
         """None if the window has no speech."""
         context, passage, first = self._context, self.passage, self._clip.position
         if window.is_empty or (passage.is_brief and not window.has_speech):
+            return None
+        if passage.is_doubtful and not (yield from self._model_knows_silence()):
             return None
         if self._settings.vad and not passage.is_weak:
             self._state.language = language

@@ -1,3 +1,6 @@
+import contextlib
+import itertools
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -104,14 +107,15 @@ def test_a_client_that_leaves_ends_its_transcription(server, tmp_path):
 
 
 def test_a_client_that_leaves_while_its_file_is_read_leaves_no_traceback(whisper, tmp_path):
-    path = write_audio(tmp_path / "a.flac", np.zeros(1800 * RATE, np.float32), "flac")
+    path = write_audio(tmp_path / "a.wav", np.zeros(60 * RATE, np.float32))
+    data = path.read_bytes()
+    path.write_bytes(data[:12] + b"JUNK\0\0\0\0" * 500_000 + data[12:])  # so that opening it takes a while
     with serving(whisper()) as server:  # which checks the log
-        for num_before, (stream, vad) in enumerate([("false", "false"), ("false", "true"), ("true", "true")]):
-            connection = upload(server, path, stream=stream, vad=vad)
-            if stream == "true":
-                assert connection.getresponse().status == 200
-            connection.close()
-            wait_until(lambda n=num_before: server.metric("sametoken_responses_total", status="499") >= min(n + 1, 2))
+        assert server.client.audio.transcriptions.create(model="m", file=path).text == ""
+        for stream, seconds in itertools.product(("false", "true"), (0, 0.005, 0.01, 0.02, 0.04, 0.08)):
+            with contextlib.closing(upload(server, path, stream=stream)):
+                time.sleep(seconds)
+        wait_until(lambda: server.metric("sametoken_responses_total", status="499"))
         assert server.client.audio.transcriptions.create(model="m", file=path).text == ""
 
 
