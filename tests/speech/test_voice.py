@@ -79,3 +79,10 @@ def test_windows_are_cut_at_their_last_pause():
         start, end = passage.in_recording(0, len(passage.clip.peek(1 << 30)))
         assert end - start > 30 * RATE - len(sentence)
         assert np.abs(samples[end - FRAME : end + FRAME]).max() < 0.02
+
+
+def test_a_phrase_does_not_start_before_the_doubtful_sound_that_precedes_it(monkeypatch):
+    count = script(monkeypatch, [SURE, (5, 0.2), SURE])
+    (passage,) = spliced_passages(Clip(hiss(10, -30)[:count], "audio"), 30 * RATE, True, True)
+    start, _ = passage.word_in_recording(RATE, 7 * RATE, 7 * RATE, starts_phrase=True)
+    assert start / RATE == pytest.approx(6.6, abs=0.4)

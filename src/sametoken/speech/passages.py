@@ -15,6 +15,7 @@ from .voice import LONG_GAP, Frame, median_peak, samples_of, speech_frames
 _SHORTEST_WORD, _PAUSE, _SHORTEST_PHRASE = 3, 8, 40  # in frames, of which a second has 31
 _CERTAIN, _LEAST_CERTAIN = 0.98, 4  # one clear word has this many such frames, and the first notes of a tune do not
 _PAUSE_DROP = 3  # a clear pause is 10 dB below the median peak of the frames
+_USUAL_WORD = SAMPLE_RATE // 3
 _LONG_PAUSE_ROWS = 25  # half a second
 LEAST_UNHEARD, _LEAST_UNHEARD_VOICE = 3 * SAMPLE_RATE, SAMPLE_RATE
 
@@ -65,13 +66,14 @@ class SplicedPassage(Passage):
         super().__init__(Clip(samples_of(frames), name))
         self._starts = np.array([each.start for each in frames])
         self._is_voice = np.array([each.is_voice for each in frames])
+        self._is_doubtful = np.array([each.is_doubtful for each in frames])
         self._removed = self._starts - FRAME * np.arange(len(frames))  # before each frame
         voice = np.flatnonzero(self._is_voice)[: -_LEAST_UNHEARD_VOICE // FRAME]
         self.last_segment_start = int(voice.max(initial=0)) * FRAME
         self._percents = np.array([round(100 * each.probability) for each in frames])
         self.is_brief = all(map(_is_brief, _stretches(frames)))
         self.is_weak = all(map(_is_weak, _stretches(frames)))
-        self.is_doubtful = all(each.is_doubtful for each in frames)
+        self.is_doubtful = bool(self._is_doubtful.all())
 
     def in_recording(self, start: int, end: int) -> tuple[int, int]:
         frames = self._frames(start, end)
@@ -82,6 +84,8 @@ class SplicedPassage(Passage):
         if starts_phrase:  # a short one may end before the detector has noticed the voice
             removed = self._removed[self._frames(start, letters_end)[-1]]
             start = max(start, int(np.searchsorted(self._removed, removed)) * FRAME)
+            if self._is_doubtful[self._frames(start, letters_end)].sum() * FRAME >= LONG_GAP:
+                start = max(start, letters_end - _USUAL_WORD)
         frames = self._frames(start, end)
         if len(voice := frames[self._is_voice[frames]]):
             runs = np.split(voice, np.flatnonzero(np.diff(self._starts[voice]) > _PAUSE * FRAME) + 1)
