@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import DTypeLike, NDArray
 
 from ...errors import ResourceError
@@ -40,14 +39,13 @@ def allocate(count: int, dtype: DTypeLike) -> NDArray[Any]:
 def reservable_bytes() -> int:
     """How much more `allocate` can map. Untouched memory is free on macOS and by default on Linux, but not everywhere.
 
-    Windows, and Linux without overcommit, count all of a mapping against memory and swap. So does `ulimit -v`, against
-    its limit.
+    Windows, and Linux without overcommit, count all of a mapping against memory and swap.
     """
     if sys.platform == "win32":
         status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its size
         return int(status[4]) if ctypes.windll.kernel32.GlobalMemoryStatusEx(status) else sys.maxsize  # AvailPageFile
     if sys.platform == "linux":
-        return max(0, min(_uncommitted_bytes(), _unused_address_bytes()))
+        return max(0, _uncommitted_bytes())
     return sys.maxsize
 
 
@@ -58,12 +56,6 @@ def _uncommitted_bytes() -> int:
             limit_kib, used_kib = (int(words[words.index(name) + 1]) for name in ("CommitLimit:", "Committed_AS:"))
             return 1024 * (limit_kib - used_kib)
     return sys.maxsize
-
-
-def _unused_address_bytes() -> int:
-    process = psutil.Process()
-    limit, _ = process.rlimit(psutil.RLIMIT_AS)
-    return sys.maxsize if limit == psutil.RLIM_INFINITY else limit - int(process.memory_info().vms)
 
 
 class Arena:
