@@ -20,11 +20,11 @@ from sametoken import LLM, SamplingParams
 from sametoken.backends.interface import Span
 from sametoken.backends.sampling import SamplingMetadata, SamplingSettings
 from sametoken.engine.sequence import TokenSequence
-from sametoken.entrypoints.engines.loading import load_weights
 from sametoken.entrypoints.measuring.workloads import load_conversations
 from sametoken.loader.locate import open_checkpoint
 from sametoken.models.layers.module import Weight
 from sametoken.models.loaded_model import LoadedModel
+from sametoken.runtime.loading import load_weights
 from sametoken.spec_decode.vocabulary_cut import VocabularyCut
 
 OUTPUT_SHARES = (0.1, 0.5)  # about those of Qwen3.5-0.8B's head, in 16 bits and with quantize="int4"

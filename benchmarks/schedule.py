@@ -41,11 +41,11 @@ from sametoken.backends.floats import BFLOAT16
 from sametoken.config import EngineConfig
 from sametoken.engine.core import EngineCore
 from sametoken.engine.request import EngineRequest
-from sametoken.entrypoints.engines.loaded_models import LoadedModels
 from sametoken.loader.config import Config
 from sametoken.loader.tensors import in_memory
 from sametoken.models.families import build_model
 from sametoken.models.loaded_model import LoadedModel
+from sametoken.runtime.loaded_models import LoadedModels
 
 VOCAB_SIZE = 128256
 LLAMA = {

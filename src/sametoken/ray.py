@@ -11,9 +11,9 @@ from .config import EngineConfig, Location
 from .entrypoints.batch.answers import Item, answer, failure
 from .entrypoints.batch.cluster import memory_share
 from .entrypoints.batch.tasks import JobConfig
-from .entrypoints.engines.text import TextEngine
 from .errors import ArgumentError
 from .inputs import SamplingParams
+from .runtime.text import TextEngine
 
 __all__ = ["Generate"]
 

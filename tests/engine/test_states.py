@@ -83,7 +83,7 @@ def test_a_draft_is_cut_to_the_length_of_the_log(checkpoint):
 def test_with_the_fewest_slots_sequences_wait_their_turn(llm, monkeypatch):
     prompts = [random_prompt(70) + random_prompt(seed, seed) for seed in range(6)]
     expected = alone(llm, prompts, exactly(40))
-    monkeypatch.setattr("sametoken.entrypoints.engines.cache_size._STATES_SHARE_OF_CACHE", 0)
+    monkeypatch.setattr("sametoken.runtime.cache_size._STATES_SHARE_OF_CACHE", 0)
     with vary(llm) as engine:
         passes = record_spans(engine)
         assert engine.generate(prompts, exactly(40)) == expected

@@ -174,7 +174,7 @@ def test_the_fingerprint_follows_what_outputs_depend_on_and_nothing_else(llm, fo
         lambda: edit_json(folder / "generation_config.json", eos_token_id=[1, 9]),
         lambda: edit_json(folder / "tokenizer_config.json", chat_template="other"),
         lambda: edit_json(folder / "tokenizer.json", normalizer={"type": "Lowercase"}),
-        lambda: monkeypatch.setattr("sametoken.entrypoints.engines.base.NUMERICS_VERSION", -1),
+        lambda: monkeypatch.setattr("sametoken.runtime.base.NUMERICS_VERSION", -1),
     ):
         change()
         seen.add(fingerprint())

@@ -9,7 +9,7 @@ import transformers
 from sametoken import hf
 from sametoken.engine.model_runner import ModelRunner
 from sametoken.engine.scheduler import Scheduler
-from sametoken.entrypoints.engines.loaded_models import LoadedModels
+from sametoken.runtime.loaded_models import LoadedModels
 from tests.support.batches import padded
 from tests.support.checkpoints import EOS, build_model
 from tests.support.engines import random_prompt

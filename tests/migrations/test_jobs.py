@@ -134,7 +134,7 @@ def test_records_without_log_probabilities_do_not_pass_for_another_models_by_a_f
 def test_an_output_of_todays_format_from_another_release_goes_on_if_its_bits_hold(batch, run, monkeypatch):
     batch("labels", "out.jsonl")
     Path("out.jsonl").write_bytes(Path("out.jsonl").read_bytes().splitlines(keepends=True)[0])
-    monkeypatch.setattr("sametoken.entrypoints.engines.base.NUMERICS_VERSION", "next")
+    monkeypatch.setattr("sametoken.runtime.base.NUMERICS_VERSION", "next")
     assert "another model fingerprint" in batch("labels", "out.jsonl").err
     monkeypatch.setattr("sametoken.entrypoints.batch.origins.__version__", "next")
     assert "1 already there" in batch("labels", "out.jsonl").err

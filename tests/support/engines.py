@@ -71,7 +71,7 @@ class ScriptedDrafter:
 
 
 def with_drafter(llm, drafter, **options):
-    with mock.patch("sametoken.entrypoints.engines.loaded_models.LookupDrafter", return_value=drafter):
+    with mock.patch("sametoken.runtime.loaded_models.LookupDrafter", return_value=drafter):
         return vary(llm, **{"draft_tokens": 5, **options, "drafts": ["lookup"]})
 
 

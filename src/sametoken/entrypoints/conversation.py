@@ -8,11 +8,11 @@ from ..engine.prompts import TokenizedPrompt
 from ..errors import ArgumentError
 from ..inputs import SamplingParams
 from ..outputs import Completion, Delta
+from ..runtime.text import TextEngine
 from ..text.answer_schema import with_schema
 from ..text.chat import Message, checked_messages
 from ..text.processor import ChatPrompt
 from ..utils import checks
-from .engines.text import TextEngine
 
 _Stream = Generator[Delta, None, None]
 _REPLY_MARK = "\ue000the reply\ue000"

@@ -10,12 +10,12 @@ from ..inputs import Prompt, SamplingParams
 from ..loader.config import Config
 from ..loader.tensors import Tensors, in_memory
 from ..outputs import Completion, Delta, Score
+from ..runtime.base import PublicModel
+from ..runtime.text import TextEngine
 from ..text.chat import Message
 from ..utils import checks
 from ..utils.fields import takes_fields_of
 from .conversation import Conversation, History
-from .engines.base import PublicModel
-from .engines.text import TextEngine
 
 PromptLike: TypeAlias = str | Sequence[int] | Prompt
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None

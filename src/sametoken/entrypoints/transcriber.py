@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from ..config import EngineConfig
 from ..outputs import Transcript
+from ..runtime.base import PublicModel
+from ..runtime.speech import DEFAULT_MAX_NUM_SEQS, SpeechEngine
 from ..speech.clip import as_clips
 from ..speech.notices import describe
 from ..speech.settings import TEMPERATURES
 from ..utils.fields import takes_fields_of
-from .engines.base import PublicModel
-from .engines.speech import DEFAULT_MAX_NUM_SEQS, SpeechEngine
 
 _Audio: TypeAlias = str | os.PathLike[str] | BinaryIO | NDArray[Any]
 

@@ -13,13 +13,13 @@ from ..config import EngineConfig
 from ..engine.client import InlineClient
 from ..engine.core import EngineCore
 from ..engine.input_processor import InputProcessor
-from ..entrypoints.engines.loaded_models import LoadedModels, backend_for
-from ..entrypoints.engines.loading import load_weights
 from ..errors import ModelError
 from ..loader.config import Config
 from ..models.families import build_model
 from ..models.loaded_model import LoadedModel, encoder_tensor_names
 from ..models.model import Model
+from ..runtime.loaded_models import LoadedModels, backend_for
+from ..runtime.loading import load_weights
 from .edits import Blueprint
 from .modules import live_tensors
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from ..engine.output_processor import join_outputs
 from ..engine.request import EncoderInput, EngineRequest, RequestOutput
-from ..entrypoints.engines.loaded_models import LoadedModels
-from ..entrypoints.engines.loading import input_mismatch
 from ..errors import ArgumentError, ModelError, SametokenError
 from ..models.loaded_model import LoadedModel
+from ..runtime.loaded_models import LoadedModels
+from ..runtime.loading import input_mismatch
 from . import caches, fallback, lockstep, outputs, refusals
 from .call import Call, Options, unpadded
 from .converted import ConvertedModel, Lease, convert, device_of, lease_engine

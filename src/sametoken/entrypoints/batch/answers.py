@@ -8,7 +8,7 @@ from ...engine.client import Collector
 from ...engine.output_processor import to_completion
 from ...engine.request import EngineRequest, RequestOutput
 from ...errors import ArgumentError, CacheError, SametokenError
-from ..engines.text import TextEngine
+from ...runtime.text import TextEngine
 from ..openai import ENDPOINTS
 from ..openai.errors import ApiError
 from ..openai.handler import RequestHandler

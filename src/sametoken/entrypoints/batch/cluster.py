@@ -14,9 +14,9 @@ from unittest import mock
 from ...config import EngineConfig, Location
 from ...errors import ArgumentError, ResourceError, SametokenError
 from ...loader.locate import absolute_name
+from ...runtime.loading import is_built_in
+from ...runtime.text import TextEngine
 from ...utils import machine
-from ..engines.loading import is_built_in
-from ..engines.text import TextEngine
 from .answers import Item, answer
 
 LOCAL = "local"

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import ArgumentError
+from ...runtime.text import TextEngine
 from ...utils.progress import progress_bar
-from ..engines.text import TextEngine
 from .answers import Item, failure
 from .job_input import Input
 from .output import Output

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from ...errors import ArgumentError
 from ...migrations import jobs as old_jobs
+from ...runtime.manifest import Manifest
+from ...runtime.text import TextEngine
 from ...sampling.schema_check import misfit
 from ...text.thinking import THINK_TAGS
 from ...version import __version__
-from ..engines.manifest import Manifest
-from ..engines.text import TextEngine
 from ..openai import CHAT
 from .answers import Item, answer
 from .records import LABELS, Provenance, choices_of, is_old, result_of, with_openai_ids

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import Generic, Self, TypeVar
 
-from ..engines.text import TextEngine
+from ...runtime.text import TextEngine
 from .origins import Case, Origin
 from .records import choices_of
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import ArgumentError
-from ..engines.manifest import Manifest
-from ..engines.text import TextEngine
+from ...runtime.manifest import Manifest
+from ...runtime.text import TextEngine
 from .origins import Case, Origin
 from .proof import Sample
 from .records import Chain, Fault, Provenance, has_completion, has_shape, is_intact, read_stored

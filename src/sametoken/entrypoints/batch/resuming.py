@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ...errors import ArgumentError
 from ...migrations import jobs as old_jobs
-from ..engines.text import TextEngine
+from ...runtime.text import TextEngine
 from .job_input import Input
 from .origins import Case, Origin
 from .output import Output

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ...engine.request import EngineRequest
 from ...errors import ArgumentError
-from ..engines.text import TextEngine
+from ...runtime.text import TextEngine
 from ..openai.handler import RequestHandler
 from .answers import handler_for, response_fields
 from .cut_off import is_constrained, lacks_its_end

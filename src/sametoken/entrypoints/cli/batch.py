@@ -14,9 +14,9 @@ from typing import Annotated, Any
 import typer
 
 from ...errors import ArgumentError
+from ...runtime.text import TextEngine
 from ...utils import checks
 from ...utils.extras import require_extra
-from ..engines.text import TextEngine
 from .flags import EngineFlags, ModelArgument, RawFlag, SamplingFlags, SystemFlag, text_or_file, with_flag_groups
 
 _NUM_ARGUMENTS = 2

@@ -9,8 +9,8 @@ import typer
 
 from ...errors import ArgumentError
 from ...inputs import SamplingParams
+from ...runtime.text import TextEngine
 from ..conversation import History
-from ..engines.text import TextEngine
 from .flags import EngineFlags, ModelArgument, SamplingFlags, SystemFlag, text_or_file, with_flag_groups
 
 

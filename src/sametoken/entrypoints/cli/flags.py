@@ -13,10 +13,10 @@ import typer
 from ...config import EngineConfig
 from ...errors import ArgumentError
 from ...inputs import SamplingParams
+from ...runtime.speech import DEFAULT_MAX_NUM_SEQS, SpeechEngine
+from ...runtime.text import TextEngine
 from ...text.lines import decode_lines, decode_text
 from ...utils.fields import DeclaredField, SoftDefault, declared_fields
-from ..engines.speech import DEFAULT_MAX_NUM_SEQS, SpeechEngine
-from ..engines.text import TextEngine
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=declared_fields(EngineConfig)["model"].description)]
 RawFlag = Annotated[bool, typer.Option("--raw", help="Do not use the model's chat template.")]

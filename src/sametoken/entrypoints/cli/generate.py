@@ -12,7 +12,7 @@ from ...engine.prompts import TokenizedPrompt
 from ...errors import ArgumentError
 from ...inputs import SamplingParams
 from ...outputs import Completion
-from ..engines.text import TextEngine
+from ...runtime.text import TextEngine
 from .flags import (
     EngineFlags,
     JsonFlag,

@@ -7,9 +7,9 @@ from typing import Any
 
 from ...engine.prompts import TokenizedPrompt
 from ...errors import ArgumentError
+from ...runtime.text import TextEngine
 from ...text.lines import decode_lines, decode_text
 from ...utils import checks
-from ..engines.text import TextEngine
 
 _PATIENCE_SECONDS = 3
 

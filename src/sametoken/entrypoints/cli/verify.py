@@ -10,8 +10,8 @@ import typer
 
 from ...config import EngineConfig
 from ...errors import ArgumentError, ModelError
+from ...runtime.text import TextEngine
 from ...utils import checks
-from ..engines.text import TextEngine
 from ..measuring import verification
 from .flags import EngineFlags, JsonFlag, ModelArgument, RawFlag, SamplingFlags, with_flag_groups
 from .prompts import encode_prompts, read_prompts

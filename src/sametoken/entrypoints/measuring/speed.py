@@ -14,8 +14,8 @@ from ...errors import SametokenError
 from ...inputs import SamplingParams
 from ...models.loaded_model import LoadedModel
 from ...outputs import Stats
+from ...runtime.text import TextEngine
 from ...utils import checks, machine
-from ..engines.text import TextEngine
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from ...config import EngineConfig
 from ...engine.request import EngineRequest
 from ...inputs import Prompt, SamplingParams
 from ...outputs import Completion
-from ..engines.text import TextEngine
+from ...runtime.text import TextEngine
 
 _CHUNK_TOKENS = 7
 _SIGNS = {"cached": "cached_tokens", "preempted": "preemptions", "drafted": "drafted"}  # in `Stats`

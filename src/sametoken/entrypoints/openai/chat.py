@@ -7,13 +7,13 @@ from typing import Any
 
 from ...engine.request import RequestOutput
 from ...inputs import SamplingParams
+from ...runtime.text import TextEngine
 from ...text.dialect import Dialect
 from ...text.processor import ChatPrompt
 from ...text.thinking import Thinking, thinking_after
 from ...text.tools.formats import LLAMA3
 from ...text.tools.inlining import described
 from ...text.tools.reading import Call
-from ..engines.text import TextEngine
 from .errors import ApiError
 from .handler import RequestHandler
 from .markup import ReplyFormat

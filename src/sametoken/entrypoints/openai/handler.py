@@ -12,9 +12,9 @@ from ...engine.prompts import TokenizedPrompt
 from ...engine.request import EngineRequest, RequestOutput, Scoring
 from ...errors import ContextError
 from ...inputs import SHAPES, SamplingParams
+from ...runtime.text import TextEngine
 from ...sampling.constraints import Shape
 from ...sampling.grammar import SCHEMA
-from ..engines.text import TextEngine
 from .errors import ApiError, raise_if_failed
 from .markup import ReplyFormat
 from .parsing import reply_misfit

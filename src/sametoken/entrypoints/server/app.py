@@ -12,8 +12,8 @@ from starlette.types import ASGIApp
 
 from ...engine.core import EngineCore
 from ...errors import SametokenError
-from ..engines.speech import SpeechEngine
-from ..engines.text import TextEngine
+from ...runtime.speech import SpeechEngine
+from ...runtime.text import TextEngine
 from ..openai import ENDPOINTS
 from ..openai.audio import AudioForm
 from ..openai.errors import ApiError

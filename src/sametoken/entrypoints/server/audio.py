@@ -16,10 +16,10 @@ from starlette.types import Receive, Scope, Send
 from ...engine.request import EngineRequest, RequestOutput
 from ...errors import MissingExtraError
 from ...outputs import Transcript
+from ...runtime.speech import SpeechEngine, resume
 from ...speech.clip import Clip
 from ...speech.settings import Settings
 from ...speech.subtitles import WRITERS
-from ..engines.speech import SpeechEngine, resume
 from ..openai.audio import AudioForm, AudioReply
 from ..openai.errors import ApiError, raise_if_failed
 from .guards import while_connected

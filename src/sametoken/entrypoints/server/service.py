@@ -9,8 +9,8 @@ from typing import Any
 import fastapi
 
 from ...engine.request import EngineRequest, RequestOutput
+from ...runtime.base import Engine
 from ...utils.checks import describe
-from ..engines.base import Engine
 from ..openai.errors import ApiError
 from .health import Health
 from .metrics import Metrics

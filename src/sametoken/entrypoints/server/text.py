@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from ...engine.client import Collector
 from ...engine.request import RequestOutput
-from ..engines.text import TextEngine
+from ...runtime.text import TextEngine
 from ..openai import CHAT, ENDPOINTS
 from ..openai.errors import ApiError
 from ..openai.protocol import Body, check_json_size, parse_json, validate

@@ -6,7 +6,7 @@ from typing import Any
 import fastapi
 import pydantic
 
-from ..engines.text import TextEngine
+from ...runtime.text import TextEngine
 from ..openai.chat import render
 from ..openai.errors import ApiError
 from ..openai.protocol import ChatBody, Part, TokenIds, check_json_size, parse_json, validate

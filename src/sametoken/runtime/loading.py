@@ -6,25 +6,25 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ...backends.devices import create_backend
-from ...config import EngineConfig, Location
-from ...engine import self_check
-from ...errors import ArgumentError, ModelError, ResourceError
-from ...loader.adapter import open_base
-from ...loader.checkpoint import Checkpoint
-from ...loader.config import Config
-from ...loader.locate import open_checkpoint
-from ...loader.tensors import Tensors
-from ...models import lora
-from ...models.families import build_model, build_mtp
-from ...models.loaded_head import MTP_PREFIX, LoadedHead
-from ...models.loaded_model import LoadedModel, have_same_encoder
-from ...models.model import Model
-from ...text.chat import template_from
-from ...text.processor import TextProcessor
-from ...text.tokenizer import Tokenizer
-from ...utils.fields import SoftDefault
-from ...utils.machine import format_bytes
+from ..backends.devices import create_backend
+from ..config import EngineConfig, Location
+from ..engine import self_check
+from ..errors import ArgumentError, ModelError, ResourceError
+from ..loader.adapter import open_base
+from ..loader.checkpoint import Checkpoint
+from ..loader.config import Config
+from ..loader.locate import open_checkpoint
+from ..loader.tensors import Tensors
+from ..models import lora
+from ..models.families import build_model, build_mtp
+from ..models.loaded_head import MTP_PREFIX, LoadedHead
+from ..models.loaded_model import LoadedModel, have_same_encoder
+from ..models.model import Model
+from ..text.chat import template_from
+from ..text.processor import TextProcessor
+from ..text.tokenizer import Tokenizer
+from ..utils.fields import SoftDefault
+from ..utils.machine import format_bytes
 from .cache_size import least_bytes
 from .loaded_models import DraftSource, LoadedModels, backend_for
 

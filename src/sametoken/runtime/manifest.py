@@ -7,11 +7,11 @@ from typing import Any
 
 import pydantic
 
-from ...config import EngineConfig
-from ...errors import ArgumentError, ModelError
-from ...migrations.manifests import upgrade_manifest
-from ...utils.checks import describe
-from ...version import __version__
+from ..config import EngineConfig
+from ..errors import ArgumentError, ModelError
+from ..migrations.manifests import upgrade_manifest
+from ..utils.checks import describe
+from ..version import __version__
 
 VERSION = 2
 SETTINGS = (

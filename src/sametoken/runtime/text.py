@@ -6,18 +6,18 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from ...config import EngineConfig
-from ...engine import prompts
-from ...engine.output_processor import DeltaBuilder, to_completion
-from ...engine.prompts import TokenizedPrompt
-from ...engine.request import EngineRequest, RequestOutput, Scoring
-from ...errors import ArgumentError, ModelError
-from ...inputs import SamplingParams
-from ...models.model import Model
-from ...outputs import Completion, Delta
-from ...text.processor import ChatPrompt
-from ...utils import checks
-from ...utils.progress import progress_bar
+from ..config import EngineConfig
+from ..engine import prompts
+from ..engine.output_processor import DeltaBuilder, to_completion
+from ..engine.prompts import TokenizedPrompt
+from ..engine.request import EngineRequest, RequestOutput, Scoring
+from ..errors import ArgumentError, ModelError
+from ..inputs import SamplingParams
+from ..models.model import Model
+from ..outputs import Completion, Delta
+from ..text.processor import ChatPrompt
+from ..utils import checks
+from ..utils.progress import progress_bar
 from .base import Engine
 from .loading import load_models
 

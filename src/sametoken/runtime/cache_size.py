@@ -3,17 +3,17 @@
 import bisect
 from collections.abc import Sequence
 
-from ...backends.cache_spec import PAGE_SIZE, CacheGroup, CacheLayout, pages_for
-from ...backends.interface import Backend
-from ...config import EngineConfig
-from ...engine.hidden_states import HiddenStates
-from ...engine.kv_cache import KVCacheManager
-from ...engine.page_pool import PagePool
-from ...engine.state_cache import MIN_SLOTS
-from ...errors import ResourceError
-from ...models.loaded_head import LoadedHead
-from ...models.loaded_model import LoadedModel
-from ...utils.machine import format_bytes
+from ..backends.cache_spec import PAGE_SIZE, CacheGroup, CacheLayout, pages_for
+from ..backends.interface import Backend
+from ..config import EngineConfig
+from ..engine.hidden_states import HiddenStates
+from ..engine.kv_cache import KVCacheManager
+from ..engine.page_pool import PagePool
+from ..engine.state_cache import MIN_SLOTS
+from ..errors import ResourceError
+from ..models.loaded_head import LoadedHead
+from ..models.loaded_model import LoadedModel
+from ..utils.machine import format_bytes
 
 _CACHE_SHARE_OF_FREE_MEMORY = 0.5
 _IDLE_SHARE_OF_CACHE = 0.25

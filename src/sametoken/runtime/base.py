@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from dataclasses import astuple
 from typing import Any, Generic, Self, TypeVar
 
-from ...backends.interface import NUMERICS_VERSION, Backend
-from ...engine.client import CLOSED, ThreadedClient
-from ...engine.core import EngineCore
-from ...errors import ModelError, SametokenError
-from ...loader.config import Config
-from ...loader.tensors import Tensors
-from ...models import lora
-from ...text.processor import TextProcessor
+from ..backends.interface import NUMERICS_VERSION, Backend
+from ..engine.client import CLOSED, ThreadedClient
+from ..engine.core import EngineCore
+from ..errors import ModelError, SametokenError
+from ..loader.config import Config
+from ..loader.tensors import Tensors
+from ..models import lora
+from ..text.processor import TextProcessor
 from .loaded_models import LoadedModels
 from .manifest import Manifest, settings_of
 

@@ -4,25 +4,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
-from ...backends.cache_spec import pages_for
-from ...backends.devices import create_backend
-from ...backends.interface import Backend, Capacity
-from ...config import EngineConfig
-from ...engine.core import EngineCore
-from ...engine.input_processor import InputProcessor
-from ...engine.model_runner import ModelRunner
-from ...loader.checkpoint import Checkpoint
-from ...models.loaded_head import LoadedHead
-from ...models.loaded_model import LoadedModel
-from ...sampling.defaults import SamplingDefaults
-from ...spec_decode.controller import Controller
-from ...spec_decode.draft_head import HeadDrafter
-from ...spec_decode.draft_model import ModelDrafter
-from ...spec_decode.drafter import Drafter
-from ...spec_decode.guarded_proposer import GuardedProposer
-from ...spec_decode.lookup import LookupDrafter
-from ...spec_decode.speculator import Speculator
-from ...text.processor import TextProcessor
+from ..backends.cache_spec import pages_for
+from ..backends.devices import create_backend
+from ..backends.interface import Backend, Capacity
+from ..config import EngineConfig
+from ..engine.core import EngineCore
+from ..engine.input_processor import InputProcessor
+from ..engine.model_runner import ModelRunner
+from ..loader.checkpoint import Checkpoint
+from ..models.loaded_head import LoadedHead
+from ..models.loaded_model import LoadedModel
+from ..sampling.defaults import SamplingDefaults
+from ..spec_decode.controller import Controller
+from ..spec_decode.draft_head import HeadDrafter
+from ..spec_decode.draft_model import ModelDrafter
+from ..spec_decode.drafter import Drafter
+from ..spec_decode.guarded_proposer import GuardedProposer
+from ..spec_decode.lookup import LookupDrafter
+from ..spec_decode.speculator import Speculator
+from ..text.processor import TextProcessor
 from .cache_size import CacheSize
 
 DraftSource: TypeAlias = LoadedModel | Literal["lookup"]

@@ -6,23 +6,23 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Self
 
-from ...backends.cache_spec import PAGE_SIZE
-from ...config import EngineConfig
-from ...engine.client import Collector
-from ...engine.request import EngineRequest, RequestOutput
-from ...errors import ArgumentError, ModelError
-from ...models.model import Model
-from ...outputs import Transcript
-from ...speech.alignment import Aligner
-from ...speech.clip import Clip
-from ...speech.defaults import SpeechDefaults
-from ...speech.log_mel import LogMel
-from ...speech.settings import Settings, check_settings
-from ...speech.transcription import Transcription
-from ...speech.vocabulary import Vocabulary
-from ...speech.window import SpeechModel, Steps
-from ...text.processor import TextProcessor
-from ...utils.progress import progress_bar
+from ..backends.cache_spec import PAGE_SIZE
+from ..config import EngineConfig
+from ..engine.client import Collector
+from ..engine.request import EngineRequest, RequestOutput
+from ..errors import ArgumentError, ModelError
+from ..models.model import Model
+from ..outputs import Transcript
+from ..speech.alignment import Aligner
+from ..speech.clip import Clip
+from ..speech.defaults import SpeechDefaults
+from ..speech.log_mel import LogMel
+from ..speech.settings import Settings, check_settings
+from ..speech.transcription import Transcription
+from ..speech.vocabulary import Vocabulary
+from ..speech.window import SpeechModel, Steps
+from ..text.processor import TextProcessor
+from ..utils.progress import progress_bar
 from .base import Engine
 from .loaded_models import LoadedModels
 from .loading import load_models
