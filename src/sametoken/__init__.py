@@ -3,15 +3,13 @@
 The names in `__all__` are the public API. Every submodule is private, apart from `hf`, `lm_eval` and `ray`.
 """
 
-import sys
-
-from . import inputs, outputs
 from .entrypoints.async_llm import AsyncLLM
 from .entrypoints.conversation import Conversation
 from .entrypoints.llm import LLM
 from .entrypoints.transcriber import Transcriber
 from .errors import SametokenError
 from .inputs import Prompt, SamplingParams
+from .migrations.pickles import accept_old_pickles
 from .outputs import Completion, Delta, Notice, Score, Segment, Stats, Transcript, Word
 from .version import __version__ as __version__
 
@@ -33,5 +31,4 @@ __all__ = [
     "Word",
 ]
 
-# Pickles that the first release wrote name these modules.
-sys.modules.update({f"{__name__}.request": inputs, f"{__name__}.results": outputs})
+accept_old_pickles()

@@ -40,7 +40,7 @@ class Completion:
         prompt_token_ids: The prompt without padding.
         finish_reason: "stop", "length" (`max_tokens` or the end of the context) or "error".
         error: What went wrong, when the reason is "error".
-        seed: The seed that replays this sample.
+        seed: The seed that reproduces this sample. `==` leaves it out, since a greedy request draws one too.
         beam_score: What a beam search ranked it by: transformers' `sequences_scores`.
     """
 
@@ -150,9 +150,8 @@ class Segment:
     avg_logprob: float
     no_speech_logprob: float
     words: list[Word] | None = None
-    # Results that were stored without these still equal new ones.
-    language: str | None = field(default=None, compare=False)
-    window_start: float = field(default=0.0, compare=False)
+    language: str | None = None
+    window_start: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +165,7 @@ class Transcript:
         logprobs: The model's own, one for each token.
         error: What went wrong, if the transcript ends before the recording does.
         stats: Summed over the windows. The first token's time is that of the first segment.
-        notices: Where speech may have been lost. They are as reproducible as the rest, but `==` leaves them out.
+        notices: Where speech may have been lost.
     """
 
     text: str
@@ -177,4 +176,4 @@ class Transcript:
     logprobs: list[float]
     error: str | None
     stats: Stats = field(compare=False)
-    notices: tuple[Notice, ...] = field(default=(), compare=False)
+    notices: tuple[Notice, ...] = ()

@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+from dataclasses import replace
 
 import pyarrow.parquet
 import pytest
@@ -89,4 +90,5 @@ def test_pickled_requests_and_results_open_and_equal_new_ones(checkpoint, whispe
         assert llm.generate(stored["prompt"], stored["params"]) == [stored["delta"].completion]
         assert llm.score(stored["prompt"]) == [stored["score"]]
     with Transcriber(whisper()) as transcriber:
-        assert transcriber.transcribe(stored["sound"], timestamps=False, vad=False) == [stored["transcript"]]
+        (heard,) = transcriber.transcribe(stored["sound"], timestamps=False, vad=False)
+    assert replace(heard, notices=()) == stored["transcript"]  # that release gave no notices

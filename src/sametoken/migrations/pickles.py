@@ -1,0 +1,27 @@
+"""Requests and results that sametoken 0.1 pickled. A missing field reads as its default, unless it is set here."""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+from .. import inputs, outputs
+
+
+def accept_old_pickles() -> None:
+    """Teach `pickle` the first release's module names, and how to fill the fields that were added since."""
+    sys.modules.update({"sametoken.request": inputs, "sametoken.results": outputs})
+    inputs.SamplingParams.__setstate__ = _restore_params  # type: ignore[attr-defined]
+    outputs.Transcript.__setstate__ = _restore_transcript  # type: ignore[attr-defined]
+
+
+def _restore_params(params: inputs.SamplingParams, state: dict[str, Any]) -> None:
+    """Later fields are off. Left unset, they would take the checkpoint's values and change the results."""
+    vars(params).update(inputs.NEUTRAL | state)
+
+
+def _restore_transcript(transcript: outputs.Transcript, state: dict[str, Any]) -> None:
+    """The first release took a whole recording to be in one language, and did not repeat it in each segment."""
+    segments = [
+        each if "language" in vars(each) else replace(each, language=state["language"]) for each in state["segments"]
+    ]
+    vars(transcript).update(state, segments=segments)
