@@ -4,13 +4,13 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Any, Literal, TypeAlias, cast
+from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field, PlainValidator
 
 from .errors import ArgumentError
 from .utils.checks import describe
-from .utils.fields import SoftDefault, validate_fields
+from .utils.fields import validate_fields
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -32,7 +32,7 @@ def _checked_drafts(draft: Any) -> tuple[Location, ...]:
 
 
 def _checked_template(template: Any) -> Any:
-    if template is not None and not isinstance(template, str | os.PathLike):
+    if not isinstance(template, str | os.PathLike):
         raise ArgumentError(f"chat_template must be a string or a path, not {describe(template)}")
     return template
 
@@ -94,12 +94,12 @@ class EngineConfig:
         Field(description="'int8' or 'int4' rounds the weights on load. The guarantee holds within each setting."),
     ] = None
     kv_dtype: Annotated[
-        Literal["float32", "float16", "int8"],
+        Literal["auto", "float32", "float16", "int8"],
         Field(
             description="'float16' halves the KV cache, and 'int8' nearly halves it again. Like quantising, they change"
-            " the outputs. The default is 'float16' for GGUF files, and 'float32' for other models."
+            " the outputs. 'auto' is 'float16' for GGUF files, and 'float32' for other models."
         ),
-    ] = cast(Any, SoftDefault("float32"))
+    ] = "auto"
     device: Annotated[
         str,
         PlainValidator(_checked_device),

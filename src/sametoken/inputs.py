@@ -29,6 +29,7 @@ NEUTRAL: dict[str, Any] = {
     "renormalize_logits": False,
 }
 """The fields that a checkpoint can set, each with the value that it has where nobody does."""
+_Amount = Annotated[float, Field(ge=-LARGEST_NUMBER, le=LARGEST_NUMBER, allow_inf_nan=False)]
 
 
 @dataclass(frozen=True)
@@ -53,25 +54,19 @@ def _ordered(values: Any) -> Any:
     return list(values) if isinstance(values, set | frozenset) else values
 
 
-def _checked_bias(bias: Any) -> dict[int, float] | None:
-    if bias is None:
-        return None
+def _checked_bias(bias: Any) -> dict[int, float]:
     if not isinstance(bias, Mapping):
         raise ArgumentError(f"logit_bias must map token ids to numbers, not {checks.describe(bias)}")
     return {
-        checks.integer("each key of logit_bias", token): (
-            -math.inf
-            if isinstance(amount, numbers.Real) and amount == -math.inf
-            else checks.number(f"logit_bias[{token}]", amount)
-        )
-        for token, amount in bias.items()
+        token: -math.inf
+        if isinstance(amount, numbers.Real) and amount == -math.inf
+        else checks.valid(f"logit_bias[{token}]", amount, _Amount)
+        for token, amount in zip(checks.integers("logit_bias's keys", list(bias)), bias.values(), strict=True)
     }
 
 
-def _checked_schema(schema: Any) -> dict[str, Any] | None:
-    """A copy."""
-    if schema is None:
-        return None
+def _checked_schema(schema: Any) -> dict[str, Any]:
+    """Returns a copy, which the caller cannot change later."""
     try:
         given = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
         copy = json.loads(given if isinstance(given, str) else json.dumps(given, allow_nan=False))
@@ -82,9 +77,7 @@ def _checked_schema(schema: Any) -> dict[str, Any] | None:
     return copy
 
 
-def _checked_choice(choice: Any) -> tuple[str, ...] | None:
-    if choice is None:
-        return None
+def _checked_choice(choice: Any) -> tuple[str, ...]:
     strings = tuple(checks.items("choice", _ordered(choice)))
     if not strings or not all(isinstance(each, str) and each for each in strings):
         raise ArgumentError(f"choice must be a list of strings, none of them empty, not {checks.describe(choice)}")
@@ -95,9 +88,7 @@ def _checked_max_tokens(value: Any) -> Any:
     return value if value is None or value == "auto" else checks.integer("max_tokens", value, 1)
 
 
-def _checked_stop(stop: Any) -> tuple[str, ...] | None:
-    if stop is None:
-        return None
+def _checked_stop(stop: Any) -> tuple[str, ...]:
     strings = (stop,) if isinstance(stop, str) else tuple(checks.items("stop", _ordered(stop)))
     for string in strings:
         if not isinstance(string, str) or not string:
@@ -105,21 +96,11 @@ def _checked_stop(stop: Any) -> tuple[str, ...] | None:
     return strings
 
 
-def _checked_early_stopping(value: Any) -> Any:
-    return None if value is None else checks.one_of("early_stopping", value, (False, True, "never"))
-
-
-def _checked_stop_ids(token_ids: Any) -> tuple[int, ...]:
-    return tuple(checks.integers("stop_token_ids", _ordered(token_ids)))
-
-
 def _checked_ids(name: str) -> PlainValidator:
-    return PlainValidator(lambda ids: None if ids is None else tuple(checks.integers(name, _ordered(ids))))
+    return PlainValidator(lambda ids: tuple(checks.integers(name, _ordered(ids))))
 
 
-def _checked_words(words: Any) -> tuple[tuple[int, ...], ...] | None:
-    if words is None:
-        return None
+def _checked_words(words: Any) -> tuple[tuple[int, ...], ...]:
     checked = tuple(
         tuple(checks.integers("each of bad_words_ids", each)) for each in checks.items("bad_words_ids", words)
     )
@@ -221,7 +202,7 @@ class SamplingParams:
     ] = None
     stop_token_ids: Annotated[
         Sequence[int],
-        PlainValidator(_checked_stop_ids),
+        _checked_ids("stop_token_ids"),
         Field(description="Tokens that end the output, besides the model's end tokens."),
     ] = ()
     ignore_eos: Annotated[bool, Field(description="Go on past the model's end tokens.")] = False
@@ -261,7 +242,6 @@ class SamplingParams:
     ] = None
     early_stopping: Annotated[
         bool | Literal["never"] | None,
-        PlainValidator(_checked_early_stopping),
         Field(
             description="A search ends once `num_beams` hypotheses have finished: at once if true, when no better one"
             " is likely if false, and when none is possible if 'never'."

@@ -62,7 +62,7 @@ def test_a_text_continuation_keeps_its_text_when_a_token_would_span_the_seam(llm
         ("a\ud800", {}, "not valid Unicode"),
         ([5, 301], {}, "token id 301 is out of range: the model has ids from 0 to 300"),
         ([-1], {}, "token id -1 is out of range"),
-        ([5, 1.5], {}, "must be an integer"),
+        ([5, 1.5], {}, "must be a valid integer"),
         ([{"role": "user", "content": "a"}], {}, "list of messages"),
         (Prompt([5, 6], [0, 0]), {}, "hides every token"),
         (Prompt([5, 6], [1]), {}, "attention_mask has 1 entries for 2 tokens"),
@@ -211,7 +211,7 @@ def test_sampling_params_can_be_subclassed(llm):
         note: str = ""
 
     assert llm.generate("a", Short()) == llm.generate("a", SamplingParams(max_tokens=2))
-    with pytest.raises(SametokenError, match="max_tokens must be at least 1"):
+    with pytest.raises(SametokenError, match="max_tokens must be greater than or equal to 1"):
         Short(max_tokens=0)
 
 

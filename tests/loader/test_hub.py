@@ -74,9 +74,11 @@ def load(hub, tmp_path):
     return load
 
 
-def test_a_mirror_that_lists_no_commit_still_serves_a_model(hub, load, checkpoint, llm):
+def test_only_a_models_own_files_are_downloaded_and_only_if_the_hub_lists_them(hub, load, checkpoint, llm):
     needed = {path.name: path.read_bytes() for path in checkpoint().iterdir()}
     hub.files, hub.lists_commits = needed | {"model.onnx": b""}, False
+    assert "the download failed" in load("owner/repo")[0]
+    hub.lists_commits = True
     assert load("owner/repo", "owner/repo") == [llm.fingerprint] * 2
     assert hub.downloaded == set(needed)
 

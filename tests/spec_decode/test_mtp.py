@@ -108,10 +108,10 @@ def test_a_checkpoint_without_the_layer_says_so(checkpoint, variant, message):
         LLM(checkpoint(variant), draft="mtp")
 
 
-def test_a_folder_called_mtp_is_still_a_draft_model(checkpoint, tmp_path, monkeypatch):
+def test_a_folder_called_mtp_is_a_draft_model_when_it_is_given_as_a_path(checkpoint, tmp_path, monkeypatch):
     shutil.copytree(checkpoint("llama"), tmp_path / "mtp")
     monkeypatch.chdir(tmp_path)
-    with LLM(checkpoint("llama"), draft="mtp", draft_tokens=2) as llm:
+    with LLM(checkpoint("llama"), draft="./mtp", draft_tokens=2) as llm:
         assert llm.generate(PROMPTS[1], exactly(9))[0].stats.accepted
 
 

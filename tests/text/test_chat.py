@@ -122,7 +122,7 @@ def test_a_model_without_a_template_says_so_and_takes_one(folder, llm):
         ([{"role": "user", "content": [{"type": "image"}]}], {}, "part that is not text"),
         ("hello", {}, "a conversation must be a list"),
         ([USER], {"chat_template": "tool_use"}, "neither Jinja nor one of"),
-        ([USER], {"continue_final_message": "no"}, "must be True or False"),
+        ([USER], {"continue_final_message": "no"}, "continue_final_message must be a valid boolean"),
         ([USER], {"tools": [{}]}, "no place for them"),
         ([USER], {"chat_template": "{{ raise_exception('roles must alternate') }}"}, "roles must alternate"),
         ([USER], {"chat_template": "{{ messages.append(1) }}"}, "unsafe"),

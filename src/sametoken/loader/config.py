@@ -3,10 +3,15 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
-from ..errors import ModelError
-from ..utils.checks import describe
+from pydantic import Field
+
+from ..errors import ArgumentError, ModelError
+from ..utils.checks import LARGEST_NUMBER, valid
+
+_Size = Annotated[int, Field(ge=1, lt=2**31)]
+_Number = Annotated[float, Field(ge=0, le=LARGEST_NUMBER, allow_inf_nan=False)]
 
 
 class Config:
@@ -31,30 +36,26 @@ class Config:
         return default if self.values.get(key) is None else self.values[key]
 
     def size(self, key: str, default: int | None = None) -> int:
-        value: int = self._typed(key, default, (int,), "a whole number")
-        return value if 0 < value < 2**31 else self.refuse(f"{key} must be from 1 to 2**31, not {value}")
+        return int(self._typed(key, default, _Size))
 
     def number(self, key: str, default: float | None = None) -> float:
-        value = self._typed(key, default, (int, float), "a number")
-        return (
-            float(value) if 0 <= value <= 1e30 else self.refuse(f"{key} must be from 0 to 1e30, not {describe(value)}")
-        )
+        return float(self._typed(key, default, _Number))
 
     def positive(self, key: str, default: float | None = None) -> float:
         value = self.number(key, default)
         return value if value >= 1e-30 else self.refuse(f"{key} must be above 0, not {value}")
 
     def flag(self, key: str, default: bool) -> bool:
-        return bool(self._typed(key, default, (bool,), "true or false"))
+        return bool(self._typed(key, default, bool))
 
     def text(self, key: str, default: str | None = None) -> str:
-        return str(self._typed(key, default, (str,), "a string"))
+        return str(self._typed(key, default, str))
 
     def items(self, key: str) -> list[Any]:
-        return list(self._typed(key, [], (list, tuple), "a list"))
+        return list(value if isinstance(value := self.get(key), tuple) else self._typed(key, [], list))
 
     def section(self, key: str) -> "Config":
-        return Config(self._typed(key, {}, (dict,), "an object"), f"{self.source}: {key}")
+        return Config(self._typed(key, {}, dict), f"{self.source}: {key}")
 
     def with_defaults(self, **defaults: Any) -> "Config":
         return Config({**defaults, **self.values}, self.source)
@@ -65,10 +66,10 @@ class Config:
     def refuse(self, reason: str) -> NoReturn:
         raise ModelError(f"{self.source}: {reason}")
 
-    def _typed(self, key: str, default: Any, kinds: tuple[type, ...], kind_name: str) -> Any:
-        value = self.get(key, default)
-        if value is None:
+    def _typed(self, key: str, default: Any, kind: Any) -> Any:
+        if (value := self.get(key, default)) is None:
             self.refuse(f"{key} is missing")
-        if type(value) not in kinds:
-            self.refuse(f"{key} must be {kind_name}, not {describe(value)}")
-        return value
+        try:
+            return valid(key, value, kind)
+        except ArgumentError as error:
+            raise ModelError(f"{self.source}: {error}") from None

@@ -48,7 +48,7 @@ class FolderCheckpoint(Checkpoint):
         self.location = Path(os.path.expanduser(self.name))
         self._is_on_hub = not os.path.isdir(self.location)
         if self._is_on_hub:
-            self.location = hub.open_cached_or_download(self.name, revision, _SMALL_FILES)
+            self.location = hub.download(self.name, revision, _SMALL_FILES)
             self.commit = self.location.name
         has_config, self.has_adapter = self.has_file("config.json"), self.has_file(ADAPTER_CONFIG)
         if not has_config and not self.has_adapter:
@@ -116,9 +116,7 @@ class FolderCheckpoint(Checkpoint):
     def _download_weights(self) -> None:
         for layout in LAYOUTS:
             if not layout.endswith(".json") or (self.location / layout).exists():
-                hub.download(
-                    self.name, self.location.name, self._files_of(layout)
-                )  # the folder is named for its commit
+                hub.download(self.name, self.commit, self._files_of(layout))
                 if self._is_complete(layout):
                     return
 

@@ -87,7 +87,7 @@ def _open_on_hub(name: str, repo_id: str, tag: str, revision: str | None) -> Che
     if not chosen:
         return FolderCheckpoint(name, revision)
     splits = [glob.escape(split) for split in names.split_names(chosen)]
-    folder = hub.open_cached_or_download(repo_id, revision, splits)
+    folder = hub.download(repo_id, revision, splits)
     checkpoint = _open_gguf(name, folder / chosen)
     checkpoint.commit = folder.name
     return checkpoint

@@ -31,7 +31,8 @@ _MIN_CACHED_CONTEXTS = 16  # with few sequences at a time, the rest is room for 
 
 
 def backend_for(config: EngineConfig) -> Backend:
-    return create_backend(config.device, config.kv_dtype, config.threads)
+    kv_dtype = "float32" if config.kv_dtype == "auto" else config.kv_dtype  # where no checkpoint has decided it
+    return create_backend(config.device, kv_dtype, config.threads)
 
 
 @dataclass(frozen=True)

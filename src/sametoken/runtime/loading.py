@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -23,7 +22,6 @@ from ..models.model import Model
 from ..text.chat import template_from
 from ..text.processor import TextProcessor
 from ..text.tokenizer import Tokenizer
-from ..utils.fields import SoftDefault
 from ..utils.machine import format_bytes
 from .cache_size import least_bytes
 from .loaded_models import DraftSource, LoadedModels, backend_for
@@ -48,7 +46,7 @@ def load_models(
         config.model, config.revision, embedded_adapter=config.embedded_adapter, verbatim=verbatim
     )
     _check_adapter(checkpoint)
-    if isinstance(config.kv_dtype, SoftDefault):
+    if config.kv_dtype == "auto":
         config = replace(config, kv_dtype=checkpoint.default_kv_dtype)
     model = build_model(checkpoint.config)
     check_model(checkpoint.name, model)
@@ -70,10 +68,8 @@ def load_models(
     if "self" in config.drafts and config.quantize == "int4":
         raise ArgumentError("draft='self' is a 4-bit copy, which is no faster than a target with quantize='int4'")
     mtp = build_mtp(checkpoint.config)
-    draft_checkpoints = {
-        each: open_checkpoint(each) for each in config.drafts if not is_built_in(each, mtp is not None)
-    }
-    if "mtp" in config.drafts and "mtp" not in draft_checkpoints and not mtp:
+    draft_checkpoints = {each: open_checkpoint(each) for each in config.drafts if each not in BUILT_IN_DRAFTS}
+    if "mtp" in config.drafts and not mtp:
         raise ModelError(f"draft='mtp' needs a multi-token-prediction layer, and {model.model_type} models have none")
     for each in draft_checkpoints.values():
         _check_adapter(each)
@@ -101,11 +97,6 @@ def load_models(
     models = LoadedModels(target, list(dict.fromkeys(drafts)), config, list(own_drafts.values()), checkpoint=checkpoint)
     load_weights(models.all, config)
     return models, text
-
-
-def is_built_in(draft: Location, has_mtp: bool = False) -> bool:
-    """A folder called mtp is a draft model for a target whose type has no such layer."""
-    return draft in BUILT_IN_DRAFTS and (draft != "mtp" or has_mtp or not os.path.isdir(draft))
 
 
 def input_mismatch(draft: Model, target: Model) -> str | None:

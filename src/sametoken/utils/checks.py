@@ -1,12 +1,13 @@
 """Checks of users' arguments. Each returns the value as a plain Python object or raises `ArgumentError`."""
 
 import contextlib
-import math
+import functools
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Set
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
+import pydantic
 
 from ..errors import ArgumentError
 
@@ -15,36 +16,37 @@ T = TypeVar("T")
 LARGEST_NUMBER = 1e30
 """Users' numbers stay below it, so that they are finite in float32."""
 
-
-def integer(name: str, value: Any, lowest: float = -math.inf, highest: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise ArgumentError(f"{name} must be an integer, not {describe(value)}")
-    _in_range(name, int(value), lowest, highest)
-    return int(value)
+_Integers = Annotated[list[int], pydantic.Field(fail_fast=True)]
+_adapter = functools.cache(pydantic.TypeAdapter)
 
 
-def optional_integer(name: str, value: Any, lowest: float = -math.inf, highest: float = math.inf) -> int | None:
-    return None if value is None else integer(name, value, lowest, highest)
+def valid(name: str, value: Any, kind: Any) -> Any:
+    """The value, if it has this type and meets pydantic's constraints on it. NumPy's scalars count as Python's."""
+    try:
+        return _adapter(kind).validate_python(_plain(value), strict=True)
+    except pydantic.ValidationError as invalid:
+        errors = invalid.errors()  # one for each member of a union
+    if errors[0]["type"] == "value_error":  # from a validator of ours, which names the value itself
+        raise ArgumentError(str(errors[0]["ctx"]["error"]))
+    expected = " or ".join(each["msg"].removeprefix("Input should be ") for each in errors)
+    raise ArgumentError(f"{name} must be {expected}, not {describe(errors[0]['input'])}")
 
 
-def number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise ArgumentError(f"{name} must be a number, not {describe(value)}")
-    _in_range(name, value, -LARGEST_NUMBER, LARGEST_NUMBER)
-    return float(value)
+def integer(name: str, value: Any, lowest: int | None = None, highest: int | None = None) -> int:
+    return int(valid(name, value, pydantic.conint(ge=lowest, le=highest)))
+
+
+def optional_integer(name: str, value: Any, lowest: int) -> int | None:
+    return None if value is None else integer(name, value, lowest)
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise ArgumentError(f"{name} must be True or False, not {describe(value)}")
-    return bool(value)
+    return bool(valid(name, value, bool))
 
 
-def one_of(name: str, value: Any, options: Iterable[T]) -> T:
-    for option in options:
-        if type(value) is type(option) and value == option:
-            return option
-    raise ArgumentError(f"{name} must be {' or '.join(map(repr, options))}, not {describe(value)}")
+def one_of(name: str, value: T, options: Iterable[T]) -> T:
+    valid(name, value, Literal[tuple(options)])
+    return value
 
 
 def items(name: str, values: Any) -> list[Any]:
@@ -60,7 +62,7 @@ def items(name: str, values: Any) -> list[Any]:
 
 def integers(name: str, values: Any) -> list[int]:
     values = items(name, values)
-    return values if set(map(type, values)) <= {int} else [integer(f"each of {name}", value) for value in values]
+    return values if set(map(type, values)) <= {int} else valid(f"each of {name}", [*map(_plain, values)], _Integers)
 
 
 def within(what: str, values: Iterable[int], limit: int, limit_name: str) -> None:
@@ -83,10 +85,7 @@ def describe(value: Any) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def _in_range(name: str, value: Any, lowest: float, highest: float) -> None:
-    if value != value:
-        raise ArgumentError(f"{name} must be a number, not NaN")
-    if value < lowest:
-        raise ArgumentError(f"{name} must be at least {lowest:g}, not {value}")
-    if value > highest:
-        raise ArgumentError(f"{name} must be at most {highest:g}, not {value}")
+def _plain(value: Any) -> Any:
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    return int(value) if isinstance(value, numbers.Integral) else value

@@ -6,32 +6,16 @@ Validation, documentation, keyword arguments, command-line flags and request bod
 import dataclasses
 import functools
 import inspect
-import numbers
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, get_args
 
-import numpy as np
-import pydantic
 from pydantic.fields import FieldInfo
 
-from ..errors import ArgumentError
-from .checks import describe
+from .checks import valid
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-_TYPE_ERRORS = {
-    "int_type": "an integer",
-    "float_type": "a number",
-    "bool_type": "True or False",
-    "string_type": "a string",
-}
-_BOUND_ERRORS = {"greater_than": "above", "greater_than_equal": "at least", "less_than_equal": "at most"}
-
-
-class SoftDefault(str):
-    """A default that gives way to a model's own. The same text, given by the caller, does not."""
 
 
 class DeclaredField(NamedTuple):
@@ -50,14 +34,13 @@ def declared_fields(cls: Any) -> dict[str, DeclaredField]:
 
 
 def validate_fields(instance: Any, cls: Any) -> None:
-    """For `__post_init__`: replace each field of `cls` by its validated value, or raise an `ArgumentError`."""
-    for name, adapter in _adapters(cls).items():
-        if isinstance(value := getattr(instance, name), SoftDefault):
-            continue
-        try:
-            object.__setattr__(instance, name, adapter.validate_python(_plain(value), strict=True))
-        except pydantic.ValidationError as error:
-            raise ArgumentError(_message(name, value, error.errors()[0])) from None
+    """For `__post_init__`: replace each given value by its validated one, or raise an `ArgumentError`.
+
+    A default is taken as it is, so the validator of a field whose default is None never sees None.
+    """
+    for field in dataclasses.fields(cls):
+        if (value := getattr(instance, field.name)) is not field.default:
+            object.__setattr__(instance, field.name, valid(field.name, value, field.type))
 
 
 def with_field_docs(cls: type[T]) -> type[T]:
@@ -90,31 +73,6 @@ def takes_fields_of(
         return with_arguments
 
     return decorate
-
-
-@functools.cache
-def _adapters(cls: Any) -> dict[str, pydantic.TypeAdapter[Any]]:
-    return {field.name: pydantic.TypeAdapter(cls.__annotations__[field.name]) for field in dataclasses.fields(cls)}
-
-
-def _plain(value: Any) -> Any:
-    """NumPy's scalars count as Python's."""
-    if isinstance(value, bool | np.bool_):
-        return bool(value)
-    return int(value) if isinstance(value, numbers.Integral) else value
-
-
-def _message(name: str, value: Any, error: Mapping[str, Any]) -> str:
-    """Jobs store these in their records, and a resumed job must write the same bytes, so the wording is our own."""
-    kind, context = error["type"], error.get("ctx", {})
-    if kind == "value_error":
-        return str(context["error"])
-    if kind not in _BOUND_ERRORS:
-        return f"{name} must be {_TYPE_ERRORS.get(kind) or context.get('expected', 'valid')}, not {describe(value)}"
-    if value != value:
-        return f"{name} must be a number, not NaN"
-    (bound,) = context.values()
-    return f"{name} must be {_BOUND_ERRORS[kind]} {bound:g}, not {value}"
 
 
 def _field_docs(cls: Any, heading: str) -> str:

@@ -205,8 +205,8 @@ def test_a_parquet_output_resumes_after_a_kill_to_the_same_bytes(batch, checkpoi
         ("m in -o out --ray head", "head:6379"),
         ("--ray head --workers 2 m in -o out", "head:6379"),
         ("m in -o out --ray head:1", "head:1"),
-        ("--raw --ray m in -o out", "local"),
-        ("m -o out --ray in", "local"),
+        ("--ray --workers 2 m in -o out", "local"),
+        ("m in --ray -o out", "local"),
         ("m in -o out --ray", "local"),
     ],
 )

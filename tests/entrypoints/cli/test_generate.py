@@ -41,7 +41,7 @@ def test_standard_input_has_a_prompt_on_each_line(run, folder, encoding):
     ("arguments", "stdin", "message"),
     [
         (["a", ""], b"", "prompt 1: it is empty"),
-        (["a", "--top-p", 2], b"", "top_p must be at most 1"),
+        (["a", "--top-p", 2], b"", "top_p must be less than or equal to 1"),
         (["a", "--draft", "/no/such/draft"], b"", "cannot load '/no/such/draft'"),
         ([], b"\n", "standard input is empty"),
         ([], b"a\ncaf\xe9\n", "line 2 of standard input"),

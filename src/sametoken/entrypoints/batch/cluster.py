@@ -14,7 +14,7 @@ from unittest import mock
 from ...config import EngineConfig, Location
 from ...errors import ArgumentError, ResourceError, SametokenError
 from ...loader.locate import absolute_name
-from ...runtime.loading import is_built_in
+from ...runtime.loading import BUILT_IN_DRAFTS
 from ...runtime.text import TextEngine
 from ...utils import machine
 from .answers import Item, answer
@@ -129,4 +129,4 @@ def _connected(address: str, num_workers: int, num_threads: int | None, num_gpus
 
 def _for_workers(model: Location) -> Location:
     """A worker has another working directory."""
-    return model if is_built_in(model) else absolute_name(model)
+    return model if model in BUILT_IN_DRAFTS else absolute_name(model)

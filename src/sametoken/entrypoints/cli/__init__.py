@@ -26,7 +26,7 @@ for command in (
     verify.verify,
     bench.bench,
 ):
-    app.command(no_args_is_help=True)(command)
+    app.command(cls=batch.BatchCommand if command is batch.batch else None, no_args_is_help=True)(command)
 
 
 def _print_version(is_asked: bool) -> None:
@@ -48,7 +48,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
     try:
-        app(batch.with_ray_address(app, sys.argv[1:]), prog_name="sametoken")
+        app(prog_name="sametoken")
     except (SametokenError, OSError) as error:  # the latter for a full disk behind standard output
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

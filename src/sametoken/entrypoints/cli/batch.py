@@ -19,7 +19,14 @@ from ...utils import checks
 from ...utils.extras import require_extra
 from .flags import EngineFlags, ModelArgument, RawFlag, SamplingFlags, SystemFlag, text_or_file, with_flag_groups
 
-_NUM_ARGUMENTS = 2
+
+class BatchCommand(typer.core.TyperCommand):
+    """Typer has no options whose value may be left out, so `--ray` gets Click's rule: a flag after it is no value."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        pairs = itertools.pairwise([*args, "-"])
+        args = ["--ray=local" if word == "--ray" and after.startswith("-") else word for word, after in pairs]
+        return super().parse_args(ctx, args)
 
 
 @with_flag_groups
@@ -109,20 +116,6 @@ def _template_text(value: str) -> str:
     if (text := text_or_file(value)) != value or not set(re.findall(r"\\.?", text)) <= {r"\n", "\\\\"}:
         return text
     return re.sub(r"\\.", lambda found: "\n" if found[0] == r"\n" else "\\", text) if r"\n" in text else text
-
-
-def with_ray_address(app: typer.Typer, arguments: list[str]) -> list[str]:
-    """Typer has no options whose value may be left out. A word after `--ray` is its value if no argument lacks it."""
-    if "--ray" not in arguments:
-        return arguments
-    commands: Any = typer.main.get_command(app)
-    options = (each for each in commands.commands["batch"].params if each.param_type_name == "option")
-    with_values = {name for option in options if not option.is_flag for name in option.opts}
-    pairs, at = itertools.pairwise(arguments), arguments.index("--ray")
-    others = [each for before, each in pairs if before not in with_values and (each == "-" or each[:1] != "-")]
-    after = "".join(arguments[at + 1 : at + 2]) or "-"
-    is_address = after[0] != "-" and (len(others) >= _NUM_ARGUMENTS or ":" in after or after in ("auto", "local"))
-    return arguments if is_address else [*arguments[:at], "--ray=local", *arguments[at + 1 :]]
 
 
 @contextlib.contextmanager

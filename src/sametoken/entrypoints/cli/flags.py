@@ -16,7 +16,7 @@ from ...inputs import SamplingParams
 from ...runtime.speech import DEFAULT_MAX_NUM_SEQS, SpeechEngine
 from ...runtime.text import TextEngine
 from ...text.lines import decode_lines, decode_text
-from ...utils.fields import DeclaredField, SoftDefault, declared_fields
+from ...utils.fields import DeclaredField, declared_fields
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=declared_fields(EngineConfig)["model"].description)]
 RawFlag = Annotated[bool, typer.Option("--raw", help="Do not use the model's chat template.")]
@@ -65,13 +65,7 @@ class EngineFlags(FlagGroup):
     def changed(self) -> dict[str, Any]:
         """The options whose flags were given, with a value that is not the default."""
         config = self.config("unused")
-        names = (name for name, value in self.values.items() if not isinstance(value, SoftDefault))
-        is_soft = {name: isinstance(flag.default, SoftDefault) for name, flag in self.flags.items()}
-        return {
-            name: getattr(config, name)
-            for name in names
-            if is_soft[name] or self.values[name] != self.flags[name].default
-        }
+        return {name: getattr(config, name) for name, value in self.values.items() if value != self.flags[name].default}
 
     def load(self, model: str) -> TextEngine:
         return TextEngine.load(self.config(model))
@@ -157,16 +151,11 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
             )
 
     @functools.wraps(command)
-    def run(invocation: typer.Context, **values: Any) -> None:
+    def run(**values: Any) -> None:
         for name, group in groups.items():
-            for flag, field in group.flags.items():
-                source = invocation.get_parameter_source(flag)
-                if isinstance(field.default, SoftDefault) and source and source.name == "DEFAULT":
-                    values[flag] = field.default  # Typer has made it a plain string
             values[name] = group({flag: values.pop(flag) for flag in group.flags})
         command(**values)
 
-    parameters.append(inspect.Parameter("invocation", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
