@@ -1,14 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal --durations 15
 
-.PHONY: demo test test-arm gpu lint speech
+.PHONY: demo test test-all test-arm gpu lint speech
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
 
 test: lint speech
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 15
-	$(BIN)/python tests/check_install.py
+	$(PYTEST) -m "not cross_compile"
+	$(BIN)/python tests/check_install.py wheel
+
+# Also compiles the kernels for other machines, and installs from git with the audio extra, which is a large download.
+test-all: test
+	$(PYTEST) -m cross_compile
+	$(BIN)/python tests/check_install.py git
 
 # Under emulation, unless this is an Arm machine. See docs/platforms.md.
 ARM_JOBS ?= 2

@@ -1,6 +1,6 @@
 """Installs sametoken as users do, with the newest dependencies, and runs it outside the checkout.
 
-A wheel goes into the newest Python on the machine, and the last commit by git URL into this one.
+With `wheel`, a wheel goes into the newest Python on the machine. With `git`, the last commit into this one.
 Text needs no torch. The voice detector's package asks for it, and transcribing must work once it is removed again.
 """
 
@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -57,29 +56,34 @@ def ask_server(command, folder):
             server.terminate()
 
 
-def check(python, is_wheel):
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        run(python, "-m", "venv", folder, cwd=folder)
-        pip, command = (folder / "bin" / "python", "-m", "pip"), folder / "bin" / "sametoken"
-        if is_wheel:
-            run(*pip, "wheel", "--no-deps", ROOT, cwd=folder)
-        source = f"{next(folder.glob('sametoken-*.whl'))}[server]" if is_wheel else f"git+{ROOT.as_uri()}"
-        run(*pip, "install", "--no-compile", source, cwd=folder)
-        installed = {line.split()[0] for line in run(*pip, "list", cwd=folder).splitlines()}
-        assert not installed & {"torch", "transformers"}
-        answers = [run(command, "generate", MODEL, QUESTION, "--max-tokens", "12", cwd=folder)]
-        if is_wheel:
-            answers.append(ask_server(command, folder))
-            run(*pip, "install", "--no-compile", source.replace("[server]", "[audio,vad]"), cwd=folder)
-            run(*pip, "uninstall", "--yes", "torch", cwd=folder)
-            run("espeak-ng", "-s", "140", "-w", "speech.wav", "The capital of France is Paris.", cwd=folder)
-            answers.append(
-                run(command, "transcribe", "openai/whisper-tiny", "speech.wav", "--language", "en", cwd=folder)
-            )
-        assert all("paris" in answer.lower() for answer in answers), answers
-        print(f"installed and ran: {Path(source).name} on {run(python, '--version', cwd=folder).strip()}")
+def install(python, source, folder):
+    run(python, "-m", "venv", folder, cwd=folder)
+    pip(folder, "install", "--no-compile", source)
+    assert not {line.split()[0] for line in pip(folder, "list").splitlines()} & {"torch", "transformers"}
+    command = folder / "bin" / "sametoken"
+    assert "Paris" in run(command, "generate", MODEL, QUESTION, "--max-tokens", "12", cwd=folder)
+    return command
 
 
-with ThreadPoolExecutor() as pool:
-    list(pool.map(check, (newest_python(), sys.executable), (True, False)))
+def pip(folder, *arguments):
+    return run(folder / "bin" / "python", "-m", "pip", *arguments, cwd=folder)
+
+
+def check_wheel(folder):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=folder)
+    command = install(newest_python(), f"{next(folder.glob('sametoken-*.whl'))}[server]", folder)
+    assert "Paris" in ask_server(command, folder)
+
+
+def check_git(folder):
+    command = install(sys.executable, f"git+{ROOT.as_uri()}", folder)
+    pip(folder, "install", "--no-compile", f"sametoken[audio,vad] @ git+{ROOT.as_uri()}")
+    pip(folder, "uninstall", "--yes", "torch")
+    run("espeak-ng", "-s", "140", "-w", "speech.wav", "The capital of France is Paris.", cwd=folder)
+    heard = run(command, "transcribe", "openai/whisper-tiny", "speech.wav", "--language", "en", cwd=folder)
+    assert "paris" in heard.lower(), heard
+
+
+with tempfile.TemporaryDirectory() as name:
+    {"wheel": check_wheel, "git": check_git}[sys.argv[1]](Path(name))
+    print(f"installed from {sys.argv[1]} and ran, on {run(Path(name) / 'bin/python', '--version', cwd=name).strip()}")

@@ -74,6 +74,7 @@ def digest(folders, *flags, **environment):
     return result.stdout.strip()
 
 
+@pytest.mark.cross_compile
 def test_a_cpu_without_vector_extensions_gives_the_same_bits(folders):
     assert digest(folders, NUMBA_CPU_NAME="generic") == EXPECTED
 
@@ -89,12 +90,14 @@ def test_avx2_gives_the_same_bits(folders):
 
 
 @pytest.mark.skipif(NUM_STREAMS > 1, reason="this CPU uses those tiles and streams anyway")
+@pytest.mark.cross_compile
 def test_the_tiles_of_a_xeon_give_the_same_bits(folders, tmp_path):
     assert digest(folders, "--wide-tiles", SAMETOKEN_CACHE_DIR=str(tmp_path)) == EXPECTED
 
 
 @pytest.mark.skipif(not IS_X86, reason="it compiles for x86")
 @pytest.mark.parametrize("features", ["+avx2,+fma,+avxvnni", "+avx2,+fma,+avx512f,+avx512bw,+avx512vl,+avx512vnni"])
+@pytest.mark.cross_compile
 def test_the_integer_kernel_compiles_for_vnni(features, tmp_path):
     code = (
         "from sametoken.backends.cpu.kernels import integer_matmul, layouts;"

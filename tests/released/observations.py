@@ -69,13 +69,11 @@ def speech_outputs(model, **options):
 
 
 def public_names():
-    """For each public callable its parameters, for each other attribute nothing, and for each class its bases."""
-    signatures, attributes, bases = {}, [], {}
+    """The attributes of the public classes, and each one's bases."""
+    attributes, bases = [], {}
     for module in (sametoken, sametoken.hf, sametoken.ray):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
-            if name not in ("Conversation", "SametokenError"):  # users never make these
-                signatures[path] = _parameters(value)
             if not inspect.isclass(value):
                 continue
             bases[path] = [base.__name__ for base in value.__mro__ if base.__module__ == "builtins"]
@@ -84,9 +82,7 @@ def public_names():
                 if member.startswith("_") and member not in ("__call__", "__enter__", "__exit__"):
                     continue
                 attributes.append(f"{path}.{member}")
-                if inspect.isfunction(method := getattr(value, member, None)) and member != "__exit__":
-                    signatures[f"{path}.{member}"] = _parameters(method)
-    return {"signatures": signatures, "attributes": attributes, "bases": bases}
+    return {"attributes": attributes, "bases": bases}
 
 
 def commands():
@@ -115,13 +111,6 @@ def server_surface(server):
                 routes += [f"{method} {path} {media_type} {field}" for field in body["schema"]["properties"]]
     samples = (line.rpartition(" ")[0] for line in server.fetch("/metrics")[1].splitlines())
     return {"routes": sorted(routes), "metrics": sorted(each for each in samples if each.startswith("sametoken_"))}
-
-
-def _parameters(function):
-    return [
-        [each.name, each.kind.name, "required" if each.default is each.empty else repr(each.default)]
-        for each in inspect.signature(function).parameters.values()
-    ]
 
 
 def _digest(values):

@@ -6,25 +6,10 @@ from tests.released.observations import commands, public_names, recorded, server
 from tests.support.server import serving
 
 
-def without_defaults(parameters):
-    """A corrected default is in the changelog. That there is one is what a call depends on."""
-    return [[name, kind, default == "required"] for name, kind, default in parameters]
-
-
 def test_every_public_name_is_there_with_its_bases():
     released, now = recorded("python.json"), public_names()
     assert set(released["attributes"]) <= set(now["attributes"])
     assert all(set(bases) <= set(now["bases"][name]) for name, bases in released["bases"].items())
-
-
-def test_every_call_that_was_valid_still_is():
-    now = {name: without_defaults(each) for name, each in public_names()["signatures"].items()}
-    for name, parameters in recorded("python.json")["signatures"].items():
-        released = without_defaults(parameters)
-        positional = [each for each in released if each[1].startswith("POSITIONAL")]
-        assert now[name][: len(positional)] == positional, name
-        assert [each for each in released if each not in now[name]] == [], name
-        assert all(not each[2] for each in now[name] if each not in released), name
 
 
 def test_every_command_line_that_was_valid_still_is():

@@ -21,12 +21,14 @@ define void @fill(ptr %target, i64 %size) {
 """
 
 
+@pytest.mark.cross_compile
 def test_every_kernel_links_on_arm_under_linux_and_macos(tmp_path):
     cross_compile(tmp_path, LINUX, "neoverse-n1", "+dotprod", "--also", MACOS, "apple-m1")
     assert_all_kernels_link(tmp_path / LINUX)
     assert_all_kernels_link(tmp_path / MACOS)
 
 
+@pytest.mark.cross_compile
 def test_every_kernel_links_on_windows(tmp_path):
     cross_compile(tmp_path, WINDOWS, "haswell", "+avx2,+fma,+f16c")
     assert_all_kernels_link(tmp_path / WINDOWS)

@@ -14,6 +14,7 @@ SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 get the code o
 
 
 @pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.cross_compile
 def test_every_kernel_compiles_and_no_option_changes_its_code(capability, tmp_path):
     pytest.importorskip("triton")
     command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability)]
