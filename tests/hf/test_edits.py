@@ -60,6 +60,13 @@ def test_a_changed_buffer_is_noticed_and_so_is_its_return(variant, name):
     assert torch.equal(*(logits(hf.generate, each, IDS, fallback=False) for each in (model, build_model(variant))))
 
 
+def test_a_model_that_was_cast_more_than_once_is_not_taken_for_edited():
+    model = build_model("gemma3").bfloat16().half().float()
+    torch.testing.assert_close(
+        logits(hf.generate, model, IDS, fallback=False), logits(model.generate, IDS), atol=0.1, rtol=0
+    )
+
+
 def test_an_edit_before_the_first_call_is_noticed():
     model = build_model("llama").float()
     model.model.rotary_emb.inv_freq[-1] *= 1.001

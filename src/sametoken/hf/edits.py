@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import itertools
 import re
 import sys
 from collections.abc import Callable
@@ -59,7 +60,8 @@ class Blueprint:
         if name not in self.buffers or self.checksums.get(name) == (digest := checksum(name, tensor)):
             return
         live, exact = tensor.detach().cpu().float(), self.buffers[name]
-        roundings = (exact.to(dtype).to(tensor.dtype).float() for dtype in (torch.float32, torch.bfloat16, torch.half))
+        casts = itertools.product((torch.float32, torch.bfloat16, torch.half), repeat=2)
+        roundings = (exact.to(first).to(second).to(tensor.dtype).float() for first, second in casts)
         if live.shape != exact.shape or not any(torch.allclose(live, each, rtol=1e-6, atol=0) for each in roundings):
             raise ModelError(f"the buffer {name} is not what the config gives. An edit is not supported")
         self.checksums[name] = digest
