@@ -1,8 +1,10 @@
+import csv
 import json
 
 import pytest
 
 from sametoken import LLM, SamplingParams
+from sametoken.entrypoints.batch.delimited import Header, read_cells
 
 CSV = 'id,prompt,topic\n1,"Hello, you",a\n2,"Two\nlines; ""quoted""",b\n3,Grüße,c\n'
 JSONL = '{"id": 1, "prompt": "Grüße"}\n{"messages": [{"role": "user", "content": "Hi"}], "temperature": 1}\n'
@@ -75,6 +77,7 @@ def test_a_table_of_one_column_keeps_every_row_as_it_is(batch, first):
     [
         ("a.tsv", 'id\tprompt\n1\t"Hi\n2\tplain\n3\tHe is 6"\n', [], ['"Hi', "plain", 'He is 6"']),
         ("a.csv", 'prompt\tid\n"Hi\t1\n\n6"\t2\n"open\t3\n', [], ['"Hi', '6"', '"open']),
+        ("a.tsv", 'id\tprompt\tnote\n1\t"Hi\n2\tb\n3\t6"\n', [], ['"Hi', "b", '6"']),
         ("a.tsv", 'id\tprompt\n1\t"def f():\n\treturn 1"\n', [], ["def f():\n\treturn 1"]),
         ("a.txt", 'id\tprompt\n1\t"Hi\n2\t6"\n', ["--format", "csv"], ['"Hi', '6"']),
         ("a.tsv", 'id\tprompt\n1\t"Hi"\n', ["--format", "tsv"], ['"Hi"']),
@@ -88,6 +91,15 @@ def test_a_table_of_one_column_keeps_every_row_as_it_is(batch, first):
 def test_a_table_keeps_every_row_and_each_cells_text(batch, name, text, flags, prompts):
     result, records = batch(name, text, *flags)
     assert (result.code, [each["columns"]["prompt"] for each in records]) == (0, prompts)
+
+
+@pytest.mark.parametrize(("delimiter", "quotes", "end"), [(",", "csv", ""), ("\t", "tsv", ""), ("\t", "tsv", 'a\tb"')])
+def test_stray_quotes_do_not_make_each_row_read_all_the_later_ones(monkeypatch, delimiter, quotes, end):
+    parsed, reader = [], csv.reader
+    monkeypatch.setattr(csv, "reader", lambda lines, **more: reader((parsed.append(x) or x for x in lines), **more))
+    lines = [f"size{delimiter}prompt\n", *[f'6"{delimiter}"Hi\n'] * 200, *filter(None, [end])]
+    assert len(list(read_cells(iter(lines), Header(0, delimiter), quotes, "a"))) == len(lines)
+    assert len(parsed) < 3 * len(lines)
 
 
 def test_with_a_template_a_rows_fields_are_data_and_its_parameters_go_under_params(batch, checkpoint):
@@ -209,6 +221,7 @@ def test_a_bad_row_gets_an_error_record_with_its_line_and_the_rest_go_on(batch):
         ("a.csv", "id,body\n1,a;text;b\n2,c\n", TEXT, "no column 'text'"),
         ("a.csv", "kind\nimage\ntext\nsound\n", TEXT, "no column 'text'"),
         ("a.tsv", 'prompt\n"One\nTwo\nThree"\n', [], "--format tsv"),
+        ("a.tsv", 'id\tprompt\n1\t"Sum ""x"":\na\t1\nb\t2"\n', [], "--format csv"),
         ("a.txt", "x", ["--system", "missing.txt"], "no such file"),
         ("a.csv", "prompt,Prompt\n1,x\n", [], "2 columns called"),
         ("a.csv", CSV, ["--template", "{text}"], "column 'text'"),

@@ -16,6 +16,7 @@ FENCE = re.compile(r"\s*(`{3,}|~{3,})[\w-]*\s*")
 _DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
 _MAX_TITLE_LINES = 2
 _NOTE = re.compile(r"\s*(#|//|sep=)")
+_ESCAPED_QUOTES = re.compile(r'""\w[^"]*""')  # as a CSV writer spells a quotation
 _SPACES = re.compile(" *")
 _NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 
@@ -79,16 +80,21 @@ def read_cells(
             taken.append(line)
             yield line
 
+    failed_at = 0  # the line where a quoted cell last failed. Another that is open before it would fail there too
     while first := list(itertools.islice(take(), 1)):
-        cells = None if quotes == "plain" else _quoted_cells(itertools.chain(first, take()), taken, delimiter, padding)
+        record = itertools.chain(first, take() if number >= failed_at else ())
+        cells = None if quotes == "plain" else _quoted_cells(record, taken, delimiter, padding)
         if cells and quotes == "tsv" and len(taken) > 1:
-            if delimiter == _NO_DELIMITER and '""' not in "".join(taken):
+            are_rows = delimiter == "\t" and _are_rows(taken, len(cells), len(names))
+            text = "".join(taken)
+            if (delimiter == _NO_DELIMITER and '""' not in text) or (are_rows and _ESCAPED_QUOTES.search(text)):
                 raise ArgumentError(
                     f"lines {number} to {number + len(taken) - 1} of {name} may be one quoted cell, or a row each."
                     " Give --format csv for the first, or --format tsv for the second"
                 )
-            cells = None if delimiter == "\t" and _are_rows(taken, len(names)) else cells
+            cells = None if are_rows else cells
         if cells is None:  # a quote that is never closed concerns that line alone
+            failed_at = max(failed_at, number + len(taken) - 1)
             given_back.extendleft(reversed(taken[1:]))
             del taken[1:]
             # Where no cell needs quotes around it, people leave them as they are.
@@ -127,10 +133,13 @@ def _quoted_cells(lines: Iterator[str], taken: Sequence[str], delimiter: str, pa
     return spaced
 
 
-def _are_rows(lines: Sequence[str], width: int) -> bool:
-    """Whether most of the lines that a quoted cell would span are whole rows. Tabs that only indent do not count."""
-    filled = [line for line in lines if line.strip()]
-    return 2 * sum(line.count("\t") == width - 1 and "\t" in line.lstrip("\t") for line in filled) > len(filled)
+def _are_rows(lines: Sequence[str], num_cells: int, width: int) -> bool:
+    """Whether most of the lines that a quoted cell would span are whole rows. Tabs that only indent do not count.
+
+    If the record that they would make is short, the file leaves out empty cells at the end, so any row may be short.
+    """
+    filled, num_tabs = [line for line in lines if line.strip()], range(1 if num_cells < width else width - 1, width)
+    return 2 * sum(line.count("\t") in num_tabs and "\t" in line.lstrip("\t") for line in filled) > len(filled)
 
 
 def _table_line_above(head: Sequence[str], header: Header) -> str | None:
