@@ -22,9 +22,9 @@ class Generate:
     """Adds `generated_text`, `generated_token_ids`, `logprobs`, `finish_reason` and `error` to each row of a batch.
 
     Rows are read as `sametoken batch` reads JSON Lines: `prompt` or `messages`, and perhaps parameters such as `seed`.
-    With a template, a row's fields are data, and its parameters go under `params`. A row's result depends on that row
-    alone, so not on blocks, actors or retries. A row that is bad or was cut off gets a message in `error`, which is
-    otherwise empty.
+    With a template, a row's fields but `seed` are data, and its other parameters go under `params`. A row's result
+    depends on that row alone, so not on blocks, actors or retries. A row that is bad or was cut off gets a message in
+    `error`, which is otherwise empty.
 
     Args:
         model: A hub id, or a folder that every worker can read.
@@ -73,12 +73,20 @@ class Generate:
         has_template = self._engine.text.has_chat_template
         try:
             for name in (name for name, value in row.items() if value is not None):
-                self._config.check_column(name, has_parameters=True)
-            task = self._config.task(0, row, has_parameters=True, has_template=has_template)
+                self._config.check_column(name, has_parameters=True, all_values_fit=False)
+            task = self._config.task(0, self._with_seed(row), has_parameters=True, has_template=has_template)
             _check_single(task.body.get("n", 1))
             return Item({}, 0, task)
         except ArgumentError as error:
             return Item(failure(0, error), 0, None)
+
+    def _with_seed(self, row: dict[str, Any]) -> dict[str, Any]:
+        """A data set has no row numbers, so a `seed` column tells equal rows apart with a template too."""
+        seed, params = row.get("seed"), row.get("params") or {}
+        is_seed = type(seed) in (int, float) and seed % 1 == 0 and "seed" not in self._config.columns
+        if self._config.template is None or not is_seed or not isinstance(params, dict):
+            return row
+        return row | {"params": params | {"seed": seed}} if params.get("seed") is None else row
 
 
 def _check_single(n: Any) -> None:

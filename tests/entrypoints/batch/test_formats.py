@@ -69,6 +69,33 @@ def test_common_columns_of_data_sets_are_not_taken_for_settings(batch):
     assert batch("a.jsonl", jsonl({"prompt": "a"} | dict.fromkeys(names, 1))).code == 0
 
 
+@pytest.mark.parametrize(
+    "data",
+    [{"choice": "B"}, {"choice": 2}, {"grammar": 4}, {"grammar": "past tense"}, {"regex": True}, {"system": 3}],
+    ids=str,
+)
+def test_a_common_word_whose_value_cannot_be_the_setting_is_data(batch, run, data):
+    assert batch("a.jsonl", jsonl({"prompt": "a"}, {"prompt": "a"} | data)).code == 0
+    plain, record = records()
+    assert (record["logprobs"], record["columns"]) == (plain["logprobs"], {"prompt": "a"} | data)
+    assert run("verify", "--replay", "out.jsonl").code == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "code"),
+    [
+        ("a.csv", "prompt,temp\na,1.5\nb,21\nc,0.5\n", 0),
+        ("a.csv", "prompt,Temperature\na,warm\n", 0),
+        ("a.csv", "prompt,seed\na,sunflower\n", 0),
+        ("a.jsonl", jsonl({"prompt": "a", "temp": -4}), 0),
+        ("a.jsonl", jsonl({"prompt": "a", "temp": 0.7}, {"prompt": "a", "temp": None}), 2),
+        ("a.csv", "prompt,seed\na,7\nb,\n", 2),
+    ],
+)
+def test_a_temperature_or_a_seed_is_refused_only_if_every_value_could_be_the_setting(batch, name, data, code):
+    assert batch(name, data).code == code
+
+
 def test_an_output_is_never_json_lines_under_a_tables_name(batch):
     for output in ("out.csv", "out.tsv"):
         result = batch("a.csv", CSV, output=output)

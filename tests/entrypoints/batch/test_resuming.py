@@ -154,6 +154,25 @@ def test_the_callable_for_map_batches_answers_as_the_library_does(checkpoint):
     assert result["text"] is batch["text"]
 
 
+def test_a_seed_column_tells_the_callables_equal_rows_apart_with_a_template_too(checkpoint):
+    generate = Generate(checkpoint(), SamplingParams(max_tokens=5, temperature=1), template="Say {text}", threads=1)
+
+    def logprobs(**columns):
+        return [each.tolist() for each in generate({"text": ["a"] * 2, **columns})["logprobs"]]
+
+    nested = [{"seed": 1}, {"seed": 2}]
+    assert logprobs(seed=np.array([1, 2])) == logprobs(params=nested) != logprobs()
+    assert logprobs(seed=np.array([1.0, 2.0]), params=[{"seed": None}, None]) == logprobs(params=nested)
+    assert logprobs(seed=[3, 4], params=nested) == logprobs(params=nested)
+    assert logprobs(seed=["sunflower", None]) == logprobs()
+
+
+def test_the_callable_carries_a_temp_column_and_fails_a_misspelt_setting(checkpoint):
+    batch = {"prompt": ["a"] * 3, "temp": [1.5, 21, 1], "max_new_tokens": [None, None, 3]}
+    result = Generate(checkpoint(), SamplingParams(max_tokens=2), threads=1)(batch)
+    assert [bool(error) for error in result["error"]] == [False, False, True]
+
+
 def test_the_callable_fails_a_row_that_is_cut_off_and_reads_its_system_message(checkpoint):
     choice = {"choice": np.array(["positively so"]), "max_tokens": 2}
     batch = {"prompt": np.array(["a"] * 3), "system": np.array([None, None, "Hm"])}

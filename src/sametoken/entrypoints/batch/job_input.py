@@ -11,7 +11,7 @@ from typing import Any
 
 from ...errors import ArgumentError
 from .rows import Table
-from .tasks import JobConfig
+from .tasks import JobConfig, could_be_setting
 
 _MAX_COLUMNS = 1024  # that are checked, and that come from schemas
 _MAX_UNION_DEPTH = 2
@@ -35,7 +35,8 @@ class Input:
         self._state = self._file_state()
         self.table = Table(path, name, form, config.columns, encoding)
         self.has_parameters = self.table.form in ("jsonl", "parquet")
-        self.num_rows, self.schema_fields, self._column_names = 0, dict[str, Any](), dict[str, None]()
+        self.num_rows, self.schema_fields = 0, dict[str, Any]()
+        self._columns: dict[str, bool] = {}  # for each, whether all its values could be a setting's
         contents = hashlib.sha256(bytes(self.has_parameters))
         for row in self.table:  # of what the rows say, so that saving the file another way keeps the job
             fields = [(name.strip().casefold(), value) for name, value in row.fields.items()]
@@ -47,16 +48,17 @@ class Input:
             raise ArgumentError(f"{name} has no rows")
 
     def check_columns(self) -> None:
-        for name in self._column_names:
-            self.config.check_column(name, self.has_parameters)
+        for name, fits in self._columns.items():
+            self.config.check_column(name, self.has_parameters, all_values_fit=fits)
 
     def check_unchanged(self) -> None:
         if self._file_state() != self._state:
             raise ArgumentError(f"{self._name} changed while the job ran")
 
     def _note(self, fields: Mapping[str, Any]) -> None:
-        if len(self._column_names) < _MAX_COLUMNS:
-            self._column_names |= {name: None for name, value in fields.items() if value not in (None, "")}
+        for name, value in fields.items():
+            if value not in (None, "") and self._columns.get(name, len(self._columns) < _MAX_COLUMNS):
+                self._columns[name] = could_be_setting(name, value)
         with contextlib.suppress(ArgumentError):
             schema = self.config.task(0, fields, has_parameters=self.has_parameters, has_template=True).schema
             self.schema_fields |= _properties(schema, schema) if len(self.schema_fields) < _MAX_COLUMNS else {}

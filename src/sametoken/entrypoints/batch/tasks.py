@@ -31,6 +31,8 @@ _OTHER_NAMES = {
     "system": ("system_prompt", "system_message"),
 }
 _COMMON_WORDS = {"n", "stop", "choice", "grammar", "regex", "tools"}  # as a table's columns, these are likely data
+_AMBIGUOUS_WORDS = {"temp", "temperature", "seed"}  # only a column's values tell whether these are data
+_MAX_USUAL_TEMPERATURE = 2
 _MIN_MISSPELT_LENGTH, _MIN_LIKENESS = 9, 0.9
 
 
@@ -96,8 +98,8 @@ class JobConfig:
         """What a row's record repeats of it."""
         if has_parameters and _is_openai(fields):
             return {"custom_id": fields.get("custom_id"), "response": None}
-        dropped = self._parameter_names(has_parameters) | {"id"}
-        kept = (name for name in fields if _plain(name) not in dropped)
+        dropped = self._parameters(fields, has_parameters)
+        kept = (name for name in fields if name not in dropped and _plain(name) != "id")
         carried = {"prompt" if _plain(name) == "prompt" else name: fields[name] for name in kept}
         return {"id": next((fields[name] for name in fields if _plain(name) == "id"), None), "columns": carried}
 
@@ -105,15 +107,18 @@ class JobConfig:
         """What else a record needs of its row for the task to be made again."""
         if has_parameters and _is_openai(fields):
             return {name: fields[name] for name in ("custom_id", "url", "body")}
-        used = self._parameter_names(has_parameters) | ({"id"} & set(self.columns))
-        return {name: fields[name] for name in fields if _plain(name) in used}
+        used_id = {name: fields[name] for name in fields if _plain(name) == "id" and "id" in self.columns}
+        return self._parameters(fields, has_parameters) | used_id
 
-    def check_column(self, name: str, has_parameters: bool) -> None:
-        """Refuse a column that looks like a setting and would have no effect. With a template, all are data."""
+    def check_column(self, name: str, has_parameters: bool, *, all_values_fit: bool) -> None:
+        """Refuse a column that looks like a setting and would have no effect. With a template, all are data.
+
+        `all_values_fit` says that `could_be_setting` is known to hold for the whole column.
+        """
         plain = _plain(name)
         if self.template is not None or plain in self._parameter_names(has_parameters) | {"system"} | _COMMON_WORDS:
             return
-        if not (meant := _meant_by(plain)):
+        if not (meant := _meant_by(plain)) or (plain in _AMBIGUOUS_WORDS and not all_values_fit):
             return
         if has_parameters or meant == "system":
             fix = f"To use it, rename it to {meant!r}"
@@ -130,7 +135,8 @@ class JobConfig:
             return self._openai_task(fields, seed)
         named = {_plain(name): value for name, value in fields.items() if value is not None}
         given = self._given(named, has_parameters)
-        own_system = given.pop("system", named.get("system") if self.template is None else None)
+        is_system = self.template is None and not isinstance(named.get("system"), int | float)
+        own_system = given.pop("system", named.get("system") if is_system else None)
         if not isinstance(own_system, str | None):
             raise ArgumentError(f"system must be text, not {describe(own_system)}")
         own_system = own_system if own_system and own_system.strip() else None
@@ -156,9 +162,13 @@ class JobConfig:
         names = {"params"} | (_PARAMETERS if self.template is None else set())
         return names - set(self.columns) if has_parameters else set()
 
+    def _parameters(self, fields: Mapping[str, Any], has_parameters: bool) -> dict[str, Any]:
+        names = self._parameter_names(has_parameters)
+        return {name: v for name, v in fields.items() if _plain(name) in names and not _is_data(_plain(name), v)}
+
     def _given(self, named: Mapping[str, Any], has_parameters: bool) -> dict[str, Any]:
         """A row's own parameters."""
-        given = {name: named[name] for name in sorted(self._parameter_names(has_parameters) & named.keys())}
+        given = dict(sorted(self._parameters(named, has_parameters).items()))
         if not isinstance(nested := given.pop("params", {}), dict):
             raise ArgumentError(f"params must be an object, not {describe(nested)}")
         given |= {name: value for name, value in nested.items() if value is not None}
@@ -202,6 +212,29 @@ class JobConfig:
         except ValueError as error:
             raise ArgumentError(f"the template is invalid: {error}. Double a brace to keep it") from None
         return [(text, name and _plain(name)) for text, name, _, _ in pieces]
+
+
+def could_be_setting(name: str, value: Any) -> bool:
+    """Whether a cell, as text or as a number, is usual for the temperature or the seed that its column may be."""
+    if _plain(name) not in _AMBIGUOUS_WORDS:
+        return True
+    try:
+        number = float(str(value).replace(",", "."))
+    except ValueError:
+        return False
+    return number.is_integer() if _plain(name) == "seed" else 0 <= number <= _MAX_USUAL_TEMPERATURE
+
+
+def _is_data(name: str, value: Any) -> bool:
+    """Data sets have fields with the constraints' names, such as the `choice` "B" or a score for `grammar`."""
+    match name:
+        case "choice":
+            return not isinstance(value, list)
+        case "regex":
+            return not isinstance(value, str)
+        case "grammar":
+            return not isinstance(value, str) or ":" not in value  # every rule has one
+    return False
 
 
 def _system_messages(messages: Any) -> list[dict[str, Any]]:
