@@ -82,7 +82,8 @@ class Generate:
 
     def _with_seed(self, row: dict[str, Any]) -> dict[str, Any]:
         """A data set has no row numbers, so a `seed` column tells equal rows apart with a template too."""
-        seed, params = row.get("seed"), row.get("params") or {}
+        seed: Any = row.get("seed")
+        params = row.get("params") or {}
         is_seed = type(seed) in (int, float) and seed % 1 == 0 and "seed" not in self._config.columns
         if self._config.template is None or not is_seed or not isinstance(params, dict):
             return row
