@@ -82,7 +82,7 @@ def test_windows_are_cut_at_their_last_pause():
 
 
 def test_a_phrase_does_not_start_before_the_doubtful_sound_that_precedes_it(monkeypatch):
-    count = script(monkeypatch, [SURE, (5, 0.2), SURE])
+    count = script(monkeypatch, [SURE, (6, 0.2), SURE])
     (passage,) = spliced_passages(Clip(hiss(10, -30)[:count], "audio"), 30 * RATE, True, True)
-    start, _ = passage.word_in_recording(RATE, 7 * RATE, 7 * RATE, starts_phrase=True)
-    assert start / RATE == pytest.approx(6.6, abs=0.4)
+    start, _ = passage.word_in_recording(RATE, 8 * RATE, 8 * RATE, starts_phrase=True)
+    assert start / RATE == pytest.approx(7.8, abs=0.3)

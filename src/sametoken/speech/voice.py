@@ -23,7 +23,7 @@ _MASKED_LEAD, _MASKING_DROP = 16, 3  # the detector notices a voice later in sou
 _UNSURE = 0.1  # hiss and music reach it now and then, and a voice that the detector has lost does so often:
 _UNSURE_SHARE, _UNSURE_SHARE_WITH_SYLLABLES = 0.4, 0.2
 _COARSE_PEAK = 2.0**-10  # -60 dB, where 16 bits leave a voice so coarse that the detector may not know it
-_LEAST_UNSURE, _LONGEST_CALM, _UNSURE_MARGIN = 12, 62, 40  # in frames
+_LEAST_UNSURE, _LONGEST_CALM, _UNSURE_MARGIN = 16, 62, 40  # in frames
 
 
 class Frame(NamedTuple):
