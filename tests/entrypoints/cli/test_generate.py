@@ -1,5 +1,8 @@
 import json
+import os
 import re
+import subprocess
+import sys
 from importlib import metadata
 
 import pytest
@@ -68,6 +71,15 @@ def test_piped_text_follows_the_prompt(run, checkpoint):
     flags = ("--json", "--max-tokens", 1)
     piped = run("generate", checkpoint(), "Summarise this", *flags, stdin="﻿One.\r\n\r\n  Two.\r\n".encode())
     assert prompt_of(piped) == prompt_of(run("generate", checkpoint(), "Summarise this\n\nOne.\n\n  Two.", *flags))
+
+
+def test_standard_input_that_cannot_be_read_as_under_nohup_is_no_piped_text(run, checkpoint):
+    arguments = ["generate", str(checkpoint()), "Hi", "--json", "--max-tokens", "1"]
+    with open(os.devnull, "wb") as write_only:
+        command = [sys.executable, "-m", "sametoken", *arguments]
+        result = subprocess.run(command, stdin=write_only, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["prompt_token_ids"] == prompt_of(run(*arguments))
 
 
 def test_a_system_message_may_be_a_file_and_a_missing_one_is_refused(run, checkpoint, tmp_path):

@@ -1,5 +1,6 @@
 """Prompts from the command line or standard input."""
 
+import errno
 import sys
 import threading
 from collections.abc import Sequence
@@ -28,6 +29,10 @@ def with_piped_text(prompts: list[str]) -> list[str]:
     reminder.start()
     try:
         text = decode_text(sys.stdin.buffer.read(), "standard input")
+    except OSError as error:
+        if error.errno != errno.EBADF:  # nohup leaves standard input open for writing only
+            raise
+        return prompts
     finally:
         reminder.cancel()
     return [f"{prompt}\n\n{text}" for prompt in prompts] if text.strip() else prompts
