@@ -152,11 +152,6 @@ class Tokenizer:
     def definition(self) -> str:
         return str(self._core.to_str())
 
-    @functools.cached_property
-    def longest_token(self) -> int:
-        """In characters."""
-        return max(map(len, self._core.get_vocab()))
-
     def id_of(self, token: str) -> int | None:
         token_id: int | None = self._core.token_to_id(token)
         return token_id
