@@ -229,3 +229,32 @@ def test_a_reply_with_no_limit_fails_only_if_it_outgrows_the_cache(checkpoint, n
         assert small.chat(CHAT, params) == large.chat(CHAT, params)
         (endless,) = small.chat(CHAT, SamplingParams(num_beams=num_beams, suppress_tokens=[EOS]))
         assert "outgrew the whole cache" in endless.error
+
+
+@pytest.mark.parametrize(("length", "ceiling"), [(8, 1024), (300, 1200)])
+def test_an_encoder_decoder_that_loops_is_cut_in_proportion_to_its_prompt(configured, length, ceiling):
+    with LLM(configured("t5", suppress_tokens=[EOS]), max_model_len=1300, draft=None, threads=1) as llm:
+        (completion,) = llm.generate([7] * length)
+    assert (len(completion.token_ids), completion.finish_reason) == (ceiling, "length")
+
+
+def test_min_new_tokens_of_zero_overrides_min_length(configured):
+    first = ours(configured(max_new_tokens=1))[0]
+    folder = configured(max_new_tokens=9, min_new_tokens=0, min_length=15, eos_token_id=[EOS, first])
+    assert ours(folder) == theirs(folder) == [first]
+
+
+def test_a_checkpoints_bad_word_that_the_model_cannot_write_bans_nothing(configured):
+    plain = ours(configured(max_new_tokens=5))
+    assert ours(configured(max_new_tokens=5, bad_words_ids=[[9999], [plain[0], 9999]])) == plain
+
+
+def test_the_server_refuses_sampled_beams_only_where_the_beams_would_run(configured):
+    body = {"prompt": PROMPT, "seed": 1, "max_tokens": 5}
+    scored = {"echo": True, "logprobs": 1}
+    with serving(configured(num_beams=2, do_sample=True, temperature=0.7)) as server:
+        assert "sets num_beams=2" in server.fetch("/v1/completions", body)[1]
+        for more in ({"max_tokens": 0}, scored, {"regex": "[a-z]{3}"}, {"n": 3}, {"logprobs_mode": "processed"}):
+            replies = [server.fetch("/v1/completions", body | more | each) for each in ({}, {"temperature": 0.7})]
+            assert [status for status, _ in replies] == [200, 200]
+            assert json.loads(replies[0][1])["choices"] == json.loads(replies[1][1])["choices"]

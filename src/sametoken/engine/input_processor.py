@@ -12,7 +12,7 @@ from ..errors import ArgumentError, CacheError, ContextError
 from ..inputs import CONTINUATION_TOKENS, ResolvedParams, SamplingParams
 from ..sampling.beam_search import BeamRules
 from ..sampling.constraints import Shape
-from ..sampling.defaults import MAX_REPLY_TOKENS, SamplingDefaults
+from ..sampling.defaults import MAX_REPLY_TOKENS, SamplingDefaults, rewrite_limit
 from ..sampling.grammar import SCHEMA
 from ..sampling.logits_processor import LogitsProcessor
 from ..text.detokenizer import StopStrings
@@ -89,9 +89,8 @@ class InputProcessor:
         assert text
         if shape := Shape.of(params):
             constraint = Constraint(f"start: {shape.rule}", shape.misfit, shape.noun)
-        has_end = prompt.is_chat or self.reads_source or bool(constraint)
         if default_limit == "auto":
-            default_limit = MAX_REPLY_TOKENS if has_end and not params.ignore_eos else CONTINUATION_TOKENS
+            default_limit = self._default_limit(prompt, params, is_constrained=bool(constraint))
         may_overflow |= params.max_tokens == "auto"
         start = self._decoder_prompt(params) if self.reads_source else prompt
         if scores_prompt and params.num_beams is None:
@@ -263,6 +262,11 @@ class InputProcessor:
 
     def check_ids(self, token_ids: Iterable[int], what: str = "the token id") -> None:
         checks.within(what, token_ids, self.vocab_size, "the model has ids")
+
+    def _default_limit(self, prompt: TokenizedPrompt, params: SamplingParams, *, is_constrained: bool) -> int:
+        if params.ignore_eos or not (prompt.is_chat or self.reads_source or is_constrained):
+            return CONTINUATION_TOKENS
+        return rewrite_limit(len(prompt.token_ids)) if self.reads_source and not is_constrained else MAX_REPLY_TOKENS
 
     def _decoder_prompt(self, params: SamplingParams) -> TokenizedPrompt:
         assert self._text

@@ -12,6 +12,7 @@ from ..loader.config import Config
 
 MAX_REPLY_TOKENS = 32_768
 """Where an output that should end by itself is cut, so that one which loops does not run for hours."""
+_LEAST_REWRITE_TOKENS, _MAX_REWRITE_GROWTH = 1024, 4
 
 _WAY_OUT = "To go without the checkpoint's settings, pass generation_config=False or --no-generation-config"
 _OUR_NAMES = {name: name for name in NEUTRAL if name not in ("min_tokens", "stop")} | {"stop_strings": "stop"}
@@ -58,6 +59,8 @@ class SamplingDefaults:
             settings |= {name: config.get(name) for name in ("forced_bos_token_id", "forced_eos_token_id")}
         if isinstance(settings["top_k"], int):
             settings["top_k"] = max(settings["top_k"], 0)  # vLLM's -1
+        if settings["min_new_tokens"] == 0:  # it has priority even so
+            settings["min_length"] = None
         neutral = NEUTRAL | _WITHOUT_EFFECT | {name: off for name, (_, off) in _UNSUPPORTED.items()}
         settings = {name: value for name, value in settings.items() if value not in (None, [], neutral.get(name))}
         settings |= _checked(settings, config)
@@ -65,14 +68,16 @@ class SamplingDefaults:
             settings[name] = tuple(token for token in settings[name] if 0 <= token < vocab_size)
         if words := settings.get("bad_words_ids"):  # transformers never forbids an end token by itself
             kept = (each for each in words if len(each) > 1 or not (has_encoder or each[0] in eos_token_ids))
-            settings["bad_words_ids"] = tuple(kept)
+            settings["bad_words_ids"] = tuple(each for each in kept if all(0 <= token < vocab_size for token in each))
         return cls({name: value for name, value in sorted(settings.items()) if value != ()})
 
-    def temperature(self, num_beams: int | None) -> float:
-        """The server's default, for a request with this `num_beams`. It is 1 where the checkpoint does not say."""
-        samples = self.settings.get("do_sample")
+    def temperature(self, params: SamplingParams, *, needs_one_sequence: bool) -> float:
+        """The server's default for a request that is `params` otherwise. It is 1 where the checkpoint does not say."""
+        samples, num_beams = self.settings.get("do_sample"), params.num_beams
         if num_beams is None and samples and "num_beams" in self.settings:
-            self._refuse("num_beams", "beside do_sample. Give a temperature, or num_beams")
+            if not needs_one_sequence and self._allows_beams(params):
+                self._refuse("num_beams", "beside do_sample. Give a temperature, or num_beams")
+            num_beams = 1
         is_greedy = samples is False or (num_beams or self.settings.get("num_beams", 1)) > 1
         return 0.0 if is_greedy else float(self.settings.get("temperature", 1))
 
@@ -90,8 +95,7 @@ class SamplingDefaults:
         """
         settings = self.settings
         values = {name: settings[name] for name in NEUTRAL.keys() & settings.keys() if getattr(params, name) is None}
-        needs_one_sequence = params.temperature or is_constrained or params.logprobs_mode == "processed"
-        if needs_one_sequence or params.n > settings.get("num_beams", 1):
+        if is_constrained or not self._allows_beams(params):
             values.pop("num_beams", None)
         for name in ("stop", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size") if is_constrained else ():
             values.pop(name, None)
@@ -107,6 +111,10 @@ class SamplingDefaults:
         resolved = ResolvedParams.of(params, **values)
         self._check_supported(resolved, num_before)
         return resolved
+
+    def _allows_beams(self, params: SamplingParams) -> bool:
+        needs_one_sequence = params.temperature or params.logprobs_mode == "processed"
+        return not needs_one_sequence and params.n <= self.settings.get("num_beams", 1)
 
     def _max_tokens(self, num_before: int, num_forced: int) -> int | None:
         room = self._length("max_new_tokens", num_forced, "max_length", num_before)
@@ -133,6 +141,11 @@ class SamplingDefaults:
     def _refuse(self, name: str, circumstance: str) -> None:
         setting = f"{name}={self.settings[name]!r}"
         raise ArgumentError(f"the checkpoint sets {setting}, which cannot be honoured {circumstance}. {_WAY_OUT}")
+
+
+def rewrite_limit(num_source_tokens: int) -> int:
+    """Where an encoder-decoder's output is cut. Such models rewrite their input, and small ones often loop."""
+    return min(max(_LEAST_REWRITE_TOKENS, _MAX_REWRITE_GROWTH * num_source_tokens), MAX_REPLY_TOKENS)
 
 
 def _generation_config(checkpoint: Checkpoint) -> Config:

@@ -132,11 +132,11 @@ class RequestHandler(abc.ABC):
             entries.append(dict([entry(token_id, score.logprob, score.rank), *(entry(*t, r) for r, t in likeliest)]))
         return {"prompt_logprobs": entries}
 
-    def _params(self, top_logprobs: int) -> SamplingParams:
+    def _params(self, top_logprobs: int, *, needs_one_sequence: bool) -> SamplingParams:
         body, defaults = self.body, self._engine.inputs.defaults
         values: dict[str, Any] = {name: getattr(body, name) for name in SAMPLING_FIELDS} | {
             "max_tokens": self._limit or "auto",
-            "temperature": defaults.temperature(body.num_beams) if body.temperature is None else body.temperature,
+            "temperature": body.temperature or 0,
             "seed": self.seed,
             "stop": body.stop and list(filter(None, body.stop)),
             "top_k": 1 if body.top_p == 0 else body.top_k and max(body.top_k, 0),
@@ -145,7 +145,10 @@ class RequestHandler(abc.ABC):
             "top_logprobs": top_logprobs,
             **dict.fromkeys(SHAPES),
         }
-        return SamplingParams(**values)
+        params = SamplingParams(**values)
+        if body.temperature is None:
+            params = replace(params, temperature=defaults.temperature(params, needs_one_sequence=needs_one_sequence))
+        return params
 
     def _add(
         self, prompt: TokenizedPrompt, reply_format: ReplyFormat, top_logprobs: int, limit: int | None, is_scored: bool
@@ -159,9 +162,10 @@ class RequestHandler(abc.ABC):
             raise ContextError(
                 f"the prompt's {num_before} tokens and up to {self._limit} more exceed the context of {context}"
             )
-        params = self._params(top_logprobs)
         num_prompt_tops = max(top_logprobs * is_scored, body.prompt_logprobs or 0)
         is_scored |= body.prompt_logprobs is not None
+        needs_one_sequence = is_scored or self._limit == 0 or body.has_grammar
+        params = self._params(top_logprobs, needs_one_sequence=needs_one_sequence)
         self._count(len(ids), top_logprobs, is_scored * (1 + num_prompt_tops))
         if self._limit == 0:
             requests = [inputs.scoring_request(prompt, None if is_scored else [], params) for _ in range(body.n)]
