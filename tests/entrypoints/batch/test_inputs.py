@@ -27,6 +27,7 @@ TABLES = {
     "a title with a comma": "Prompts, for Monday\nSource:,a survey,2001\n\n" + CSV,
     "a space after each comma": 'id, prompt, topic\n1, "Hello, you", a\n2, "Two\nlines; ""quoted""", b\n3, Grüße, c\n',
     "a space before a quote": CSV.replace(',"', ', "'),
+    "merged cells above the header": "Details,,Labels\n" + CSV,
     "a separator line": "sep=,\n" + CSV,
 }
 
@@ -219,6 +220,8 @@ def test_a_bad_row_gets_an_error_record_with_its_line_and_the_rest_go_on(batch):
         ("a.csv", "kind, body\n\na, First\n\ntext, Second\n\nb, Third\n", TEXT, "no column 'text'"),
         ("a.csv", 'id,body\n1,"Some\ntext\nhere"\n2,b\n', TEXT, "no column 'text'"),
         ("a.csv", "id,body\n1,a;text;b\n2,c\n", TEXT, "no column 'text'"),
+        ("a.csv", "id,,body\n1,text,First\n2,b,Second\n", TEXT, "no column 'text'"),
+        ("a.csv", "id,,body\nx,a,First\ny,text,Second\n", TEXT, "no column 'text'"),
         ("a.csv", "kind\nimage\ntext\nsound\n", TEXT, "no column 'text'"),
         ("a.tsv", 'prompt\n"One\nTwo\nThree"\n', [], "--format tsv"),
         ("a.tsv", 'id\tprompt\n1\t"Sum ""x"":\na\t1\nb\t2"\n', [], "--format csv"),

@@ -153,6 +153,8 @@ def _table_line_above(head: Sequence[str], header: Header) -> str | None:
         least = 2 if is_data else max(2, _width(own_cells))
         wide = [line for line in above if _width(plain_cells(line, delimiter)) >= least]
         wide = [line for line in wide if not _is_prose(line, own, delimiter)]
+        if is_own and not is_data and wide == above[-1:] and wide and _has_merged_cells(wide[0], delimiter):
+            continue
         if len(wide) >= (1 if is_narrow or is_own or len(own_cells) > 1 else 2):
             return wide[0]
     # With one column, only its length and its words tell a title from a header with rows.
@@ -167,6 +169,12 @@ def _is_prose(line: str, header: str, delimiter: str) -> bool:
     is_spaced = f"{delimiter} " in line and f"{delimiter} " not in header
     is_sentence = is_spaced and line.count(delimiter) == line.count(f"{delimiter} ") and delimiter != "\t"
     return is_sentence or plain_cells(line, delimiter)[0].endswith(":")
+
+
+def _has_merged_cells(line: str, delimiter: str) -> bool:
+    """Whether it is like "Details,,Labels", as a spreadsheet saves headings that each span several columns."""
+    first, *rest = plain_cells(line, delimiter)
+    return bool(first) and "" in rest[: _width(rest)]
 
 
 def _width(cells: Sequence[str]) -> int:
