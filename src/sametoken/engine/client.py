@@ -14,12 +14,13 @@ import sys
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Self, TypeAlias, TypeVar
 
 from ..errors import SametokenError
+from ..utils.faults import FaultLog
 from .core import EngineCore
 from .request import ENGINE_FAILED, EngineRequest, RequestOutput
 
@@ -113,6 +114,8 @@ class EngineClient(abc.ABC):
         self._inbox: SimpleQueue[_Message | None] = SimpleQueue()
         self._collectors: dict[EngineRequest, Collector] = {}
         self._pending_aborts: dict[_Message, None] = {}
+        self._fatal_error: str | None = None  # once it is set, the core is not used again
+        self._observer_faults = FaultLog("recording a request's end failed. Outputs are not affected.")
 
     def run(
         self, requests: Sequence[EngineRequest], on_progress: Callable[[int], None] | None = None
@@ -136,7 +139,10 @@ class EngineClient(abc.ABC):
     def submit(self, requests: Sequence[EngineRequest], collector: Collector) -> None:
         def add() -> None:
             self._collectors |= dict.fromkeys(requests, collector)
-            self._deliver(self._core.add_requests(requests, collector, stream=collector.is_streamed))
+            if self._fatal_error:
+                self._fail(requests, self._fatal_error)
+            else:
+                self._deliver(self._core.add_requests(requests, collector, stream=collector.is_streamed))
 
         self._post(add)
 
@@ -145,7 +151,8 @@ class EngineClient(abc.ABC):
 
         def abort() -> None:
             self._pending_aborts.pop(abort, None)
-            self._deliver(self._core.abort(requests, "the request was cancelled"))
+            if not self._fatal_error:
+                self._deliver(self._core.abort(requests, "the request was cancelled"))
 
         self._pending_aborts[abort] = None
         self._inbox.put(abort)
@@ -159,7 +166,7 @@ class EngineClient(abc.ABC):
 
     def _advance(self) -> bool:
         """Run a message, or with none waiting a step. Returns False for the message that ends the client."""
-        if self._core.has_work and self._inbox.empty():
+        if self._core.has_work and self._inbox.empty() and not self._fatal_error:
             self._step()
         elif message := self._inbox.get():
             message()
@@ -170,6 +177,10 @@ class EngineClient(abc.ABC):
     def _step(self) -> None:
         self._deliver(self._core.step())
 
+    def _fail(self, requests: Iterable[EngineRequest], reason: str) -> None:
+        """End requests that the core cannot end."""
+        self._deliver([RequestOutput.failure(request, reason) for request in requests])
+
     def _deliver(self, outputs: list[RequestOutput]) -> None:
         by_collector: dict[Collector, list[RequestOutput]] = defaultdict(list)
         for output in outputs:
@@ -177,7 +188,8 @@ class EngineClient(abc.ABC):
             if output.finish_reason:
                 del self._collectors[output.request]
                 if self.on_finish:
-                    self.on_finish(output)
+                    with self._observer_faults:
+                        self.on_finish(output)
         for collector, each in by_collector.items():
             collector.deliver(each)
 
@@ -211,7 +223,7 @@ class ThreadedClient(EngineClient):
 
     @property
     def is_alive(self) -> bool:
-        return self._thread.is_alive() if self._thread else not self._is_closed
+        return not self._fatal_error and (self._thread.is_alive() if self._thread else not self._is_closed)
 
     async def run_async(
         self, requests: Sequence[EngineRequest], on_output: Callable[[RequestOutput], None] | None = None
@@ -264,13 +276,16 @@ class ThreadedClient(EngineClient):
         result.set_running_or_notify_cancel()
 
         def run() -> None:
-            while when_idle and self._core.has_work:
-                self._step()
-                for abort in list(self._pending_aborts):  # ahead of their turn, in which they run again
-                    abort()
+            while when_idle and self._core.has_work and not self._fatal_error:
+                with self._stopping_on_fault():
+                    self._step()
+                    for abort in list(self._pending_aborts):  # ahead of their turn, in which they run again
+                        abort()
             try:
+                if self._fatal_error:
+                    raise SametokenError(self._fatal_error)
                 result.set_result(function(self._core))
-            except Exception as error:
+            except BaseException as error:
                 result.set_exception(error)
 
         self._post(run)
@@ -291,18 +306,34 @@ class ThreadedClient(EngineClient):
         self._thread.start()
 
     def _serve(self) -> None:
-        while self._advance():
-            pass
-        self._deliver(self._core.abort(list(self._collectors), CLOSED))
+        is_open = True
+        while is_open:
+            with self._stopping_on_fault():
+                is_open = self._advance()
+        if not self._fatal_error:
+            with self._stopping_on_fault():
+                self._deliver(self._core.abort(list(self._collectors), CLOSED))
         self._core.runner.backend.close()
         del self._core  # frees the weights and the cache, even if a stream still holds this client
+
+    @contextlib.contextmanager
+    def _stopping_on_fault(self) -> Iterator[None]:
+        """A fault outside a step leaves the core in an unknown state. The thread stays, to give callers the error."""
+        try:
+            yield
+        except BaseException as error:
+            _log.exception("sametoken: the engine cannot recover, and has stopped. Load the model again.")
+            self._fatal_error = f"{ENGINE_FAILED} and has stopped: {error!r}"
+            self._fail(self._collectors, self._fatal_error)
 
     def _step(self) -> None:
         try:
             outputs = self._core.step()
-        except Exception as error:
+        except BaseException as error:  # a panic in a library written in Rust is no Exception
             _log.exception("sametoken: a step failed, and the requests in it with it.")
-            outputs = self._core.recover(f"{ENGINE_FAILED}: {error!r}")
+            reason = f"{ENGINE_FAILED}: {error!r}"
+            self._fail(self._collectors.keys() - self._core.requests(), reason)  # the step lost their last outputs
+            outputs = self._core.recover(reason)
         self._deliver(outputs)
 
 

@@ -93,6 +93,11 @@ class EngineCore:
         """The target's, then each draft model's."""
         return [self.runner, *self.proposer.model_runners]
 
+    def requests(self) -> set[EngineRequest]:
+        """Those that run or wait."""
+        searches = (state for state in self._states.values() if isinstance(state, BeamState))
+        return {*self._states, *(request for state in searches for request in state.requests)}
+
     def add_requests(
         self, requests: Iterable[EngineRequest], caller: Hashable = None, *, stream: bool = False
     ) -> list[RequestOutput]:
@@ -160,7 +165,12 @@ class EngineCore:
 
     def recover(self, reason: str) -> list[RequestOutput]:
         """After a step has raised: end the requests that were in it, and trust nothing that it cached."""
-        outputs = self.abort([state.request for state in self._scheduler.running], reason)
+        states = list(self._scheduler.running)
+        if starting := self._scheduler.starting:  # or every later step would fail on it too
+            starting.release(self._cache)
+            states.append(starting)
+            self._scheduler.starting = None
+        outputs = self.abort([state.request for state in states], reason)
         self.clear_caches()
         return outputs
 

@@ -28,6 +28,7 @@ class _Caller:
 class Scheduler:
     def __init__(self, cache: KVCacheManager, capacity: Capacity, on_release: Callable[[TokenSequence], None]) -> None:
         self.running: list[RequestState] = []  # oldest first; only these hold pages
+        self.starting: RequestState | None = None  # between steps, it is set only if admitting it has raised
         self._callers: dict[Hashable, _Caller] = {}  # in the order of their turns
         self._cache, self._capacity, self._on_release = cache, capacity, on_release
         self._may_admit = True
@@ -105,7 +106,10 @@ class Scheduler:
             return None
         if any(held > self._held_by(each) or each.num_overtakes >= _MAX_OVERTAKES for each in self._blocked):
             return None
-        if 0 < self._held > self._capacity.num_sequences - state.width or not self._start(state):
+        self.starting = state
+        is_blocked = 0 < self._held > self._capacity.num_sequences - state.width or not self._start(state)
+        self.starting = None
+        if is_blocked:
             self._blocked.append(state)
             self._may_admit = len(self._blocked) < _MAX_BLOCKED
             return None

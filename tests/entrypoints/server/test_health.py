@@ -3,6 +3,7 @@
 import pytest
 from starlette.testclient import TestClient
 
+from sametoken.engine.core import EngineCore
 from sametoken.entrypoints.server import app, health, text
 from sametoken.entrypoints.server.origins import OriginPolicy
 from tests.support.engines import record_spans
@@ -51,3 +52,12 @@ def test_a_route_that_raises_is_counted_as_a_500(client, monkeypatch):
     monkeypatch.setattr(text, "parse_json", lambda data: 1 / 0)
     assert client.post(PATH, json=BODY).status_code == 500
     assert 'sametoken_responses_total{status="500"} 1.0' in client.get("/metrics").text
+
+
+def test_an_engine_that_cannot_recover_is_reported_and_nobody_waits(client, faults, caplog, monkeypatch):
+    monkeypatch.setattr(EngineCore, "recover", lambda *_: 1 / 0)
+    faults.append(1)
+    assert [client.post(PATH, json=BODY).status_code for _ in range(2)] == [500, 500]
+    assert client.get("/health").json() == {"status": "the engine has stopped"}
+    assert 'sametoken_sequences_total{reason="engine_fault"} 2.0' in client.get("/metrics").text
+    caplog.clear()

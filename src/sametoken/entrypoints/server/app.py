@@ -85,7 +85,8 @@ def _add_status_routes(app: fastapi.FastAPI, service: Service) -> None:
 
     @app.get("/metrics")
     async def metrics() -> fastapi.Response:
-        service.metrics.observe(await service.client.call_async(EngineCore.stats))
+        if service.client.is_alive:
+            service.metrics.observe(await service.client.call_async(EngineCore.stats))
         return fastapi.Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
 
