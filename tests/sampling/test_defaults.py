@@ -191,7 +191,10 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name_where_it_would_act
         assert ours(folder, SamplingParams(max_tokens=3))
 
 
-@pytest.mark.parametrize("settings", [{"top_p": 7}, {"num_beams": "four"}, {"bad_words_ids": [3]}, {"max_length": 1.5}])
+@pytest.mark.parametrize(
+    "settings",
+    [{"top_p": 7}, {"num_beams": "four"}, {"bad_words_ids": [3]}, {"max_length": 1.5}, {"forced_eos_token_id": 9}],
+)
 def test_an_invalid_setting_is_named_with_its_file(configured, settings):
     with pytest.raises(SametokenError, match=f"generation_config.json: .*{next(iter(settings))}"):
         LLM(configured(**settings))

@@ -64,6 +64,8 @@ class SamplingDefaults:
         neutral = NEUTRAL | _WITHOUT_EFFECT | {name: off for name, (_, off) in _UNSUPPORTED.items()}
         settings = {name: value for name, value in settings.items() if value not in (None, [], neutral.get(name))}
         settings |= _checked(settings, config)
+        if settings.get("forced_eos_token_id") not in (*eos_token_ids, None):
+            config.refuse(f"forced_eos_token_id is not one of the end tokens. {_WAY_OUT}")
         for name in {"suppress_tokens", "begin_suppress_tokens"} & settings.keys():
             settings[name] = tuple(token for token in settings[name] if 0 <= token < vocab_size)
         if words := settings.get("bad_words_ids"):  # transformers never forbids an end token by itself
