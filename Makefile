@@ -16,7 +16,7 @@ test-all: test
 	$(PYTEST) -m cross_compile
 	$(BIN)/python tests/check_install.py git
 
-# Under emulation, unless this is an Arm machine. See docs/platforms.md.
+# Under emulation, unless this is an Arm machine. See docs/development/README.md.
 ARM_JOBS ?= 2
 test-arm: .venv/.dev $(if $(filter aarch64 arm64,$(shell uname -m)),,.arm/.ready)
 	$(BIN)/pytest --numprocesses $(ARM_JOBS) -rP tests/arm/check.py
