@@ -30,7 +30,7 @@ GPU_PYTHON ?= .venv-gpu/bin/python
 gpu: $(if $(filter .venv-gpu/%,$(GPU_PYTHON)),.venv-gpu/.ready)
 	PYTHONPATH=src $(GPU_PYTHON) -c "from sametoken.backends.cuda.device import find_gpu; print(find_gpu('cuda').model)"
 	PYTHONPATH=src $(GPU_PYTHON) -m pytest -m gpu tests/backends/cuda tests/models/test_composition.py tests/test_invariance.py
-	PYTHONPATH=src $(GPU_PYTHON) benchmarks/gpu.py
+	PYTHONPATH=src $(GPU_PYTHON) -m benchmarks.gpu
 
 # Apart from .venv, whose pinned torch may be a CPU build.
 .venv-gpu/.ready: pyproject.toml

@@ -1,12 +1,13 @@
 """The GPU backend against transformers, on a random Llama of 1.2 billion parameters that it makes offline.
 
-    python benchmarks/gpu.py
+    python -m benchmarks.gpu
 
 Random weights give drafts nothing to guess, so this times plain batched decoding, prefill included. The prompts'
 log-probabilities are also compared with float32, beside transformers' own in bfloat16.
 """
 
 import argparse
+import functools
 import random
 import statistics
 import sys
@@ -19,9 +20,10 @@ from typing import Any
 import tokenizers
 import torch
 import transformers
-from common import verdict
 
 from sametoken import LLM, SamplingParams
+
+from .turns import take_turns, verdict
 
 SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8}
@@ -51,16 +53,19 @@ def race(llm: LLM, model: Any, prompts: list[list[int]], repeats: int) -> bool:
 
     engines: dict[str, Callable[[list[list[int]]], list[Any]]] = {"sametoken": ours, "transformers": theirs}
     alone = {name: [generate([prompt])[0] for prompt in prompts] for name, generate in engines.items()}
+
+    def turn(name: str, size: int) -> tuple[float, int]:
+        """Tokens a second, and how many outputs were those of the run alone."""
+        start = time.perf_counter()
+        outputs = engines[name](prompts[:size])
+        rate = size * NEW_TOKENS / (time.perf_counter() - start)
+        return rate, sum(a == b for a, b in zip(outputs, alone[name], strict=False))
+
     for size in BATCH_SIZES:
-        rates: dict[str, list[float]] = {name: [] for name in engines}
-        same = dict.fromkeys(engines, 0)
-        for _ in range(repeats):
-            for name, generate in engines.items():
-                start = time.perf_counter()
-                outputs = generate(prompts[:size])
-                rates[name].append(size * NEW_TOKENS / (time.perf_counter() - start))
-                same[name] += sum(a == b for a, b in zip(outputs, alone[name], strict=False))
-        medians = {name: statistics.median(each) for name, each in rates.items()}
+        sides = [functools.partial(turn, name, size) for name in engines]
+        turns = dict(zip(engines, take_turns(sides, repeats), strict=True))
+        medians = {name: statistics.median(rate for rate, _ in each) for name, each in turns.items()}
+        same = {name: sum(count for _, count in each) for name, each in turns.items()}
         print(f"batch {size}")
         for name, rate in medians.items():
             print(f"    {name}: {rate:.0f} tokens/s, {same[name]} of {size * repeats} as alone")

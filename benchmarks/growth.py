@@ -1,6 +1,6 @@
 """Measures how the cost of handling text grows: the CPU time of each case at two sizes, one ten times the other.
 
-    python benchmarks/growth.py [TEMPLATE ...]
+    python -m benchmarks.growth [TEMPLATE ...]
 
 Each TEMPLATE is a chat template's file, such as Gemma 4's, to render long histories with. It exits with 1 if a case
 takes more than 15 times as long at the larger size.
@@ -15,8 +15,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-
 from sametoken import LLM, SametokenError
 from sametoken.entrypoints.openai.completions import CompletionHandler
 from sametoken.entrypoints.openai.markup import ReplyFormat
@@ -27,6 +25,8 @@ from sametoken.text.thinking import Thinking
 from sametoken.text.tools.formats import FORMATS, CallFormat
 from tests.support.agents import make_template_model
 from tests.support.templates import SCANNING, long_replies, tool_history
+
+from .turns import take_turns
 
 MAX_RATIO, REPEATS, TOKEN_CHARACTERS = 15, 5, 4
 THOUGHTS = {"words": "a word, ", "white space": " " * 8, "near-marks": "</think "}
@@ -113,14 +113,14 @@ def cases(llm: LLM, templates: dict[str, str]) -> Iterator[tuple[str, int, list[
 
 
 def least_seconds(*works: Work) -> list[float]:
-    """They take turns, so that a slow spell of the machine falls on all."""
+    """The least CPU time that each takes, over several turns."""
 
     def seconds(work: Work) -> float:
         start = time.process_time()
         work()
         return time.process_time() - start
 
-    return list(map(min, zip(*(list(map(seconds, works)) for _ in range(REPEATS)), strict=True)))
+    return list(map(min, take_turns([functools.partial(seconds, work) for work in works], REPEATS)))
 
 
 def main() -> None:

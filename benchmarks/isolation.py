@@ -1,6 +1,6 @@
 """How a server treats a small request and `/health` while another client sends a hostile or huge one.
 
-    PYTHONPATH=. python benchmarks/isolation.py
+    python -m benchmarks.isolation
 
 The model is a tiny random one with a context of 16,384, so the server's own work shows.
 Every other small request has a schema. Memory is the peak of the server and its child processes together.
@@ -20,11 +20,12 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from common import verdict
 
 from tests.support.checkpoints import write_checkpoint
 from tests.support.hostile import ENDLESS_SCHEMA, chain_schema
 from tests.support.server import serving
+
+from .turns import verdict
 
 PATH, SMALL = "/v1/completions", {"prompt": "a", "max_tokens": 2, "ignore_eos": True}
 MANY = {"prompt": "b", "n": 128, "ignore_eos": True}

@@ -1,6 +1,6 @@
 """Whether a server takes many mixed requests with no 5xx and level memory. The exit code is 1 if it does not.
 
-    PYTHONPATH=. python benchmarks/soak.py --requests 100000
+    python -m benchmarks.soak --requests 100000
 
 The model is a random one-layer Mistral with a window of 8, and the server has its default cache and drafts.
 Memory is that of the server and its child processes. Flags that this script does not know go to the server.
@@ -22,10 +22,11 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from common import verdict
 
 from tests.support.checkpoints import SCHEMA, make_agent, write_checkpoint
 from tests.support.server import serving
+
+from .turns import verdict
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 CLIENTS, ROUNDS, MOST_GROWTH = 8, 20, 0.02

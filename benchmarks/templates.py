@@ -1,6 +1,6 @@
 """Checks tool calls against a folder of real chat templates, such as llama.cpp's models/templates.
 
-    python benchmarks/templates.py DIR
+    python -m benchmarks.templates DIR
 
 The call is what the template itself writes for two turns of a tool loop, or else sametoken's writing of it. It must
 be parsed, whole and a character at a time, be admitted by the grammar of a required call while other arguments are
@@ -15,8 +15,6 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import Any
-
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import transformers
 

@@ -8,8 +8,6 @@ Tasks are numbered on from step to step, and a queue is only the number after it
 announces a step on one cache line and resets nothing, and a thread that still believes in an old step finds it all
 claimed. A helper doubles its stride at each empty queue, so it looks at 6 of 64 when there is nothing to take. Only the
 leader may look at them all, and only while the step is unfinished.
-
-`benchmarks/schedule.py` simulates this policy, and must change with it.
 """
 
 from ..simd.compiler import Kernel

@@ -1,0 +1,341 @@
+"""Every case, peer, setting and bar, as data. The tables are in order of importance, and run in that order.
+
+A peer's setting is the fastest that is known for the case on two AVX-512 cores. To try another, add a setup with the
+same name: the faster one counts.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from . import engines
+from .engines import IK, LLAMA, Setup
+from .workloads import (
+    FIRST_TOKEN,
+    Articles,
+    Chats,
+    Divergence,
+    Phases,
+    Questions,
+    ShortRequests,
+    Speech,
+    Start,
+    Workload,
+)
+
+SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
+EXPERTS, T5 = "ibm-granite/granite-3.1-1b-a400m-instruct", "google/flan-t5-base"
+WHISPER, WHISPER_DRAFT = "openai/whisper-small", "openai/whisper-tiny"
+OURS = "sametoken"
+GOAL = 2.0  # times the fastest peer, for every speed
+
+
+@dataclass(frozen=True)
+class Case:
+    """One workload, and the engines that take turns at it.
+
+    Attributes:
+        name: What `--only` calls it.
+        label: What its rows say.
+        setups: Ours comes first.
+        bars: For a figure, the least ratio to the best peer's that is acceptable.
+        repeats: The turns that each engine takes after a start.
+        starts: How often the engines get new processes. Where its memory lies can sway a process by a few percent.
+        outputs_must_agree: Whether it is an error for two engines' outputs to differ.
+    """
+
+    name: str
+    label: str
+    workload: Workload
+    setups: Sequence[Setup]
+    bars: Mapping[str, float] = field(default_factory=dict)
+    repeats: int = 3
+    starts: int = 1
+    outputs_must_agree: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    """A section of the page.
+
+    Attributes:
+        method: The paragraph above the table.
+        headline: The README's row for a figure, with `{label}` or `{figure}`. Figures that share a row give a range.
+    """
+
+    title: str
+    method: str
+    cases: Sequence[Case]
+    headline: str | None = None
+
+
+def ours(model: str, file_type: str | None = None, draft_model: str | None = None, **options: Any) -> Setup:
+    return Setup(OURS, engines.Sametoken, model, file_type, {"prefix_cache": False, **options}, draft_model=draft_model)
+
+
+# Without mmap, the weights get huge pages. ik_llama.cpp's -rtr repacks them, as llama.cpp does by default.
+LLAMA_FLAGS, IK_FLAGS = "--load-mode none", "--no-mmap -rtr"
+IK_LARGE_FLAGS = f"{IK_FLAGS} -no-fa"
+
+
+def llama(model: str, file_type: str, draft_flags: str = "", draft_model: str | None = None) -> Setup:
+    return Setup(
+        LLAMA,
+        engines.LlamaServer,
+        model,
+        file_type,
+        flags=LLAMA_FLAGS,
+        draft_model=draft_model,
+        draft_flags=draft_flags,
+    )
+
+
+def ik(model: str, file_type: str, draft_flags: str = "", draft_model: str | None = None) -> Setup:
+    flags = IK_LARGE_FLAGS if model == LARGE else IK_FLAGS
+    return Setup(
+        IK, engines.LlamaServer, model, file_type, flags=flags, draft_model=draft_model, draft_flags=draft_flags
+    )
+
+
+PHASES = Phases(prompt_tokens=64, new_tokens=16)
+
+
+def phases(label: str, file_type: str, prefill: float, one: float, eight: float) -> Case:
+    """sametoken reads 16 bits from the checkpoint, and other types from the peers' file."""
+    peers = [replace(peer(LARGE, file_type), engine=engines.LlamaBench) for peer in (llama, ik)]
+    setups = [ours(LARGE, None if file_type == "BF16" else file_type, draft=None), *peers]
+    return Case(
+        f"phases-{file_type}", label, PHASES, setups, {"Prefill": prefill, "Decoding 1": one, "Decoding 8": eight}
+    )
+
+
+def requests(name: str, label: str, workload: Workload, bar: float, *setups: Setup) -> Case:
+    return Case(name, label, workload, setups, {"Tokens/s": bar})
+
+
+def start(label: str, model: str, file_type: str) -> Case:
+    """llama-server starts fastest when it maps the file and does not warm up."""
+    setups = [
+        Setup(OURS, engines.SametokenServer, model, file_type),
+        Setup(LLAMA, engines.LlamaServer, model, file_type, flags="--no-warmup"),
+    ]
+    return Case(f"start-{label.replace(' ', '-')}", label, Start(pause_seconds=2), setups, {FIRST_TOKEN: 1 / 1.5})
+
+
+DIVERGENCE = Divergence(count=4, prompt_tokens=256, num_top_tokens=1000)
+
+
+def divergence(name: str, label: str, file_type: str | None = None, **options: str) -> Case:
+    setup = Setup(OURS, engines.Sametoken, LARGE, file_type, options)
+    return Case(f"kl-{name}", label, DIVERGENCE, [setup], repeats=1)
+
+
+ONE = Chats(count=2, new_tokens=48, at_once=1, is_checked=True)
+EIGHT = Chats(count=8, new_tokens=32, at_once=8, is_checked=True)
+FRONT_ENDS = Chats(count=8, new_tokens=48, at_once=8)
+ARTICLES = Articles(count=4, new_tokens=32, at_once=4, prompt_tokens=256)
+SPEECH, QUESTIONS = Speech(seconds=40), Questions(count=16)
+SHORT_NGRAMS = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 4"
+IK_SHORT_NGRAMS = "--spec-type ngram-simple:ngram_size_n=3,ngram_size_m=4"
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+
+TABLES = (
+    Table(
+        "Prefill and decoding",
+        f"Tokens a second for SmolLM2-1.7B, without drafts. A prompt has {PHASES.prompt_tokens} random tokens and gets"
+        f" {PHASES.new_tokens} more. Prefill is of eight prompts at once, and decoding is of one sequence or of eight."
+        " A GGUF type means the same file for every engine. llama.cpp and ik_llama.cpp run in llama-batched-bench,"
+        " which leaves sampling out.",
+        [
+            phases("16 bits", "BF16", 1.2, 1.35, 1.6),
+            phases("Q8_0", "Q8_0", 1.6, 1.15, 2.0),
+            phases("Q4_0", "Q4_0", 2.0, 1.25, 2.2),
+            phases("Q4_K_M", "Q4_K_M", 1.8, 1.35, 2.0),
+            Case(
+                "phases-int8",
+                '`quantize="int8"`',
+                PHASES,
+                [
+                    ours(LARGE, draft=None, quantize="int8"),
+                    Setup("CTranslate2", engines.CTranslate2, LARGE, options={"compute_type": "int8"}),
+                ],
+                {"Prefill": 1.4},
+            ),
+        ],
+        headline="{figure}, 1.7B model in 4 to 16 bits",
+    ),
+    Table(
+        "Whole requests",
+        f"New tokens a second, greedy, with prefill included: {ONE.count} chats of {ONE.new_tokens} new tokens one at a"
+        f" time, or {EIGHT.count} of {EIGHT.new_tokens} at once. The peers run in llama-server. sametoken drafts by"
+        " lookup, and for the 1.7B model with the 135M one too. A peer drafts where that makes it faster. In"
+        " parentheses: how many outputs were those of the same engine with each prompt alone and no draft. That counts"
+        " a peer's text, and sametoken's tokens and log-probabilities.",
+        [
+            requests(
+                "chat-Q4_K_M-1",
+                "1.7B Q4_K_M, one",
+                ONE,
+                1.5,
+                ours(LARGE, "Q4_K_M", SMALL),
+                llama(LARGE, "Q4_K_M"),
+                ik(LARGE, "Q4_K_M", "--spec-type draft:n_max=1,p_min=0", SMALL),
+            ),
+            requests(
+                "chat-Q4_K_M-8",
+                "1.7B Q4_K_M, eight",
+                EIGHT,
+                2.0,
+                ours(LARGE, "Q4_K_M", SMALL),
+                llama(LARGE, "Q4_K_M"),
+                ik(LARGE, "Q4_K_M"),  # it drafts only for one sequence
+            ),
+            requests(
+                "chat-BF16-1",
+                "1.7B 16 bits, one",
+                ONE,
+                1.6,
+                ours(LARGE, None, SMALL),
+                llama(LARGE, "BF16", "--spec-type draft-simple", SMALL),
+                ik(LARGE, "BF16", "--spec-type draft:n_max=3,p_min=0", SMALL),
+            ),
+            requests(
+                "chat-135M-1",
+                "135M 16 bits, one",
+                ONE,
+                1.4,
+                ours(SMALL),
+                llama(SMALL, "BF16", SHORT_NGRAMS),
+                ik(SMALL, "BF16", IK_SHORT_NGRAMS),
+            ),
+            requests(
+                "chat-135M-8", "135M 16 bits, eight", EIGHT, 1.4, ours(SMALL), llama(SMALL, "BF16"), ik(SMALL, "BF16")
+            ),
+        ],
+        headline="Whole requests with drafts, one or eight at once",
+    ),
+    Table(
+        "Experts",
+        "The same requests for granite-3.1-1b-a400m in 16 bits, with no engine drafting.",
+        [
+            requests(
+                f"experts-{workload.at_once}",
+                f"Granite, {label}",
+                replace(workload, is_checked=False),
+                1.4,
+                ours(EXPERTS, draft=None),
+                llama(EXPERTS, "BF16"),
+                ik(EXPERTS, "BF16"),
+            )
+            for label, workload in (("one", ONE), ("eight", EIGHT))
+        ],
+        headline="A model with experts, one or eight at once",
+    ),
+    Table(
+        "Other models and front ends",
+        f"T5 reads {ARTICLES.count} texts of {ARTICLES.prompt_tokens} tokens at once and writes {ARTICLES.new_tokens}"
+        f" for each. Whisper transcribes up to {SPEECH.seconds} s of English with voice detection: sametoken with"
+        " whisper-tiny as its draft, and faster-whisper in its batched mode. Both models are greedy and in float32. The"
+        f" drop-in gets one padded batch of {FRONT_ENDS.count} chats with {FRONT_ENDS.new_tokens} new tokens each, and"
+        f" lm-eval {QUESTIONS.count} questions of four choices with no examples. Those two run the 135M model, and"
+        " transformers has the faster of bfloat16 and float32.",
+        [
+            requests(
+                "t5",
+                "flan-t5-base",
+                ARTICLES,
+                1.2,
+                ours(T5),
+                Setup("CTranslate2", engines.CTranslate2Seq2Seq, T5, options={"compute_type": "float32"}),
+            ),
+            Case(
+                "whisper",
+                "whisper-small",
+                SPEECH,
+                [
+                    Setup(OURS, engines.SametokenWhisper, WHISPER, draft_model=WHISPER_DRAFT),
+                    Setup("faster-whisper", engines.FasterWhisper, WHISPER, options={"compute_type": "float32"}),
+                ],
+                {"Audio s/s": 1.3},
+            ),
+            requests(
+                "drop-in",
+                "The drop-in",
+                FRONT_ENDS,
+                3.0,
+                Setup(OURS, engines.DropIn, SMALL, options={"dtype": "bfloat16"}),
+                Setup("transformers", engines.Transformers, SMALL, options={"dtype": "bfloat16"}),
+                Setup("transformers", engines.Transformers, SMALL, options={"dtype": "float32"}),
+            ),
+            Case(
+                "lm-eval",
+                "lm-eval",
+                QUESTIONS,
+                [
+                    Setup(OURS, engines.Sametoken, SMALL),
+                    Setup("transformers", engines.Transformers, SMALL, options={"dtype": "bfloat16", "batch_size": 8}),
+                    Setup("transformers", engines.Transformers, SMALL, options={"dtype": "float32", "batch_size": 8}),
+                ],
+                {"Questions/s": 1.5},
+            ),
+        ],
+        headline="{label}",
+    ),
+    Table(
+        "The server",
+        f"{FRONT_ENDS.count} clients on the same cores each stream {FRONT_ENDS.new_tokens} tokens from the 135M model,"
+        " beside one call of `LLM.generate`.",
+        [
+            Case(
+                "server",
+                "Streaming",
+                FRONT_ENDS,
+                [
+                    Setup("The server", engines.SametokenServer, SMALL, options=STREAMED, flags="--no-prefix-cache"),
+                    replace(ours(SMALL), name="The library"),
+                ],
+                {"Tokens/s": 0.9},
+                repeats=7,
+            )
+        ],
+    ),
+    Table(
+        "Start and memory",
+        "From a new server's process until its first token, imports included, with the file in the page cache and"
+        " sametoken's kernels compiled. Memory is the resident peak by then, mapped files included. sametoken repacks"
+        " every weight as it loads, where llama.cpp can map some types as they are.",
+        [start("1.7B Q4_K_M", LARGE, "Q4_K_M"), start("1.7B Q8_0", LARGE, "Q8_0")],
+        headline="Starting a server",
+    ),
+    Table(
+        "Quantisation",
+        "The mean KL divergence of the 1.7B model's next token from its 16-bit run, with its standard error, over"
+        f" {DIVERGENCE.count} texts of {DIVERGENCE.prompt_tokens} tokens. Tokens outside the likeliest"
+        f" {DIVERGENCE.num_top_tokens:,} count as one, which understates it a little. These figures do not vary"
+        " between runs, so each is measured once.",
+        [
+            divergence("int8", '`quantize="int8"`', quantize="int8"),
+            divergence("int4", '`quantize="int4"`', quantize="int4"),
+            *(divergence(each, each, each) for each in ("Q8_0", "Q4_K_M", "Q4_0")),
+            *(divergence(f"kv-{each}", f'`kv_dtype="{each}"`', kv_dtype=each) for each in ("int8", "float16")),
+        ],
+    ),
+)
+
+
+def baseline_cases(commit: str, source: str) -> list[Case]:
+    """This checkout beside another commit, whose `src` folder is `source`. Both have their default settings."""
+    sizes = {"135M": (SMALL, ShortRequests(8, 12), 20), "1.7B": (LARGE, ShortRequests(3, 5), 10)}
+    return [
+        Case(
+            f"baseline-{size}",
+            f"{size} beside {commit}",
+            workload,
+            [Setup(OURS, engines.Sametoken, model), Setup(commit, engines.Sametoken, model, source=source)],
+            {"1 at once": 0.97, "8 at once": 0.97},
+            repeats=repeats,
+            starts=4,
+            outputs_must_agree=True,
+        )
+        for size, (model, workload, repeats) in sizes.items()
+    ]
