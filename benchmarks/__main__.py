@@ -116,16 +116,14 @@ class ResultsFile:
         built = {name: (folder / "llama-server").stat().st_mtime for name, folder in self._machine.binaries.items()}
         return {
             "source code": hashlib.sha256(code).hexdigest(),
-            "machine": [processor_name(), self._machine.threads],
+            "hardware": [processor_name(), self._machine.threads],
             "peers": built | peer_versions(),
         }
 
     def _refuse_another_run(self) -> None:
         for part, value in self._run().items():
             if self._stored["run"][part] != value:
-                sys.exit(
-                    f"{self._path} has results for which the {part} differed. Delete it, or give another file as --results"
-                )
+                sys.exit(f"{self._path} is from a run with other {part}. Delete it, or give another --results")
 
 
 def processor_name() -> str:
