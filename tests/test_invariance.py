@@ -221,11 +221,10 @@ def test_a_large_team_that_splits_long_contexts_and_a_large_vocabulary_changes_n
 
 @pytest.mark.parametrize("name", ["Hermes", "Qwen's XML", "Gemma 4", "Harmony", "Mistral", "LFM"])
 def test_a_reply_under_a_tool_grammar_equals_its_run_alone(tmp_path, name):
-    from sametoken.entrypoints.openai import ChatBody, ChatHandler
-    from tests.support.agents import TEMPLATES, make_template_model
+    from tests.support.agents import TEMPLATES, chat_handler, make_template_model
 
     def requests(llm, body):
-        return ChatHandler(llm._engine, ChatBody.model_validate(body)).requests
+        return chat_handler(llm, body).requests
 
     draw, seen = random.Random(name), Counter()
     tools = [{"type": "function", "function": {"name": each, "parameters": SCHEMA, "strict": True}} for each in "fg"]
@@ -244,6 +243,39 @@ def test_a_reply_under_a_tool_grammar_equals_its_run_alone(tmp_path, name):
             assert actual == expected, drafter
             for stats in (each.stats for each in actual):
                 seen.update(accepted=stats.accepted, rejected=stats.drafted - stats.accepted, hits=stats.cached_tokens)
+    assert min(seen.values()) > 0
+
+
+@pytest.mark.parametrize("tags", ["added", "special"])
+def test_parsed_calls_and_reasoning_equal_those_of_a_run_alone(tmp_path, tags):
+    from tests.support.agents import HERMES_CALL, make_template_model, template
+
+    thought, call = ["<think>", "Plan", " on", "</think>"], ["<tool_call>", '{"name": "f"}', "</tool_call>"]
+    script = [["[assistant]", *thought, "Wait", " here", *call]]
+    special = [*thought[::3], *call[::2]] if tags == "special" else []
+    folder = make_template_model(tmp_path, template(HERMES_CALL) + "{# </think> #}", special, script=script)
+    draw, seen, tools = random.Random(tags), Counter(), [{"type": "function", "function": {"name": "f"}}]
+    with LLM(folder, draft="self") as llm:
+        for drafter in DRAFTERS:
+            chats = [[{"role": "user", "content": "ab" * draw.randrange(9)}] for _ in range(6)]
+            params = [
+                SamplingParams(
+                    max_tokens=draw.choice([3, 8, 30, 30]), temperature=draw.choice([0, 6]), seed=seed, stop=stop
+                )
+                for seed, stop in enumerate([None, None, None, None, "t he", "</s>"])
+            ]
+            with vary(llm, drafts=(), prefix_cache=False) as plain:
+                expected = [plain.chat(*each, tools=tools)[0] for each in zip(chats, params, strict=True)]
+            with draw_engine(draw, llm, drafter, expected, (1, 2, 3)) as engine:
+                actual = run_with_arrivals(draw, engine, engine._engine.chat_requests(chats, params, tools=tools))
+                deltas = list(engine.stream(chats[0], params[0], tools=tools))
+            assert actual == expected, drafter
+            assert "".join(each.reasoning for each in deltas) == expected[0].reasoning
+            assert "".join(each.content for each in deltas) == expected[0].content
+            assert sum((each.tool_calls for each in deltas), ()) == expected[0].tool_calls
+            for each in actual:
+                seen.update(calls=len(each.tool_calls), thoughts=bool(each.reasoning), stops=bool(each.stop_string))
+                seen.update(accepted=each.stats.accepted, rejected=each.stats.drafted - each.stats.accepted)
     assert min(seen.values()) > 0
 
 

@@ -10,7 +10,7 @@ from .entrypoints.transcriber import Transcriber
 from .errors import SametokenError
 from .inputs import Prompt, SamplingParams
 from .migrations.pickles import accept_old_pickles
-from .outputs import Completion, Delta, Notice, Score, Segment, Stats, Transcript, Word
+from .outputs import Completion, Delta, Notice, Score, Segment, Stats, ToolCall, Transcript, Word
 from .version import __version__ as __version__
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "Score",
     "Segment",
     "Stats",
+    "ToolCall",
     "Transcriber",
     "Transcript",
     "Word",

@@ -1,7 +1,8 @@
 """What a caller gets back. Two results are `==` when everything that the guarantee covers is."""
 
+import json
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 FinishReason: TypeAlias = Literal["stop", "length", "error"]
 NoticeReason: TypeAlias = Literal["no_text", "language", "context"]
@@ -29,11 +30,27 @@ class Stats:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """A call that the model made.
+
+    Attributes:
+        id: A digest of the prompt and the call. The message with its result gives it as `tool_call_id`.
+        arguments: A JSON object, as text.
+    """
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Completion:
     """One generated continuation.
 
     Attributes:
         text: The output without special tokens, a final stop token, or anything from a stop string on.
+        content: A chat's answer, without its `reasoning` and its `tool_calls`. After a plain prompt it is `text`.
+        stop_string: The one of `stop` that ended the output, if any did.
         token_ids: Every generated token, a final stop token included.
         logprobs: One for each token.
         top_logprobs: For each token, the likeliest ids and their log-probabilities, best first. Empty unless asked for.
@@ -52,8 +69,23 @@ class Completion:
     finish_reason: FinishReason
     error: str | None
     beam_score: float | None = None
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    stop_string: str | None = None
     seed: int = field(compare=False)
     stats: Stats = field(compare=False)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as the assistant's message, to append to the conversation for the next `chat`."""
+        calls = [
+            {"function": {"name": call.name, "arguments": json.loads(call.arguments or "{}")}, "id": call.id}
+            | {"type": "function"}
+            for call in self.tool_calls
+        ]
+        others = {"tool_calls": calls, "reasoning_content": self.reasoning}
+        return {"role": "assistant", "content": self.content} | {key: each for key, each in others.items() if each}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +95,7 @@ class Delta:
     Attributes:
         index: Which of the `n` completions this belongs to.
         text: May lag behind the tokens, by half a character or the start of a stop string.
+        content: What it adds to the completion's, as do `reasoning` and `tool_calls`. A call comes whole.
         completion: Set in the last delta of each completion.
     """
 
@@ -72,6 +105,9 @@ class Delta:
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]
     completion: Completion | None
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from sametoken import SametokenError, SamplingParams
-from sametoken.sampling.schema_check import misfit
+from sametoken.sampling.schema_check import validation_error
 from tests.support.checkpoints import EOS, SCHEMA
 from tests.support.hostile import ENDLESS_SCHEMA, chain_schema
 
@@ -58,13 +58,13 @@ def test_a_stop_string_within_the_json_is_an_error(llm):
     ],
 )
 def test_the_check_reads_schemas_as_the_grammar_does(schema, good, bad):
-    assert misfit(good, schema) is None
-    assert "does not fit" in misfit(bad, schema)
+    assert validation_error(good, schema) is None
+    assert "does not fit" in validation_error(bad, schema)
 
 
 def test_the_check_has_a_budget():
     doubling = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(60)}
-    assert misfit("1", {"$ref": "#/$defs/0", "$defs": doubling | {"60": {}}}) is None
+    assert validation_error("1", {"$ref": "#/$defs/0", "$defs": doubling | {"60": {}}}) is None
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import tokenizers
 import torch
 
+from sametoken.entrypoints.protocols.endpoints import CHAT
+from sametoken.entrypoints.protocols.record import RequestRecord
 from tests.support.checkpoints import EOS, build_model, edit_json, write_tokenizer
 
 _TOOLS = "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
@@ -77,6 +79,14 @@ TEMPLATES = {  # by the format's name: the template, and the marks that its voca
     "Phi-4": (without_calls("{{ messages[0].tools }}"), ["<|tool_call|>", "<|/tool_call|>"]),
 }
 INSTRUCTED = without_calls(_TOOLS + '<tool_call>\n{"name": <a name>, "arguments": <an object>}\n</tool_call>')
+
+
+def chat_handler(llm, body, endpoint=CHAT):
+    return RequestRecord(endpoint=endpoint, body=body, seed=0).handler(llm._engine)
+
+
+def grammar_of(llm, reply_format):
+    return reply_format.grammar(llm._engine.text.tokenizer, llm._engine.text.grammars)
 
 
 def make_template_model(folder, source, marks=(), *, script=None):

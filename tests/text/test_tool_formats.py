@@ -6,13 +6,13 @@ import random
 import pytest
 
 from sametoken import LLM
-from sametoken.entrypoints.openai.markup import ReplyFormat
-from sametoken.entrypoints.openai.parsing import ReplyParser
-from sametoken.entrypoints.openai.protocol import Function
-from sametoken.sampling.schema_check import misfit
+from sametoken.sampling.schema_check import validation_error
+from sametoken.text.chat_request import Tool
+from sametoken.text.reply_format import ReplyFormat
+from sametoken.text.reply_parser import ReplyParser
 from sametoken.text.tools.formats import FORMATS
 from sametoken.text.tools.writing import write_calls
-from tests.support.agents import make_template_model
+from tests.support.agents import grammar_of, make_template_model
 
 BY_NAME = {each.name: each for each in FORMATS}
 NODE = {"type": "object", "properties": {"n": {"type": "integer"}, "next": {"$ref": "#/$defs/node"}}, "required": ["n"]}
@@ -43,7 +43,7 @@ GOOD = [
 ]
 BAD = [{"code": "123", "on": True}, {"code": "07"}, {"code": "07", "on": 1}, {"code": "07", "kind": "b", "on": True}]
 BAD += [{"code": "07", "node": {}, "on": True}, {"code": "07", "on": True, "pair": [1, "a", "b"]}]
-FUNCTIONS = [Function(name="get", parameters=SCHEMA), Function(name="get_all")]
+FUNCTIONS = [Tool(name="get", parameters=SCHEMA), Tool(name="get_all")]
 MARKS = ("<tool_call>", "</tool_call>", "<arg_value>", "</arg_value>", '<|"|>', "<|channel|>", "<|message|>", "[ARGS]")
 
 
@@ -61,8 +61,8 @@ def parse(call_format, pieces, functions=FUNCTIONS):
 
 
 def matcher(llm, call_format, functions=FUNCTIONS, **options):
-    shape = ReplyFormat(functions=functions, call_format=call_format, marks=MARKS, **options)
-    return llm._engine.text.grammars.compile(shape.grammar(llm._engine.text), 1)[0]._start
+    shape = ReplyFormat(functions=functions, call_format=call_format, tags=MARKS, **options)
+    return llm._engine.text.grammars.compile(grammar_of(llm, shape), 1)[0]._start
 
 
 def admits(llm, start, text):
@@ -107,7 +107,7 @@ def test_whatever_the_grammar_admits_is_read_as_a_call_that_fits(llm, name):
             ids.append(draw.choices(allowed, [30 if each in closers else 1 for each in allowed])[0])
             assert rules.consume_token(ids[-1])
         content, [(_, arguments)] = parse(BY_NAME[name], [llm.detokenize(ids)])
-        assert (content, misfit(json.dumps(arguments), SCHEMA)) == ("", None)
+        assert (content, validation_error(json.dumps(arguments), SCHEMA)) == ("", None)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_whatever_the_grammar_admits_is_read_as_a_call_that_fits(llm, name):
     ],
 )
 def test_calls_are_read_as_models_write_them(name, text, arguments):
-    functions = [Function(name="f", parameters={"properties": {"a": {"type": "string"}}})]
+    functions = [Tool(name="f", parameters={"properties": {"a": {"type": "string"}}})]
     assert (
         parse(BY_NAME[name], [text], functions) == parse(BY_NAME[name], [*text], functions) == ("", [("f", arguments)])
     )

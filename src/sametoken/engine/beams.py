@@ -125,6 +125,7 @@ class BeamState(RequestState):
             tokens=best.tokens,
             text=text.take() if text else "",
             finish_reason="stop" if is_stopped else "length",
+            stop_string=text.stop_string if text else None,
             beam_score=best.score,
             beam_parents=best.parents,
         )

@@ -1,6 +1,7 @@
 """The only maker of requests. Whatever passes here is within every limit of the model and the cache."""
 
 import bisect
+import functools
 import math
 import re
 import secrets
@@ -17,7 +18,9 @@ from ..sampling.grammar import SCHEMA
 from ..sampling.logits_processor import LogitsProcessor
 from ..text.detokenizer import StopStrings
 from ..text.processor import TextProcessor
-from ..text.thinking import NO_THINKING, Thinking
+from ..text.reply_format import ReplyFormat
+from ..text.reply_parser import reply_error
+from ..text.thinking import NO_THINKING
 from ..utils import checks
 from .cache_limits import CacheLimits
 from .prompts import TokenizedPrompt
@@ -27,6 +30,7 @@ _SEED_BITS = 53  # a drawn seed survives JSON
 _JSON_START = re.compile(r'[{[]|"[^"]*$|-?[0-9.]+$')
 _MAX_DEPTH = 128
 _PIECE_CHARACTERS, _SEAM_TOKENS = 1 << 15, 64  # cutting a text in two adds fewer tokens than this
+_PLAIN_REPLY = ReplyFormat()
 _NO_PROMPT_SCORES = "an encoder-decoder gives no log-probabilities for its prompt, only for what follows it"
 
 
@@ -65,9 +69,7 @@ class InputProcessor:
         prompt: TokenizedPrompt,
         params: SamplingParams,
         *,
-        constraint: Constraint | None = None,
-        thinking: Thinking = NO_THINKING,
-        shown_tokens: tuple[str, ...] = (),
+        enforces_format: bool = False,
         scores_prompt: bool = False,
         default_limit: int | Literal["auto"] | None = "auto",
         may_overflow: bool = False,
@@ -77,9 +79,8 @@ class InputProcessor:
         Args:
             prompt: The prompt.
             params: How to generate. What it leaves unset is the checkpoint's.
-            constraint: For when `params` has none.
-            thinking: Whether the reply starts with thinking, in which stop strings do not count.
-            shown_tokens: Tokens that stay in the text even if they are special.
+            enforces_format: As the APIs do: a constraint and stop strings apply only after the reply's thinking, a
+                grammar holds strict and required calls, and tags stay in the text. Otherwise the format only parses.
             scores_prompt: Whether the prompt's tokens get log-probabilities too.
             default_limit: An API's own `max_tokens`, for when neither `params` nor the checkpoint has one.
             may_overflow: Whether to admit a request that could outgrow the cache, and fail it only if it does. One
@@ -87,8 +88,16 @@ class InputProcessor:
         """
         text = self._text
         assert text
-        if shape := Shape.of(params):
-            constraint = Constraint(f"start: {shape.rule}", shape.misfit, shape.noun)
+        shape, constraint = Shape.of(params), None
+        reply = replace(prompt.reply_format or _PLAIN_REPLY, shape=shape)
+        if enforces_format and reply.has_grammar:
+            grammar, check = reply.grammar(text.tokenizer, text.grammars), functools.partial(reply_error, reply)
+            constraint = Constraint(grammar, check, shape.noun if shape else SCHEMA)
+        elif shape:
+            constraint = Constraint(f"start: {shape.rule}", shape.validation_error, shape.noun)
+            reply = replace(reply, thinking=reply.thinking._replace(state="none"))
+        thinking, shown_tokens = (reply.thinking, reply.tags) if enforces_format else (NO_THINKING, ())
+        reply_prefix = reply.prefix if enforces_format else prompt.reply_prefix
         if default_limit == "auto":
             default_limit = self._default_limit(prompt, params, is_constrained=bool(constraint))
         may_overflow |= params.max_tokens == "auto"
@@ -106,7 +115,7 @@ class InputProcessor:
         if params.min_tokens and not is_least_given:
             params = replace(params, min_tokens=min(params.min_tokens, self.room_after(start)))
         # Special tokens are left out of the text, so a stop string that is one has to stop by id.
-        special = (text.tokenizer.special_ids.get(stop, self.vocab_size) for stop in params.stop)
+        special = {text.tokenizer.special_ids.get(stop, self.vocab_size): stop for stop in params.stop}
         stop_ids = {token for token in special if token < self.vocab_size}
         stop_ids |= set() if params.ignore_eos else text.eos_token_ids
         special_ids = text.tokenizer.special_ids if params.stop else {}  # there may be thousands
@@ -129,9 +138,10 @@ class InputProcessor:
             forced_last_token=last if last in stop_ids and not constraint and not request.overflow_error else None,
             num_scored=len(prompt.token_ids) - 1 if scores_prompt else 0,
             decode=text.tokenizer.decoder_showing(shown_tokens),
+            special_stops=special,
             stops=StopStrings.of(params.stop, hidden_ids, thinking),
-            starts_text=self.reads_source or (prompt.reply_prefix is None and (prompt.is_chat or bool(constraint))),
-            reply_prefix=prompt.reply_prefix or "",
+            starts_text=self.reads_source or (reply_prefix is None and bool(prompt.reply_format or constraint)),
+            reply_prefix=reply_prefix or "",
         )
         processors: Sequence[LogitsProcessor | None] = [None] * params.n
         if constraint:
@@ -142,6 +152,11 @@ class InputProcessor:
                 )
             prefix, processors = _constrained(text, constraint, params.n, request.reply_prefix.lstrip())
             request = replace(request, reply_prefix=prefix, check_reply=constraint.check)
+            reply = replace(reply, prefix=prefix)
+        if prompt.reply_format:
+            hides_tags = not enforces_format and not text.tokenizer.special_ids.keys().isdisjoint(reply.tags)
+            decode = text.tokenizer.decoder_showing(reply.tags) if hides_tags else None
+            request = replace(request, reply_format=reply, decode_with_tags=decode)
         return [replace(request, sample_index=index, logits_processor=each) for index, each in enumerate(processors)]
 
     def token_request(
@@ -264,7 +279,7 @@ class InputProcessor:
         checks.within(what, token_ids, self.vocab_size, "the model has ids")
 
     def _default_limit(self, prompt: TokenizedPrompt, params: SamplingParams, *, is_constrained: bool) -> int:
-        if params.ignore_eos or not (prompt.is_chat or self.reads_source or is_constrained):
+        if params.ignore_eos or not (prompt.reply_format or self.reads_source or is_constrained):
             return CONTINUATION_TOKENS
         return rewrite_limit(len(prompt.token_ids)) if self.reads_source and not is_constrained else MAX_REPLY_TOKENS
 

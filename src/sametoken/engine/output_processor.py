@@ -1,21 +1,75 @@
 """From the engine's outputs to the results that users get."""
 
+import functools
+import hashlib
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from ..backends.sampling import SampledToken
-from ..outputs import Completion, Delta, Score
+from ..outputs import Completion, Delta, Score, ToolCall
+from ..text.chat_request import ChatDelta
+from ..text.reply_parser import ParsedText, ReplyParser
+from ..text.tools.reading import Call
 from .request import EngineRequest, RequestOutput
+
+
+class ReplyReader:
+    """Parses one request's outputs, which it must be given in order. All of a plain prompt's text is content."""
+
+    def __init__(self, request: EngineRequest) -> None:
+        self._request, self._num_calls = request, 0
+        self._parser = request.reply_format and ReplyParser(request.reply_format, request.reply_format.prefix or "")
+        self._text = request.decode_with_tags and replace(request, decode=request.decode_with_tags).new_text()
+
+    def read(self, output: RequestOutput) -> ChatDelta:
+        text, reason = self._text_with_tags(output), output.finish_reason
+        parsed = self._parser.feed(text, is_last=bool(reason)) if self._parser else ParsedText("", text, [])
+        calls, stop_string = tuple(map(self._with_id, parsed.calls)), output.stop_string
+        if reason == "stop" and output.tokens:
+            stop_string = stop_string or self._request.special_stops.get(output.tokens[-1].token_id)
+        return ChatDelta(
+            content=parsed.content,
+            reasoning=parsed.thinking,
+            tool_calls=calls,
+            finish_reason="tool_calls" if reason == "stop" and self._num_calls else reason,
+            stop_string=stop_string,
+        )
+
+    def _text_with_tags(self, output: RequestOutput) -> str:
+        """If the output's own text lacks them, its tokens are decoded again, and cut where that text was."""
+        if not self._text:
+            return output.text
+        for count, token_id in enumerate(output.token_ids, 1):
+            if token_id not in self._request.stop_token_ids:
+                self._text.add(token_id, may_stop=bool(output.stop_string) and count == len(output.tokens))
+        if output.finish_reason:
+            self._text.finish()
+        return self._text.take()
+
+    @functools.cached_property
+    def _prompt_digest(self) -> "hashlib._Hash":
+        """A call's id digests a tuple of the prompt and the call. This is its start, which is the same for all."""
+        return hashlib.sha256(f"({self._request.token_ids!a}, {self._request.sample_index}, ".encode())
+
+    def _with_id(self, call: Call) -> ToolCall:
+        digest = self._prompt_digest.copy()
+        digest.update(f"{self._num_calls}, {call.name!a}, {call.arguments!a})".encode())
+        self._num_calls += 1
+        return ToolCall(id=f"call_{digest.hexdigest()[:24]}", name=call.name, arguments=call.arguments)
 
 
 def to_completion(output: RequestOutput) -> Completion:
     """From a whole output."""
     assert output.finish_reason
     assert output.stats
+    reply = ReplyReader(output.request).read(output)
     return Completion(
         text=output.text,
+        content=reply.content,
+        reasoning=reply.reasoning,
+        tool_calls=reply.tool_calls,
+        stop_string=reply.stop_string,
         token_ids=output.token_ids,
         logprobs=[token.logprob for token in output.tokens],
         top_logprobs=_top_logprobs(output.request, output.tokens),
@@ -63,18 +117,25 @@ class DeltaBuilder:
     """For one stream. It keeps each request's outputs, so that the last delta can hold the whole completion."""
 
     def __init__(self) -> None:
-        self._parts: dict[EngineRequest, list[RequestOutput]] = defaultdict(list)
+        self._started: dict[EngineRequest, tuple[ReplyReader, list[RequestOutput]]] = {}
 
     def to_delta(self, output: RequestOutput) -> Delta:
         request = output.request
-        self._parts[request].append(output)
+        if request not in self._started:
+            self._started[request] = ReplyReader(request), []
+        reader, outputs = self._started.pop(request) if output.finish_reason else self._started[request]
+        outputs.append(output)
+        reply = reader.read(output)
         return Delta(
             index=request.sample_index,
             text=output.text,
+            content=reply.content,
+            reasoning=reply.reasoning,
+            tool_calls=reply.tool_calls,
             token_ids=output.token_ids,
             logprobs=[token.logprob for token in output.tokens],
             top_logprobs=_top_logprobs(request, output.tokens),
-            completion=to_completion(join_outputs(self._parts.pop(request))) if output.finish_reason else None,
+            completion=to_completion(join_outputs(outputs)) if output.finish_reason else None,
         )
 
 

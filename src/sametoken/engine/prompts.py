@@ -10,6 +10,7 @@ import numpy as np
 from ..errors import ArgumentError
 from ..inputs import Prompt, SamplingParams
 from ..text.chat import checked_messages
+from ..text.reply_format import ReplyFormat
 from ..text.tokenizer import Tokenizer
 from ..utils import checks
 
@@ -17,7 +18,7 @@ from ..utils import checks
 class TokenizedPrompt(NamedTuple):
     token_ids: list[int]
     positions: list[int] | None = None
-    is_chat: bool = False
+    reply_format: ReplyFormat | None = None  # set for a chat
     reply_prefix: str | None = None  # what a chat's last message already holds of the reply, if it is continued
 
 

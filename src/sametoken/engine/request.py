@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -17,6 +17,7 @@ from ..sampling.beam_search import BeamRules
 from ..sampling.logits_processor import LogitsProcessor
 from ..sampling.sampler import SequenceSampler
 from ..text.detokenizer import OutputText, StopStrings
+from ..text.reply_format import ReplyFormat
 
 ErrorKind: TypeAlias = Literal["request", "cache overflow", "aborted"]
 """Only an error of the first kind follows from the request alone, and would recur on any machine."""
@@ -102,6 +103,7 @@ class EngineRequest:
     seed: int = 0
     sample_index: int = 0  # which of a prompt's `n` samples it is
     stop_token_ids: frozenset[int] = frozenset()
+    special_stops: Mapping[int, str] = field(default_factory=dict)  # the stop strings that are among those, by id
     num_scored: int = 0  # how many of the prompt's last tokens get a log-probability
     scoring: Scoring | None = None  # by default, the model's own numbers with the parameters' `top_logprobs`
     encoder_input: EncoderInput | None = None
@@ -112,6 +114,8 @@ class EngineRequest:
     stops: StopStrings = field(default_factory=StopStrings)
     starts_text: bool = False  # whether the output is a text of its own, and not the rest of the prompt's
     reply_prefix: str = ""  # the part of the reply that is in the prompt
+    reply_format: ReplyFormat | None = None  # a chat's, by which its text is parsed
+    decode_with_tags: Callable[[Sequence[int]], str] | None = None  # for that, if `decode` leaves tags out
     check_reply: Callable[[str], str | None] | None = None  # says why one that stopped is an error all the same
     overflow_error: str | None = None  # set if `max_new_tokens` is only as many as the cache can hold
     cache_salt: bytes = b""  # only requests with the same one share what the caches hold
@@ -154,6 +158,7 @@ class RequestOutput:
     prompt_scores: tuple[SampledToken, ...]  # all are in the first output
     # These are set in the last output.
     finish_reason: FinishReason | None = None
+    stop_string: str | None = None  # the one that cut the text
     error: str | None = None
     error_kind: ErrorKind | None = None
     stats: Stats | None = None

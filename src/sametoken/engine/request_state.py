@@ -141,6 +141,7 @@ class RequestState:
             text=self._text.take() if self._text else "",
             prompt_scores=() if first else tuple(self._scores),
             finish_reason=self.finish_reason,
+            stop_string=self._text.stop_string if self._text else None,
             error=self._error,
             error_kind=self._error_kind,
             queries=tuple(self.queries) if self.finish_reason else (),

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from ..engine.output_processor import DeltaBuilder, to_completion, to_score
 from ..inputs import SamplingParams
 from ..outputs import Completion, Delta, Score
 from ..text.chat import Message
+from ..text.chat_request import ChatOptions
 from .llm import (
     Continuations,
     NamedTensors,
@@ -51,18 +52,24 @@ class AsyncLLM(TextModel):
             conversations,
             params,
             tools=tools,
-            template=chat_template,
-            variables=chat_template_kwargs,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
             continue_final_message=continue_final_message,
             allow_special_tokens=allow_special_tokens,
         )
         return list(map(to_completion, await self._engine.client.run_async(requests)))
 
     async def stream(
-        self, prompt: PromptLike | Sequence[Message], params: SamplingParams | None = None
+        self,
+        prompt: PromptLike | Sequence[Message],
+        params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Delta, None]:
         """As `LLM.stream`, for `async for`. The prompt is checked when the first delta is awaited."""
-        requests, deltas = await asyncio.to_thread(self._engine.stream_requests, prompt, params), DeltaBuilder()
+        requests, deltas = (
+            await asyncio.to_thread(self._engine.stream_requests, prompt, params, **options),
+            DeltaBuilder(),
+        )
         async with contextlib.aclosing(self._engine.client.stream_async(requests)) as outputs:
             async for output in outputs:
                 yield deltas.to_delta(output)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Generator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..engine.prompts import TokenizedPrompt
@@ -11,6 +12,7 @@ from ..outputs import Completion, Delta
 from ..runtime.text import TextEngine
 from ..text.answer_schema import with_schema
 from ..text.chat import Message, checked_messages
+from ..text.chat_request import ChatRequest
 from ..text.processor import ChatPrompt
 from ..utils import checks
 
@@ -46,13 +48,15 @@ class Conversation:
 class History:
     """A conversation's tokens and messages. A turn is added when its stream ends."""
 
-    def __init__(self, engine: TextEngine, system: str | None, variables: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, engine: TextEngine, system: str | None, variables: Mapping[str, Any] | None = None, tools: Any = None
+    ) -> None:
         if engine.inputs.reads_source:
             raise ArgumentError(
                 "an encoder-decoder cannot hold a conversation, since its output does not continue its prompt"
             )
         self.token_ids: list[int] = []
-        self._engine, self._variables = engine, variables
+        self._engine, self._chat = engine, ChatRequest.of((), tools=tools, chat_template_kwargs=variables)
         self._messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self._needs_all_messages = False
 
@@ -63,10 +67,10 @@ class History:
     def stream_raw(self, prompt: str | Sequence[int], params: SamplingParams | None) -> _Stream:
         tokenizer = self._engine.text.tokenizer
         if not isinstance(prompt, str):
-            return self._turn(checks.integers("a prompt that is not a string", prompt), params, None)
+            return self._turn(TokenizedPrompt(checks.integers("a prompt that is not a string", prompt)), params, None)
         self._engine.inputs.check_may_fit(prompt)
         encode = tokenizer.encode_continuation if self.token_ids or not prompt else tokenizer.encode
-        return self._turn(encode(prompt), params, None)
+        return self._turn(TokenizedPrompt(encode(prompt)), params, None)
 
     def stream_chat(self, text: str, params: SamplingParams | None, *, keep_partial: bool = False) -> _Stream:
         """With `keep_partial`, a reply that is closed early stays in the history as far as it was read."""
@@ -79,12 +83,12 @@ class History:
         return self._turn(self._encode_turn(message), params, message, keep_partial)
 
     def _turn(
-        self, new: list[int], params: SamplingParams | None, message: Message | None, keep_partial: bool = False
+        self, new: TokenizedPrompt, params: SamplingParams | None, message: Message | None, keep_partial: bool = False
     ) -> _Stream:
         if isinstance(params, SamplingParams) and params.n != 1:
             raise ArgumentError("a conversation has one history, so n must be 1")
-        ids = self.token_ids + new
-        prompt = TokenizedPrompt(ids, is_chat=message is not None) if ids else ids
+        ids = self.token_ids + new.token_ids
+        prompt = new._replace(token_ids=ids) if ids else ids
         requests, seen = self._engine.stream_requests(prompt, params, "the conversation"), list[Delta]()
         try:
             with contextlib.closing(self._engine.stream(requests)) as deltas:
@@ -95,23 +99,27 @@ class History:
             completion = seen[-1].completion if seen else None
             is_kept = not completion.error if completion else keep_partial and bool(seen)
             if is_kept:
-                self.token_ids += new + [token for delta in seen for token in delta.token_ids]
+                self.token_ids += new.token_ids + [token for delta in seen for token in delta.token_ids]
                 if message:
                     self._messages += [message, {"role": "assistant", "content": "".join(d.text for d in seen)}]
 
-    def _encode_turn(self, message: Message) -> list[int]:
+    def _encode_turn(self, message: Message) -> TokenizedPrompt:
         """What the template puts after the last reply. Earlier turns stay, even if it would rewrite them."""
         text, history = self._engine.text, self.token_ids
         if not self._messages or self._messages[-1]["role"] != "assistant":
-            new = self._engine.render_chat([*self._messages, message], variables=self._variables).encode()
+            new = (prompt := self._render([*self._messages, message])).encode()
             bos = text.tokenizer.id_of(text.tokenizer.named_tokens.get("bos_token", ""))
-            return new[1:] if history and new[:1] == history[:1] == [bos] else new
-        new = self._render_turn(message).encode(is_continuation=True)
-        if history[-1] in text.eos_token_ids and history[-1] in new:  # the model has closed its turn already
-            closing = new.index(history[-1])
-            if not text.tokenizer.decode(new[:closing], skip_special_tokens=False).strip():
-                return new[closing + 1 :]
-        return new
+            new = new[1:] if history and new[:1] == history[:1] == [bos] else new
+        else:
+            new = (prompt := self._render_turn(message)).encode(is_continuation=True)
+            if history[-1] in text.eos_token_ids and history[-1] in new:  # the model has closed its turn already
+                closing = new.index(history[-1])
+                if not text.tokenizer.decode(new[:closing], skip_special_tokens=False).strip():
+                    new = new[closing + 1 :]
+        return TokenizedPrompt(new, reply_format=text.reply_format(self._chat, prompt))
+
+    def _render(self, messages: list[Message]) -> ChatPrompt:
+        return self._engine.render_chat(replace(self._chat, messages=messages))
 
     def _render_turn(self, message: Message) -> ChatPrompt:
         """From the first and the recent messages alone, so that a turn's cost does not grow with the conversation.
@@ -129,8 +137,7 @@ class History:
         return whole
 
     def _after_reply(self, earlier: list[Message], message: Message) -> ChatPrompt:
-        marked = [*earlier, {"role": "assistant", "content": _REPLY_MARK}, message]
-        chat = self._engine.render_chat(marked, variables=self._variables)
+        chat = self._render([*earlier, {"role": "assistant", "content": _REPLY_MARK}, message])
         _, mark, rest = chat.text.partition(_REPLY_MARK)
         if not mark:
             raise ArgumentError("the chat template leaves out the last reply, so the conversation cannot go on")

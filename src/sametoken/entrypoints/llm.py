@@ -1,7 +1,7 @@
 """The public entry point for text."""
 
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, Unpack
 
 from ..config import EngineConfig
 from ..engine.output_processor import to_score
@@ -13,6 +13,7 @@ from ..outputs import Completion, Delta, Score
 from ..runtime.base import PublicModel
 from ..runtime.text import TextEngine
 from ..text.chat import Message
+from ..text.chat_request import ChatOptions, ChatRequest
 from ..utils import checks
 from ..utils.fields import takes_fields_of
 from .conversation import Conversation, History
@@ -55,15 +56,16 @@ class TextModel(PublicModel[TextEngine]):
 
         Only the ids tell a control token from a message that spells it. `json_schema` is that of the parameters.
         """
-        chat = self._engine.render_chat(
+        request = ChatRequest.of(
             messages,
+            SamplingParams(json_schema=json_schema).json_schema,
             tools=tools,
-            template=chat_template,
-            variables=chat_template_kwargs,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
             continue_final_message=continue_final_message,
             allow_special_tokens=allow_special_tokens,
-            json_schema=SamplingParams(json_schema=json_schema).json_schema,
         )
+        chat = self._engine.render_chat(request)
         return chat.encode() if checks.flag("tokenize", tokenize) else chat.unescaped(chat.text)
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
@@ -108,7 +110,7 @@ class LLM(TextModel):
         Args:
             conversations: One conversation or a list of them.
             params: As in `generate`.
-            tools: JSON schemas of tools, for the template to show the model.
+            tools: JSON schemas of tools, for the template to show the model. Its calls come back as `tool_calls`.
             chat_template: Jinja source, or the name of another of the model's templates.
             chat_template_kwargs: More variables for the template. A template that asks for the date gets a fixed one
                 unless `today` here gives another, such as "2026-01-31".
@@ -119,24 +121,34 @@ class LLM(TextModel):
             conversations,
             params,
             tools=tools,
-            template=chat_template,
-            variables=chat_template_kwargs,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
             continue_final_message=continue_final_message,
             allow_special_tokens=allow_special_tokens,
         )
         return self._engine.complete(requests)
 
     def stream(
-        self, prompt: PromptLike | Sequence[Message], params: SamplingParams | None = None
+        self,
+        prompt: PromptLike | Sequence[Message],
+        params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
     ) -> Generator[Delta, None, None]:
-        """Yield the answer to one prompt or conversation as it grows. Closing or dropping the stream cancels it."""
-        return self._engine.stream(self._engine.stream_requests(prompt, params))
+        """Yield the answer to one prompt or conversation as it grows. Closing or dropping the stream cancels it.
+
+        `options` are those of `chat`, for a conversation.
+        """
+        return self._engine.stream(self._engine.stream_requests(prompt, params, **options))
 
     def conversation(
-        self, *, system: str | None = None, chat_template_kwargs: Mapping[str, Any] | None = None
+        self,
+        *,
+        system: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Conversation:
         """Start a conversation that keeps its exact tokens. The arguments apply to its `chat` turns."""
-        return Conversation(History(self._engine, system, chat_template_kwargs))
+        return Conversation(History(self._engine, system, chat_template_kwargs, tools))
 
     def score(
         self,

@@ -1,16 +1,21 @@
 """Job outputs of format 1, which sametoken 0.1 wrote.
 
 Its first release stored neither a manifest nor the job's flags. Its second stored both in the first record. Neither
-stored a digest of a record.
+stored a digest of a record, or its request, which is made again from the row and the flags.
 """
 
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-FORMAT = 1
+OPENING = b'{"sametoken": {"version": 1, '
+"""How each line starts."""
+NO_MANIFEST = (
+    "it is from the first release of sametoken. Run its job again into a new file with --reuse, and replay that"
+)
+"""Why an output does not say how it was made."""
 SETTINGS_WITHOUT_MANIFEST = {
     "tokenizer_mode": "transformers",
     "allow_special_tokens": True,
@@ -53,6 +58,25 @@ _SHAPES = ("json_schema", "regex", "choice", "grammar", "structured_outputs")
 _CORRECTIONS = (list[str](), ["text"], ["cut off"], ["text", "cut off"])  # the second release added these to its digest
 _FENCE = re.compile(r"\s*(`{3,}|~{3,})[\w-]*\s*")
 _PANDAS_DURATION = re.compile(r"-?\d+ days \+?\d\d:\d\d:\d\d(\.\d+)?")
+
+
+def is_old(record: Mapping[str, Any]) -> bool:
+    return bool(record["sametoken"].get("version") == 1)
+
+
+def header_after(stamp: Mapping[str, Any], flags: Mapping[str, Any], has_parameters: bool) -> dict[str, Any]:
+    """What the first record of today's format must hold for the old ones before it, whose first has this stamp."""
+    return {} if "manifest" in stamp else {"earlier": {"job": flags, "has_parameters": has_parameters}}
+
+
+def header_of(stamp: Mapping[str, Any], following: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The `job` and `has_parameters` of old records, from their first stamp or the first after them, if either says."""
+    return stamp if "manifest" in stamp else following.get("earlier", {})
+
+
+def row_of(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Its row, as far as the record holds it. The first release left out the row's own parameters."""
+    return {**record.get("columns", {}), **record["sametoken"].get("fields", {})}
 
 
 def stored_flags(job: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,18 +125,46 @@ def request_keys(path: str, is_openai: bool, body: Mapping[str, Any]) -> tuple[s
     return key, _digest([key, "text"])
 
 
-class InputDigest:
-    """That of a whole input. It can be computed only for rows that today's reader gives just as the old one did."""
-
-    def __init__(self, used: Sequence[str], has_parameters: bool) -> None:
-        self._used, self._has_parameters, self._contents = used, has_parameters, hashlib.sha256(bytes(has_parameters))
-
-    def add(self, fields: Mapping[str, Any]) -> None:
+def input_digest(rows: Iterable[Mapping[str, Any] | None], used: Sequence[str], has_parameters: bool) -> str | None:
+    """That of an input of plain lines. None if a row is, because it is invalid and 0.1 may have read it otherwise."""
+    contents = hashlib.sha256(bytes(has_parameters))
+    for fields in rows:
+        if fields is None:
+            return None
         pairs = [(_plain(name), value) for name, value in fields.items()]
-        self._contents.update(json.dumps([pairs, _labels(fields, self._used, self._has_parameters), None]).encode())
+        contents.update(json.dumps([pairs, _labels(fields, used, has_parameters), None]).encode())
+    return contents.hexdigest()[:16]
 
-    def value(self) -> str:
-        return self._contents.hexdigest()[:16]
+
+def may_differ_today(
+    body: Mapping[str, Any],
+    choice: Mapping[str, Any],
+    breaks_schema: Callable[[str], Any],
+    *,
+    has_other_markup: bool,
+    drops_first_space: bool,
+) -> bool:
+    """Whether the first release had a fault in this completion that no setting brings back.
+
+    The keywords are false but for a chat: its thinking is not in `<think>`, and its tokenizer starts text with a space.
+    """
+    reply = choice.get("message", choice)
+    text, is_whole = reply.get("content", reply.get("text")) or "", choice.get("finish_reason") != "length"
+    return bool(
+        has_other_markup
+        or body.get("tools")
+        or body.get("continue_final_message")
+        or (body.get("stop") and reply.get("reasoning_content"))
+        or (drops_first_space and text.startswith(" "))
+        or (is_whole and breaks_schema(text))
+    )
+
+
+def drop_parsed_text(result: dict[str, Any]) -> None:
+    """Leave only the tokens of a result to compare, if it has them. The first release split a reply in other ways."""
+    for completion in [result, *result.get("choices", ())] if "token_ids" in result else ():
+        for name in ("text", "reasoning_content", "tool_calls", "finish_reason"):
+            completion.pop(name, None)
 
 
 def fields_as_read(
@@ -158,6 +210,8 @@ def upgrade_error(record: Mapping[str, Any], flags: Mapping[str, Any]) -> Any:
     Format 1 failed such a row only if its constraint was a schema or a call. `flags` are the job's parameters.
     """
     error, own = record["error"], {_plain(name): value for name, value in record["sametoken"].get("fields", {}).items()}
+    if not is_old(record):
+        return error
     if error:
         return error | {"constrained": True} if error.get("code") == "cut_off" else error
     given = [each for each in (flags, own, own.get("params"), own.get("body")) if isinstance(each, dict)]

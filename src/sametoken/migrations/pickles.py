@@ -6,17 +6,44 @@ from typing import Any
 
 from .. import inputs, outputs
 
+_COMPARED = (
+    "text",
+    "token_ids",
+    "logprobs",
+    "top_logprobs",
+    "prompt_token_ids",
+    "finish_reason",
+    "error",
+    "beam_score",
+)
+
 
 def accept_old_pickles() -> None:
     """Teach `pickle` the first release's module names, and how to fill the fields that were added since."""
     sys.modules.update({"sametoken.request": inputs, "sametoken.results": outputs})
     inputs.SamplingParams.__setstate__ = _restore_params  # type: ignore[attr-defined]
+    outputs.Completion.__setstate__ = _restore_completion  # type: ignore[attr-defined]
     outputs.Transcript.__setstate__ = _restore_transcript  # type: ignore[attr-defined]
 
 
 def _restore_params(params: inputs.SamplingParams, state: dict[str, Any]) -> None:
     """Later fields are off. Left unset, they would take the checkpoint's values and change the results."""
     vars(params).update(inputs.NEUTRAL | state)
+
+
+class _UnparsedCompletion(outputs.Completion):
+    """sametoken 0.1 did not parse a reply or name its stop string, so `==` compares only what it did store."""
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, outputs.Completion):
+            return NotImplemented
+        return all(getattr(self, name) == getattr(other, name) for name in _COMPARED)
+
+
+def _restore_completion(completion: outputs.Completion, state: dict[str, Any]) -> None:
+    vars(completion).update({"content": state["text"]} | state)
+    if "content" not in state:
+        object.__setattr__(completion, "__class__", _UnparsedCompletion)
 
 
 def _restore_transcript(transcript: outputs.Transcript, state: dict[str, Any]) -> None:

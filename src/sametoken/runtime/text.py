@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from ..config import EngineConfig
 from ..engine import prompts
@@ -15,6 +15,7 @@ from ..errors import ArgumentError, ModelError
 from ..inputs import SamplingParams
 from ..models.model import Model
 from ..outputs import Completion, Delta
+from ..text.chat_request import ChatOptions, ChatRequest
 from ..text.processor import ChatPrompt
 from ..utils import checks
 from ..utils.progress import progress_bar
@@ -42,40 +43,43 @@ class TextEngine(Engine):
             self.inputs.check_may_fit(prompt)
         return prompts.encode(prompt, self.text.tokenizer)
 
-    def render_chat(self, messages: Any, *, allow_special_tokens: bool | None = None, **options: Any) -> ChatPrompt:
-        """`options` are those of `ChatTemplates.render`."""
-        is_allowed = self.config.allow_special_tokens if allow_special_tokens is None else allow_special_tokens
-        verbatim = self.config.verbatim_chat
-        return self.text.render_chat(messages, allow_special_tokens=is_allowed, verbatim=verbatim, **options)
+    def render_chat(self, chat: ChatRequest) -> ChatPrompt:
+        is_allowed, verbatim = self.config.allow_special_tokens, self.config.verbatim_chat
+        return self.text.render_chat(chat, allow_special_tokens=is_allowed, verbatim=verbatim)
 
-    def encode_chat(self, messages: Any, **options: Any) -> TokenizedPrompt:
-        chat = self.render_chat(messages, **options)
-        self.inputs.check_may_fit(chat.unescaped(chat.text))
-        prefix = chat.reply_prefix and chat.unescaped(chat.reply_prefix)
-        return self.encode(chat.encode())._replace(is_chat=True, reply_prefix=prefix)
+    def encode_chat(self, chat: ChatRequest) -> TokenizedPrompt:
+        prompt = self.render_chat(chat)
+        self.inputs.check_may_fit(prompt.unescaped(prompt.text))
+        reply_format = self.text.reply_format(chat, prompt)
+        prefix = prompt.reply_prefix and prompt.unescaped(prompt.reply_prefix)
+        return self.encode(prompt.encode())._replace(reply_format=reply_format, reply_prefix=prefix)
 
     def prompt_requests(self, batch: Any, params: Any) -> list[EngineRequest]:
         return self._requests(
             "prompt", prompts.as_batch("prompts", batch), params, lambda prompt, _: self.encode(prompt)
         )
 
-    def chat_requests(self, conversations: Any, params: Any, **options: Any) -> list[EngineRequest]:
+    def chat_requests(self, conversations: Any, params: Any, **options: Unpack[ChatOptions]) -> list[EngineRequest]:
         batch = prompts.as_batch("conversations", conversations)
 
         def encode(messages: Any, each: SamplingParams) -> TokenizedPrompt:
-            return self.encode_chat(messages, json_schema=each.json_schema, **options)
+            return self.encode_chat(ChatRequest.of(messages, each.json_schema, **options))
 
         return self._requests("conversation", batch, params, encode)
 
-    def stream_requests(self, prompt: Any, params: Any, subject: str = "the prompt") -> list[EngineRequest]:
+    def stream_requests(
+        self, prompt: Any, params: Any, subject: str = "the prompt", **options: Unpack[ChatOptions]
+    ) -> list[EngineRequest]:
         """For one prompt or conversation. A beam search that the checkpoint asks for comes whole, at its end."""
         (params,) = prompts.params_for_each(params, 1)
         if (params.num_beams or 1) > 1:
             raise ArgumentError("num_beams does not work with streaming, nor in a conversation")
         with checks.naming(subject):
-            is_chat = prompts.is_conversation(prompt)
-            encoded = self.encode_chat(prompt, json_schema=params.json_schema) if is_chat else self.encode(prompt)
-            return self.inputs.text_requests(encoded, params)
+            if prompts.is_conversation(prompt):
+                prompt = self.encode_chat(ChatRequest.of(prompt, params.json_schema, **options))
+            elif options:
+                raise ArgumentError(f"it is not a conversation, so {next(iter(options))} cannot be honoured")
+            return self.inputs.text_requests(self.encode(prompt), params)
 
     def scoring_requests(
         self, given: Any, continuations: Any, top_logprobs: int, temperature: float = 0.0
@@ -86,12 +90,13 @@ class TextEngine(Engine):
         for index, endings in enumerate(prompts.continuations_for_each(continuations, len(batch))):
             with checks.naming(f"prompt {index}"):
                 prompt, endings = prompts.split_reply(batch[index], endings, verbatim=self.config.verbatim_chat)
-                context = self.encode_chat(prompt) if prompts.is_conversation(prompt) else self.encode(prompt)
+                is_chat = prompts.is_conversation(prompt)
+                context = self.encode_chat(ChatRequest(prompt)) if is_chat else self.encode(prompt)
                 before, tokenizer = None if self.inputs.reads_source else context, self.text.tokenizer
                 for ending in endings:
                     if isinstance(ending, str):
                         self.inputs.check_may_fit(ending)
-                    ending = self._as_reply(ending) if prompts.is_conversation(prompt) else ending
+                    ending = self._as_reply(ending) if is_chat else ending
                     ids = None if ending is None else prompts.continuation_ids(prompt, before, ending, tokenizer)
                     requests.append(replace(self.inputs.scoring_request(context, ids, params), scoring=scoring))
         return requests

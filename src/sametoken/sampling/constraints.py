@@ -32,8 +32,8 @@ class Shape(NamedTuple):
     def of_schema(cls, schema: Mapping[str, Any]) -> Self:
         return cls(SCHEMA, json_rule(schema), schema)
 
-    def misfit(self, text: str) -> str | None:
+    def validation_error(self, text: str) -> str | None:
         """Why a whole output does not fit. Only a schema's grammar can admit too much."""
-        from .schema_check import misfit  # slow to import
+        from .schema_check import validation_error  # slow to import
 
-        return None if self.schema is None else misfit(text, self.schema)
+        return None if self.schema is None else validation_error(text, self.schema)

@@ -22,7 +22,7 @@ _Errors = Iterator[jsonschema.ValidationError]
 _steps: contextvars.ContextVar[Iterator[int]] = contextvars.ContextVar("steps")
 
 
-def misfit(text: str, schema: Mapping[str, Any]) -> str | None:
+def validation_error(text: str, schema: Mapping[str, Any]) -> str | None:
     """Why the text is not JSON that fits the schema, if it is not. Where the check cannot tell, the grammar stands."""
     try:
         value = json.loads(text)

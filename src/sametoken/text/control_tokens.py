@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import ArgumentError
 from .chat import ChatTemplates
-from .thinking import MARKS
+from .thinking import TAGS
 from .tokenizer import Tokenizer, any_of
 
 _ESCAPE = "9035718264057381"  # its first digit does not recur, so two occurrences cannot overlap
@@ -29,19 +29,19 @@ class Escaper:
             with contextlib.suppress(ArgumentError):  # some templates refuse a system message
                 between_turns += templates.render(turns, template=source)
         markup = {token for token in tokenizer.added_tokens if token.strip() and not token.isalnum()}
-        control = tokenizer.special_ids.keys() | {token for token in markup - set(MARKS) if token in between_turns}
+        control = tokenizer.special_ids.keys() | {token for token in markup - set(TAGS) if token in between_turns}
         in_tool_results = control | {token for token in markup if token in (source or "")}
         self._starts = {token[0] for token in in_tool_results if token[0].strip() and not token[0].isalnum()}
         self._guarded = sorted(in_tool_results)
         self._tokens = [_ESCAPE, *self._guarded, *sorted(self._starts - in_tool_results)]
-        self._sought = {*MARKS, *markup, *re.findall(r"""['"]([^\w\s'"\\][^'"\\]+)""", source or "")}
+        self._sought = {*TAGS, *markup, *re.findall(r"""['"]([^\w\s'"\\][^'"\\]+)""", source or "")}
         self._escapes = {token: f"{_ESCAPE}{index:07}" for index, token in enumerate(self._tokens)}
-        self._by_role = {"assistant": control - set(MARKS), "tool": in_tool_results, "ipython": in_tool_results}
+        self._by_role = {"assistant": control - set(TAGS), "tool": in_tool_results, "ipython": in_tool_results}
         self._control = control
         self._rule = functools.cache(self._make_rule)
 
     def escape(self, value: Any, role: str | None = None, *, in_pieces: bool = False) -> Any:
-        """A copy, with every string in it escaped. A model may write its own marks, and a tool none of the markup.
+        """A copy, with every string in it escaped. A model may write its own tags, and a tool none of the markup.
 
         With `in_pieces`, so is each character that could begin a control token once a template has cut or joined them.
         """

@@ -94,7 +94,7 @@ class Detokenizer:
 class StopStrings(NamedTuple):
     """Special tokens are left out of the text, so where a stop string holds one, a character stands in for it."""
 
-    strings: Sequence[str] = ()
+    strings: Mapping[str, str] = {}  # from each way in which the text may spell one, to the string as it was given
     stand_ins: Mapping[int, str] = {}
     thinking: Thinking = NO_THINKING  # they do not apply within it
 
@@ -105,8 +105,9 @@ class StopStrings(NamedTuple):
         held = [token for token in hidden_ids if any(token in string for string in strings)] if strings else []
         stand_ins, pattern = dict(zip(held, map(chr, _STAND_INS), strict=False)), any_of(held[: len(_STAND_INS)])
         # The same string may also be spelled in ordinary tokens.
-        both = dict.fromkeys([*strings, *(pattern.sub(lambda found: stand_ins[found[0]], each) for each in strings)])
-        return cls(list(both), {hidden_ids[token]: each for token, each in stand_ins.items()}, thinking)
+        both = {each: each for each in strings}
+        both |= {pattern.sub(lambda found: stand_ins[found[0]], each): each for each in strings}
+        return cls(both, {hidden_ids[token]: each for token, each in stand_ins.items()}, thinking)
 
 
 class _StopMatcher:
@@ -146,7 +147,9 @@ class OutputText:
         self._settled: list[str] = []
         self._num_taken = 0
         self._held_stop, self._num_held = "", 0  # the text ends in that many characters of this stop string
-        self._is_cut = False
+        self._strings = stops.strings
+        self.stop_string: str | None = None
+        """The one that has cut the text."""
 
     def add(self, token_id: int, *, may_stop: bool) -> bool:
         """Returns whether the token completed a stop string."""
@@ -157,10 +160,11 @@ class OutputText:
         if not self._matchers:
             self._settled.append(new)
             return False
-        starts = [start for each in self._matchers if (start := each.feed(new)) is not None]
-        if starts and may_stop:
-            self._settle(new, min(starts))
-            self._is_cut = True
+        matches = [(start, each.stop) for each in self._matchers if (start := each.feed(new)) is not None]
+        if matches and may_stop:
+            start, stop = min(matches)
+            self._settle(new, start)
+            self.stop_string = self._strings[stop]
             return True
         longest = max(self._matchers, key=lambda each: each.length)
         self._settle(new, len(new) - longest.length)
@@ -169,7 +173,7 @@ class OutputText:
 
     def finish(self) -> None:
         """Release what was held back."""
-        if not self._is_cut:
+        if self.stop_string is None:
             held = self._held_stop[: self._num_held]
             self._settled += [self._finder.held if self._finder else "", held, self._detokenizer.flush()]
 

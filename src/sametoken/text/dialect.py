@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, get_args
 
 from ..errors import ArgumentError
 from .chat import ChatTemplates, Message
-from .thinking import END_THINK, MARKS, MARKUPS, THINK_TAGS, Markup
+from .thinking import END_THINK, MARKUPS, TAGS, THINK_TAGS, Markup
 from .tools.cursor import Cursor, MismatchError, finish
 from .tools.declarations import Declarations
 from .tools.formats import FORMATS, PLACEHOLDERS, CallFormat, atoms, pieces
-from .tools.history import THOUGHT_KEYS, Chat, Needs, ToolsPlace
+from .tools.history import THOUGHT_KEYS, Chat, TemplateQuirks, ToolsPlace
 from .tools.reading import Call, CallReader
 from .tools.response_template import described_formats, described_markup
 from .tools.schemas import Schema
@@ -36,7 +36,7 @@ _REMEDIES = ("short_ids", "arguments_as_text", "named_results", "results_as_user
 
 
 class Calling(NamedTuple):
-    needs: Needs
+    quirks: TemplateQuirks
     call_format: CallFormat | None  # None if it is not a known one
     shows_calls: bool
 
@@ -49,7 +49,7 @@ class Dialect:
     ) -> None:
         self._templates, self._source = templates, source
         self._added_tokens, self._response_template = added_tokens, response_template
-        self._marks: dict[CallFormat | None, tuple[str, ...]] = {}
+        self._tags: dict[CallFormat | None, tuple[str, ...]] = {}
 
     @property
     def markup(self) -> Markup:
@@ -61,27 +61,27 @@ class Dialect:
 
     @functools.cached_property
     def calling(self) -> Calling:
-        needs = replace(self._tool_needs, thought_key=self._thought_key)
-        workable = list(self._workable(needs))
+        quirks = replace(self._tool_quirks, thought_key=self._thought_key)
+        workable = list(self._workable(quirks))
         seen = ((each, found) for each in workable if (found := self._rendered_formats(each)))
-        needs, formats = next(seen, (workable[0] if workable else needs, []))
-        shows_calls = not workable or self._render(needs, _loop(1)) != self._render(needs, _loop(1, tool_calls=[]))
+        quirks, formats = next(seen, (workable[0] if workable else quirks, []))
+        shows_calls = not workable or self._render(quirks, _loop(1)) != self._render(quirks, _loop(1, tool_calls=[]))
         if described := described_formats(self._response_template):
             formats = [each for each in formats if each in described] or described
-        elif not shows_calls and needs.tools_place:
-            formats = self._formats_in_instructions(needs) or list(filter(self._has_tokens_of, FORMATS))
+        elif not shows_calls and quirks.tools_place:
+            formats = self._formats_in_instructions(quirks) or list(filter(self._has_tokens_of, FORMATS))
         call_format = formats[0] if formats else None
         if not shows_calls:
-            return Calling(replace(needs, calls_as_content=call_format), call_format, bool(call_format))
-        shows_both = all(each["probe_a"] in self._render(needs, _loop(2)) for each in _ARGUMENTS)
-        needs = replace(needs, one_call_each=bool(formats) and not shows_both)
-        takes_both = self._render(needs, _loop(1, content=_TEXT, reasoning_content=_THOUGHT))
-        return Calling(replace(needs, thought_without_text=bool(workable) and not takes_both), call_format, True)
+            return Calling(replace(quirks, calls_as_content=call_format), call_format, bool(call_format))
+        shows_both = all(each["probe_a"] in self._render(quirks, _loop(2)) for each in _ARGUMENTS)
+        quirks = replace(quirks, one_call_each=bool(formats) and not shows_both)
+        takes_both = self._render(quirks, _loop(1, content=_TEXT, reasoning_content=_THOUGHT))
+        return Calling(replace(quirks, thought_without_text=bool(workable) and not takes_both), call_format, True)
 
     @functools.cached_property
     def declarations(self) -> Declarations:
         def prompt(parameters: Schema) -> str:
-            return self._with_tool(self._tool_needs, name=_NAME, description="A tool.", parameters=parameters)
+            return self._with_tool(self._tool_quirks, name=_NAME, description="A tool.", parameters=parameters)
 
         return Declarations(prompt)
 
@@ -96,38 +96,40 @@ class Dialect:
 
         return not shows(as_parts=False) and shows(as_parts=True)
 
-    def marks(self, call_format: CallFormat | None) -> tuple[str, ...]:
+    def tags(self, call_format: CallFormat | None) -> tuple[str, ...]:
         """The added tokens that a reply's markup is made of."""
-        if call_format not in self._marks:
+        if call_format not in self._tags:
             literals = "\n".join([*self.markup.literals, *(call_format.literals if call_format else ())])
             own = (each for each in self._added_tokens if each.strip() and each in literals)
-            self._marks[call_format] = (*MARKS, *own)
-        return self._marks[call_format]
+            self._tags[call_format] = (*TAGS, *own)
+        return self._tags[call_format]
 
-    def _render(self, needs: Needs, messages: list[Message], *, has_tools: bool = True, **variables: Any) -> str:
+    def _render(
+        self, quirks: TemplateQuirks, messages: list[Message], *, has_tools: bool = True, **variables: Any
+    ) -> str:
         """Empty if the template fails."""
         with contextlib.suppress(ArgumentError):
-            tools = _TOOLS if has_tools and needs.tools_place else None
-            return self._try(needs.adapt(Chat(messages, tools, variables)))
+            tools = _TOOLS if has_tools and quirks.tools_place else None
+            return self._try(quirks.adapt(Chat(messages, tools, variables)))
         return ""
 
     def _try(self, chat: Chat) -> str:
         return self._templates.render(chat.messages, tools=chat.tools, variables=chat.variables, template=self._source)
 
-    def _with_tool(self, needs: Needs, **function: Any) -> str:
+    def _with_tool(self, quirks: TemplateQuirks, **function: Any) -> str:
         """The prompt for a question and this tool. Empty if the template fails."""
         with contextlib.suppress(ArgumentError):
-            return self._try(needs.adapt(Chat(_ASKED, [{"type": "function", "function": function}], None)))
+            return self._try(quirks.adapt(Chat(_ASKED, [{"type": "function", "function": function}], None)))
         return ""
 
     @functools.cached_property
-    def _tool_needs(self) -> Needs:
+    def _tool_quirks(self) -> TemplateQuirks:
         """Tools are shown if another name for one gives another prompt."""
         prompt = self._with_tool
-        for needs in (Needs(tools_place=place) for place in get_args(ToolsPlace)):
-            if prompt(needs, name="other", description="", parameters=_PARAMETERS) != self._render(needs, _ASKED):
-                return replace(needs, descriptions=not prompt(needs, name=_NAME))
-        return Needs(tools_place=None)
+        for quirks in (TemplateQuirks(tools_place=place) for place in get_args(ToolsPlace)):
+            if prompt(quirks, name="other", description="", parameters=_PARAMETERS) != self._render(quirks, _ASKED):
+                return replace(quirks, descriptions=not prompt(quirks, name=_NAME))
+        return TemplateQuirks(tools_place=None)
 
     @functools.cached_property
     def _thought_key(self) -> str | None:
@@ -137,32 +139,34 @@ class Dialect:
         """Some templates show it only in the last message, and some only beside a call."""
         answered = [*_ASKED, {"role": "assistant", "content": _TEXT, key: _THOUGHT}]
         chats = (answered, _loop(1, **{key: _THOUGHT}))
-        return "".join(self._render(self._tool_needs, each, add_generation_prompt=False) for each in chats)
+        return "".join(self._render(self._tool_quirks, each, add_generation_prompt=False) for each in chats)
 
     @functools.cached_property
     def _found_markup(self) -> Markup | None:
         if described := described_markup(self._response_template):
             return described
-        text = self._render(Needs(), _ASKED, has_tools=False) + self._with_thought(self._thought_key or "thinking")
+        text = self._render(TemplateQuirks(), _ASKED, has_tools=False) + self._with_thought(
+            self._thought_key or "thinking"
+        )
         for markup in MARKUPS:
             has_thought = not markup.think or markup.end_think in text.partition(markup.think)[2]
             if has_thought and (not markup.answer or markup.answer + _TEXT in text):
                 return markup
         return None
 
-    def _workable(self, needs: Needs) -> Iterator[Needs]:
+    def _workable(self, quirks: TemplateQuirks) -> Iterator[TemplateQuirks]:
         """Those with which the template takes a call and shows its result, the least first."""
         for count in range(len(_REMEDIES) + 1):
             for remedies in itertools.combinations(_REMEDIES, count):
                 changes: dict[str, Any] = dict.fromkeys(remedies, True)
-                if _RESULT in self._render(tried := replace(needs, **changes), _loop(1)):
+                if _RESULT in self._render(tried := replace(quirks, **changes), _loop(1)):
                     yield tried
 
-    def _rendered_formats(self, needs: Needs) -> list[CallFormat]:
+    def _rendered_formats(self, quirks: TemplateQuirks) -> list[CallFormat]:
         """Those that read the probe's call back from where a reply starts. One that writes it the same comes first."""
 
         def after_question(messages: list[Message]) -> str:
-            return self._render(needs, messages).rpartition(_QUESTION)[2]
+            return self._render(quirks, messages).rpartition(_QUESTION)[2]
 
         text, answered = after_question(_loop(1)), after_question([*_ASKED, {"role": "assistant", "content": _TEXT}])
         starts = {self._squeezed(answered.partition(_TEXT)[0]), self._squeezed(after_question(_ASKED))}
@@ -173,14 +177,14 @@ class Dialect:
         return sorted(written, key=lambda each: (-lengths[each], not written[each]))
 
     def _squeezed(self, text: str) -> str:
-        """Without white space, and without the marks around a thought and an answer."""
+        """Without white space, and without the tags around a thought and an answer."""
         for literal in self.markup.literals:
             text = text.replace(literal, "")
         return "".join(text.split())
 
-    def _formats_in_instructions(self, needs: Needs) -> list[CallFormat]:
+    def _formats_in_instructions(self, quirks: TemplateQuirks) -> list[CallFormat]:
         """Those of which the prompt has an example, with anything in place of a name and arguments."""
-        prompt, lengths = self._render(needs, _ASKED), {}
+        prompt, lengths = self._render(quirks, _ASKED), {}
         for each in FORMATS:
             parts = pieces(each.openings[0] + each.spelled_out(each.calls[0]) + each.closing)
             patterns = [r"[^,\n]{1,60}" if part in PLACEHOLDERS else _loosely(part) for part in parts]
@@ -189,8 +193,8 @@ class Dialect:
         return sorted(lengths, key=lambda each: -lengths[each])
 
     def _has_tokens_of(self, call_format: CallFormat) -> bool:
-        marks = atoms(call_format.openings[0] + call_format.calls[0] + call_format.closing)
-        return call_format.is_known_by_tokens and all(each in self._added_tokens for each in marks if each[0] == "<")
+        tags = atoms(call_format.openings[0] + call_format.calls[0] + call_format.closing)
+        return call_format.is_known_by_tokens and all(each in self._added_tokens for each in tags if each[0] == "<")
 
 
 def _loop(num_calls: int, **fields: Any) -> list[Message]:

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import hashlib
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from ..errors import ArgumentError
 from ..loader.checkpoint import Checkpoint
@@ -12,11 +12,14 @@ from ..sampling.grammar import GrammarCompiler
 from ..utils import checks
 from .answer_schema import with_schema
 from .chat import ChatTemplates, checked_messages, with_date_string
+from .chat_request import ChatRequest
 from .control_tokens import Escaper
 from .decoder_prompt import DecoderTokens
 from .dialect import Dialect
-from .thinking import END_THINK
+from .reply_format import ReplyFormat
+from .thinking import END_THINK, thinking_after
 from .tokenizer import Tokenizer
+from .tools.formats import LLAMA3
 from .tools.history import Chat
 
 _MAX_TEMPLATES = 32
@@ -100,59 +103,76 @@ class TextProcessor:
         return dialect
 
     def render_chat(
-        self,
-        messages: Any,
-        *,
-        allow_special_tokens: bool,
-        verbatim: bool = False,
-        tools: Any = None,
-        variables: Any = None,
-        json_schema: Mapping[str, Any] | None = None,
-        **options: Any,
+        self, request: ChatRequest, *, allow_special_tokens: bool = False, verbatim: bool = False
     ) -> ChatPrompt:
-        """`json_schema` is the answer's, and `options` are the others of `ChatTemplates.render`.
-
-        Unless `verbatim`, the conversation is first put so that the model sees all of it.
-        """
-        messages = checked_messages(messages, verbatim=verbatim)
-        tools = None if tools is None else checks.items("tools", tools)
+        """The keywords are the engine's settings. Unless `verbatim`, the chat is adapted to its template first."""
+        messages, variables = checked_messages(request.messages, verbatim=verbatim), request.chat_template_kwargs
+        tools = None if request.tools is None else [tool.declaration for tool in request.tools]
+        dialect, as_parts = self.dialect(request.chat_template, bool(tools)), False
         if not verbatim:
-            dialect = self.dialect(options.get("template"), bool(tools))
-            messages, variables = with_schema(messages, json_schema), with_date_string(variables)
-            options["as_parts"] = dialect.needs_parts
+            messages, variables = with_schema(messages, request.json_schema), with_date_string(variables)
+            as_parts = dialect.needs_parts
             with _refusing_deep_nesting():
                 tools = tools and list(map(dialect.declarations.adapt, tools))
-        if checks.flag("allow_special_tokens", allow_special_tokens):
-            return self._render(messages, tools, variables, options, None)
-        escaper = self.escaper(options.get("template"), bool(tools))
+        is_allowed = allow_special_tokens if request.allow_special_tokens is None else request.allow_special_tokens
+        if checks.flag("allow_special_tokens", is_allowed):
+            return self._render(request, Chat(messages, tools, variables), as_parts, None)
+        escaper = self.escaper(request.chat_template, bool(tools))
         if any(message.get("tool_calls") for message in messages):
-            messages = self.dialect(options.get("template"), bool(tools)).calling.needs.with_read_arguments(messages)
+            messages = dialect.calling.quirks.with_read_arguments(messages)
 
-        def escaped(in_pieces: bool) -> tuple[Any, Any, Any]:
+        def escaped(in_pieces: bool) -> Chat:
             escape = functools.partial(escaper.escape, in_pieces=in_pieces)
             with _refusing_deep_nesting():
-                return [escape(message, message["role"]) for message in messages], escape(tools), escape(variables)
+                return Chat([escape(each, each["role"]) for each in messages], escape(tools), escape(variables))
 
-        chat = self._render(*(whole := escaped(in_pieces=False)), options, escaper)
+        chat = self._render(request, whole := escaped(in_pieces=False), as_parts, escaper)
         if len(chat.text) < _MAX_CHECKED_CHARACTERS and (pieces := escaped(in_pieces=True)) != whole:
             # A template that cuts or joins strings can put a control token together. Then this has one fewer.
             with contextlib.suppress(ArgumentError):
-                other = self._render(*pieces, options, escaper)
+                other = self._render(request, pieces, as_parts, escaper)
                 is_same = escaper.unescape(other.text) == escaper.unescape(chat.text)
                 return other if is_same and escaper.count(other.text) < escaper.count(chat.text) else chat
         return chat
 
-    def _render(
-        self, messages: Any, tools: Any, variables: Any, options: dict[str, Any], escaper: Escaper | None
-    ) -> ChatPrompt:
-        """The marks that adapting adds are not escaped, like the template's own."""
-        if not (chat := Chat(messages, tools, variables)).is_plain:
-            needs = self.dialect(options.get("template"), bool(tools)).calling.needs
-            messages, tools, variables = needs.adapt(chat)
-        text = self.templates.render(messages, tools=tools, variables=variables, **options)
-        if tools and not needs.tools_place and text == self.templates.render(messages, variables=variables, **options):
+    def reply_format(self, request: ChatRequest, prompt: ChatPrompt) -> ReplyFormat:
+        """What may follow this request's prompt. Calls in an unknown format are read only if a grammar forces them."""
+        dialect, text = self.dialect(request.chat_template, bool(request.tools)), prompt.unescaped(prompt.text)
+        markup, given = dialect.markup, prompt.reply_prefix and prompt.unescaped(prompt.reply_prefix)
+        if given is None and markup.in_prompt and text.endswith(markup.in_prompt):
+            given = markup.in_prompt
+        thinking, prefix = thinking_after(text, markup, dialect.may_think, given or "")
+        shown = [tool for tool in request.tools or () if tool.name]
+        functions = [tool for tool in shown if request.allowed_tools is None or tool.name in request.allowed_tools]
+        call_format = dialect.calling.call_format if functions else None
+        return ReplyFormat(
+            thinking=thinking,
+            prefix=given and prefix,
+            functions=functions if call_format or request.must_call else (),
+            call_format=call_format or LLAMA3,
+            tags=dialect.tags(call_format),
+            must_call=request.must_call,
+            may_call_several=request.may_call_several,
+            limits_names=len(functions) < len(shown),
+        )
+
+    def _render(self, request: ChatRequest, chat: Chat, as_parts: bool, escaper: Escaper | None) -> ChatPrompt:
+        """The tags that adapting adds are not escaped, like the template's own."""
+        if not chat.is_plain:
+            quirks = self.dialect(request.chat_template, bool(chat.tools)).calling.quirks
+            chat = quirks.adapt(chat)
+        render = functools.partial(
+            self.templates.render,
+            messages := chat.messages,
+            template=request.chat_template,
+            variables=chat.variables,
+            continue_final_message=request.continue_final_message,
+            as_parts=as_parts,
+        )
+        text = render(tools=chat.tools)
+        if chat.tools and not quirks.tools_place and text == render():
             raise ArgumentError("tools were given, but the chat template has no place for them")
-        if not options.get("continue_final_message"):
+        if not request.continue_final_message:
             return ChatPrompt(text, None, self.tokenizer, escaper)
         given = messages[-1]["content"].rpartition(END_THINK)[2] if messages[-1]["role"] == "assistant" else ""
         forms = (given, given.lstrip(), given.rstrip(), given.strip())  # templates trim

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-THINK, END_THINK, CALL, END_CALL = MARKS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+THINK, END_THINK, CALL, END_CALL = TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class AnswerFinder:
             self._recent, end = seen[-len(end_think) :], len(text)
             if end_think in seen:
                 self._state, end = "ended", len(text) - len(seen.partition(end_think)[2])
-        if self._state == "ended":  # the white space after the mark belongs to it
+        if self._state == "ended":  # the white space after the tag belongs to it
             end = len(text) - len(text[end:].lstrip())
             self._state = "opening" if text[end:] else "ended"
         if self._state == "opening":

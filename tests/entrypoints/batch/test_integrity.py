@@ -10,6 +10,7 @@ import pytest
 from sametoken import SametokenError
 from sametoken.entrypoints.batch import answers, job, job_input, tasks
 from sametoken.entrypoints.batch.output import open_output
+from sametoken.entrypoints.batch.records import result_of
 
 NUM_ROWS = 30
 
@@ -83,6 +84,15 @@ def test_rows_of_another_job_do_not_pass_in_place_of_this_ones(batch, run, tmp_p
     batch(other := tmp_path / "other.jsonl", "--system", "Hm")
     save(output, load(output)[:9] + load(other)[9:])
     assert (run("verify", "--replay", output).code, batch(output).code) == (1, 2)
+
+
+def test_a_record_alone_gives_its_result_again(batch, llm, tmp_path):
+    batch(output := tmp_path / "out.jsonl", "--temperature", 1, "--raw", "--template", "<s>{gold}: {prompt}")
+    record = load(output)[6]
+    (computed,) = answers.answer(llm._engine, [answers.Item({}, 0, tasks.Task.read(record["sametoken"]))])
+    assert computed == result_of(record)
+    record["sametoken"]["replay"]["seed"] += 1
+    assert tasks.Task.read(record["sametoken"]) is None
 
 
 def with_cell(table, name, value):

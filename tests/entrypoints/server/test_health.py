@@ -49,7 +49,7 @@ def test_health_recovers_with_no_requests(client, faults, caplog, monkeypatch):
 
 
 def test_a_route_that_raises_is_counted_as_a_500(client, monkeypatch):
-    monkeypatch.setattr(text, "parse_json", lambda data: 1 / 0)
+    monkeypatch.setattr(text, "parse_body", lambda data: 1 / 0)
     assert client.post(PATH, json=BODY).status_code == 500
     assert 'sametoken_responses_total{status="500"} 1.0' in client.get("/metrics").text
 

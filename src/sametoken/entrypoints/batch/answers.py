@@ -2,17 +2,17 @@
 
 from collections import deque
 from collections.abc import Generator, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...engine.client import Collector
-from ...engine.output_processor import to_completion
 from ...engine.request import EngineRequest, RequestOutput
 from ...errors import ArgumentError, CacheError, SametokenError
 from ...runtime.text import TextEngine
-from ..openai import ENDPOINTS
-from ..openai.errors import ApiError
-from ..openai.handler import RequestHandler
-from ..openai.protocol import validate
+from ...text.chat_request import ChatDelta
+from ..protocols.errors import ApiError
+from ..protocols.openai.chat import call_json
+from ..protocols.openai.choices import ChoicesHandler
 from .cut_off import cut_off_error
 from .tasks import Task
 
@@ -34,7 +34,7 @@ def failure(line: int, error: ArgumentError | str) -> dict[str, Any]:
 
 def answer(engine: TextEngine, items: Iterable[Item]) -> Generator[dict[str, Any], None, None]:
     """The queue is kept just full enough that the batch never runs dry."""
-    pending, outputs = deque[tuple[Item, RequestHandler | None]](), dict[EngineRequest, RequestOutput]()
+    pending, outputs = deque[tuple[Item, ChoicesHandler | None]](), dict[EngineRequest, RequestOutput]()
     unstarted, max_running = iter(items), 2 * engine.config.max_num_seqs
     with Collector(engine.client) as collector:
         while True:
@@ -51,34 +51,33 @@ def answer(engine: TextEngine, items: Iterable[Item]) -> Generator[dict[str, Any
                 return
 
 
-def handler_for(engine: TextEngine, task: Task) -> RequestHandler:
+def handler_for(engine: TextEngine, task: Task) -> ChoicesHandler:
     """It checks the task and holds its requests. Making one runs nothing, so the engine may be closed."""
-    body_type, handler_type = ENDPOINTS[task.path]
-    body = validate(body_type, _body(engine, task))
-    handler: RequestHandler = handler_type(engine, body, may_shorten=not task.is_openai)
+    handler = replace(task, body=_body(engine, task)).handler(engine, may_shorten=not task.is_openai)
+    assert isinstance(handler, ChoicesHandler)
     return handler
 
 
-def response_fields(task: Task, handler: RequestHandler, fingerprint: str) -> dict[str, Any]:
+def response_fields(task: Task, handler: ChoicesHandler, fingerprint: str) -> dict[str, Any]:
     """Those of an OpenAI response that are no part of the completion."""
     fields = {"id": f"{handler.id_prefix}-{task.key()}", "object": handler.whole_kind, "created": 0}
-    return fields | {"model": handler.body.model or "", "system_fingerprint": fingerprint}
+    return fields | {"model": handler.request.model or "", "system_fingerprint": fingerprint}
 
 
-def _requests_of(handler: RequestHandler | None) -> list[EngineRequest]:
+def _requests_of(handler: ChoicesHandler | None) -> list[EngineRequest]:
     return handler.requests if handler else []
 
 
-def _start(engine: TextEngine, item: Item) -> tuple[Item, RequestHandler | None]:
+def _start(engine: TextEngine, item: Item) -> tuple[Item, ChoicesHandler | None]:
     try:
-        return item, item.task and handler_for(engine, item.task)
+        return item, handler_for(engine, item.task) if item.task else None
     except CacheError as error:
         raise _stop(item, error) from None
     except ArgumentError as error:
         return item._replace(record=item.record | failure(item.line, error)), None
 
 
-def _body(engine: TextEngine, task: Task) -> dict[str, Any]:
+def _body(engine: TextEngine, task: Task) -> Any:
     """In a raw prompt, the template's control tokens count, and the row's values stay text."""
     if not task.pieces or engine.config.allow_special_tokens:
         return task.body
@@ -90,25 +89,25 @@ def _body(engine: TextEngine, task: Task) -> dict[str, Any]:
 
 
 def _record(
-    engine: TextEngine, item: Item, handler: RequestHandler | None, outputs: list[RequestOutput]
+    engine: TextEngine, item: Item, handler: ChoicesHandler | None, outputs: list[RequestOutput]
 ) -> dict[str, Any]:
     if not handler or not item.task:
         return item.record
     try:
-        choices = handler.choices(outputs)
+        is_openai = item.task.is_openai
+        choices = handler.choices(outputs) if is_openai else [_completion(each, handler.read(each)) for each in outputs]
     except ApiError as error:
         if next(output.error_kind for output in outputs if output.error) != "request":
             raise _stop(item, error) from None
         return item.record | failure(item.line, error)
     seed, usage = handler.seed if item.task.is_sampled else None, handler.usage(with_cache=False)
-    error_field = cut_off_error(item.line, item.task, handler, outputs)
-    if item.task.is_openai:
+    error_field = cut_off_error(item.line, item.task, outputs)
+    if is_openai:
         body = response_fields(item.task, handler, engine.fingerprint) | {"seed": seed}
         body |= {"choices": choices, "usage": usage, **handler.whole_fields(outputs)}
         return item.record | {"response": {"status_code": 200, "body": body}, "error": error_field}
-    completions = [_completion(output, choice) for output, choice in zip(outputs, choices, strict=True)]
-    several = {"choices": completions} if len(completions) > 1 else {}
-    return item.record | completions[0] | several | {"seed": seed, "usage": usage, "error": error_field}
+    several = {"choices": choices} if len(choices) > 1 else {}
+    return item.record | choices[0] | several | {"seed": seed, "usage": usage, "error": error_field}
 
 
 def _stop(item: Item, error: Exception) -> SametokenError:
@@ -116,13 +115,14 @@ def _stop(item: Item, error: Exception) -> SametokenError:
     return SametokenError(f"line {item.line}: {error}. Run the command again to resume" if item.line else str(error))
 
 
-def _completion(output: RequestOutput, choice: dict[str, Any]) -> dict[str, Any]:
-    message, completion = choice.get("message", {}), to_completion(output)
+def _completion(output: RequestOutput, reply: ChatDelta) -> dict[str, Any]:
+    parsed = {"reasoning_content": reply.reasoning, "tool_calls": list(map(call_json, reply.tool_calls))}
+    tops = [dict(token.top_logprobs) for token in output.tokens] if output.request.params.top_logprobs else []
     return {
-        "text": choice["text"] if "text" in choice else message["content"] or "",
-        **{name: message[name] for name in ("reasoning_content", "tool_calls") if name in message},
-        "finish_reason": choice["finish_reason"],
-        "token_ids": completion.token_ids,
-        "logprobs": completion.logprobs,
-        **({"top_logprobs": completion.top_logprobs} if completion.top_logprobs else {}),
+        "text": reply.content,
+        **{name: value for name, value in parsed.items() if value},
+        "finish_reason": reply.finish_reason,
+        "token_ids": output.token_ids,
+        "logprobs": [token.logprob for token in output.tokens],
+        **({"top_logprobs": tops} if tops else {}),
     }

@@ -68,10 +68,9 @@ class Job:
         return Summary(output.chain.num_rows, *counts)
 
     def _header(self, resumed: Resumed) -> dict[str, Any]:
-        """What a replay needs to know of the whole job. The first record under today's rules holds it."""
+        """What is the same for the whole job. The first record under today's rules holds it."""
         header = {"manifest": self._engine.manifest.model_dump(), "job": dataclasses.asdict(self._config)}
-        earlier = {"earlier_job": dataclasses.asdict(resumed.earlier_flags)} if resumed.earlier_flags else {}
-        return header | earlier | {"has_parameters": self._source.has_parameters} if resumed.starts_origin else {}
+        return {**header, **resumed.header} if resumed.starts_origin else {}
 
     def _item(self, number: int, row: Row, earlier: Sequence[EarlierResults]) -> Item:
         self._source.check_unchanged()
@@ -82,9 +81,8 @@ class Job:
                 raise ArgumentError(row.error)
             task = self._config.task(number, row.fields, has_parameters=has_parameters, has_template=has_template)
         except ArgumentError as error:
-            return Item({"sametoken": self._provenance.on(None)} | labels | failure(row.line, error), row.line, None)
-        own = self._config.unlabelled(row.fields, has_parameters)
-        record = {"sametoken": self._provenance.on(task.key()) | ({"fields": own} if own else {})} | labels
+            return Item({"sametoken": self._provenance.stamp(None)} | labels | failure(row.line, error), row.line, None)
+        record = {"sametoken": self._provenance.stamp(task)} | labels
         if result := next(filter(None, (each.get(number, row.fields, task) for each in earlier)), None):
             self._num_reused += 1
             return Item(record | result, row.line, None)

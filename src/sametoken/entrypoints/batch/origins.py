@@ -5,6 +5,7 @@ A job that another release began goes on under today's rules, so one output may 
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,22 +13,27 @@ from ...errors import ArgumentError
 from ...migrations import jobs as old_jobs
 from ...runtime.manifest import Manifest
 from ...runtime.text import TextEngine
-from ...sampling.schema_check import misfit
+from ...sampling.schema_check import validation_error
 from ...text.thinking import THINK_TAGS
 from ...version import __version__
-from ..openai import CHAT
+from ..protocols.endpoints import CHAT
 from .answers import Item, answer
-from .records import LABELS, Provenance, choices_of, is_old, result_of, with_openai_ids
+from .records import Provenance, choices_of, result_of
 from .tasks import JobConfig, Task
 
 _SWITCHES = ("tokenizer_mode", "allow_special_tokens", "verbatim_chat", "generation_config")  # need no new load
 
 
 class Case(NamedTuple):
-    """A stored record, and the task that should give it again."""
+    """A row's number, and its request with the result that was stored for it."""
 
-    record: dict[str, Any]
+    row: int
     task: Task
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any], task: Task) -> "Case":
+        fingerprint, result = Provenance.of(record).fingerprint, result_of(record)
+        return cls(record["row"], dataclasses.replace(task, fingerprint=fingerprint, result=result))
 
 
 class Origin:
@@ -35,7 +41,7 @@ class Origin:
 
     def __init__(self, first: Mapping[str, Any]) -> None:
         self.stamp: Mapping[str, Any] = first["sametoken"]
-        self.provenance, self.is_old = Provenance.of(first), is_old(first)
+        self.provenance, self.is_old = Provenance.of(first), old_jobs.is_old(first)
         self.manifest = Manifest.read(self.stamp["manifest"]) if "manifest" in self.stamp else None
 
     @classmethod
@@ -52,19 +58,18 @@ class Origin:
         """Today's flags as this release would have stored them."""
         return JobConfig(**old_jobs.stored_flags(dataclasses.asdict(config))) if self.is_old else config
 
-    def task(
+    def tasks(
         self, flags: JobConfig, number: int, fields: Mapping[str, Any], has_parameters: bool, engine: TextEngine
-    ) -> Task | None:
-        """What a row meant under this origin's rules, or None if it was invalid."""
-        if self.is_old:
-            fields, has_parameters = old_jobs.upgrade_row(fields, vars(flags), flags.columns, has_parameters), True
+    ) -> dict[str, Task]:
+        """What a row meant under this origin's rules, if it was valid, by each digest that its record may have."""
+        make = functools.partial(flags.task, number, has_template=engine.text.has_chat_template)
         with contextlib.suppress(ArgumentError):
-            return flags.task(number, fields, has_parameters=has_parameters, has_template=engine.text.has_chat_template)
-        return None
-
-    def keys(self, task: Task) -> Sequence[str]:
-        """The digests that a record of this task may have as its `request`."""
-        return old_jobs.request_keys(task.path, task.is_openai, task.body) if self.is_old else [task.key()]
+            if not self.is_old:
+                return {(task := make(fields, has_parameters=has_parameters)).key(): task}
+            task = make(old_jobs.upgrade_row(fields, vars(flags), flags.columns, has_parameters), has_parameters=True)
+            keys = old_jobs.request_keys(task.endpoint, task.is_openai, task.body | {"seed": task.seed})
+            return dict.fromkeys(keys, task)
+        return {}
 
     def engine(self, today: TextEngine) -> contextlib.AbstractContextManager[TextEngine]:
         """An engine on the same weights, with the settings that reproduce these records."""
@@ -73,49 +78,41 @@ class Origin:
         is_same = all(getattr(today.config, name) == value for name, value in changes.items())
         return contextlib.nullcontext(today) if is_same else today.variant(**changes)
 
-    def may_differ_today(self, case: Case, engine: TextEngine) -> bool:
-        """Whether the first release, which stored no manifest, had a fault here that no setting brings back."""
+    def may_differ_today(self, task: Task, engine: TextEngine) -> bool:
+        """Whether a fault that no setting brings back may have touched its result. A manifest rules that out."""
         if self.manifest or not self.is_old:
             return False
-        task, is_chat = case.task, case.task.path == CHAT and engine.text.has_chat_template
-        if is_chat and (task.body.get("tools") or engine.text.dialect().markup != THINK_TAGS):
-            return True
-        for choice in choices_of(case.record):
-            reply = choice.get("message", choice)
-            text, is_whole = reply.get("content", reply.get("text")) or "", choice.get("finish_reason") != "length"
-            if (
-                task.body.get("continue_final_message")
-                or (task.body.get("stop") and reply.get("reasoning_content"))
-                or (is_chat and text.startswith(" ") and not engine.text.tokenizer.is_byte_level)
-                or (task.schema is not None and is_whole and misfit(text, task.schema))
-            ):
-                return True
-        return False
+        is_chat = task.endpoint == CHAT and engine.text.has_chat_template
+        return any(
+            old_jobs.may_differ_today(
+                task.body,
+                choice,
+                lambda text: task.schema is not None and validation_error(text, task.schema),
+                has_other_markup=is_chat and engine.text.dialect().markup != THINK_TAGS,
+                drops_first_space=is_chat and not engine.text.tokenizer.is_byte_level,
+            )
+            for choice in choices_of(task.result)
+        )
 
     def differences(self, cases: Sequence[Case], engine: TextEngine) -> Iterator[str | None]:
         """Compute each case again on this origin's engine, and yield its first difference."""
-        items = [Item(_labels(record), (record.get("error") or {}).get("line", 0), task) for record, task in cases]
+        items = [Item({}, (task.result.get("error") or {}).get("line", 0), task) for _, task in cases]
         with contextlib.closing(answer(engine, items)) as answers:
             for case, computed in zip(cases, answers, strict=True):
-                yield _first_difference(self._compared(case.record), self._compared(with_openai_ids(computed)), "")
+                yield _first_difference(self._compared(case.task.result), self._compared(computed), "")
 
     def _compared(self, record: Mapping[str, Any]) -> dict[str, Any]:
         """Another release has other ids, another fingerprint, and its own view of which rows have failed."""
         result = result_of(record)
-        if self.is_old and not self.manifest:  # the first release split a reply's text in other ways
-            for choice in choices_of(result) if "token_ids" in result else ():
-                for name in ("text", "reasoning_content", "tool_calls", "finish_reason"):
-                    choice.pop(name, None)
-                    result.pop(name, None)
+        if isinstance(response := result.get("response"), dict):
+            response.pop("request_id", None)  # it comes from the row's labels
+            if self.is_another_release and isinstance(response.get("body"), dict):
+                result["response"] = {name: response["body"].get(name) for name in ("choices", "usage", "seed")}
         if self.is_another_release:
             result.pop("error", None)
-            if isinstance(response := result.get("response"), dict) and isinstance(response.get("body"), dict):
-                result["response"] = {name: response["body"].get(name) for name in ("choices", "usage", "seed")}
+        if self.is_old and not self.manifest:
+            old_jobs.drop_parsed_text(result)
         return result
-
-
-def _labels(record: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: record[name] for name in LABELS if name in record}
 
 
 def _first_difference(stored: Any, computed: Any, path: str) -> str | None:

@@ -16,10 +16,10 @@ from typing import Any
 from ...errors import ArgumentError, ResourceError, SametokenError
 from ...utils.extras import require_extra
 from . import parquet
+from .chain import Chain, Stored, read_stored
 from .cut_off import CUT_OFF
 from .formats import BINARY_SUFFIXES, PARQUET, binary_format
 from .locks import remove_locked, try_lock
-from .records import Chain, Stored, read_stored
 
 _SYNC_SECONDS, _CHUNK_BYTES = 10, 1 << 20
 _PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")

@@ -49,9 +49,9 @@ def read_output(path: Path, with_cells: bool) -> Iterator[tuple[bytes, dict[str,
         yield f"{row.get(RECORD_COLUMN)}\n".encode(), row
 
 
-def shows(cells: Mapping[str, Any], record: Mapping[str, Any], is_old: bool) -> bool:
+def shows(cells: Mapping[str, Any], record: Mapping[str, Any]) -> bool:
     """Whether a row's cells are as they were written. An old one has no digest, but its record has most values."""
-    if DIGEST_COLUMN in cells or not is_old:
+    if DIGEST_COLUMN in cells or not old_jobs.is_old(record):
         return bool(cells.get(DIGEST_COLUMN) == _row_digest(cells))
     answer = _answer(record) if not record["error"] else {}
     values = {name: value for name, value in answer.items() if name in cells} | record.get("columns", {})
@@ -207,8 +207,7 @@ def _journal_rows(lines: Iterable[bytes], fields: Mapping[str, Any], with_inputs
     for line in lines:
         record = json.loads(line)
         flags = record["sametoken"].get("job", {}).get("parameters", flags)
-        is_old = record["sametoken"]["version"] == old_jobs.FORMAT
-        error = old_jobs.upgrade_error(record, flags) if is_old else record["error"]
+        error = old_jobs.upgrade_error(record, flags)
         cells = _own_cells(record, error) | {("", RECORD_COLUMN): line.decode("utf-8-sig").strip()}
         cells |= {("input", name): value for name, value in record.get("columns", {}).items() if with_inputs}
         if error and error.get("constrained"):  # the start of a label is no label. The record keeps it

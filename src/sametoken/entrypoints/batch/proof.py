@@ -46,9 +46,9 @@ class Proof:
         self._all_text_only.close()
 
     def offer(self, case: Case) -> None:
-        if self._origin.may_differ_today(case, self._engine):
+        if self._origin.may_differ_today(case.task, self._engine):
             self._doubtful.offer(case)
-        elif any(choice.get("logprobs") for choice in choices_of(case.record)):
+        elif any(choice.get("logprobs") for choice in choices_of(case.task.result)):
             self._with_bits.offer(case)
         else:
             self._text_only.offer(case)
@@ -78,4 +78,4 @@ class Proof:
         rest = iter(cases)
         while batch := list(itertools.islice(rest, _BATCH_CASES)):
             found = zip(batch, list(self._origin.differences(batch, engine)), strict=True)
-            yield from (f"in row {case.record['row']}, {difference}" for case, difference in found if difference)
+            yield from (f"in row {case.row}, {difference}" for case, difference in found if difference)

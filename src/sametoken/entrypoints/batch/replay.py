@@ -1,30 +1,23 @@
 """Checks every record of a job from its output alone, and computes some of them again."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...errors import ArgumentError
+from ...migrations import jobs as old_jobs
 from ...runtime.manifest import Manifest
 from ...runtime.text import TextEngine
+from .chain import Chain, Fault, read_stored
 from .origins import Case, Origin
 from .proof import Sample
-from .records import Chain, Fault, Provenance, has_completion, has_shape, is_intact, read_stored
-from .tasks import JobConfig
+from .records import Provenance, has_completion, has_shape, is_intact
+from .tasks import JobConfig, Task
 
 
 class Replayed(NamedTuple):
     row: int
     difference: str | None
-
-
-class _Rules(NamedTuple):
-    """What turns a record back into its task."""
-
-    origin: Origin
-    flags: JobConfig
-    has_parameters: bool
 
 
 class Replay:
@@ -46,10 +39,7 @@ class Replay:
             raise ArgumentError(f"{path} holds no records of a job")
         described = [each for each in self._origins if each.manifest]
         if not described and not self.faults:
-            raise ArgumentError(
-                f"{path} does not say how it was made, since it is from the first release of sametoken."
-                " Run its job again into a new file with --reuse, and replay that"
-            )
+            raise ArgumentError(f"{path} does not say how it was made, since {old_jobs.NO_MANIFEST}")
         self._newest = described[-1] if described else None
 
     @property
@@ -79,36 +69,34 @@ class Replay:
         for origin in dict.fromkeys(origin for origin, _ in sample.values):
             cases = [case for each, case in sample.values if each is origin]
             with origin.engine(engine) as own:
-                replayed += map(Replayed, (case.record["row"] for case in cases), origin.differences(cases, own))
+                replayed += map(Replayed, (case.row for case in cases), origin.differences(cases, own))
         if replayed and all(each.difference for each in replayed):  # another release's manifest may still say why
             self._newest.manifest.check(engine.manifest)
         return sorted(replayed, key=lambda each: each.row)
 
     def _cases(self, engine: TextEngine) -> Iterator[tuple[Origin, Case]]:
-        known = {repr(rules.origin.provenance): rules for rules in self._rules()}
+        stamps = [*(each.stamp for each in self._origins[1:]), {}]
+        known = {repr(each.provenance): (each, after) for each, after in zip(self._origins, stamps, strict=True)}
         for record in (each.record for each in read_stored(self._path, checks_cells=False) if has_shape(each.record)):
-            if not has_completion(record) or not (rules := known.get(repr(Provenance.of(record)))):
+            if not has_completion(record) or (name := repr(Provenance.of(record))) not in known:
                 continue
-            origin, stamp = rules.origin, record["sametoken"]
-            fields = record.get("columns", {}) | stamp.get("fields", {})
-            task = origin.task(rules.flags, record["row"], fields, rules.has_parameters, engine)
-            if task and stamp.get("request") in origin.keys(task):
-                if not origin.may_differ_today(case := Case(record, task), engine):
+            origin, following = known[name]
+            stamp = record["sametoken"]
+            if task := self._old_task(record, origin, following, engine) if origin.is_old else Task.read(stamp):
+                if not origin.may_differ_today((case := Case.of(record, task)).task, engine):
                     yield origin, case
-            elif origin.manifest and is_intact(record):  # without one, the row's own parameters were not stored
+            elif origin.manifest and is_intact(record):  # without one, a record need not hold all of its row
                 self.faults.append(Fault(record["row"], "its request was edited"))
 
-    def _rules(self) -> Iterator[_Rules]:
-        for origin, following in zip(self._origins, [*self._origins[1:], None], strict=True):
-            header, name = (origin.stamp, "job") if origin.manifest else (following and following.stamp, "earlier_job")
-            if header and name in header:
-                with _damage(self._path):
-                    yield _Rules(origin, JobConfig(**header[name]), header["has_parameters"])
-
-
-@contextlib.contextmanager
-def _damage(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (ArgumentError, AttributeError, KeyError, TypeError) as error:
-        raise ArgumentError(f"the job's flags in {path} were edited or damaged ({error})") from None
+    def _old_task(
+        self, record: Mapping[str, Any], origin: Origin, following: Mapping[str, Any], engine: TextEngine
+    ) -> Task | None:
+        """For a record that does not hold its request. `following` is the first stamp of the next origin."""
+        if "job" not in (header := old_jobs.header_of(origin.stamp, following)):
+            return None
+        try:
+            flags, has_parameters = JobConfig(**header["job"]), header["has_parameters"]
+        except (ArgumentError, AttributeError, KeyError, TypeError) as error:
+            raise ArgumentError(f"the job's flags in {self._path} were edited or damaged ({error})") from None
+        tasks = origin.tasks(flags, record["row"], old_jobs.row_of(record), has_parameters, engine)
+        return tasks.get(str(record["sametoken"]["request"]))

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ...errors import ArgumentError
@@ -15,25 +15,23 @@ from .origins import Case, Origin
 from .output import Output
 from .proof import Proof
 from .records import Provenance, has_completion
-from .rows import Row
-from .tasks import JobConfig
+from .tasks import JobConfig, Task
 
 _ADVICE = "Choose another output, and pass this one as --reuse to keep what still holds"
 _DIFFERENCES = {"input": "another input", "settings": "other settings", "fingerprint": "another model fingerprint"}
-_OLD_OPENING = b'{"sametoken": {"version": 1, '
 
 
 class Resumed(NamedTuple):
     starts_origin: bool  # whether the next record is the first under today's rules
     num_earlier: int = 0  # the rows that another release made
-    earlier_flags: JobConfig | None = None  # theirs, if they do not hold them
+    header: Mapping[str, Any] = {}  # what the next record must hold for them
     misread_row: int | None = None  # where that release took something else for a row. The output cannot go on then
 
 
 def resume(output: Output, source: Input, provenance: Provenance, engine: TextEngine) -> Resumed:
     """Unless it finds a misread row, the output is ready for the next record when this returns."""
     origin, num_earlier, num_torn_bytes = None, 0, 0
-    opening = json.dumps({"sametoken": provenance.on(None)}).encode().removesuffix(b"null}}")
+    opening = json.dumps({"sametoken": provenance.stamp(None)}).encode().removesuffix(b"null}}")
     with contextlib.closing(output.stored()) as lines:
         for stored in lines:
             if not stored.record and not stored.line.endswith(b"\n") and (origin or _is_torn(stored.line, opening)):
@@ -52,7 +50,7 @@ def resume(output: Output, source: Input, provenance: Provenance, engine: TextEn
     if origin and origin.is_old:
         resumed = _check_old(output, origin, source, engine, resumed)
     elif origin and resumed.starts_origin:
-        _check_other_fingerprint(output, origin, source, provenance, engine)
+        _check_other_fingerprint(output, origin, provenance, engine)
     if not resumed.misread_row:
         output.begin(num_torn_bytes)
     return resumed
@@ -61,65 +59,55 @@ def resume(output: Output, source: Input, provenance: Provenance, engine: TextEn
 def _is_torn(line: bytes, opening: bytes) -> bool:
     """Whether a file's only line is the start of this job's first record. After a power cut, zeros may follow it."""
     start = line.rstrip(b"\0")
-    return any(each.startswith(start[: len(each)]) for each in (opening, _OLD_OPENING))
+    return any(each.startswith(start[: len(each)]) for each in (opening, old_jobs.OPENING))
 
 
-def _check_other_fingerprint(
-    output: Output, origin: Origin, source: Input, provenance: Provenance, engine: TextEngine
-) -> None:
+def _check_other_fingerprint(output: Output, origin: Origin, provenance: Provenance, engine: TextEngine) -> None:
     """For records of today's format that another release made."""
     if origin.provenance._replace(fingerprint=provenance.fingerprint) != provenance:
         raise _other_job(output, origin, provenance, engine)
     with Proof(origin, engine) as proof:
-        for record, row in _pairs(output, source):
-            task = row and origin.task(source.config, record["row"], row.fields, source.has_parameters, engine)
-            if task and has_completion(record) and Provenance.of(record) == origin.provenance:
-                proof.offer(Case(record, task))
+        for record in _records(output):
+            task = Provenance.of(record) == origin.provenance and Task.read(record["sametoken"])
+            if task and has_completion(record):
+                proof.offer(Case.of(record, task))
         _check_proof(output, proof)
 
 
 def _check_old(output: Output, origin: Origin, source: Input, engine: TextEngine, resumed: Resumed) -> Resumed:
-    """The reader has changed since format 1, so each record is held against the row that is in its place today."""
+    """For records that do not hold their requests. Each is held against the row that is in its place today."""
     stored_flags = old_jobs.matching_flags(origin.provenance.settings, dataclasses.asdict(source.config), source.typed)
     if not stored_flags:
         raise _refusal(output, _DIFFERENCES["settings"])
     flags, misread_row = JobConfig(**stored_flags), None
     with Proof(origin, engine) as proof:
-        for record, row in _pairs(output, source):
+        for record, row in zip(_records(output), itertools.chain(source.table, itertools.repeat(None)), strict=False):
             if row and old_jobs.is_unread_row(record) and record["error"].get("line") == row.line:
                 continue
             fields = old_jobs.fields_as_read(record, row.fields, flags.columns, source.has_parameters) if row else None
             if fields is None and old_jobs.is_misread(record, row.fields if row else {}):
                 misread_row = record["row"]
                 break
-            task = None if fields is None else origin.task(flags, record["row"], fields, source.has_parameters, engine)
-            if task and has_completion(record) and record["sametoken"]["request"] in origin.keys(task):
-                proof.offer(Case(record, task))
+            tasks = {} if fields is None else origin.tasks(flags, record["row"], fields, source.has_parameters, engine)
+            if (task := tasks.get(str(record["sametoken"]["request"]))) and has_completion(record):
+                proof.offer(Case.of(record, task))
             elif fields is None or has_completion(record):
                 raise _refusal(output, "another input, or was edited", f"row {record['row']} is not the input's")
-        if _old_input_digest(source, flags) not in (None, origin.provenance.input):
+        rows = (None if row.error else row.fields for row in source.table)
+        digest = (
+            old_jobs.input_digest(rows, flags.columns, source.has_parameters) if source.table.is_plain_lines else None
+        )
+        if digest not in (None, origin.provenance.input):
             raise _refusal(output, _DIFFERENCES["input"])
         _check_proof(output, proof)
-    return resumed._replace(earlier_flags=None if origin.manifest else flags, misread_row=misread_row)
+    header = old_jobs.header_after(origin.stamp, dataclasses.asdict(flags), source.has_parameters)
+    return resumed._replace(header=header, misread_row=misread_row)
 
 
-def _old_input_digest(source: Input, flags: JobConfig) -> str | None:
-    """None if format 1 may have read the input in another way."""
-    if not source.table.is_plain_lines:
-        return None
-    contents = old_jobs.InputDigest(flags.columns, source.has_parameters)
-    for row in source.table:
-        if row.error:
-            return None
-        contents.add(row.fields)
-    return contents.value()
-
-
-def _pairs(output: Output, source: Input) -> Iterator[tuple[dict[str, Any], Row | None]]:
-    """Each whole record, with the input's row of the same number if there is one."""
+def _records(output: Output) -> Iterator[dict[str, Any]]:
+    """Yields each complete record."""
     with contextlib.closing(output.stored()) as lines:
-        records = (stored.record for stored in itertools.islice(lines, output.chain.num_rows))
-        yield from zip(records, itertools.chain(source.table, itertools.repeat(None)), strict=False)
+        yield from (stored.record for stored in itertools.islice(lines, output.chain.num_rows))
 
 
 def _check_proof(output: Output, proof: Proof) -> None:

@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 
 from ...engine.request import EngineRequest
 from ...errors import ArgumentError
+from ...inputs import SHAPES
 from ...runtime.text import TextEngine
-from ..openai.handler import RequestHandler
 from .answers import handler_for, response_fields
+from .chain import read_stored
 from .cut_off import is_constrained, lacks_its_end
 from .job_input import Input
 from .origins import Case, Origin
 from .proof import Proof
-from .records import Provenance, choices_of, has_completion, is_intact, num_generated, read_stored, result_of
+from .records import Provenance, choices_of, has_completion, is_intact, num_generated, result_of
 from .tasks import JobConfig, Task
 
 _LIMITS = ("max_tokens", "max_completion_tokens")
@@ -52,8 +53,10 @@ class EarlierResults:
         for release in self._releases:
             case = self._case(release.origin, release.flags, number, fields)
             with contextlib.suppress(ArgumentError):
-                if case and _still_holds(release, case, task, handler := handler_for(self._engine, task), self._engine):
-                    result = result_of(case.record)
+                if case and _still_holds(
+                    release, case.task, task, (handler := handler_for(self._engine, task)).requests, self._engine
+                ):
+                    result = dict(case.task.result)
                     if task.is_openai:
                         result["response"]["body"] |= response_fields(task, handler, self._fingerprint)
                     return result
@@ -97,9 +100,8 @@ class EarlierResults:
 
     def _case(self, origin: Origin, flags: JobConfig, number: int, fields: Mapping[str, Any]) -> Case | None:
         """The record that another release would have made for this row, if the output has it."""
-        task = origin.task(flags, number, fields, self._source.has_parameters, self._engine)
-        records = (self._find(_name(origin), key) for key in (origin.keys(task) if task else ()))
-        return next((Case(record, task) for record in records if record and task), None)
+        tasks = origin.tasks(flags, number, fields, self._source.has_parameters, self._engine).items()
+        return next((Case.of(record, task) for key, task in tasks if (record := self._find(_name(origin), key))), None)
 
     def _find(self, origin: str, key: str) -> dict[str, Any] | None:
         found = self._index.execute("select record from records where origin = ? and request = ?", (origin, key))
@@ -110,22 +112,22 @@ def _name(origin: Origin) -> str:
     return json.dumps(origin.provenance)
 
 
-def _still_holds(release: _Release, case: Case, task: Task, handler: RequestHandler, engine: TextEngine) -> bool:
+def _still_holds(release: _Release, earlier: Task, task: Task, now: list[EngineRequest], engine: TextEngine) -> bool:
     """Whether today's task asks the engine for just what the record's did, as far as that record went."""
-    was, now = handler_for(release.engine, case.task).requests, handler.requests
+    was, shapes = handler_for(release.engine, earlier).requests, [getattr(now[0].params, name) for name in SHAPES]
     if (
-        _without_limits(case.task) != _without_limits(task)
+        _without_limits(earlier) != _without_limits(task)
         or list(map(_essence, was)) != list(map(_essence, now))
-        or release.origin.may_differ_today(case, engine)
-        or engine.text.escaper().escape(handler.body.shapes, "tool") != handler.body.shapes  # it spells control tokens
+        or release.origin.may_differ_today(earlier, engine)
+        or engine.text.escaper().escape(shapes, "tool") != shapes  # it spells control tokens
     ):
         return False
     has_same_limit = was[0].params.max_tokens == now[0].params.max_tokens
-    if any(choice.get("finish_reason") == "length" for choice in choices_of(case.record)):
-        may_fail = is_constrained(handler) or task.body.get("tools") or lacks_its_end(task, handler, now[0])
+    if any(choice.get("finish_reason") == "length" for choice in choices_of(earlier.result)):
+        may_fail = is_constrained(now[0]) or task.body.get("tools") or lacks_its_end(task, now[0])
         return has_same_limit and not may_fail
     # A limit steers a beam search even where no hypothesis reaches it.
-    return has_same_limit or (not now[0].beams and num_generated(case.record) < now[0].max_new_tokens)
+    return has_same_limit or (not now[0].beams and num_generated(earlier.result) < now[0].max_new_tokens)
 
 
 def _without_limits(task: Task) -> dict[str, Any]:

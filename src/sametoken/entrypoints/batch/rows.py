@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ...errors import ArgumentError
 from ...text.lines import encoding_of
 from ...utils.checks import describe
-from ..openai.protocol import parse_json
+from ..protocols.json_text import parse_json
 from . import parquet
 from .delimited import FENCE, HEADER_WITHIN, Header, Quotes, find_header, plain_cells, read_cells
 from .formats import PARQUET, binary_format

@@ -1,5 +1,6 @@
 """From a row to a request to one of the endpoints."""
 
+import contextlib
 import dataclasses
 import difflib
 import functools
@@ -7,15 +8,17 @@ import hashlib
 import json
 import re
 import string
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 from ...errors import ArgumentError
 from ...inputs import SamplingParams
 from ...utils.checks import describe
-from ..openai import CHAT, COMPLETIONS, ENDPOINTS
-from ..openai.protocol import ChatBody, validate
+from ..protocols.endpoints import CHAT, COMPLETIONS
+from ..protocols.openai.chat import ChatBody
+from ..protocols.record import RequestRecord
 
+_ENDPOINTS = (CHAT, COMPLETIONS)
 _DEFAULTS = {"max_tokens": "auto", "temperature": 0.0}
 _PARAMETERS = {field.name for field in dataclasses.fields(SamplingParams)} | {
     *("max_completion_tokens", "response_format", "reasoning_effort", "chat_template_kwargs"),
@@ -40,16 +43,30 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
-class Task(NamedTuple):
-    path: str
-    body: dict[str, Any]
-    is_openai: bool  # whether it is answered as in OpenAI's batch files
-    pieces: tuple[str, ...] = ()  # of a raw prompt from a template: its text and the row's values, by turns
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Task(RequestRecord):
+    """A row's request."""
+
+    is_openai: bool = False  # whether it is answered as in OpenAI's batch files
+    pieces: Sequence[str] = ()  # of a raw prompt from a template: its text and the row's values, by turns
+
+    @classmethod
+    def read(cls, stamp: Mapping[str, Any]) -> Self | None:
+        """From a record's `sametoken` field. None if what is there does not fit the request's digest."""
+        with contextlib.suppress(AttributeError, KeyError, TypeError):
+            task = cls(**stamp["replay"])
+            return task if task.endpoint in _ENDPOINTS and task.key() == stamp["request"] else None
+        return None
+
+    def stored(self) -> dict[str, Any]:
+        """The fields that `read` needs. A record has its fingerprint and its result in other places."""
+        return {name: value for name, value in vars(self).items() if value or name == "seed"}
 
     def key(self) -> str:
         """A digest of all that the result depends on, besides the model."""
-        body = {name: value for name, value in self.body.items() if name != "seed" or self.is_sampled}
-        return digest([self.path, self.is_openai, sorted(body.items()), *self.pieces])
+        body = {name: value for name, value in self.body.items() if name != "seed"}
+        body |= {"seed": self.seed} if self.is_sampled else {}
+        return digest([self.endpoint, self.is_openai, sorted(body.items()), *self.pieces, *filter(None, [self.today])])
 
     @property
     def schema(self) -> Any:
@@ -81,7 +98,7 @@ class JobConfig:
     raw: bool = False
 
     def __post_init__(self) -> None:
-        validate(ChatBody, {"messages": [{"role": "user"}], **self.parameters})
+        ChatBody.read({"messages": [{"role": "user"}], **self.parameters})
 
     @functools.cached_property
     def columns(self) -> list[str]:
@@ -102,13 +119,6 @@ class JobConfig:
         kept = (name for name in fields if name not in dropped and _plain(name) != "id")
         carried = {"prompt" if _plain(name) == "prompt" else name: fields[name] for name in kept}
         return {"id": next((fields[name] for name in fields if _plain(name) == "id"), None), "columns": carried}
-
-    def unlabelled(self, fields: Mapping[str, Any], has_parameters: bool) -> dict[str, Any]:
-        """What else a record needs of its row for the task to be made again."""
-        if has_parameters and _is_openai(fields):
-            return {name: fields[name] for name in ("custom_id", "url", "body")}
-        used_id = {name: fields[name] for name in fields if _plain(name) == "id" and "id" in self.columns}
-        return self._parameters(fields, has_parameters) | used_id
 
     def check_column(self, name: str, has_parameters: bool, *, all_values_fit: bool) -> None:
         """Refuse a column that looks like a setting and would have no effect. With a template, all are data.
@@ -140,22 +150,22 @@ class JobConfig:
         if not isinstance(own_system, str | None):
             raise ArgumentError(f"system must be text, not {describe(own_system)}")
         own_system = own_system if own_system and own_system.strip() else None
-        system, body = own_system or self.system, _merged({**_DEFAULTS, "seed": seed, **self.parameters}, given)
+        system, body = own_system or self.system, _merged({**_DEFAULTS, **self.parameters}, given)
+        task = functools.partial(Task, seed=body.get("seed", seed))
         if self.template is None and "messages" in named and has_parameters:
             if "prompt" in named:
                 raise ArgumentError("it has both prompt and messages")
             if own_system and any(each.get("content") != own_system for each in _system_messages(named["messages"])):
                 raise ArgumentError("it has one system message in system and another in messages")
-            return Task(CHAT, body | {"messages": _with_system(named["messages"], system)}, False)
+            return task(endpoint=CHAT, body=body | {"messages": _with_system(named["messages"], system)})
         prompt = self._prompt(named)
         if isinstance(prompt, str) and has_template and not self.raw:
-            return Task(CHAT, body | {"messages": _with_system([{"role": "user", "content": prompt}], system)}, False)
+            messages = _with_system([{"role": "user", "content": prompt}], system)
+            return task(endpoint=CHAT, body=body | {"messages": messages})
         if system is not None:
             raise ArgumentError("a system message needs a text prompt and a chat template")
-        top = body.pop("top_logprobs", None)
-        return Task(
-            COMPLETIONS, body | {"prompt": prompt, "logprobs": top}, False, self._filled(named) if self.template else ()
-        )
+        top, pieces = body.pop("top_logprobs", None), self._filled(named) if self.template else ()
+        return task(endpoint=COMPLETIONS, body=body | {"prompt": prompt, "logprobs": top}, pieces=pieces)
 
     def _parameter_names(self, has_parameters: bool) -> set[str]:
         """The fields of a row that say how to generate. With a template, that is `params` alone."""
@@ -176,13 +186,13 @@ class JobConfig:
 
     def _openai_task(self, fields: Mapping[str, Any], seed: int) -> Task:
         path, body = fields["url"], fields["body"]
-        if not isinstance(path, str) or path not in ENDPOINTS or not isinstance(body, dict):
-            raise ArgumentError(f"url must be {' or '.join(ENDPOINTS)}, and body an object")
-        body = _merged({"seed": seed, **self.parameters}, body)
+        if path not in _ENDPOINTS or not isinstance(body, dict):
+            raise ArgumentError(f"url must be {' or '.join(_ENDPOINTS)}, and body an object")
+        body = _merged(dict(self.parameters), body)
         if self.template is not None or (self.system is not None and path != CHAT):
             raise ArgumentError("this line is a whole request, which has no place for --template or --system")
         messages = {"messages": _with_system(body.get("messages"), self.system)} if path == CHAT else {}
-        return Task(path, body | messages, True)
+        return Task(endpoint=path, body=body | messages, seed=body.get("seed", seed), is_openai=True)
 
     def _prompt(self, named: Mapping[str, Any]) -> str | list[int]:
         for name in self.columns:

@@ -10,6 +10,7 @@ import typer
 from ...errors import ArgumentError
 from ...inputs import SamplingParams
 from ...runtime.text import TextEngine
+from ...text.chat_request import ChatRequest
 from ..conversation import History
 from .flags import EngineFlags, ModelArgument, SamplingFlags, SystemFlag, text_or_file, with_flag_groups
 
@@ -51,7 +52,8 @@ def chat(
 
 def _changes_prompt(engine: TextEngine, system: str | None, variables: dict[str, str]) -> bool:
     messages = [*([] if system is None else [{"role": "system", "content": system}]), {"role": "user", "content": "?"}]
-    return engine.render_chat(messages, variables=variables).text != engine.render_chat(messages).text
+    dated = engine.render_chat(ChatRequest(messages, chat_template_kwargs=variables))
+    return dated.text != engine.render_chat(ChatRequest(messages)).text
 
 
 def _read_line(prompt: str) -> str:

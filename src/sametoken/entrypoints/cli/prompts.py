@@ -9,6 +9,7 @@ from typing import Any
 from ...engine.prompts import TokenizedPrompt
 from ...errors import ArgumentError
 from ...runtime.text import TextEngine
+from ...text.chat_request import ChatRequest
 from ...text.lines import decode_lines, decode_text
 from ...utils import checks
 
@@ -55,7 +56,7 @@ def encode_prompts(
         with checks.naming(f"prompt {index}"):
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             if as_chat and prompt:
-                encoded.append(engine.encode_chat([*first, *messages], json_schema=json_schema))
+                encoded.append(engine.encode_chat(ChatRequest([*first, *messages], json_schema)))
             elif len(messages) == 1 and isinstance(messages[0], dict):
                 encoded.append(engine.encode(messages[0].get("content")))
             else:

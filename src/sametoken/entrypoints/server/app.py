@@ -14,14 +14,13 @@ from ...engine.core import EngineCore
 from ...errors import SametokenError
 from ...runtime.speech import SpeechEngine
 from ...runtime.text import TextEngine
-from ..openai import ENDPOINTS
-from ..openai.audio import AudioForm
-from ..openai.errors import ApiError
-from ..openai.responses_protocol import ResponsesBody
+from ..protocols.endpoints import ENDPOINTS
+from ..protocols.errors import ApiError
+from ..protocols.openai.audio import AudioForm
 from . import audio, text, tokens
 from .guards import Guard
 from .origins import OriginGuard, OriginPolicy
-from .service import Service, json_response
+from .service import Service, error_response, json_response
 
 _CLIENT_LEFT = 499
 
@@ -40,16 +39,15 @@ def create_app(
     app = fastapi.FastAPI(title="sametoken", version=version("sametoken"), docs_url=None, redoc_url=None)
 
     def post(path: str, handler: Any, media_type: str, body: type[pydantic.BaseModel]) -> None:
-        """Handlers read their own bodies, to bound the work and to answer in OpenAI's shape."""
+        """Handlers read their own bodies, to bound the work and to answer in their API's shape."""
         schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
         schemas.update(schema.pop("$defs", {}))
         described = {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}
         app.add_api_route(path, handler, methods=["POST"], openapi_extra=described)
 
     if isinstance(engine, TextEngine):
-        for path, (body, _) in ENDPOINTS.items():
-            post(path, text.route(path, service, engine), "application/json", body)
-        post(text.RESPONSES, text.route(text.RESPONSES, service, engine), "application/json", ResponsesBody)
+        for path, endpoint in ENDPOINTS.items():
+            post(path, text.route(path, service, engine), "application/json", endpoint.body)
         token_routes = tokens.TokenRoutes(service, engine)
         post("/tokenize", token_routes.tokenize, "application/json", tokens.TokenizeBody)
         post("/detokenize", token_routes.detokenize, "application/json", tokens.DetokenizeBody)
@@ -101,4 +99,4 @@ async def _error_response(request: fastapi.Request, cause: Exception) -> fastapi
         error = ApiError("the client has left", status=_CLIENT_LEFT)
     else:
         error = ApiError("the server failed. Its log says why", status=500)
-    return json_response(error.body(), error.status, headers)
+    return error_response(request.scope["path"], error, headers)

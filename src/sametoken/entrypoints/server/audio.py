@@ -20,10 +20,11 @@ from ...runtime.speech import SpeechEngine, resume
 from ...speech.clip import Clip
 from ...speech.settings import Settings
 from ...speech.subtitles import WRITERS
-from ..openai.audio import AudioForm, AudioReply
-from ..openai.errors import ApiError, raise_if_failed
+from ..protocols.endpoints import OPENAI
+from ..protocols.errors import ApiError, raise_if_failed
+from ..protocols.openai.audio import AudioForm, AudioReply
 from .guards import while_connected
-from .service import STREAM_HEADERS, Service, json_response
+from .service import Service, json_response, stream_headers
 
 TASKS = {"/v1/audio/transcriptions": "transcribe", "/v1/audio/translations": "translate"}
 _MAX_NOTICES_IN_HEADER = 16
@@ -128,12 +129,12 @@ class _Stream(fastapi.Response):
 
         with self.routes.service.readers.open(send, lambda: 0) as reader, contextlib.suppress(ClientDisconnect):
             async with self.held:
-                await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+                await send({"type": "http.response.start", "status": 200, "headers": stream_headers(OPENAI)})
                 try:
                     transcript = await while_connected(self.request, self.routes.run(self.upload, send_segments))
                     last = self.reply.done(transcript)
                 except ApiError as error:
-                    last = {"type": "error", **error.body()}
+                    last = {"type": "error", **OPENAI.error_body(error)}
             await reader.send(_encoded(last), is_last=True)
 
 

@@ -10,8 +10,9 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..openai.errors import ApiError
-from .service import json_response
+from ..protocols.endpoints import api_of
+from ..protocols.errors import ApiError
+from .service import error_response
 from .workers import SMALL_BYTES
 
 T = TypeVar("T")
@@ -47,16 +48,14 @@ class Guard:
 
         error = self._refusal(scope)
         try:
-            return await (json_response(error.body(), error.status) if error else self._app)(scope, counted, send)
+            return await (error_response(scope["path"], error) if error else self._app)(scope, counted, send)
         finally:
             self._num_held_bytes -= num_bytes
 
     def _refusal(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        is_open = not self._api_key or scope["path"] == "/health"
-        is_right = hmac.compare_digest(key.strip().encode("latin-1"), (self._api_key or "").encode())
-        if not is_open and not (scheme.lower() == "bearer" and is_right):
+        key = api_of(scope["path"]).read_key(headers).encode("latin-1")
+        if self._api_key and scope["path"] != "/health" and not hmac.compare_digest(key, self._api_key.encode()):
             return ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
         return self._too_large() if int(headers.get("content-length", 0)) > self._max_bytes else None
 

@@ -14,8 +14,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...errors import ArgumentError
 from ...utils.checks import describe
-from ..openai.errors import ApiError
-from .service import json_response
+from ..protocols.errors import ApiError
+from .service import error_response
 
 ANY = "*"
 _NAME, _PORT = r"[a-z0-9_.-]+|\[[0-9a-f:.]+\]", r"(?::[0-9]{1,5})?"
@@ -79,7 +79,7 @@ class OriginGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         error = self._policy.refusal(scope) if scope["type"] == "http" else None
-        await (json_response(error.body(), error.status) if error else self._app)(scope, receive, send)
+        await (error_response(scope["path"], error) if error else self._app)(scope, receive, send)
 
 
 def _checked_origin(given: str) -> str:

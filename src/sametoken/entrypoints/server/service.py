@@ -1,6 +1,7 @@
 """What all routes share: the model's name, the bound on the queue, the threads, and the metrics."""
 
 import contextlib
+import datetime
 import json
 import time
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,9 @@ import fastapi
 from ...engine.request import EngineRequest, RequestOutput
 from ...runtime.base import Engine
 from ...utils.checks import describe
-from ..openai.errors import ApiError
+from ..protocols.endpoints import Api, api_of
+from ..protocols.errors import ApiError
+from ..protocols.handler import Serving
 from .health import Health
 from .metrics import Metrics
 from .readers import Readers
@@ -19,11 +22,10 @@ from .workers import Workers
 
 # This part of the queue is added for requests of one sequence, so that large ones cannot shut them out.
 _SPARE_SHARE = 16
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+
+
+def stream_headers(api: Api) -> list[tuple[bytes, bytes]]:
+    return [(b"content-type", api.stream_type), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 def json_response(body: Any, status: int = 200, headers: Any = None) -> fastapi.Response:
@@ -31,13 +33,21 @@ def json_response(body: Any, status: int = 200, headers: Any = None) -> fastapi.
     return fastapi.Response(json.dumps(body), status, headers, "application/json")
 
 
+def error_response(path: str, error: ApiError, headers: Any = None) -> fastapi.Response:
+    return json_response(api_of(path).error_body(error), error.status, headers)
+
+
+def today() -> str:
+    """A served chat template is told the real date. Elsewhere it gets a fixed one, so that a script repeats."""
+    return datetime.date.today().isoformat()
+
+
 class Service:
     """Its methods run on the event loop."""
 
     def __init__(self, engine: Engine, name: str, max_queue: int, max_reply_values: int) -> None:
-        self.name, self.fingerprint, self.metrics = name, engine.fingerprint, Metrics()
-        self.start_time = int(time.time())
-        self.client, self.max_reply_values = engine.client, max_reply_values
+        self.name, self.serving, self.metrics = name, Serving(name, engine.fingerprint, max_reply_values), Metrics()
+        self.client, self.start_time = engine.client, int(time.time())
         self.health = Health(engine.client)
         self.workers, self.readers = Workers(), Readers(max_reply_values)
         self._max_queue, self._num_unstarted, self._unfinished = max_queue, 0, set[EngineRequest]()

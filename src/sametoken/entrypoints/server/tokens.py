@@ -7,13 +7,17 @@ import fastapi
 import pydantic
 
 from ...runtime.text import TextEngine
-from ..openai.chat import render
-from ..openai.errors import ApiError
-from ..openai.protocol import ChatBody, Part, TokenIds, check_json_size, parse_json, validate
-from .dates import set_today, today_field
+from ..protocols.endpoints import CHAT
+from ..protocols.errors import ApiError
+from ..protocols.handler import check_template
+from ..protocols.json_text import json_pieces, parse_body
+from ..protocols.openai.bodies import TokenIds
+from ..protocols.openai.chat import ChatBody
+from ..protocols.record import RequestRecord
+from ..protocols.validation import StrictModel, validate
 from .guards import while_connected
-from .service import Service, json_response
-from .workers import SMALL_BYTES, json_pieces
+from .service import Service, json_response, today
+from .workers import SMALL_BYTES
 
 MAX_CHARACTERS = 1 << 20  # tokenising takes hundreds of times the memory of the text
 _CHAT_FIELDS = (
@@ -29,10 +33,10 @@ _CHAT_FIELDS = (
     "allow_special_tokens",
 )
 _declared: dict[str, Any] = {name: (ChatBody.model_fields[name].rebuild_annotation(), None) for name in _CHAT_FIELDS}
-_ChatPart: Any = pydantic.create_model("ChatPart", __base__=Part, **_declared)
+_ChatFields: Any = pydantic.create_model("ChatFields", __base__=StrictModel, **_declared)
 
 
-class TokenizeBody(_ChatPart, Part):  # type: ignore[misc]
+class TokenizeBody(_ChatFields, StrictModel):  # type: ignore[misc]
     model: str | None = None
     prompt: str | None = None
     add_special_tokens: bool | None = None
@@ -40,7 +44,7 @@ class TokenizeBody(_ChatPart, Part):  # type: ignore[misc]
     return_token_strs: bool = False
 
 
-class DetokenizeBody(Part):
+class DetokenizeBody(StrictModel):
     model: str | None = None
     tokens: TokenIds
 
@@ -68,8 +72,7 @@ class TokenRoutes:
 
     async def _answer(self, request: fastapi.Request, kind: Any, work: Callable[[Any], Any]) -> fastapi.Response:
         def run(data: bytes) -> str:
-            check_json_size(data)
-            body = validate(kind, parse_json(data))
+            body = validate(kind, parse_body(data))
             self._service.check_model(body.model)
             return "".join(json_pieces(work(body)))
 
@@ -92,10 +95,12 @@ class TokenRoutes:
         else:
             if body.add_generation_prompt is not None:
                 chat.setdefault("chat_template_kwargs", {})["add_generation_prompt"] = body.add_generation_prompt
-            set_today(chat_body := validate(ChatBody, chat))
-            rendered, _ = render(self._engine, chat_body)
+            request = RequestRecord(endpoint=CHAT, body=chat, seed=0, today=today()).translate(self._engine).chat
+            assert request
+            check_template(self._engine, request)
+            rendered = self._engine.render_chat(request)
             _check_length(rendered.text)
-            ids, dated = rendered.encode(), today_field(chat_body)
+            ids, dated = rendered.encode(), {"today": request.today}
         texts = list(map(self._tokenizer.token_of, ids)) if body.return_token_strs else None
         context = self._engine.inputs.context_length
         return {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": texts, **dated}

@@ -2,9 +2,8 @@
 
 import asyncio
 import ctypes
-import json
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeVar
 
@@ -14,7 +13,6 @@ Lane = Literal["small", "large", "grammar", "large grammar"]
 SMALL_BYTES, SMALL_VALUES = 1 << 16, 1 << 10  # of a body, and of a reply
 # They also bound the memory that the work takes. Those for grammars mostly wait for a child process.
 _THREADS: dict[Lane, int] = {"small": 4, "large": 2, "grammar": 64, "large grammar": 2}
-_ITEMS_AT_ONCE = 64
 _M_ARENA_MAX, _NUM_ARENAS = -8, 2  # glibc's name for the setting, and its value
 
 
@@ -34,18 +32,3 @@ class Workers:
     async def run(self, lane: Lane, function: Callable[..., T], *arguments: Any) -> T:
         """If the task is cancelled first, the work never starts."""
         return await asyncio.get_running_loop().run_in_executor(self._pools[lane], function, *arguments)
-
-
-def json_pieces(value: Any) -> Iterator[str]:
-    """What `json.dumps` gives, in pieces. It holds the interpreter's lock for all that it is given at once."""
-    if isinstance(value, dict) and value:
-        for index, (key, each) in enumerate(value.items()):
-            yield f"{', ' if index else '{'}{json.dumps(key)}: "
-            yield from json_pieces(each)
-        yield "}"
-    elif isinstance(value, list) and len(value) > _ITEMS_AT_ONCE:
-        for start in range(0, len(value), _ITEMS_AT_ONCE):
-            yield (", " if start else "[") + json.dumps(value[start : start + _ITEMS_AT_ONCE])[1:-1]
-        yield "]"
-    else:
-        yield json.dumps(value)

@@ -32,12 +32,12 @@ class CallsGrammar:
         return f"{one_of(list(map(self._opening, self._format.openings)))} {self._call} {self._ending}"
 
     def text_then_calls(self) -> str:
-        """Once the text has the mark that starts a call, one must follow."""
+        """Once the text has the tag that starts a call, one must follow."""
         opening, call = self._format.openings[0].lstrip(), self._format.calls[0]
         if opening:
             return f"{self._rules.up_to(opening)} {self._call} {self._ending}"
-        mark = self._rules.lexemes(pieces(call)[0])[0]
-        return f"{self._rules.up_to(mark)} {self._spelled(call.removeprefix(mark))} {self._ending}"
+        tag = self._rules.lexemes(pieces(call)[0])[0]
+        return f"{self._rules.up_to(tag)} {self._spelled(call.removeprefix(tag))} {self._ending}"
 
     def _spelled(self, call: str) -> str:
         pattern, options = self._format.spelled_out(call), []

@@ -57,7 +57,7 @@ class Cursor:
         self.position, self.length = position, 0
         self.reach = position  # the furthest position that it has gone back from
         self._buffer = io.StringIO(newline="")  # a string would be copied whenever it grew
-        self._searched: dict[str, range] = {}  # for each mark, positions at which it does not start
+        self._searched: dict[str, range] = {}  # for each tag, positions at which it does not start
         self.extend(text, is_whole=is_whole)
 
     def extend(self, text: str, *, is_whole: bool) -> None:
@@ -154,9 +154,9 @@ class Cursor:
             raise MismatchError
         return self.text(start, self.position)
 
-    def until(self, mark: str) -> Reading[str]:
+    def until(self, tag: str) -> Reading[str]:
         """The text before it."""
-        while (end := self._find(mark)) is None:
+        while (end := self._find(tag)) is None:
             yield from self._wait()
         start, self.position = self.position, end
         return self.text(start, end)
@@ -236,14 +236,14 @@ class Cursor:
                 raise MismatchError
             yield from self.character()
 
-    def _find(self, mark: str) -> int | None:
+    def _find(self, tag: str) -> int | None:
         """Where it next starts, in the text so far. What the last search for it has passed is not searched again."""
-        searched = self._searched.get(mark, range(0))
+        searched = self._searched.get(tag, range(0))
         start, size = searched.stop if self.position in searched else self.position, _FIRST_WINDOW
-        while (index := self.text(start, start + size + len(mark)).find(mark)) < 0 and start + size < self.length:
+        while (index := self.text(start, start + size + len(tag)).find(tag)) < 0 and start + size < self.length:
             start, size = start + size, 2 * size
-        end = max(self.position, self.length - len(mark) + 1) if index < 0 else start + index
-        self._searched[mark] = range(self.position, end)
+        end = max(self.position, self.length - len(tag) + 1) if index < 0 else start + index
+        self._searched[tag] = range(self.position, end)
         return None if index < 0 else end
 
     def _wait(self) -> Reading[None]:

@@ -62,7 +62,7 @@ class CallFormat:
     closing: str = ""
     pairs: Pairs | None = None
     envelope: str = f'{{"name": "{NAME}", "arguments": {ARGUMENTS}}}'  # what `OBJECT` stands for. It is read as JSON
-    is_known_by_tokens: bool = False  # whether a vocabulary that has its marks implies it
+    is_known_by_tokens: bool = False  # whether a vocabulary that has its tags implies it
 
     @property
     def is_bare(self) -> bool:

@@ -33,7 +33,7 @@ class Chat(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Needs:
+class TemplateQuirks:
     """What a template needs. Each is set only if it fails or loses something without it."""
 
     tools_place: ToolsPlace | None = "variable"

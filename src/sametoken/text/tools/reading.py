@@ -62,7 +62,7 @@ class CallReader:
             elif piece == OBJECT:
                 found = (yield from envelopes(cursor)) if following.strip() else [(yield from cursor.json_object())]
                 calls += map(self.from_envelope, found)
-            else:  # the last mark may be missing, if something else shows that the arguments are whole
+            else:  # the last tag may be missing, if something else shows that the arguments are whole
                 yield from cursor.expect(piece, may_be_cut=not following and (not pairs or len(atoms(piece)) > 1))
         return calls
 

@@ -16,7 +16,7 @@ _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, re.error)
 
 
 def described_formats(template: Any) -> list[CallFormat]:
-    """The known ones whose calls it would parse, or else a new one if it describes JSON between two marks."""
+    """The known ones whose calls it would parse, or else a new one if it describes JSON between two tags."""
     with contextlib.suppress(*_MALFORMED):
         field = template["fields"]["tool_calls"]
         if known := [each for each in FORMATS if _parses(field, write_calls(each, [("f", {"key": _VALUE})]), each)]:

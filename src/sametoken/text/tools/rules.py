@@ -24,11 +24,11 @@ def one_of(options: Sequence[str]) -> str:
 
 class Rules:
     """llguidance's lexer is greedy and never goes back. So white space is a lexeme of its own, and free text is one
-    lexeme with the mark that ends it.
+    lexeme with the tag that ends it.
     """
 
     def __init__(self, special_tokens: Mapping[str, str]) -> None:
-        """`special_tokens` has the grammar's name for each mark that no text can match."""
+        """`special_tokens` has the grammar's name for each tag that no text can match."""
         self._special, self._bodies = special_tokens, dict[str, str]()
         self._cuts = re.compile(rf"({any_of(special_tokens).pattern}|\s+)")
 
@@ -48,11 +48,11 @@ class Rules:
     def literal(self, literal: str) -> str:
         return " ".join(self._special.get(each) or quoted(each) for each in self.lexemes(literal))
 
-    def up_to(self, mark: str) -> str:
-        """Any text, and then the mark."""
-        first, *rest = self.lexemes(mark)
+    def up_to(self, tag: str) -> str:
+        """Any text, and then the tag."""
+        first, *rest = self.lexemes(tag)
         if first in self._special:
-            return f"{ANY_TEXT} {self.literal(mark)}"
+            return f"{ANY_TEXT} {self.literal(tag)}"
         name = f"r{len(self._bodies)}"
         self._bodies[f"{name}[lazy]"] = f"{ANY_TEXT} {quoted(first)}"
         return f"{name} {self.literal(''.join(rest))}"

@@ -8,13 +8,14 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from ...outputs import Segment, Transcript
-from ...speech.languages import NAMES
-from ...speech.settings import TEMPERATURES
-from ...speech.subtitles import Layout
-from ...text.tokenizer import Tokenizer
-from .errors import ApiError
-from .protocol import Body, validate
+from ....outputs import Segment, Transcript
+from ....speech.languages import NAMES
+from ....speech.settings import TEMPERATURES
+from ....speech.subtitles import Layout
+from ....text.tokenizer import Tokenizer
+from ..errors import ApiError
+from ..request import cache_salt
+from ..validation import validate
 
 _GRANULARITIES = "timestamp_granularities[]"
 
@@ -60,9 +61,7 @@ class AudioForm(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
 
     @property
     def cache_partition(self) -> bytes:
-        return Body(
-            user=self.user, safety_identifier=self.safety_identifier, cache_salt=self.cache_salt
-        ).cache_partition
+        return cache_salt(self.user, self.safety_identifier, self.cache_salt)
 
     @property
     def layout(self) -> Layout:

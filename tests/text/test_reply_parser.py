@@ -2,15 +2,15 @@ import sys
 
 import pytest
 
-from sametoken.entrypoints.openai.markup import ReplyFormat
-from sametoken.entrypoints.openai.parsing import ReplyParser
-from sametoken.entrypoints.openai.protocol import Function
+from sametoken.text.chat_request import Tool
+from sametoken.text.reply_format import ReplyFormat
+from sametoken.text.reply_parser import ReplyParser
 from sametoken.text.thinking import MARKUPS, AnswerFinder, Thinking
 from sametoken.text.tools.formats import FORMATS, HERMES, LLAMA3
 from sametoken.text.tools.writing import write_calls
 from tests.support.templates import long_replies
 
-FUNCTIONS = [Function(name="f"), Function(name="g")]
+FUNCTIONS = [Tool(name="f"), Tool(name="g")]
 TAGGED, BARE = (
     ReplyFormat(thinking=Thinking("possible"), functions=FUNCTIONS, call_format=each) for each in (HERMES, LLAMA3)
 )

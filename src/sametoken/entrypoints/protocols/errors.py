@@ -1,6 +1,4 @@
-"""Errors in OpenAI's shape."""
-
-from typing import Any
+"""A refusal or a failure with its HTTP status. Each API gives it a shape of its own."""
 
 from ...engine.request import RequestOutput
 from ...errors import ArgumentError, ContextError, SametokenError
@@ -17,10 +15,6 @@ class ApiError(ArgumentError):
             return error
         code = "context_length_exceeded" if isinstance(error, ContextError) else None
         return cls(str(error), status=400 if isinstance(error, ValueError) else 503, code=code)
-
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
 def raise_if_failed(output: RequestOutput) -> None:

@@ -6,9 +6,9 @@ import json
 import pytest
 
 from sametoken import LLM, SamplingParams
-from sametoken.entrypoints.openai.chat import ChatHandler
-from sametoken.entrypoints.openai.errors import ApiError
-from sametoken.entrypoints.openai.protocol import ChatBody, CompletionBody, validate
+from sametoken.entrypoints.protocols.errors import ApiError
+from sametoken.entrypoints.protocols.openai.completions import CompletionBody
+from tests.support.agents import chat_handler
 from tests.support.checkpoints import SCHEMA, make_agent
 from tests.support.engines import Script
 
@@ -19,7 +19,7 @@ def reply(llm, text, prefix=None, **body):
     """The server's message if the model writes this text, or with None what it likes."""
     messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": prefix}][: 1 + bool(prefix)]
     body = {"messages": messages, "continue_final_message": bool(prefix), "seed": 0, **body}
-    chat = ChatHandler(llm._engine, validate(ChatBody, body))
+    chat = chat_handler(llm, body)
     (request,) = chat.requests
     if text is not None:
         object.__setattr__(request, "logits_processor", Script(llm.tokenize(text, add_special_tokens=False)))
@@ -66,9 +66,9 @@ def test_parsing_goes_on_from_a_continued_message(folder):
 )
 def test_too_many_or_too_long_stop_strings_are_refused_by_their_limit(stop, cause):
     with pytest.raises(ApiError, match=f"stop.*{cause}"):
-        validate(CompletionBody, {"prompt": "a", "stop": stop})
+        CompletionBody.read({"prompt": "a", "stop": stop})
 
 
 def test_a_value_past_its_limit_is_not_reported_as_a_wrong_type():
     with pytest.raises(ApiError, match=r"max_tokens: .*greater than or equal to 0"):
-        validate(CompletionBody, {"prompt": "a", "max_tokens": -2})
+        CompletionBody.read({"prompt": "a", "max_tokens": -2})

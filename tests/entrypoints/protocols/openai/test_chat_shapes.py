@@ -6,12 +6,12 @@ import jsonschema
 import pytest
 
 from sametoken import LLM
-from sametoken.entrypoints.openai.chat import ChatHandler
-from sametoken.entrypoints.openai.errors import ApiError
-from sametoken.entrypoints.openai.markup import ReplyFormat
-from sametoken.entrypoints.openai.protocol import ChatBody, Function, validate
+from sametoken.entrypoints.protocols.errors import ApiError
+from sametoken.text.chat_request import Tool
+from sametoken.text.reply_format import ReplyFormat
 from sametoken.text.thinking import Thinking
 from sametoken.text.tools.formats import HERMES, LLAMA3
+from tests.support.agents import chat_handler, grammar_of
 from tests.support.checkpoints import BARE_CALL, MARK_IDS, SCHEMA, make_agent
 
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("left", "right")]
@@ -19,9 +19,7 @@ ARGUMENTS = '{"ok": true, "word": "", "size": 1}'
 
 
 def ask(llm, **body):
-    chat = ChatHandler(
-        llm._engine, validate(ChatBody, {"messages": [{"role": "user", "content": "Go"}], "seed": 0, **body})
-    )
+    chat = chat_handler(llm, {"messages": [{"role": "user", "content": "Go"}], **body})
     return chat.choices(llm._engine.client.run(chat.requests))
 
 
@@ -79,10 +77,10 @@ def test_a_strict_tool_leaves_the_model_free_to_talk_but_not_to_call_wrongly(fol
     shape = ReplyFormat(
         thinking=Thinking("possible"),
         call_format=HERMES if style == "tagged" else LLAMA3,
-        functions=[Function(name="f", parameters=SCHEMA, strict=True)],
+        functions=[Tool(name="f", parameters=SCHEMA, strict=True)],
     )
     with LLM(make_agent(folder, marks=marks)) as llm:
-        (rules,) = llm._engine.text.grammars.compile(shape.grammar(llm._engine.text), 1)
+        (rules,) = llm._engine.text.grammars.compile(grammar_of(llm, shape), 1)
         ids = llm.tokenize(text, add_special_tokens=False)
     assert (rules._matcher.try_consume_tokens(ids) == len(ids) and rules._matcher.is_accepting()) == is_allowed
 

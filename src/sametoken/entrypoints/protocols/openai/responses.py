@@ -2,58 +2,77 @@
 
 import itertools
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ...engine.request import RequestOutput
-from ...text.detokenizer import Detokenizer
-from ...text.thinking import AnswerFinder
-from .chat import ChatHandler
-from .errors import ApiError
-from .responses_protocol import ResponsesBody
+from ....engine.request import RequestOutput
+from ....outputs import ToolCall
+from ....text.detokenizer import Detokenizer
+from ....text.thinking import AnswerFinder
+from ..errors import ApiError
+from ..json_text import json_pieces
+from .choices import OpenAIHandler
+from .responses_body import LOGPROBS, ResponsesBody
 
 Event = dict[str, Any]
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p", "truncation")
 _ECHOED_PARTS = ("reasoning", "text", "tool_choice", "tools")
 
 
-class ResponseBuilder:
+class ResponsesHandler(OpenAIHandler):
     """Its items are the reasoning, the message and the calls, in that order."""
 
-    def __init__(self, body: ResponsesBody, chat: ChatHandler, heading: dict[str, Any]) -> None:
-        self._chat, self._numbers = chat, itertools.count()
-        echoed = body.model_dump(include={*_ECHOED, *_ECHOED_PARTS}, by_alias=True)
-        (request,) = chat.requests
+    repeats_reply = True
+    body: ResponsesBody
+
+    def whole(self, outputs: list[RequestOutput]) -> Iterable[str]:
+        *_, last = self._events(*outputs)
+        return json_pieces(last["response"])
+
+    def first_events(self) -> bytes:
+        empty: Event = self.response | {"output": []}
+        return _encoded(self._event(kind, response=empty) for kind in ("created", "in_progress"))
+
+    def events(self, output: RequestOutput) -> bytes:
+        return _encoded(self._events(output))
+
+    def last_events(self, error: ApiError | None) -> bytes:
+        if not error:
+            return b""
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        self.response |= {"status": "failed", "error": {"code": code, "message": str(error)}}
+        return _encoded([self._event("failed", response=self.response)])
+
+    def _prepare(self) -> None:
+        (request,), self._numbers = self.requests, itertools.count()
+        assert request.reply_format
+        echoed = self.body.model_dump(include={*_ECHOED, *_ECHOED_PARTS}, by_alias=True)
         echoed |= {name: getattr(request.params, name) for name in ("temperature", "top_p") if echoed[name] is None}
         fixed = {"id": _new_id("resp"), "object": "response", "store": False, "previous_response_id": None}
         unset: Event = {"status": "in_progress", "error": None, "incomplete_details": None, "usage": None, "output": []}
-        self.response: dict[str, Any] = fixed | heading | echoed | unset
+        self.response: dict[str, Any] = fixed | {"created_at": self.created} | self._provenance() | echoed | unset
         self._open: dict[str, Any] | None = None
-        self._texts, self._calls, self._logprobs, self._token_ids = list[str](), list[Any](), list[Any](), list[int]()
-        self._finder = AnswerFinder(chat.reply_format.thinking)
+        self._texts, self._calls, self._logprobs, self._token_ids = (
+            list[str](),
+            list[ToolCall](),
+            list[Any](),
+            list[int](),
+        )
+        self._finder = AnswerFinder(request.reply_format.thinking)
         self._detokenizer, self._num_reasoning_tokens = request.decode and Detokenizer(request.decode, ()), 0
 
-    def start(self) -> list[Event]:
-        return [self._event(kind, response=self.response | {"output": []}) for kind in ("created", "in_progress")]
-
-    def add(self, output: RequestOutput) -> Iterator[Event]:
-        choice = self._chat.chunk(output)
-        delta, logprobs = choice["delta"], (choice["logprobs"] or {}).get("content", [])
-        self._calls += delta.get("tool_calls", ())
-        self._logprobs += logprobs
+    def _events(self, output: RequestOutput) -> Iterator[Event]:
+        delta = self.read(output)
+        self._calls += delta.tool_calls
+        self._logprobs += self._token_entries(output) if LOGPROBS in self.body.include or self.body.top_logprobs else []
         self._token_ids += output.token_ids
         self._count_reasoning(output.token_ids)
-        if "reasoning_content" in delta:
-            yield from self._extend("reasoning", delta["reasoning_content"])
-        if "content" in delta:
-            yield from self._extend("message", delta["content"])
-        if output.finish_reason:
-            yield from self._finish(output.finish_reason == "stop")
-
-    def fail(self, error: ApiError) -> Event:
-        code = "server_error" if error.status >= 500 else "invalid_prompt"
-        self.response |= {"status": "failed", "error": {"code": code, "message": str(error)}}
-        return self._event("failed", response=self.response)
+        if delta.reasoning:
+            yield from self._extend("reasoning", delta.reasoning)
+        if delta.content:
+            yield from self._extend("message", delta.content)
+        if delta.finish_reason:
+            yield from self._finish(delta.finish_reason != "length")
 
     def _count_reasoning(self, token_ids: list[int]) -> None:
         """All that come before the answer."""
@@ -98,27 +117,27 @@ class ResponseBuilder:
             yield from self._extend("message", "")
         yield from self._close(status)
         for call in self._calls:
-            item = {"type": "function_call", "id": _new_id("fc"), "call_id": call["id"], **call["function"]}
+            function = {"name": call.name, "arguments": call.arguments}
+            item = {"type": "function_call", "id": _new_id("fc"), "call_id": call.id, **function}
             yield self._item_event("added", item | {"status": "in_progress", "arguments": ""})
             place = {"item_id": item["id"], "output_index": len(self.response["output"])}
             yield self._event("function_call_arguments.delta", **place, delta=item["arguments"])
-            yield self._event("function_call_arguments.done", **place, **call["function"])
+            yield self._event("function_call_arguments.done", **place, **function)
             yield from self._done(item | {"status": "completed"})
         self.response |= {"status": status, "usage": self._usage()}
         self.response |= {} if is_complete else {"incomplete_details": {"reason": "max_output_tokens"}}
-        if self._chat.body.return_token_ids:
-            self.response |= {"token_ids": self._token_ids, "prompt_token_ids": self._chat.requests[0].prompt_token_ids}
+        if self.body.return_token_ids:
+            self.response |= {"token_ids": self._token_ids, "prompt_token_ids": self.requests[0].prompt_token_ids}
         yield self._event(status, response=self.response)
 
     def _usage(self) -> dict[str, Any]:
-        usage = self._chat.usage(with_cache=True)
         has_reasoning = any(item["type"] == "reasoning" for item in self.response["output"])
         return {
-            "input_tokens": usage["prompt_tokens"],
-            "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
-            "output_tokens": usage["completion_tokens"],
+            "input_tokens": self.num_prompt_tokens,
+            "input_tokens_details": {"cached_tokens": self.num_cached, "cache_write_tokens": 0},
+            "output_tokens": self.num_generated,
             "output_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens * has_reasoning},
-            "total_tokens": usage["total_tokens"],
+            "total_tokens": self.num_prompt_tokens + self.num_generated,
         }
 
     def _part(self, text: str, logprobs: list[Any] | None = None) -> dict[str, Any]:
@@ -140,6 +159,10 @@ class ResponseBuilder:
 
     def _event(self, kind: str, **fields: Any) -> Event:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+
+def _encoded(events: Iterable[Event]) -> bytes:
+    return "".join(f"event: {each['type']}\ndata: {''.join(json_pieces(each))}\n\n" for each in events).encode()
 
 
 def _new_id(prefix: str) -> str:

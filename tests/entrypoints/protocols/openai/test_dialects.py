@@ -6,9 +6,16 @@ import jsonschema
 import pytest
 
 from sametoken import LLM, SametokenError
-from sametoken.entrypoints.openai.chat import ChatHandler
-from sametoken.entrypoints.openai.protocol import ChatBody, validate
-from tests.support.agents import HERMES_CALL, INSTRUCTED, TEMPLATES, make_template_model, template, without_calls
+from tests.support.agents import (
+    HERMES_CALL,
+    INSTRUCTED,
+    TEMPLATES,
+    chat_handler,
+    grammar_of,
+    make_template_model,
+    template,
+    without_calls,
+)
 from tests.support.checkpoints import SCHEMA, edit_json
 from tests.support.engines import Script
 
@@ -18,7 +25,7 @@ SHOWS = "{{ tools | tojson }}"
 
 
 def handler(llm, **body):
-    return ChatHandler(llm._engine, validate(ChatBody, {"messages": GO, "seed": 0, "max_tokens": 400, **body}))
+    return chat_handler(llm, {"messages": GO, "seed": 0, "max_tokens": 400, **body})
 
 
 def ask(llm, says=None, **body):
@@ -36,7 +43,7 @@ def prompt(llm, **body):
 def test_a_required_call_is_made_in_the_models_format_and_goes_back_with_its_result(tmp_path, name):
     source, marks = TEMPLATES[name]
     with LLM(make_template_model(tmp_path, source, marks)) as llm:
-        assert handler(llm, tools=TOOLS).reply_format.call_format.name == name
+        assert handler(llm, tools=TOOLS).requests[0].reply_format.call_format.name == name
         assert "right" in prompt(llm, tools=TOOLS)
         bias = {str(llm.tokenize(each)[1]): 9 for each in marks if each in ("<channel|>", "<|end|>")}
         messages = ask(llm, tools=TOOLS, tool_choice="required", parallel_tool_calls=False, n=3, logit_bias=bias)
@@ -131,14 +138,14 @@ def test_allowed_tools_are_the_only_ones_called_and_all_are_shown(tmp_path):
         assert {each["tool_calls"][0]["function"]["name"] for each in ask(llm, **body, n=8)} == {"right"}
         assert prompt(llm, **body) == prompt(llm, tools=TOOLS)
         allowed["mode"] = "auto"
-        assert "left" not in handler(llm, **body).reply_format.grammar(llm._engine.text)
+        assert "left" not in grammar_of(llm, handler(llm, **body).requests[0].reply_format)
         assert prompt(llm, messages=[*GO, {"role": "tool", "content": None}]).endswith("[tool]</s>[assistant]")
 
 
 def test_another_template_takes_the_place_of_the_models_and_changes_the_fingerprint(folder, tmp_path):
     (tmp_path / "own.jinja").write_text(TEMPLATES["Qwen's XML"][0])
     with LLM(folder) as plain, LLM(folder, chat_template=str(tmp_path / "own.jinja")) as llm:
-        assert handler(llm, tools=TOOLS, max_tokens=1).reply_format.call_format.name == "Qwen's XML"
+        assert handler(llm, tools=TOOLS, max_tokens=1).requests[0].reply_format.call_format.name == "Qwen's XML"
         assert llm.fingerprint != plain.fingerprint
     for given, cause in (("lost.jinja", "cannot be read"), ("{% if %}", "not valid Jinja"), ("other", "neither")):
         with pytest.raises(SametokenError, match=cause):

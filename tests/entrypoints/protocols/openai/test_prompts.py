@@ -4,21 +4,19 @@ import json
 
 import pytest
 
-from sametoken.entrypoints.openai.chat import ChatHandler
-from sametoken.entrypoints.openai.protocol import ChatBody, validate
-from sametoken.entrypoints.openai.responses_protocol import ResponsesBody
+from tests.support.agents import chat_handler
 from tests.support.engines import vary
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Maria lives in Paris."}]
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "The town </s>"}}}
 
 
-def prompt_ids(llm, body):
-    return ChatHandler(llm._engine, body).requests[0].token_ids
+def responses_ids(llm, **body):
+    return chat_handler(llm, body, "/v1/responses").requests[0].token_ids
 
 
 def chat_ids(llm, **body):
-    return prompt_ids(llm, validate(ChatBody, {"messages": MESSAGES, "max_tokens": 1, **body}))
+    return chat_handler(llm, {"messages": MESSAGES, "max_tokens": 1, **body}).requests[0].token_ids
 
 
 def response_format(schema, **fields):
@@ -31,7 +29,7 @@ def test_a_schemas_descriptions_reach_the_model_in_one_way_however_it_is_given(l
     assert ids.count(llm.tokenize("</s>")[1]) == len(MESSAGES)
     assert chat_ids(llm, json_schema=SCHEMA) == chat_ids(llm, structured_outputs={"json": json.dumps(SCHEMA)}) == ids
     text = {"format": {"type": "json_schema", "name": "other", "schema": SCHEMA}}
-    assert prompt_ids(llm, ResponsesBody.read({"input": MESSAGES, "text": text}).as_chat()) == ids
+    assert responses_ids(llm, input=MESSAGES, text=text) == ids
     with vary(llm, verbatim_chat=True) as verbatim:
         assert chat_ids(verbatim, json_schema=SCHEMA) == chat_ids(llm)
 
@@ -60,7 +58,8 @@ def test_text_parts_stay_apart_in_chats_and_responses(llm):
         parts = [{"type": kind, "text": text} for text in ("Add 12", "34")]
         return [{"role": role, "content": parts} for role in ("system", "user", "assistant", "user")]
 
-    ids, body = chat_ids(llm, messages=messages("text")), ResponsesBody.read({"input": messages("input_text")})
+    ids, body = chat_ids(llm, messages=messages("text")), {"input": messages("input_text")}
     assert llm.detokenize(ids).count("Add 12\n34") == 4
-    assert prompt_ids(llm, body.as_chat()) == ids
-    assert llm.detokenize(prompt_ids(llm, body.as_chat(verbatim=True))).count("Add 1234") == 4
+    assert responses_ids(llm, **body) == ids
+    with vary(llm, verbatim_chat=True) as verbatim:
+        assert llm.detokenize(responses_ids(verbatim, **body)).count("Add 1234") == 4

@@ -3,13 +3,11 @@
 import contextlib
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from ...sampling.schema_check import misfit
-from ...text.tools.cursor import SPACE, Cursor, MismatchError, Reading
-from ...text.tools.reading import Call, CallReader, envelopes
-from .markup import ReplyFormat
+from .reply_format import ReplyFormat
+from .tools.cursor import SPACE, Cursor, MismatchError, Reading
+from .tools.reading import Call, CallReader, envelopes
 
 _BARE_KEYS = ({"name", "parameters"}, {"name", "arguments"})
 _LINE_BREAKS = re.compile("\n*")
@@ -18,37 +16,36 @@ _MAX_REREADS = 8  # no call starts in text that this many broken calls have run 
 _Step: TypeAlias = Callable[[], "Reading[_Step | None]"]  # reads one section of a reply, and returns the next, if any
 
 
-@dataclass
-class Parts:
-    thinking: str = ""
-    content: str = ""
-    calls: list[Call] = field(default_factory=list)
+class ParsedText(NamedTuple):
+    thinking: str
+    content: str
+    calls: list[Call]
 
 
 class ReplyParser:
-    """White space beside a mark belongs to the mark. What looks like a call and is none comes back as content."""
+    """White space beside a tag belongs to the tag. What looks like a call and is none comes back as content."""
 
     def __init__(self, reply_format: ReplyFormat, prefix: str = "") -> None:
         """`prefix` is the start of the reply, which the client has already."""
         self._format, self._markup, self._calls = reply_format, reply_format.thinking.markup, reply_format.call_format
         self._reader = CallReader(self._calls, {each.name: each.parameters for each in reply_format.functions})
         self._may_call = bool(reply_format.functions) and not self._calls.is_bare
-        self._silent_marks = list(filter(None, (self._markup.answer, self._markup.end_answer, *self._markup.others)))
+        self._silent_tags = list(filter(None, (self._markup.answer, self._markup.end_answer, *self._markup.others)))
         starts = [opening + call for opening in self._calls.openings for call in self._calls.calls if self._may_call]
-        self._initials = "".join(sorted({each.lstrip()[0] for each in (*starts, *self._silent_marks)}))
+        self._initials = "".join(sorted({each.lstrip()[0] for each in (*starts, *self._silent_tags)}))
         self._cursor, self._num_known, self._num_calls = Cursor(is_whole=False), len(prefix), 0
         self._broken_ends: list[int] = []  # how far each recent broken call was read
         self._new_thinking, self._new_content, self._new_calls = list[str](), list[str](), list[Call]()
         self._reading = self._reply()
         self.feed(prefix, is_last=False)
 
-    def feed(self, text: str, *, is_last: bool) -> Parts:
+    def feed(self, text: str, *, is_last: bool) -> ParsedText:
         self._cursor.extend(text, is_whole=is_last)
         next(self._reading, None)
-        parts = Parts("".join(self._new_thinking), "".join(self._new_content), self._new_calls.copy())
+        parsed = ParsedText("".join(self._new_thinking), "".join(self._new_content), self._new_calls.copy())
         for new in (self._new_thinking, self._new_content, self._new_calls):
             new.clear()
-        return parts
+        return parsed
 
     def _reply(self) -> Reading[None]:
         state = self._format.thinking.state
@@ -75,17 +72,17 @@ class ReplyParser:
         return self._answer
 
     def _answer(self) -> Reading[_Step]:
-        """An answer with a shape may hold anything, so only its start can be a mark."""
+        """An answer with a shape may hold anything, so only its start can be a tag."""
         start = self._cursor.position
         has_brace = yield from self._starts_with("{")
         self._cursor.go_back(start)
         if has_brace and self._format.functions and self._calls.is_bare:
             return self._bare_calls
-        if not self._may_call and not self._silent_marks:
+        if not self._may_call and not self._silent_tags:
             return self._plain
         if not self._format.shape:
             return self._text
-        return (yield from self._mark(then=self._plain_after_mark)) or self._plain
+        return (yield from self._tag(then=self._plain_after_tag)) or self._plain
 
     def _plain(self) -> Reading[None]:
         cursor = self._cursor
@@ -96,27 +93,27 @@ class ReplyParser:
                 return
             yield
 
-    def _plain_after_mark(self) -> Reading[_Step]:
+    def _plain_after_tag(self) -> Reading[_Step]:
         yield from self._skip_space()
         return self._plain
 
     def _text(self) -> Reading[_Step | None]:
-        return self._pass_on(self._new_content, self._initials, lambda: self._mark(then=self._text_after_mark))
+        return self._pass_on(self._new_content, self._initials, lambda: self._tag(then=self._text_after_tag))
 
-    def _text_after_mark(self) -> Reading[_Step]:
+    def _text_after_tag(self) -> Reading[_Step]:
         yield from self._skip_space()
         return self._text
 
-    def _mark(self, then: _Step) -> Reading[_Step | None]:
-        """Passes a call or a mark, if one is next. `then` is the step after a mark that only stands in an answer."""
+    def _tag(self, then: _Step) -> Reading[_Step | None]:
+        """Passes a call or a tag, if one is next. `then` is the step after a tag that only stands in an answer."""
         cursor, markup = self._cursor, self._markup
-        for mark in self._silent_marks:
-            if (yield from cursor.has(mark)):
+        for tag in self._silent_tags:
+            if (yield from cursor.has(tag)):
                 return then
         if markup.answer and markup.think and (yield from cursor.has(markup.think)):  # it may think more than once
             return self._thinking
         if self._may_call and (yield from self._add_calls(self._reader.first)):
-            return self._more_calls if self._calls.openings[0] else self._text_after_mark
+            return self._more_calls if self._calls.openings[0] else self._text_after_tag
         return None
 
     def _more_calls(self) -> Reading[_Step]:
@@ -125,10 +122,10 @@ class ReplyParser:
             return self._more_calls
         with contextlib.suppress(MismatchError):
             yield from self._cursor.first_of([lambda: self._cursor.expect(self._calls.closing, may_be_cut=True)])
-        return self._text_after_mark
+        return self._text_after_tag
 
     def _bare_calls(self) -> Reading[_Step | None]:
-        """With no mark, only a reply that holds nothing else is taken for calls."""
+        """With no tag, only a reply that holds nothing else is taken for calls."""
 
         def read(cursor: Cursor) -> Reading[list[Call]]:
             values, names = (yield from envelopes(cursor)), [function.name for function in self._format.functions]
@@ -156,9 +153,9 @@ class ReplyParser:
         return True
 
     def _pass_on(
-        self, new: list[str], initials: str, read_mark: Callable[[], Reading[_Step | None]]
+        self, new: list[str], initials: str, read_tag: Callable[[], Reading[_Step | None]]
     ) -> Reading[_Step | None]:
-        """Gives out text up to a mark, which starts with one of `initials`. White space waits for what follows it."""
+        """Gives out text up to a tag, which starts with one of `initials`. White space waits for what follows it."""
         cursor, others = self._cursor, re.compile(f"[^{re.escape(initials)}]*" if initials else "")
         given = cursor.position
         while True:
@@ -170,7 +167,7 @@ class ReplyParser:
                     self._give(new, given, cursor.length)
                     return None
                 yield
-            elif step := (yield from read_mark()):
+            elif step := (yield from read_tag()):
                 return step
             elif not (yield from cursor.character()).isspace():
                 given = self._give(new, given, cursor.position)
@@ -180,28 +177,30 @@ class ReplyParser:
         new.append(self._cursor.text(max(start, self._num_known), end))
         return end
 
-    def _starts_with(self, mark: str) -> Reading[bool]:
+    def _starts_with(self, tag: str) -> Reading[bool]:
         """Passes it if it is next but for white space."""
         start = self._cursor.position
         yield from self._cursor.skip()
-        if not (is_found := (yield from self._cursor.has_exactly(mark))):
+        if not (is_found := (yield from self._cursor.has_exactly(tag))):
             self._cursor.go_back(start)
         return is_found
 
     def _skip_space(self) -> Reading[None]:
-        """After a mark."""
+        """After a tag."""
         return self._cursor.skip(_LINE_BREAKS if self._format.keeps_spaces else SPACE)
 
 
-def reply_misfit(reply_format: ReplyFormat, reply: str) -> str | None:
+def reply_error(reply_format: ReplyFormat, reply: str) -> str | None:
     """Why a whole reply does not keep to its schemas, if it does not."""
-    parts = ReplyParser(reply_format).feed(reply, is_last=True)
-    for call in parts.calls:
+    from ..sampling.schema_check import validation_error  # slow to import
+
+    parsed = ReplyParser(reply_format).feed(reply, is_last=True)
+    for call in parsed.calls:
         schemas = [reply_format.arguments_schema(each) for each in reply_format.functions if each.name == call.name]
-        if all(errors := [misfit(call.arguments, schema) for schema in schemas]) and errors:
+        if all(errors := [validation_error(call.arguments, schema) for schema in schemas]) and errors:
             return f"in the call to {call.name}, {errors[0]}"
-    if parts.calls:
+    if parsed.calls:
         return None
     if reply_format.must_call:
         return "the output stopped before it had made a whole call"
-    return reply_format.shape.misfit(parts.content) if reply_format.shape else None
+    return reply_format.shape.validation_error(parsed.content) if reply_format.shape else None

@@ -1,22 +1,26 @@
 """The body of `/v1/responses`, and the chat that it amounts to."""
 
 import itertools
-from typing import Annotated, Any, Literal
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
 
-from ...text.chat import joined_parts
-from ...utils.checks import describe
-from .errors import ApiError
-from .protocol import FAST, MAX_CHOICES, ChatBody, Effort, Function, NamedSchema, OpenPart, Part, validate
+from ....text.chat import joined_parts
+from ....utils.checks import describe
+from ..errors import ApiError
+from ..request import ApiRequest, RequestBody
+from ..validation import FAST, OpenModel, StrictModel, validate
+from .bodies import MAX_CHOICES, NamedSchema
+from .chat import ChatBody, Effort, Function
 
 LOGPROBS = "message.output_text.logprobs"
 _CHAT_ONLY = {"messages", "tools", "tool_choice", "response_format", "reasoning_effort", "modalities", "prediction"}
 _CHAT_ONLY |= {"max_tokens", "max_completion_tokens", "n", "logprobs", "prompt_logprobs"}
 _SHARED: dict[str, Any] = {name: (field.annotation, field) for name, field in ChatBody.model_fields.items()}
 _SHARED = {name: declared for name, declared in _SHARED.items() if name not in _CHAT_ONLY}
-_SharedPart: Any = pydantic.create_model("SharedPart", __base__=Part, **_SHARED)
+_SharedFields: Any = pydantic.create_model("SharedFields", __base__=RequestBody, **_SHARED)
 _STATEFUL = ("previous_response_id", "conversation", "prompt")
 _Text = str | Annotated[list[dict[str, Any]], FAST]
 
@@ -25,18 +29,18 @@ class FunctionTool(Function):
     type: Literal["function"]
 
 
-class NamedFunction(Part):
+class NamedFunction(StrictModel):
     type: Literal["function"]
     name: str
 
 
-class AllowedFunctions(Part):
+class AllowedFunctions(StrictModel):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: Annotated[list[NamedFunction], Field(min_length=1, max_length=MAX_CHOICES), FAST]
 
 
-class PlainFormat(Part):
+class PlainFormat(StrictModel):
     type: Literal["text", "json_object"]
 
 
@@ -44,19 +48,19 @@ class SchemaFormat(NamedSchema):
     type: Literal["json_schema"]
 
 
-class TextOptions(Part):
+class TextOptions(StrictModel):
     format: PlainFormat | SchemaFormat = PlainFormat(type="text")
     verbosity: Literal["medium"] = "medium"
 
 
-class Reasoning(Part):
+class Reasoning(StrictModel):
     effort: Effort | None = None
     # The whole reasoning is returned, and never a summary.
     summary: Any = None
     generate_summary: Any = None
 
 
-class Item(OpenPart):
+class Item(OpenModel):
     """Clients send back whole items that they received."""
 
     type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
@@ -69,20 +73,20 @@ class Item(OpenPart):
     output: _Text = ""
 
 
-class ResponsesBody(_SharedPart, Part):  # type: ignore[misc]
+class ResponsesBody(_SharedFields, RequestBody):  # type: ignore[misc]
     input: str | Annotated[list[Item], Field(min_length=1), FAST]
     instructions: str | None = None
-    tools: Annotated[list[FunctionTool], Field(max_length=MAX_CHOICES), FAST] = []  # noqa: RUF012
+    tools: Annotated[list[FunctionTool], Field(max_length=MAX_CHOICES), FAST] = []
     tool_choice: Literal["none", "auto", "required"] | NamedFunction | AllowedFunctions = "auto"
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
-    include: Annotated[list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]], FAST] = []  # noqa: RUF012
+    include: Annotated[list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]], FAST] = []
     truncation: Literal["disabled"] = "disabled"
     background: Literal[False] = False
 
     @classmethod
-    def read(cls, values: Any) -> "ResponsesBody":
+    def read(cls, values: Any) -> Self:
         """What needs a store or a hosted tool is refused by name."""
         given = values if isinstance(values, dict) else {}
         for name in (name for name in _STATEFUL if given.get(name) is not None):
@@ -95,8 +99,8 @@ class ResponsesBody(_SharedPart, Part):  # type: ignore[misc]
                 raise ApiError(message, param=f"{place}.type", code="unsupported_parameter")
         return validate(cls, values)
 
-    def as_chat(self, *, verbatim: bool = False) -> ChatBody:
-        """`verbatim` is the engine's `verbatim_chat`."""
+    def translate(self, *, verbatim: bool) -> ApiRequest:
+        """By way of a chat's body, so that both endpoints give the same tokens."""
         items = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         values = self.model_dump(include=set(_SHARED), exclude_unset=True, by_alias=True) | {
@@ -106,9 +110,8 @@ class ResponsesBody(_SharedPart, Part):  # type: ignore[misc]
             "response_format": _wrapped(self.text.format, "json_schema"),
             "reasoning_effort": self.reasoning.effort,
             "max_tokens": self.max_output_tokens,
-            "logprobs": LOGPROBS in self.include,
         }
-        return validate(ChatBody, values)
+        return replace(ChatBody.read(values).translate(verbatim=verbatim), body=self)
 
     def _chat_tool_choice(self) -> Any:
         if isinstance(choice := self.tool_choice, AllowedFunctions):
@@ -117,11 +120,11 @@ class ResponsesBody(_SharedPart, Part):  # type: ignore[misc]
         return choice if isinstance(choice, str) else _chat_tool(choice)
 
 
-def _chat_tool(tool: Part) -> dict[str, Any]:
+def _chat_tool(tool: StrictModel) -> dict[str, Any]:
     return _wrapped(tool, "function")
 
 
-def _wrapped(part: Part, key: str) -> dict[str, Any]:
+def _wrapped(part: StrictModel, key: str) -> dict[str, Any]:
     """Chat puts all but the type one level down."""
     values = part.model_dump(exclude_unset=True, by_alias=True)
     return {"type": values.pop("type"), key: values or None}

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...sampling.constraints import Shape
-from ...text.processor import TextProcessor
-from ...text.thinking import MARKS, NO_THINKING, Thinking
-from ...text.tools.calls_grammar import GAP, CallsGrammar
-from ...text.tools.formats import LLAMA3, CallFormat
-from ...text.tools.rules import ANY_TEXT, Rules, one_of
-from .protocol import Function
+from ..sampling.constraints import Shape
+from ..sampling.grammar import GrammarCompiler
+from .chat_request import Tool
+from .thinking import NO_THINKING, TAGS, Thinking
+from .tokenizer import Tokenizer
+from .tools.calls_grammar import GAP, CallsGrammar
+from .tools.formats import LLAMA3, CallFormat
+from .tools.rules import ANY_TEXT, Rules, one_of
 
 _NOT_AN_OBJECT, _LINE_BREAKS = r"/\s*[^{\s](?s:.*)/", r"/\n{1,2}/"
 
@@ -20,10 +21,11 @@ class ReplyFormat:
     """What a reply may consist of."""
 
     thinking: Thinking = NO_THINKING
+    prefix: str | None = None  # what the prompt already holds of the thought or the answer
     shape: Shape | None = None  # of an answer that is no call
-    functions: Sequence[Function] = ()
+    functions: Sequence[Tool] = ()
     call_format: CallFormat = LLAMA3
-    marks: tuple[str, ...] = MARKS  # the tokens that stay in the text, even if they are special
+    tags: tuple[str, ...] = TAGS  # the tokens that stay in the text, even if they are special
     must_call: bool = False
     may_call_several: bool = True
     limits_names: bool = False  # whether the model has seen other functions, which it must not call
@@ -33,19 +35,20 @@ class ReplyFormat:
         """Whether those at the start of the answer are part of its shape. Line breaks alone then follow a thought."""
         return bool(self.shape and self.shape.schema is None)
 
-    def grammar(self, text: TextProcessor) -> str | None:
-        is_strict = self.must_call or self.limits_names or any(each.strict for each in self.functions)
-        if not self.shape and not is_strict:
-            return None
-        named = {mark: text.grammars.special_token(text.tokenizer.id_of(mark)) for mark in self.marks}
-        rules = Rules({mark: name for mark, name in named.items() if name})
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self.shape) or self.must_call or self.limits_names or any(each.strict for each in self.functions)
+
+    def grammar(self, tokenizer: Tokenizer, compiler: GrammarCompiler) -> str:
+        named = {tag: compiler.special_token(tokenizer.id_of(tag)) for tag in self.tags}
+        rules = Rules({tag: name for tag, name in named.items() if name})
         (state, markup), thought = self.thinking, ""
         if state != "none":
             thought = f"{rules.up_to(markup.end_think)} {_LINE_BREAKS if self.keeps_spaces else GAP}?"
             thought = thought if state == "begun" else f"({rules.literal(markup.think)} {thought})?"
         return rules.text(f"{thought} {one_of(self._answers(rules))}")
 
-    def arguments_schema(self, function: Function) -> dict[str, Any]:
+    def arguments_schema(self, function: Tool) -> dict[str, Any]:
         return {"type": "object", **(function.parameters if function.strict or self.must_call else {})}
 
     def _answers(self, rules: Rules) -> list[str]:

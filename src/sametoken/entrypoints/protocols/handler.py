@@ -1,0 +1,156 @@
+"""The work that every API shares: from an `ApiRequest` to the engine's requests, and from outputs to a `ChatDelta`."""
+
+import abc
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...engine.output_processor import ReplyReader
+from ...engine.prompts import TokenizedPrompt
+from ...engine.request import EngineRequest, RequestOutput, Scoring
+from ...errors import ContextError
+from ...runtime.text import TextEngine
+from ...text.chat_request import ChatDelta, ChatRequest
+from ...utils import checks
+from .errors import ApiError, raise_if_failed
+from .request import ApiRequest
+
+MAX_PROMPT_TOKENS = 1 << 23  # on a server, over all of a request's sequences
+_SEARCHES_AT_ONCE = 4  # a beam search runs whole or not at all, so a wide one would shut other clients out
+
+
+class Serving(NamedTuple):
+    """What a handler knows of its server. With one, the limits apply that keep one client from stalling all."""
+
+    model: str
+    fingerprint: str
+    max_reply_values: int
+
+
+class Handler(abc.ABC):
+    """Making one checks a request and builds `requests`. The caller runs them, and a subclass writes the reply."""
+
+    end_of_stream = b""
+    repeats_reply = False  # whether a stream's last events hold all of it again
+
+    def __init__(
+        self, engine: TextEngine, request: ApiRequest, serving: Serving | None = None, *, may_shorten: bool = False
+    ) -> None:
+        """With `may_shorten`, the end of the context may come before `max_tokens`."""
+        self.request, self.body, self.requests = request, request.body, list[EngineRequest]()
+        self.seed, self.created = request.seed, int(time.time())
+        self.num_prompt_tokens = self.num_generated = self.num_cached = 0  # a prompt counts once, whatever `n` is
+        self._engine, self._serving, self._may_shorten, self._num_sure_values = engine, serving, may_shorten, 0
+        self._is_scored = request.scores_prompt or request.prompt_logprobs is not None
+        if (temperature := request.temperature) is None:
+            is_single = self._is_scored or not request.generates or request.has_grammar
+            temperature = engine.inputs.defaults.temperature(request.params, needs_one_sequence=is_single)
+        self._params = replace(request.params, seed=self.seed, temperature=temperature)
+        if (self._params.num_beams or 1) > 1 and request.stream:
+            raise ApiError("num_beams does not work with streaming", param="num_beams")
+        if request.chat:
+            check_template(engine, request.chat)
+            _check_tool_choice(engine, request.chat)
+            self._add(engine.encode_chat(request.chat))
+        for index, prompt in enumerate(request.prompts):
+            with checks.naming(f"prompt {index}"):
+                self._add(engine.encode(prompt))
+        self._indices = {each: index for index, each in enumerate(self.requests)}
+        self._readers = list(map(ReplyReader, self.requests))
+        self._prepare()
+
+    @property
+    def repeats_prompt(self) -> bool:
+        """Whether the reply holds the prompt, and so takes longer to write."""
+        return False
+
+    def read(self, output: RequestOutput) -> ChatDelta:
+        """Counts and parses an output, or raises its error. Give it each output once, in order."""
+        raise_if_failed(output)
+        self.num_generated += len(output.tokens)
+        index = self._indices[output.request]
+        if output.stats and index % self._params.n == 0:
+            self.num_cached += output.stats.cached_tokens
+        return self._readers[index].read(output)
+
+    def check_reply_size(self, num_values: int) -> None:
+        if self._serving and num_values > (most := self._serving.max_reply_values):
+            message = f"the reply would hold more than {most} tokens and top log-probabilities"
+            raise ApiError(f"{message}. Ask for fewer, or stream it", code="reply_too_large")
+
+    @abc.abstractmethod
+    def whole(self, outputs: list[RequestOutput]) -> Iterable[str]:
+        """The JSON of a response that is not streamed, in pieces."""
+
+    def first_events(self) -> bytes:
+        return b""
+
+    @abc.abstractmethod
+    def events(self, output: RequestOutput) -> bytes:
+        """What a stream sends for one output."""
+
+    @abc.abstractmethod
+    def last_events(self, error: ApiError | None) -> bytes:
+        """What it sends after the last output, or in place of the rest."""
+
+    @abc.abstractmethod
+    def _prepare(self) -> None:
+        """Set up the API's own state, once there are `requests`."""
+
+    def _add(self, prompt: TokenizedPrompt) -> None:
+        request, params, inputs = self.request, self._params, self._engine.inputs
+        limit = params.max_tokens if isinstance(params.max_tokens, int) else 0
+        num_before, context = inputs.context_used(prompt), inputs.context_length
+        if limit and not self._may_shorten and num_before + limit > context:
+            raise ContextError(
+                f"the prompt's {num_before} tokens and up to {limit} more exceed the context of {context}"
+            )
+        num_prompt_tops = max(params.top_logprobs * request.scores_prompt, request.prompt_logprobs or 0)
+        self._check_limits(len(prompt.token_ids), limit, self._is_scored * (1 + num_prompt_tops))
+        if request.generates:
+            requests = inputs.text_requests(
+                prompt, params, enforces_format=True, scores_prompt=self._is_scored, default_limit=request.default_limit
+            )
+        else:
+            requests = [
+                inputs.scoring_request(prompt, None if self._is_scored else [], params) for _ in range(params.n)
+            ]
+        if request.prompt_logprobs is not None:
+            requests = [replace(each, scoring=Scoring(num_prompt_tops, has_ranks=True)) for each in requests]
+        if request.cache_salt:
+            requests = [replace(each, cache_salt=request.cache_salt) for each in requests]
+        self.requests += requests
+
+    def _check_limits(self, length: int, limit: int, values_per_prompt_token: int) -> None:
+        """Count a prompt of this length, and refuse at once what is sure to be too large."""
+        params, most_beams = self._params, max(1, self._engine.config.max_num_seqs // _SEARCHES_AT_ONCE)
+        self.num_prompt_tokens += length
+        if self._serving and (params.num_beams or 1) > most_beams:
+            raise ApiError(f"num_beams may be {most_beams} at most, a quarter of --max-num-seqs", param="num_beams")
+        if self._serving and params.n * self.num_prompt_tokens > MAX_PROMPT_TOKENS:
+            raise ApiError(f"n times the prompts' tokens is more than {MAX_PROMPT_TOKENS}", param="n")
+        num_generated = limit if params.ignore_eos else params.min_tokens or 0
+        self._num_sure_values += params.n * (
+            num_generated * (1 + params.top_logprobs) + length * values_per_prompt_token
+        )
+        if not self.request.stream:
+            self.check_reply_size(self._num_sure_values)
+
+
+def check_template(engine: TextEngine, chat: ChatRequest) -> None:
+    """Refuse tools and calls that the model would not see."""
+    dialect = engine.text.dialect(chat.chat_template, bool(chat.tools))
+    if any(message.get("tool_calls") for message in chat.messages) and not dialect.calling.shows_calls:
+        raise ApiError("messages have tool_calls, but the chat template has no place for them", param="messages")
+    if chat.tools and not dialect.calling.quirks.tools_place:
+        raise ApiError("tools were given, but the chat template has no place for them", param="tools")
+
+
+def _check_tool_choice(engine: TextEngine, chat: ChatRequest) -> None:
+    names = {tool.name for tool in chat.tools or ()}
+    if (chat.must_call and not names) or not names.issuperset(chat.allowed_tools or ()):
+        raise ApiError("tool_choice asks for a tool that is not among tools", param="tool_choice")
+    if names and not chat.must_call and not engine.text.dialect(chat.chat_template, True).calling.call_format:
+        message = "this model's way of calling tools is not supported. Make tool_choice 'required', or name a tool"
+        raise ApiError(message, param="tools")

@@ -1,0 +1,16 @@
+"""OpenAI's API: chat, completions, Responses and audio."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import ApiError
+
+
+def error_body(error: ApiError) -> dict[str, Any]:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+def bearer_token(headers: Mapping[str, str]) -> str:
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""

@@ -1,0 +1,60 @@
+"""How every API's bodies are checked. A null is a missing field, and a field that is not listed is refused."""
+
+from typing import Any, TypeVar
+
+import pydantic
+from pydantic_core import PydanticKnownError
+
+from ...utils.checks import describe
+from .errors import ApiError
+
+MAX_LIST = 1024
+FAST = pydantic.Field(fail_fast=True)  # or a list of a million wrong items gives a million errors
+BodyType = TypeVar("BodyType", bound=pydantic.BaseModel)
+
+
+def few_keys(values: Any) -> Any:
+    """Refuses a dict with too many keys. pydantic would count them only after it has made an error of each."""
+    if isinstance(values, dict) and len(values) > MAX_LIST:
+        raise PydanticKnownError(
+            "too_long", {"field_type": "Dictionary", "max_length": MAX_LIST, "actual_length": len(values)}
+        )
+    return values
+
+
+class StrictModel(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, values: Any) -> Any:
+        values = few_keys(values)
+        return (
+            {key: value for key, value in values.items() if value is not None} if isinstance(values, dict) else values
+        )
+
+
+class OpenModel(StrictModel):
+    """Clients send back whole messages that they received, with fields that only a template may care for."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+
+def validate(kind: type[BodyType], values: Any) -> BodyType:
+    if not isinstance(values, dict):
+        raise ApiError(f"the body must be a JSON object, not {describe(values)}")
+    try:
+        return kind.model_validate(values)
+    except pydantic.ValidationError as invalid:
+        errors = invalid.errors()
+        # Of a union's errors, that of the member which got furthest, or which has the value's type
+        error = max(errors, key=lambda each: (len(each["loc"]), not each["type"].endswith(("_type", "literal_error"))))
+    path, value = [], values
+    for step in error["loc"]:  # it names the members of unions too
+        if isinstance(value, dict) and step in value or isinstance(value, list) and isinstance(step, int):  # noqa: RUF021
+            path.append(str(step))
+            value = value[step]
+    name = ".".join([*path, str(error["loc"][-1])] if error["type"] == "missing" else path)[:100]
+    if error["type"] in ("extra_forbidden", "none_required"):
+        raise ApiError(f"{name} is not supported", param=name, code="unsupported_parameter")
+    raise ApiError(f"{name}: {error['msg']}", param=name)
