@@ -198,8 +198,8 @@ def test_mxfp4_experts_stay_at_four_bits_and_are_the_same_in_any_batch(mxfp4, qu
         }
         assert len(experts) == 4
         for weight, held in experts.items():
-            assert isinstance(held, Mxfp4Matrix)
-            assert held.data.nbytes * 8 <= 4.5 * np.prod(weight.shape)
+            assert list(map(type, held.matrices)) == [Mxfp4Matrix]
+            assert held.matrices[0].data.nbytes * 8 <= 4.5 * np.prod(weight.shape)
 
 
 def test_mxfp4_experts_are_replaced_by_others_or_by_floats(mxfp4):

@@ -10,15 +10,16 @@ import typing
 import numpy as np
 
 from sametoken.backends import cpu
-from sametoken.backends.cpu.kernels.gguf_formats import FORMATS, Format
+from sametoken.backends.cpu.kernels.gguf_layouts import layout_of
 from sametoken.backends.cpu.kernels.layouts import BY_BITS, Layout
 from sametoken.backends.cpu.simd.compiler import Kernel
 from sametoken.backends.cpu.simd.pointers import Weights
 from sametoken.backends.floats import BFLOAT16, FLOAT16, FLOAT32
 from sametoken.config import EngineConfig
+from sametoken.utils.weight_types import GGUF_TYPES, GgufType
 
-_LAYOUTS = [*BY_BITS.values(), *(each.layout for each in FORMATS.values())]
-_FACTORY_ARGUMENTS = {Format: FORMATS.values(), Layout: _LAYOUTS, bool: (False, True)}
+_LAYOUTS = [*BY_BITS.values(), *map(layout_of, GGUF_TYPES.values())]
+_FACTORY_ARGUMENTS = {GgufType: GGUF_TYPES.values(), Layout: _LAYOUTS, bool: (False, True)}
 _CACHE_DTYPES = [np.dtype(name) for name in typing.get_args(typing.get_type_hints(EngineConfig)["kv_dtype"])]
 
 

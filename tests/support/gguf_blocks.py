@@ -6,18 +6,10 @@ import zlib
 import gguf
 import numpy as np
 
-from sametoken.utils.dtypes import GGUF_BLOCKS
+from sametoken.utils.weight_types import GGUF_TYPES
 
-# Where a block's float16 fields are, and values for them that keep the weights near 0.25.
-FIELDS = {
-    "Q4_0": {0: 2**-5},
-    "Q5_0": {0: 2**-6},
-    "Q8_0": {0: 2**-9},
-    "Q4_K": {0: 2**-11, 2: 2**-8},
-    "Q5_K": {0: 2**-12, 2: 2**-8},
-    "Q6_K": {208: 2**-13},
-    "MXFP4": {},
-}
+# Files of these kinds have pinned outputs, so a new type does not join them.
+PINNED_KINDS = ("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4")
 SIZES = {
     "llama": {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 20},
     "qwen3.5-moe": {"hidden_size": 96, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
@@ -25,16 +17,27 @@ SIZES = {
 }
 
 
+def float16_factors(kind):
+    """Where a block's float16 factors are, and values for them that keep the weights near 0.25."""
+    record = GGUF_TYPES[kind]
+    width = record.codes.width + (record.high_bits.width if record.high_bits else 0)
+    return {
+        factor.start: size / (64 if factor.multipliers else 1)
+        for factor, size in ((record.scale, 0.5 / 2**width), (record.minimum, 0.25))
+        if factor and factor.encoding == "float16"
+    }
+
+
 def random_blocks(kind, shape, seed=0):
     """Bytes, as [..., output, block, byte]."""
-    random, (dtype, num_weights) = np.random.RandomState(seed), GGUF_BLOCKS[kind]
-    shape = (*shape[:-1], shape[-1] // num_weights)
-    blocks = random.randint(0, 256, (*shape, dtype.itemsize)).astype(np.uint8)
+    random, record = np.random.RandomState(seed), GGUF_TYPES[kind]
+    shape = (*shape[:-1], shape[-1] // record.num_weights)
+    blocks = random.randint(0, 256, (*shape, record.num_bytes)).astype(np.uint8)
     sizes = random.randint(512, 1024, (*shape, 1)) / 1024 * random.choice([-1, 1], (*shape, 1))
-    for start, size in FIELDS[kind].items():
+    for start, size in float16_factors(kind).items():
         blocks[..., start : start + 2] = (sizes * size).astype(np.float16).view(np.uint8)
-    if kind == "MXFP4":
-        blocks[..., 0] = 122 + blocks[..., 0] % 2
+    if record.scale.encoding == "e8m0":
+        blocks[..., record.scale.start] = 122 + blocks[..., record.scale.start] % 2
     return blocks
 
 
@@ -42,14 +45,14 @@ def dequantized(kind, blocks):
     return gguf.dequantize(blocks.reshape(*blocks.shape[:-2], -1), gguf.GGMLQuantizationType[kind])
 
 
-def write_quantized(path, variant="llama", kinds=tuple(GGUF_BLOCKS), *, as_floats=False, **options):
+def write_quantized(path, variant="llama", kinds=PINNED_KINDS, *, as_floats=False, **options):
     """Its matrices take the kinds in turn, so stacks are mixed. One that no kind fits stays as floats."""
     from tests.support.gguf_files import LOSSLESS, write_gguf  # it needs torch, which `make test-arm` lacks there
 
     turns = itertools.cycle(kinds)
 
     def encode(name, values):
-        fitting = (k for k in itertools.islice(turns, len(kinds)) if not values.shape[-1] % GGUF_BLOCKS[k].num_weights)
+        fitting = (k for k in itertools.islice(turns, len(kinds)) if not values.shape[-1] % GGUF_TYPES[k].num_weights)
         if not (kind := next(fitting, None)):
             return None
         blocks = random_blocks(kind, values.shape, zlib.crc32(name.encode()))

@@ -6,7 +6,7 @@ from sametoken.backends.cache_spec import AttentionSpec, CacheLayout
 from sametoken.backends.graph import Tracer, keep_logit_rows
 from sametoken.backends.interface import KVCache
 from sametoken.backends.ops import Param
-from sametoken.utils.dtypes import GGUF_BLOCKS, gguf_type_of
+from sametoken.utils.weight_types import block_type_of
 
 
 class Weights(dict):
@@ -16,8 +16,8 @@ class Weights(dict):
         self.backend = backend
 
     def matrix(self, *parts, bits=None):
-        kind = gguf_type_of(parts[0].dtype)
-        num_inputs = parts[0].shape[1] * (GGUF_BLOCKS[kind].num_weights if kind else 1)
+        kind = block_type_of(parts[0])
+        num_inputs = parts[0].shape[1] * (kind.num_weights if kind else 1)
         return self._add(self.backend.load_matrix(parts, bits=bits), (sum(map(len, parts)), num_inputs))
 
     def vector(self, values):

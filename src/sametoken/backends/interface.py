@@ -1,6 +1,6 @@
 """What a backend provides. Its duty is that a row's result never depends on the other rows of a batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -126,14 +126,23 @@ class Backend(Protocol):
         """Copy [outputs, inputs] arrays into one matrix, stacked along the outputs.
 
         With 8 or 4 `bits` it is quantised, and so are the inputs of products with it. With 32, neither is rounded.
-        Arrays of `BLOCK_TYPES` stay as they are, whatever the `bits`. Those of a GGUF file are never replaced or read.
+        Arrays of `BLOCK_TYPES` stay as they are, whatever the `bits`. Those of a GGUF file are never replaced.
         It may take the memory of the matrix that it replaces, which has the same shape and bits.
         """
 
     def load_vector(self, values: NDArray[Any], replacing: DeviceWeight | None = None) -> DeviceWeight: ...
 
     def read_weight(self, weight: DeviceWeight) -> NDArray[Any]:
-        """A copy of the values that were loaded."""
+        """A copy of the values of a weight whose parts have one type."""
+
+    def read_slices(self, weight: DeviceWeight, num_rows: int) -> Iterator[NDArray[Any]]:
+        """Copies of each run of a matrix's parts that are floats or have one block type, `num_rows` at a time.
+
+        That is a multiple of 32. A vector comes whole. Any thread may read a weight that `is_exact`.
+        """
+
+    def is_exact(self, weight: DeviceWeight) -> bool:
+        """Whether it reads back as the values that were loaded, so that none was rounded."""
 
     def digest(self, weight: DeviceWeight) -> bytes:
         """A hash of a weight's contents that is the same wherever this backend runs."""

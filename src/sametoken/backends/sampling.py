@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-_HALVINGS = 12
+from ..utils.exact import exact_exp
+
 BAD_LOGITS, NO_TOKEN_LEFT = -1, -2  # what a kernel gives in place of a token
 ERRORS = {
     BAD_LOGITS: "the model's logits are NaN or infinite",
@@ -72,8 +73,4 @@ def _outweigh(logits: NDArray[np.float32], rival: float) -> bool:
     """Whether these are together likelier than one other token. `np.exp` and `np.sum` differ between CPUs."""
     if not math.isfinite(rival) or not -30 < float(logits.max()) - rival <= 0:
         return float(logits.max()) > rival
-    small = np.maximum(logits.astype(np.float64) - rival, -64) / 2**_HALVINGS
-    odds = 1 + small * (1 + small * (1 / 2 + small / 6))
-    for _ in range(_HALVINGS):
-        odds *= odds
-    return math.fsum(odds.tolist()) > 1
+    return math.fsum(exact_exp(logits.astype(np.float64) - rival).tolist()) > 1

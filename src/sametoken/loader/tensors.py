@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from ..errors import ModelError
-from ..utils.dtypes import BLOCK_TYPES, MXFP4, MXFP4_BLOCK
+from ..utils.weight_types import BLOCK_TYPES, MXFP4
 
 _DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
 FLOAT_TYPES: dict[str, np.dtype[Any]] = {dtype.name: dtype for dtype in _DTYPES.values()}
@@ -29,9 +29,13 @@ class StoredTensor:
     read: Callable[[], NDArray[Any]]
 
     @property
+    def is_blocks(self) -> bool:
+        return self.type_name in BLOCK_TYPES
+
+    @property
     def num_bytes(self) -> int:
         if block := BLOCK_TYPES.get(self.type_name):
-            return math.prod(self.shape) // block.num_weights * block.dtype.itemsize
+            return math.prod(self.shape) // block.num_weights * block.num_bytes
         return math.prod(self.shape) * FLOAT_TYPES[self.type_name].itemsize
 
 
@@ -70,18 +74,16 @@ def in_memory(name: str, tensor: Any) -> StoredTensor:
 
 def join_mxfp4(name: str, blocks: StoredTensor, scales: StoredTensor) -> StoredTensor:
     is_bytes = {blocks.type_name, scales.type_name} <= {"U8", "uint8"}
-    if not is_bytes or not scales.shape or blocks.shape != (*scales.shape, MXFP4_BLOCK // 2):
+    if not is_bytes or not scales.shape or blocks.shape != (*scales.shape, MXFP4.num_bytes - 1):
         raise ModelError(
             f"{name}_blocks ({blocks.type_name}, {blocks.shape}) and {name}_scales ({scales.type_name}, {scales.shape})"
-            f" are not MXFP4, which has {MXFP4_BLOCK // 2} bytes of codes for each byte of scales"
+            f" are not MXFP4, which has {MXFP4.num_bytes - 1} bytes of codes for each byte of scales"
         )
 
     def read() -> NDArray[Any]:
-        values = np.empty(scales.shape, MXFP4)
-        values["scale"], values["codes"] = scales.read(), blocks.read()
-        return values
+        return np.concatenate([scales.read()[..., None], blocks.read()], axis=-1).view(MXFP4.dtype)[..., 0]
 
-    return StoredTensor((*scales.shape[:-1], scales.shape[-1] * MXFP4_BLOCK), "mxfp4", read)
+    return StoredTensor((*scales.shape[:-1], scales.shape[-1] * MXFP4.num_weights), MXFP4.name, read)
 
 
 def open_safetensors(path: Path) -> Tensors:

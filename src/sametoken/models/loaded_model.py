@@ -14,7 +14,7 @@ from ..backends.interface import Backend, DeviceWeight
 from ..backends.ops import Param
 from ..errors import ModelError
 from ..loader.tensors import FLOAT_TYPES, StoredTensor, Tensors, in_memory
-from ..utils.dtypes import BLOCK_TYPES, MXFP4
+from ..utils.weight_types import BLOCK_TYPES, block_type_of
 from .fingerprint import serialize
 from .layers.module import Weight
 from .model import Model
@@ -37,7 +37,7 @@ class LoadedModel:
         self.name, self.model, self.bits = name, model, bits
         self.has_encoder = bool(model.encoder) and not shares_encoder
         self.weights: dict[Param, DeviceWeight] = {}
-        self._in_mxfp4: set[Weight] = set()
+        self._is_in_blocks: dict[Weight, bool] = {}
         self._skipped = set() if self.has_encoder else set(encoder_tensor_names(model))
         self._embedding, self._head = model.embed_tokens.weight, model.lm_head.weight
         self._unloaded = self._renamed(tensors)
@@ -56,7 +56,7 @@ class LoadedModel:
                 self._unloaded[weight.name] = in_memory(weight.name, weight.default())
         self._check_complete()
         head = self._unloaded.get((self._embedding if self.is_tied else self._head).name)
-        self.has_quantized_head = bool(bits or (head and head.type_name in BLOCK_TYPES))
+        self.has_quantized_head = bool(bits or (head and head.is_blocks))
         self.num_bytes = sum(self._loaded_bytes(weight) for weight in self._own_weights)
         self.head_bytes = self._loaded_bytes(self._embedding if self.is_tied else self._head) if head else 0
         self.peak_bytes = self._peak_bytes()
@@ -88,7 +88,7 @@ class LoadedModel:
             self._check(name, tensor)
         for weight in self._own_weights:
             # Rounding the rest of a stack a second time would change it. That can only cost a draft some accuracy.
-            is_rounded = (self._bits_of(weight) and not is_draft) or weight in self._in_mxfp4
+            is_rounded = (self._bits_of(weight) and not is_draft) or self._is_in_blocks.get(weight)
             if is_rounded and 0 < len(renamed.keys() & weight.part_names) < len(weight.parts):
                 names = weight.part_names
                 listed = ", ".join(names) if len(names) <= _MAX_LISTED else f"all of {names[0]} to {names[-1]}"
@@ -112,7 +112,7 @@ class LoadedModel:
     def _loaded_bytes(self, weight: Weight) -> int:
         def of_part(tensor: StoredTensor) -> int:
             if block := BLOCK_TYPES.get(tensor.type_name):  # a scale takes at least 16 bits
-                return math.prod(tensor.shape) // block.num_weights * (block.dtype.itemsize + block.dtype.itemsize % 2)
+                return math.prod(tensor.shape) // block.num_weights * (block.num_bytes + block.num_bytes % 2)
             if bits := self._bits_of(weight):
                 return math.prod(tensor.shape) * (2 * bits + 1) // 16  # half a bit for its share of a scale
             return tensor.num_bytes
@@ -167,7 +167,7 @@ class LoadedModel:
             raise ModelError(
                 f"{self.name}: {name} has the shape {tensor.shape}, but the config says {self._shapes[name]}"
             )
-        if tensor.type_name not in FLOAT_TYPES and (len(tensor.shape) != 2 or tensor.type_name not in BLOCK_TYPES):
+        if tensor.type_name not in FLOAT_TYPES and (len(tensor.shape) != 2 or not tensor.is_blocks):
             raise ModelError(
                 f"{self.name}: {name} has the type {tensor.type_name}. Supported: {', '.join(FLOAT_TYPES)}"
             )
@@ -182,7 +182,7 @@ class LoadedModel:
                 self.weights[weight] = backend.load_vector(values + weight.offset if weight.offset else values, old)
             else:
                 self.weights[weight] = backend.load_matrix(parts, old, self._bits_of(weight))
-                self._in_mxfp4 = self._in_mxfp4 | {weight} if parts[0].dtype == MXFP4 else self._in_mxfp4 - {weight}
+                self._is_in_blocks[weight] = any(map(block_type_of, parts))
             del parts  # before the next are read
         if self.is_tied:
             self.weights[self._head] = self.weights[self._embedding]
@@ -219,7 +219,7 @@ def _flattened(values: NDArray[Any]) -> NDArray[Any]:
 
 def _in_order(parts: list[NDArray[Any]], order: NDArray[np.intp]) -> list[NDArray[Any]]:
     """Those rows of the stack. Blocks of two types cannot be joined, so each run of rows from one part stays apart."""
-    if len({part.dtype for part in parts}) == 1 or not any(part.dtype.names for part in parts):
+    if len({part.dtype for part in parts}) == 1 or not any(map(block_type_of, parts)):
         return [_stacked(parts)[order]]
     starts = np.cumsum([0, *map(len, parts)])
     owners = np.searchsorted(starts, order, "right") - 1

@@ -1,25 +1,19 @@
 """GGUF's types against the gguf package, which is the only source of what their bytes mean here."""
 
+from dataclasses import replace
+
+import gguf
 import numpy as np
 import pytest
 
 from sametoken.backends.cpu.backend import CpuBackend
+from sametoken.backends.cpu.kernels.gguf_layouts import layout_of
 from sametoken.backends.interface import Capacity, Span
-from sametoken.utils.dtypes import GGUF_BLOCKS
-from tests.support.gguf_blocks import FIELDS, dequantized, random_blocks
+from sametoken.utils.weight_types import GGUF_TYPES, Bits, Factor, Multipliers
+from tests.support.gguf_blocks import dequantized, float16_factors, random_blocks
 from tests.support.graphs import Weights, compile_on_rows, new_cache
 
-# The bytes of a block that hold low bits of codes, those that hold high bits, and a byte of codes that are 1.
-CODES = {
-    "Q4_0": (slice(2, 18), slice(0), 0x11),
-    "Q5_0": (slice(6, 22), slice(2, 6), 0x11),
-    "Q8_0": (slice(2, 34), slice(0), 1),
-    "Q4_K": (slice(16, 144), slice(0), 0x11),
-    "Q5_K": (slice(48, 176), slice(16, 48), 0x11),
-    "Q6_K": (slice(0, 128), slice(128, 192), 0x11),
-    "MXFP4": (slice(1, 17), slice(0), 0x11),
-}
-every_kind = pytest.mark.parametrize("kind", GGUF_BLOCKS)
+every_kind = pytest.mark.parametrize("kind", GGUF_TYPES)
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +23,7 @@ def backend():
 
 
 def as_part(kind, blocks):
-    return blocks.view(GGUF_BLOCKS[kind].dtype)[..., 0]
+    return blocks.view(GGUF_TYPES[kind].dtype)[..., 0]
 
 
 def run(weights, table, operation, ids):
@@ -44,17 +38,27 @@ def multiply(backend, x, *parts):
     return run(weights, weights.matrix(x), lambda graph, rows: graph.linear(rows, matrix), range(len(x)))
 
 
-def with_codes(kind, blocks, byte):
-    (low, high, _), blocks = CODES[kind], blocks.copy()
-    blocks[..., low], blocks[..., high] = byte, 0
+def code_bytes(kind):
+    """The bytes of a block that hold low bits of codes, and those that hold high bits."""
+    record = GGUF_TYPES[kind]
+    return [
+        slice(bits.start, bits.start + record.num_weights * bits.width // 8) if bits else slice(0)
+        for bits in (record.codes, record.high_bits)
+    ]
+
+
+def with_codes(kind, blocks, code):
+    (low, high), blocks = code_bytes(kind), blocks.copy()
+    blocks[..., low], blocks[..., high] = code * 255 // (2 ** GGUF_TYPES[kind].codes.width - 1), 0
     return dequantized(kind, blocks).astype(np.float64)
 
 
 def documented_product(kind, blocks, x):
     """Scales and minima are found by dequantising blocks whose codes are all 0 or all 1."""
-    run_length, has_minimum = 16 if kind == "Q6_K" else 32, len(FIELDS[kind]) == 2
+    multipliers, has_minimum = GGUF_TYPES[kind].scale.multipliers, bool(GGUF_TYPES[kind].minimum)
+    run_length = 16 if multipliers and multipliers.encoding == "int8" else 32
     at_zero = with_codes(kind, blocks, 0)
-    scales, minima = with_codes(kind, blocks, CODES[kind][2]) - at_zero, -at_zero * has_minimum
+    scales, minima = with_codes(kind, blocks, 1) - at_zero, -at_zero * has_minimum
     codes = np.rint((dequantized(kind, blocks) + minima) / np.where(scales, scales, 1))
     peaks = np.abs(x).reshape(len(x), -1, 32).max(-1).repeat(32, axis=1)
     inputs, input_scales = np.rint(x * (np.float32(127) / peaks)).astype(np.float64), peaks * np.float32(1 / 127)
@@ -70,12 +74,42 @@ def documented_product(kind, blocks, x):
 
 
 @every_kind
+def test_a_record_has_the_gguf_packages_sizes(kind):
+    record = GGUF_TYPES[kind]
+    assert (record.num_weights, record.num_bytes) == gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "rule"),
+    [
+        ("Q4_0", {"scale": Factor(4)}, "at one end"),
+        ("Q4_0", {"num_bytes": 19}, "whole words"),
+        ("Q4_0", {"codes": Bits(2, 4, 1)}, "a span is"),
+        ("Q4_0", {"encoding": "e2m1"}, "go together"),
+        ("Q4_K", {"scale": Factor(0, Multipliers(4, "int8"))}, "one scale for 32"),
+    ],
+)
+def test_a_record_that_the_kernels_cannot_read_is_refused(kind, changes, rule):
+    with pytest.raises(ValueError, match=rule):
+        layout_of(replace(GGUF_TYPES[kind], **changes))
+
+
+@every_kind
+def test_a_matrix_reads_back_as_the_bytes_that_were_loaded(backend, kind):
+    record = GGUF_TYPES[kind]
+    blocks = np.random.default_rng(0).integers(0, 256, (77, 3, record.num_bytes), np.uint8)
+    slices = list(backend.read_slices(backend.load_matrix([as_part(kind, blocks)]), 64))
+    assert [(each.dtype, each.shape) for each in slices] == [(record.dtype, (64, 3)), (record.dtype, (13, 3))]
+    assert b"".join(each.tobytes() for each in slices) == blocks.tobytes()
+
+
+@every_kind
 def test_the_weights_equal_the_gguf_packages_for_any_finite_scale(backend, kind):
     blocks, random = random_blocks(kind, (77, 512)), np.random.default_rng(0)
-    for start in FIELDS[kind]:
+    for start in float16_factors(kind):
         bits = random.integers(0, 0x7C00, (*blocks.shape[:2], 1)) | random.choice([0, 0x8000], (*blocks.shape[:2], 1))
         blocks[..., start : start + 2] = bits.astype(np.uint16).view(np.uint8)
-    if kind == "MXFP4":
+    if GGUF_TYPES[kind].scale.encoding == "e8m0":
         blocks[..., 0] = np.arange(blocks[..., 0].size).reshape(77, -1) % 253
     weights = Weights(backend)
     table = weights.matrix(as_part(kind, blocks[:13]), as_part(kind, blocks[13:]))
@@ -86,7 +120,7 @@ def test_the_weights_equal_the_gguf_packages_for_any_finite_scale(backend, kind)
 @pytest.mark.parametrize("num_rows", [1, 512])
 def test_a_product_with_a_unit_vector_picks_out_those_weights(backend, kind, num_rows):
     blocks, x = random_blocks(kind, (40, 512)), 127 * np.eye(512, dtype=np.float32)
-    for start in FIELDS[kind]:
+    for start in float16_factors(kind):
         blocks[..., start] = 0  # with so few bits in a scale, 127 times a weight is exact
     rows = range(0, 512, 512 if num_rows > 1 else 23)
     actual = [multiply(backend, x[row : row + num_rows], as_part(kind, blocks)) for row in rows]
@@ -96,7 +130,7 @@ def test_a_product_with_a_unit_vector_picks_out_those_weights(backend, kind, num
 
 @every_kind
 def test_a_product_follows_the_documented_order_at_any_number_of_rows(backend, kind):
-    num_inputs = 768 if kind.endswith("K") else 608
+    num_inputs = 768 if GGUF_TYPES[kind].num_weights == 256 else 608
     blocks, x = random_blocks(kind, (70, num_inputs)), np.random.default_rng(0).standard_t(3, (260, num_inputs))
     expected = documented_product(kind, blocks, x := x.astype(np.float32))
     exact = x @ dequantized(kind, blocks).T
@@ -107,7 +141,7 @@ def test_a_product_follows_the_documented_order_at_any_number_of_rows(backend, k
 
 @every_kind
 def test_the_largest_codes_and_inputs_do_not_overflow(backend, kind):
-    blocks, (low, high, _) = random_blocks(kind, (5, 256)), CODES[kind]
+    blocks, (low, high) = random_blocks(kind, (5, 256)), code_bytes(kind)
     for output, byte in enumerate((0x00, 0xFF, 0x80, 0x7F, 0x77)):
         blocks[output, :, low] = blocks[output, :, high] = byte
     x = np.float32([[1] * 256, [-1] * 256, [1, -1] * 128, [1, 1, -1, -1] * 64] * 3)

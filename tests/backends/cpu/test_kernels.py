@@ -58,7 +58,7 @@ def fma_chains(x, weight):
 def test_matmul_follows_its_summation_order_for_every_row_count(weights, dtype, outputs, inputs):
     x, weight, bias = normal(270, inputs), normal(outputs, inputs).astype(dtype), normal(outputs)
     layer = weights.matrix(*np.array_split(weight, min(2, outputs))), weights.vector(bias)
-    assert weights[layer[0]].data.dtype == dtype
+    assert weights[layer[0]].matrices[0].data.dtype == dtype
     run, expected = prepare(weights, x, lambda graph, x: graph.linear(x, *layer)), fma_chains(x, weight) + bias
     for count in [*range(1, 15), 25, 270]:
         actual = as_array(run([Span(range(count), range(count), 0, [range(64)], 0)]))
@@ -223,9 +223,9 @@ def test_quantising_does_not_hide_a_value_that_is_not_finite(weights, bad):
 
 def test_quantising_in_slices_changes_no_bit(weights, monkeypatch):
     backend, parts = weights.backend, [normal(70, 50), normal(3, 50).astype(np.float16), normal(100, 50)]
-    whole = backend.digest(backend.load_matrix(parts, bits=4))
+    whole = backend.load_matrix(parts, bits=4).matrices[0].data.tobytes()
     monkeypatch.setattr("sametoken.backends.cpu.quantized._SLICE_VALUES", 1)
-    assert backend.digest(backend.load_matrix(parts, bits=4)) == whole
+    assert backend.load_matrix(parts, bits=4).matrices[0].data.tobytes() == whole
 
 
 @pytest.mark.parametrize("window", [None, 37])

@@ -13,12 +13,14 @@ from sametoken import LLM
 from sametoken.errors import ArgumentError, ModelError
 from sametoken.loader.gguf.names import choose
 from sametoken.loader.locate import absolute_name
+from sametoken.utils.weight_types import GGUF_TYPES
 from tests.support.checkpoints import BOS
-from tests.support.engines import exactly, random_prompt
+from tests.support.engines import alone, exactly, random_prompt
 from tests.support.gguf_blocks import write_quantized, write_splits
 from tests.support.gguf_files import GGUF_VARIANTS, all_logprobs, set_key, write_gguf
 
 Type = gguf.GGMLQuantizationType
+WITHOUT_KERNELS = [kind for kind in (Type.Q4_1, Type.Q5_1) if kind.name not in GGUF_TYPES]
 SMALL = {"kinds": ["Q8_0"], "hidden_size": 96, "intermediate_size": 64}
 
 
@@ -54,7 +56,16 @@ def test_a_quantised_file_agrees_with_its_weights_as_floats(tmp_path, variant):
     assert 0 < np.median(np.std(actual - exact, axis=1) / np.std(exact, axis=1)) < 0.1
 
 
-@pytest.mark.parametrize("kind", [Type.F16, Type.BF16, Type.Q4_1, Type.Q5_1], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", GGUF_TYPES)
+def test_a_file_of_each_type_runs_on_its_own_blocks_and_the_same_in_any_batch(tmp_path, caplog, kind):
+    prompts = [random_prompt(length, length) for length in (1, 7, 20)]
+    with LLM(write_quantized(tmp_path / "a.gguf", kinds=[kind], num_hidden_layers=1), draft=None) as llm:
+        assert llm.generate(prompts, exactly(4)) == alone(llm, prompts, exactly(4))
+        assert llm._engine.models.checkpoint.quantized_types == [kind]
+    assert "no integer kernel" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", [Type.F16, Type.BF16, *WITHOUT_KERNELS], ids=lambda kind: kind.name)
 def test_other_types_give_the_bits_of_their_weights_as_floats(tmp_path, caplog, kind):
     def widened(name, values):
         return (stored := rounded_to(kind)(name, values)) and (gguf.dequantize(*stored), None)

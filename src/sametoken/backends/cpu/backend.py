@@ -2,29 +2,33 @@
 
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...utils import machine
-from ...utils.dtypes import MXFP4, gguf_type_of
+from ...utils.weight_types import GGUF_TYPES, MXFP4, BlockType, block_type_of
 from ..cache_spec import CacheGroup, StateSpec
 from ..graph import Graph
 from ..interface import Capacity, KVCache, Limits, Weights
 from . import limits
 from .cache import Pages, page_bytes
 from .first_touch import SharedArena
-from .gguf_blocks import GgufMatrix, pack_gguf
+from .gguf_blocks import GgufMatrix
+from .matrix import Matrix, Stack
 from .memory import reservable_bytes
-from .mxfp4 import Mxfp4Matrix, pack_mxfp4
+from .mxfp4 import Mxfp4Matrix
 from .passes import CpuBatchPass, CpuFixedPass
-from .products import Matrix, MixedMatrix
-from .quantized import QuantizedMatrix, quantize_matrix
+from .quantized import QuantizedMatrix
 from .states import States, slot_bytes
 from .thread_pool import ThreadPool
-from .weights import PaddedVector, pack_matrix, pad_vector
+from .weights import FloatMatrix, PaddedVector, pad_vector
+
+_ALL_ROWS = 1 << 40
+_BY_BLOCK_TYPE: dict[BlockType, type[Matrix]] = {MXFP4: Mxfp4Matrix, **dict.fromkeys(GGUF_TYPES.values(), GgufMatrix)}
+_BY_BITS: dict[int | None, type[Matrix]] = {None: FloatMatrix, 32: FloatMatrix, 8: QuantizedMatrix, 4: QuantizedMatrix}
 
 
 class CpuBackend:
@@ -44,41 +48,36 @@ class CpuBackend:
         return []
 
     def load_matrix(
-        self, parts: Sequence[NDArray[Any]], replacing: Any = None, bits: int | None = None
-    ) -> Matrix | MixedMatrix:
-        runs = [list(run) for _, run in itertools.groupby(parts, lambda part: gguf_type_of(part.dtype))]
-        matrices = tuple(self._pack(run, replacing, bits) for run in runs)
-        if len(matrices) == 1:
-            return matrices[0]
-        starts = itertools.accumulate((sum(map(len, run)) for run in runs), initial=0)
-        return MixedMatrix(matrices, tuple(itertools.starmap(range, itertools.pairwise(starts))))
-
-    def _pack(self, parts: Sequence[NDArray[Any]], replacing: Any, bits: int | None) -> Matrix:
-        if type_name := gguf_type_of(parts[0].dtype):
-            return pack_gguf(parts, type_name, self._pool, self._arena)
-        if parts[0].dtype == MXFP4:
-            return pack_mxfp4(parts, self._arena, replacing if isinstance(replacing, Mxfp4Matrix) else None)
-        if isinstance(replacing, Mxfp4Matrix):
-            replacing = None
-        if bits is None or bits == 32:
-            return pack_matrix(parts, self._arena, replacing)
-        return quantize_matrix(parts, bits, self._pool, self._arena, replacing)
+        self, parts: Sequence[NDArray[Any]], replacing: Stack | None = None, bits: int | None = None
+    ) -> Stack:
+        matrices, starts, old = [], [0], replacing.matrices[0] if replacing else None
+        for block_type, group in itertools.groupby(parts, block_type_of):
+            kind, run = _BY_BLOCK_TYPE[block_type] if block_type else _BY_BITS[bits], list(group)
+            matrices.append(kind.pack(run, bits, self._pool, self._arena, old if type(old) is kind else None))
+            starts.append(starts[-1] + sum(map(len, run)))
+        return Stack(tuple(matrices), tuple(itertools.starmap(range, itertools.pairwise(starts))))
 
     def load_vector(self, values: NDArray[Any], replacing: PaddedVector | None = None) -> PaddedVector:
         return pad_vector(values, self._arena, replacing)
 
-    def read_weight(self, weight: Any) -> NDArray[Any]:
-        values: NDArray[Any] = weight.unpack(self._pool) if isinstance(weight, QuantizedMatrix) else weight.unpack()
+    def read_weight(self, weight: Stack | PaddedVector) -> NDArray[Any]:
+        (values,) = self.read_slices(weight, _ALL_ROWS)
         return values
 
-    def digest(self, weight: Matrix | MixedMatrix | PaddedVector) -> bytes:
-        if isinstance(weight, MixedMatrix):
-            return hashlib.sha256(b"".join(map(self.digest, weight.matrices))).digest()
-        digest = hashlib.sha256(f"{weight.data.dtype} {weight.data.shape}".encode())
-        if isinstance(weight, GgufMatrix):
-            digest.update(weight.kind.name.encode())
-        digest.update(weight.data.view("u1").data)
-        return digest.digest()
+    def read_slices(self, weight: Stack | PaddedVector, num_rows: int) -> Iterator[NDArray[Any]]:
+        return weight.slices(num_rows, self._pool)
+
+    def is_exact(self, weight: Stack | PaddedVector) -> bool:
+        return weight.is_exact
+
+    def digest(self, weight: Any) -> bytes:
+        digests = []
+        for each in getattr(weight, "matrices", [weight]):
+            digest = hashlib.sha256(f"{each.data.dtype} {each.data.shape}".encode())
+            digest.update(each.kind.name.encode() if hasattr(each, "kind") else b"")
+            digest.update(each.data.view("u1").data)
+            digests.append(digest.digest())
+        return hashlib.sha256(b"".join(digests)).digest() if digests[1:] else digests[0]
 
     def page_bytes(self, group: CacheGroup) -> int:
         return page_bytes(group, self._kv_dtype)

@@ -8,13 +8,18 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import platformdirs
+
+from ...utils import weight_types
+
 _log = logging.getLogger("sametoken")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def cached_code(name: str, toolchain: str, compile_code: Callable[[], bytes]) -> bytes:
     """The machine code called `name`: from disk if it is there and whole, else compiled now and stored."""
-    folder = _cache_root() / "kernels" / _version(toolchain)
+    root = os.environ.get("SAMETOKEN_CACHE_DIR") or platformdirs.user_cache_dir("sametoken", appauthor=False)
+    folder = Path(root, "kernels", _version(toolchain))
     try:
         stored = (folder / name).read_bytes()
     except OSError:
@@ -38,18 +43,12 @@ def cached_code(name: str, toolchain: str, compile_code: Callable[[], bytes]) ->
     return code
 
 
-def _cache_root() -> Path:
-    if chosen := os.environ.get("SAMETOKEN_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "sametoken"
-
-
 @functools.cache
 def _version(toolchain: str) -> str:
-    """Kernels inline one another and share constants, so the key covers the source of every backend file."""
+    """Kernels inline one another and share constants, so the key covers every backend file and the weight types."""
     digest = hashlib.sha256(toolchain.encode())
     here = Path(__file__).parent
-    for path in sorted([*here.parent.glob("*.py"), *here.rglob("*.py")]):
+    for path in [*sorted([*here.parent.glob("*.py"), *here.rglob("*.py")]), Path(weight_types.__file__)]:
         digest.update(path.read_bytes())
     return digest.hexdigest()[:24]
 

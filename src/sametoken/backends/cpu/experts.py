@@ -11,7 +11,7 @@ from ..interface import Weights
 from .kernels import experts, rowwise
 from .kernels.matmul import ROWS_PER_TASK
 from .memory import address_of, round_up
-from .products import WEIGHTS_ARGUMENT, MixedMatrix, products_of, row_stride
+from .products import WEIGHTS_ARGUMENT, products_of, row_stride
 from .program import Count, Step, Strided, as_words, by_row
 from .simd.vectors import LANES
 
@@ -83,12 +83,9 @@ class ExpertsLowering:
         yield by_row(experts.combine, y, down, routes, top_k, places, y, y.width)
 
     def _addresses(self, weight: ops.Param) -> NDArray[np.int64]:
-        """Of the weights, as [expert, product]."""
-        matrix, num_experts = self._weights[weight], self._op.num_experts
-        if isinstance(matrix, MixedMatrix):
-            addresses = [address_of(each.data) for each in matrix.matrices]
-        else:
-            addresses = list(map(address_of, np.split(matrix.data, num_experts)))
+        """The weights' addresses, as [expert, product]. In a stack of several types, each matrix is one product's."""
+        matrices, num_experts = [each.data for each in self._weights[weight].matrices], self._op.num_experts
+        addresses = list(map(address_of, matrices if len(matrices) > 1 else np.split(matrices[0], num_experts)))
         return np.array(addresses, np.int64).reshape(num_experts, -1)
 
     def _add_bias(self, bias: ops.Param | None, y: Strided, pair_experts: NDArray[np.int32]) -> Iterator[Step]:

@@ -2,51 +2,64 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .kernels import gguf_packing
-from .kernels.gguf_formats import FORMATS, Format
+from ...utils.weight_types import GgufType, block_type_of
+from .kernels import gguf_packing, gguf_staging, integer_matmul
+from .kernels.gguf_layouts import layout_of, packing_of
 from .kernels.matmul import PANEL
-from .kernels.quantize import GROUP
+from .kernels.quantize import GROUP, INPUT_WORDS
+from .matrix import Matrix, Multiplier, Staging
 from .memory import Arena
 from .program import Count, Program, Step
 from .thread_pool import ThreadPool
 
 
-@dataclass(frozen=True, eq=False)
-class GgufMatrix:
-    """`data` is [panel, block, word], laid out as `kernels.gguf_formats` describes."""
+@dataclass(eq=False)
+class GgufMatrix(Matrix):
+    """`data` is [panel, block, word], laid out as `kernels.gguf_layouts` describes."""
 
+    is_exact = True
     data: NDArray[np.int32]
-    num_outputs: int
-    kind: Format
+    num_inputs: int
+    kind: GgufType
 
-    @property
-    def num_inputs(self) -> int:
-        return int(self.data.shape[1] * self.kind.num_groups * GROUP)
+    @classmethod
+    def pack(
+        cls, parts: Sequence[NDArray[Any]], bits: int | None, pool: ThreadPool, arena: Arena, replacing: Self | None
+    ) -> Self:
+        kind, num_outputs, num_blocks = block_type_of(parts[0]), sum(map(len, parts)), parts[0].shape[1]
+        assert isinstance(kind, GgufType)
+        shape = (-(-num_outputs // PANEL), num_blocks, layout_of(kind).num_words)
+        data = arena.take(shape, np.int32, list(map(len, parts)))
+        if any(len(part) % PANEL for part in parts[:-1]):
+            parts = [np.concatenate(parts)]
+        if num_left := num_outputs % PANEL:
+            last = np.zeros((PANEL, num_blocks), parts[0].dtype)
+            last[:num_left] = parts[-1][-num_left:]
+            parts = [*parts[:-1], parts[-1][:-num_left], last]
+        steps, panel, entry = [], 0, gguf_packing.pack_gguf.address()
+        for part in map(np.ascontiguousarray, parts):
+            arguments = (part, num_blocks, kind.num_bytes, data[panel:], *packing_of(kind))
+            steps.append(Step(entry, arguments, Count(len(part) // PANEL)))
+            panel += len(part) // PANEL
+        pool.run(Program(steps))
+        return cls(data, num_blocks * kind.num_weights, kind)
+
+    def unpack(self, panels: slice, pool: ThreadPool) -> NDArray[Any]:
+        return gguf_packing.unpack_gguf(self.data[panels], self.kind)
+
+    def staging(self) -> Staging:
+        options = gguf_staging.staging_arguments(layout_of(self.kind))
+        return Staging(gguf_staging.stage_gguf, options, GROUP, INPUT_WORDS)
+
+    def multiplier(self) -> Multiplier:
+        entry = integer_matmul.matmul_kernel(layout_of(self.kind)).address()
+        return Multiplier(entry, self.num_inputs // GROUP, integer_matmul.SCRATCH_FLOATS)
 
     def lookup_step(self, ids: NDArray[np.int32], count: Count, *target: Any) -> Step:
         arguments = (ids, self.data, self.num_inputs // GROUP, *target)
         return Step(gguf_packing.embed_kernel(self.kind).address(), arguments, count)
-
-
-def pack_gguf(parts: Sequence[NDArray[Any]], type_name: str, pool: ThreadPool, arena: Arena) -> GgufMatrix:
-    """The parts are [output, block]."""
-    kind, num_outputs, num_blocks = FORMATS[type_name], sum(map(len, parts)), parts[0].shape[1]
-    data = arena.take((-(-num_outputs // PANEL), num_blocks, kind.num_words), np.int32, list(map(len, parts)))
-    if any(len(part) % PANEL for part in parts[:-1]):
-        parts = [np.concatenate(parts)]
-    if num_left := num_outputs % PANEL:
-        last = np.zeros((PANEL, num_blocks), parts[0].dtype)
-        last[:num_left] = parts[-1][-num_left:]
-        parts = [*parts[:-1], parts[-1][:-num_left], last]
-    steps, panel, entry = [], 0, gguf_packing.pack_gguf.address()
-    for part in map(np.ascontiguousarray, parts):
-        arguments = (part, num_blocks, part.itemsize, data[panel:], *gguf_packing.packing_arguments(kind))
-        steps.append(Step(entry, arguments, Count(len(part) // PANEL)))
-        panel += len(part) // PANEL
-    pool.run(Program(steps))
-    return GgufMatrix(data, num_outputs, kind)

@@ -12,13 +12,13 @@ from ..interface import Weights
 from .kernels import fused, rowwise
 from .kernels.matmul import PANEL
 from .memory import round_up
-from .products import MixedMatrix, Product, products_of
+from .products import Product, products_of
 from .program import Step, Strided, as_words, grain_for
 from .simd.vectors import LANES
 
 
 def can_gate(op: ops.Linear, weights: Weights) -> bool:
-    return op.out.width % (2 * PANEL) == 0 and not isinstance(weights[op.weight], MixedMatrix)
+    return op.out.width % (2 * PANEL) == 0 and len(weights[op.weight].matrices) == 1
 
 
 def norm_arguments(norm: ops.Norm, weights: Weights) -> tuple[Any, ...]:

@@ -17,14 +17,13 @@ from ..interface import KVCache, Weights
 from ..planner import plan_buffers
 from .cache import Pages, attention_workspace_floats
 from .experts import ExpertsLowering, route_step
-from .gguf_blocks import GgufMatrix
-from .kernels import matmul, rowwise, scans
+from .kernels import rowwise, scans
 from .kernels.query_tiles import QUERY_TILE
 from .linear import LinearLowering, can_gate, norm_arguments
+from .matrix import Matrix
 from .memory import allocate
 from .products import row_stride
 from .program import Count, Program, Step, Strided, by_row
-from .quantized import QuantizedMatrix
 from .simd.compiler import Kernel
 from .simd.vectors import LANES
 from .states import States
@@ -129,11 +128,10 @@ class Lowering:
         return ExpertsLowering(op, self._weights, self._max_rows(op.x.rows), self._num_threads)
 
     def _embed(self, op: ops.Embed) -> Step:
-        table, y = self._weights[op.table], self.view(op.out)
+        y = self.view(op.out)
         ids = np.arange(y.max_rows, dtype=np.int32) if op.index == "all" else getattr(self._batch, op.index)
-        if isinstance(table, QuantizedMatrix | GgufMatrix):
-            return table.lookup_step(ids, y.count, y)
-        return Step(matmul.embed.address(table.data.dtype), (ids, table.data, table.depth, y), y.count)
+        table: Matrix = self._weights[op.table].matrices[0]
+        return table.lookup_step(ids, y.count, y)
 
     def _write_cache(self, op: ops.WriteCache) -> Step:
         assert self._cache

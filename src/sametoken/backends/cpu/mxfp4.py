@@ -1,48 +1,58 @@
-"""Weights that were stored as MXFP4. They are rearranged for the kernel, and never rounded again."""
+"""Weights that safetensors files hold as MXFP4. They are rearranged for the kernel, and never rounded again."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...utils.dtypes import MXFP4, MXFP4_BLOCK
+from ...utils.weight_types import MXFP4
+from .kernels import matmul
 from .kernels.matmul import PANEL
-from .kernels.mxfp4_matmul import GROUP_WORDS, SCALE_WORDS
+from .kernels.mxfp4_matmul import GROUP_WORDS, SCALE_WORDS, matmul_mxfp4
+from .matrix import Matrix, Multiplier, Staging
 from .memory import Arena
+from .program import Count, Step
 from .simd.vectors import LANES
+from .thread_pool import ThreadPool
+
+_BLOCK = np.dtype([("scale", np.uint8), ("codes", np.int32, 4)])
 
 
-@dataclass(frozen=True, eq=False)
-class Mxfp4Matrix:
-    """`data` is [panel, group, word], laid out as `kernels.mxfp4_matmul` describes."""
+@dataclass(eq=False)
+class Mxfp4Matrix(Matrix):
+    """`data` is [panel, group, word], laid out as `kernels.mxfp4_matmul` describes. Its outputs fill whole panels."""
 
+    is_exact = True
     data: NDArray[np.int32]
+    num_inputs: int
 
-    @property
-    def num_inputs(self) -> int:
-        return int(self.data.shape[1] * MXFP4_BLOCK)
+    @classmethod
+    def pack(
+        cls, parts: Sequence[NDArray[Any]], bits: int | None, pool: ThreadPool, arena: Arena, replacing: Self | None
+    ) -> Self:
+        num_groups = parts[0].shape[1]
+        blocks = np.concatenate(parts).view(_BLOCK).reshape(-1, PANEL, num_groups)
+        data = replacing.data if replacing else arena.take((len(blocks), num_groups, GROUP_WORDS), np.int32)
+        scales, codes = _fields(data)
+        scales[:], codes[:] = blocks["scale"].reshape(scales.shape), blocks["codes"]
+        return cls(data, num_groups * MXFP4.num_weights)
 
-    def unpack(self) -> NDArray[Any]:
-        num_panels, num_groups, _ = self.data.shape
-        blocks = np.empty((num_panels, PANEL, num_groups), MXFP4)
-        scales, codes = _fields(self.data)
-        blocks["scale"], blocks["codes"] = (
-            scales.reshape(num_panels, PANEL, num_groups),
-            codes.copy().view(np.uint8).reshape(*blocks.shape, -1),
-        )
-        return blocks.reshape(-1, num_groups)
+    def unpack(self, panels: slice, pool: ThreadPool) -> NDArray[Any]:
+        scales, codes = _fields(self.data[panels])
+        blocks = np.empty(codes.shape[:-1], _BLOCK)
+        blocks["scale"], blocks["codes"] = scales.reshape(blocks.shape), codes
+        return blocks.reshape(-1, self.data.shape[1]).view(MXFP4.dtype)
 
+    def staging(self) -> Staging:
+        return Staging(matmul.stage)
 
-def pack_mxfp4(parts: Sequence[NDArray[Any]], arena: Arena, replacing: Mxfp4Matrix | None) -> Mxfp4Matrix:
-    """The parts are [output, block], and their outputs add up to whole panels."""
-    blocks = np.concatenate(parts).reshape(-1, PANEL, parts[0].shape[1])
-    data = replacing.data if replacing else arena.take((len(blocks), blocks.shape[2], GROUP_WORDS), np.int32)
-    scales, codes = _fields(data)
-    scales[:] = blocks["scale"].reshape(scales.shape)
-    codes[:] = np.ascontiguousarray(blocks["codes"]).view(np.int32)
-    return Mxfp4Matrix(data)
+    def multiplier(self) -> Multiplier:
+        return Multiplier(matmul_mxfp4.address(), self.data.shape[1])
+
+    def lookup_step(self, ids: NDArray[np.int32], count: Count, *target: Any) -> Step:
+        raise NotImplementedError("only experts are read as MXFP4 from safetensors files")
 
 
 def _fields(data: NDArray[np.int32]) -> tuple[NDArray[Any], NDArray[Any]]:

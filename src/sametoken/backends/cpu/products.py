@@ -1,33 +1,17 @@
-"""The steps of a matrix product, for each kind of matrix: first the inputs are staged, and then multiplied."""
-
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+"""The steps of a matrix product: first the inputs are staged, and then multiplied."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .gguf_blocks import GgufMatrix
-from .kernels import gguf_staging, integer_matmul, layouts, matmul, mxfp4_matmul, quantize
+from .kernels import matmul
+from .matrix import Matrix, Stack
 from .memory import round_up
-from .mxfp4 import Mxfp4Matrix
 from .program import Count, Step, Strided, grain_for
-from .quantized import QuantizedMatrix
 from .simd.vectors import LANES
-from .weights import PackedMatrix
-
-Matrix: TypeAlias = PackedMatrix | QuantizedMatrix | Mxfp4Matrix | GgufMatrix
 
 _TASKS_PER_THREAD = 8
 _MAX_PART_WIDTH = 128
 _MIN_ROWS_PER_TASK = 24
-
-
-@dataclass(frozen=True, eq=False)
-class MixedMatrix:
-    """A stack whose parts have several types. Its products must run in order, since each spills into the next."""
-
-    matrices: tuple[Matrix, ...]
-    outputs: tuple[range, ...]  # of each
 
 
 def row_stride(width: int) -> int:
@@ -35,43 +19,28 @@ def row_stride(width: int) -> int:
     return round_up(width, matmul.PANEL) + matmul.PANEL + LANES
 
 
-def products_of(matrix: Matrix | MixedMatrix, width: int, max_rows: int) -> list["Product"]:
-    """Those that give the matrix's first `width` outputs."""
-    if not isinstance(matrix, MixedMatrix):
-        return [Product(matrix, range(width), max_rows)]
+def products_of(stack: Stack, width: int, max_rows: int) -> list["Product"]:
+    """The products that give the stack's first `width` outputs."""
     return [
         Product(each, range(outputs.start, min(outputs.stop, width)), max_rows)
-        for each, outputs in zip(matrix.matrices, matrix.outputs, strict=True)
+        for each, outputs in zip(stack.matrices, stack.outputs, strict=True)
         if outputs.start < width
     ]
 
 
 class Product:
-    """Inputs are staged as [block of inputs][row][floats]."""
-
     def __init__(self, matrix: Matrix, outputs: range, max_rows: int) -> None:
         """The matrix's first rows give these `outputs`."""
-        self.matrix, self.outputs = matrix, outputs
-        if isinstance(matrix, QuantizedMatrix | GgufMatrix):
-            block_inputs, floats_per_row = quantize.GROUP, quantize.INPUT_WORDS
-        else:
-            block_inputs = floats_per_row = matmul.SUM_BLOCK
+        self._matrix, self.outputs, self._staging = matrix, outputs, matrix.staging()
         # An odd number of rows keeps the blocks out of each other's cache sets.
-        self._block_floats = (max_rows | 1) * floats_per_row
-        self.staging_floats = round_up(matrix.num_inputs, block_inputs) // block_inputs * self._block_floats
+        self._block_floats = (max_rows | 1) * self._staging.block_floats
+        self.staging_floats = -(-matrix.num_inputs // self._staging.block_inputs) * self._block_floats
 
     def stage_step(self, x: Strided, rows: NDArray[np.int32], count: Count, staged: NDArray[np.float32]) -> Step:
         """Stages `count` rows: those of `x` that `rows` names."""
-        options: tuple[Any, ...]
-        if isinstance(self.matrix, QuantizedMatrix):
-            kernel, options = quantize.stage_quantized, (self.matrix.bits,)
-        elif isinstance(self.matrix, GgufMatrix):
-            kernel, options = gguf_staging.stage_gguf, gguf_staging.staging_arguments(self.matrix.kind)
-        else:
-            kernel, options = matmul.stage, ()
-        arguments = (rows, x, x.width, staged, self._block_floats, *options)
+        arguments = (rows, x, x.width, staged, self._block_floats, *self._staging.options)
         num_parts = -(-x.width // matmul.STAGED_PART)
-        return Step(kernel.address(), arguments, count, grain_for(x.width // num_parts), num_parts)
+        return Step(self._staging.kernel.address(), arguments, count, grain_for(x.width // num_parts), num_parts)
 
     def multiply_step(self, staged: NDArray[np.float32], y: Strided, num_threads: int, num_shares: int = 1) -> Step:
         """`num_shares` such products keep the threads busy together."""
@@ -88,24 +57,9 @@ class Product:
         self, staged: NDArray[np.float32], y: Strided, part_width: int, num_threads: int, num_halves: int = 1
     ) -> Step:
         """A product with too few parts for the threads has its rows cut finer."""
-        matrix, width, scratch_floats = self.matrix, len(self.outputs), 0
-        if isinstance(matrix, QuantizedMatrix | GgufMatrix):
-            layout = matrix.kind.layout if isinstance(matrix, GgufMatrix) else layouts.BY_BITS[matrix.bits]
-            entry, scratch_floats = integer_matmul.matmul_kernel(layout).address(), integer_matmul.SCRATCH_FLOATS
-            depth = matrix.data.shape[1] * layout.num_groups
-        elif isinstance(matrix, Mxfp4Matrix):
-            entry, depth = mxfp4_matmul.matmul_mxfp4.address(), matrix.data.shape[1]
-        else:
-            entry, depth = matmul.matmul.address(matrix.data.dtype), matrix.depth
-        arguments = (
-            staged,
-            self._block_floats,
-            matrix.data,
-            depth,
-            width,
-            part_width,
-            y.from_column(self.outputs.start),
-        )
+        entry, depth, scratch_floats = self._matrix.multiplier()
+        width, target = len(self.outputs), y.from_column(self.outputs.start)
+        arguments = (staged, self._block_floats, self._matrix.data, depth, width, part_width, target)
         num_parts = -(-width // part_width)
         num_rows = 2 * matmul.ROWS_PER_TASK * num_parts // (num_halves * _TASKS_PER_THREAD * num_threads)
         grain = min(max(num_rows, _MIN_ROWS_PER_TASK), matmul.ROWS_PER_TASK)

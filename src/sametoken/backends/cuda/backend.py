@@ -1,7 +1,8 @@
 """`Backend` for an NVIDIA GPU."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from ...errors import ModelError
 from ..cache_spec import PAGE_SIZE, CacheGroup, StateSpec
-from ..floats import FLOAT32
+from ..floats import FLOAT32, narrowest
 from ..graph import Graph
 from ..interface import Capacity, KVCache, Limits, Weights
 from . import device, limits
@@ -36,8 +37,10 @@ class CudaBackend:
 
     def load_matrix(self, parts: Sequence[NDArray[Any]], replacing: Any = None, bits: int | None = None) -> Weight:
         assert bits in (None, 32)
+        exact_type = FLOAT32 if bits else narrowest(parts)
+        dtype = half_type(parts) if exact_type == FLOAT32 and not bits else exact_type
         with self._device.active():
-            return upload(self._device, parts, FLOAT32 if bits else half_type(parts), replacing)
+            return replace(upload(self._device, parts, dtype, replacing), is_exact=dtype == exact_type)
 
     def load_vector(self, values: NDArray[Any], replacing: Weight | None = None) -> Weight:
         with self._device.active():
@@ -46,6 +49,13 @@ class CudaBackend:
     def read_weight(self, weight: Weight) -> NDArray[Any]:
         with self._device.active():
             return weight.read(self._device)
+
+    def read_slices(self, weight: Weight, num_rows: int) -> Iterator[NDArray[Any]]:
+        for rows in weight.data.split(num_rows) if weight.data.ndim > 1 else [weight.data]:
+            yield self.read_weight(Weight(rows, weight.dtype))
+
+    def is_exact(self, weight: Weight) -> bool:
+        return weight.is_exact
 
     def digest(self, weight: Weight) -> bytes:
         values = self.read_weight(weight)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..floats import BFLOAT16, FLOAT16, FLOAT32, narrowest
+from ..floats import BFLOAT16, FLOAT16, FLOAT32
 from .device import Device
 
 TORCH_TYPES = {BFLOAT16: torch.bfloat16, FLOAT16: torch.float16, FLOAT32: torch.float32}
@@ -20,15 +20,14 @@ class Weight:
 
     data: torch.Tensor
     dtype: np.dtype[Any]
+    is_exact: bool = True
 
     def read(self, device: Device) -> NDArray[Any]:
         return device.fetch(self.data.view(torch.uint8)).view(self.dtype)
 
 
 def half_type(parts: Sequence[NDArray[Any]]) -> np.dtype[Any]:
-    """The 16-bit type that holds the values exactly, or else the more precise one, if its range allows."""
-    if (dtype := narrowest(parts)) != FLOAT32:
-        return dtype
+    """For values that no 16-bit type holds exactly: the more precise one, if its range allows."""
     return FLOAT16 if all(float(np.abs(part).max()) <= float(np.finfo(FLOAT16).max) for part in parts) else BFLOAT16
 
 

@@ -4,8 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from ...utils.dtypes import GGUF_BLOCKS
 from ...utils.machine import format_bytes
+from ...utils.weight_types import GGUF_TYPES
 from ..checkpoint import Checkpoint
 from ..config import Config
 from ..tensors import Tensors
@@ -24,7 +24,7 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, name: str, path: Path) -> None:
         self.name, self.location, self._file = name, path, GgufFile(path)
         self.config, self._tensors = architectures.convert(self._file)
-        stored = {tensor.type_name for tensor in self._file.tensors.values()} & GGUF_BLOCKS.keys()
+        stored = {tensor.type_name for tensor in self._file.tensors.values()} & GGUF_TYPES.keys()
         self.quantized_types = sorted(stored | {kind for kind, _ in self._file.widened.values()})
 
     def read_json(self, name: str) -> Config:

@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType, GGUFValueType
 from numpy.typing import NDArray
 
 from ...errors import ModelError
-from ...utils.dtypes import GGUF_BLOCKS
+from ...utils.weight_types import GGUF_TYPES
 from ..config import Config
 from ..tensors import FLOAT_TYPES, StoredTensor, damaged
 from .names import split_names
@@ -47,8 +47,8 @@ class GgufFile:
         read_as = partial(_map, path, tensor.data_offset, tensor.n_bytes, shape)
         if float_name := _FLOAT_NAMES.get(kind.name):
             return StoredTensor(shape, float_name, partial(read_as, FLOAT_TYPES[float_name]))
-        if kind.name in GGUF_BLOCKS:
-            return StoredTensor(shape, kind.name, partial(read_as, GGUF_BLOCKS[kind.name].dtype))
+        if kind.name in GGUF_TYPES:
+            return StoredTensor(shape, kind.name, partial(read_as, GGUF_TYPES[kind.name].dtype))
         if not _can_dequantize(kind):
             raise ModelError(f"{path}: {tensor.name} has the type {kind.name}, which is not supported")
         self.widened[tensor.name] = kind.name, tensor.n_bytes
@@ -57,7 +57,7 @@ class GgufFile:
 
 def as_floats(tensor: StoredTensor) -> StoredTensor:
     """For a small tensor that is not used as a matrix, which a file may have quantised all the same."""
-    if tensor.type_name not in GGUF_BLOCKS:
+    if tensor.type_name not in GGUF_TYPES:
         return tensor
     kind = GGMLQuantizationType[tensor.type_name]
     return StoredTensor(tensor.shape, "float32", lambda: _dequantize(tensor.read().copy().view(np.uint8), kind))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ...loader.config import Config
+from ...utils.weight_types import MXFP4
 from ..model import Model
 from . import (
     bart,
@@ -78,6 +79,7 @@ WRAPPERS: dict[str, tuple[str, bool]] = {
 }
 """Multimodal types, whose text model is run. Each has its `text_config`'s default type and `tie_word_embeddings`."""
 
+_QUANTIZED_CHECKPOINTS = [("gpt_oss", MXFP4.name)]  # each model type with the `quant_method` that it may have
 # Fine-tunes that keep only the text model of these may still name the wrapper as their architecture.
 _UNWRAPPED = ("gemma4_text", "qwen3_5_moe_text", "qwen3_5_text")
 _MTP_LAYERS: dict[str, Callable[[Config], Model]] = dict.fromkeys(
@@ -133,7 +135,7 @@ def _text_config(config: Config) -> Config:
 def _refuse_options(config: Config, text_type: str) -> None:
     if config.get("quantization_config"):
         method = config.section("quantization_config").get("quant_method", "an unnamed method")
-        if (text_type, method) != ("gpt_oss", "mxfp4"):
+        if (text_type, method) not in _QUANTIZED_CHECKPOINTS:
             config.refuse(f"quantization_config is not supported for {method}. Use the model's 16-bit checkpoint")
     if config.get("add_cross_attention"):
         config.refuse("add_cross_attention is not supported")

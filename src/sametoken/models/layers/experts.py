@@ -78,7 +78,7 @@ class Experts(Module):
         self, stored_name: str, stored: StoredTensor, names: tuple[str, ...], kind: str, shape: tuple[int, ...]
     ) -> dict[str, StoredTensor]:
         size, count = shape[0], len(names)
-        is_transposed = self.interleaved and stored.type_name != "mxfp4"
+        is_transposed = self.interleaved and not stored.is_blocks
         expected = (self.num_experts, *(count * size, *shape[1:])[:: -1 if is_transposed else 1])
         if stored.shape != expected:
             raise ModelError(f"{stored_name} has the shape {stored.shape}, but the config says {expected}")

@@ -1,14 +1,19 @@
-"""Moves a GGUF file's blocks into the layout of `gguf_formats`, and reads rows back from it."""
+"""Moves a GGUF file's blocks into the layout of `gguf_layouts`, and reads rows back from it."""
 
 import functools
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from ....utils.weight_types import GgufType
 from ..simd.compiler import Kernel
 from ..simd.integers import load_words, store_words
 from ..simd.pointers import Floats, Ints
 from ..simd.primitive import inline
 from ..simd.shorts import gather_words, store_shorts
 from ..simd.vectors import LANES, Vec, lane, splat, to_floats
-from .gguf_formats import Format
+from .gguf_layouts import layout_of, packing_of
 from .layouts import STEPS
 from .matmul import PANEL
 from .quantize import GROUP
@@ -33,44 +38,57 @@ def pack_gguf(
     num_blocks: int,
     block_bytes: int,
     target: Ints,
-    first_field: int,
-    num_fields: int,
+    first_factor: int,
+    num_factors: int,
     first_word: int,
     num_words: int,
     flipped_bits: int,
-    has_fifth_bits: int,
+    spread_word: int,
 ) -> None:
-    """Items are panels. `source` is the address of [output][block]."""
-    row_bytes, field_word = num_blocks * block_bytes, min(first_field, block_bytes - 4)
+    """Items are panels. `source` is the address of [output][block]. The last six arguments are a `Packing`."""
+    row_bytes, factor_word = num_blocks * block_bytes, min(first_factor, block_bytes - 4)
     for index in range(start * num_blocks, stop * num_blocks):
-        block = target + index * (num_fields * LANES + num_words * PANEL)
+        block = target + index * (num_factors * LANES + num_words * PANEL)
         for half in range(2):
             stored = (
                 source + (index // num_blocks * PANEL + half * LANES) * row_bytes + index % num_blocks * block_bytes
             )
-            fields = gather_words(stored + field_word, row_bytes) >> (first_field - field_word) * 8
-            for field in range(num_fields):
-                store_shorts(block + (field * LANES + half * LANES // 2), fields >> field * 16)
-            lines = block + (num_fields + half) * LANES
+            factors = gather_words(stored + factor_word, row_bytes) >> (first_factor - factor_word) * 8
+            for factor in range(num_factors):
+                store_shorts(block + (factor * LANES + half * LANES // 2), factors >> factor * 16)
+            lines = block + (num_factors + half) * LANES
             for word in range(num_words):
                 store_words(
                     lines + word * PANEL, gather_words(stored + first_word + 4 * word, row_bytes) ^ flipped_bits
                 )
-            if has_fifth_bits:
-                store_words(lines, _bits_by_byte(load_words(lines)))
+            if spread_word >= 0:
+                store_words(lines + spread_word * PANEL, _bits_by_byte(load_words(lines + spread_word * PANEL)))
 
 
-def packing_arguments(kind: Format) -> tuple[int, ...]:
-    """Those of `pack_gguf` that follow the target."""
-    flipped_bits, has_fifth_bits = 0x80808080 * (kind.name == "Q8_0"), kind.name == "Q5_0"
-    return kind.fields[0], len(kind.fields), kind.first_word, kind.num_file_words, flipped_bits, has_fifth_bits
+def unpack_gguf(panels: NDArray[np.int32], kind: GgufType) -> NDArray[Any]:
+    """Undoes `pack_gguf`: from [panel, block, word] to the file's [output, block]."""
+    packing, (num_panels, num_blocks, _) = packing_of(kind), panels.shape
+    lines, end = packing.num_factors * LANES, packing.first_word + 4 * packing.num_words
+    factors = panels[..., :lines].view(np.uint16).reshape(num_panels, num_blocks, -1, PANEL)
+    words = panels[..., lines:].view(np.uint32).reshape(num_panels, num_blocks, -1, PANEL) ^ packing.flipped_bits
+    if packing.spread_word >= 0:
+        spread = words[:, :, packing.spread_word]
+        spread[:] = sum(((spread >> (bit % 4 * 8 + bit // 4)) & 1) << bit for bit in range(GROUP))
+    blocks = np.empty((num_panels, PANEL, num_blocks, kind.num_bytes), np.uint8)
+    # A factor of one byte takes the next byte along, so the words are written after it.
+    stored_factors = blocks[..., packing.first_factor :][..., : 2 * packing.num_factors]
+    stored_factors.view(np.uint16).transpose(0, 2, 3, 1)[:] = factors
+    blocks[..., packing.first_word : end].view(np.uint32).transpose(0, 2, 3, 1)[:] = words
+    return blocks.view(kind.dtype).reshape(-1, num_blocks)
 
 
 @functools.cache
-def embed_kernel(kind: Format) -> Kernel:
-    """It reads the weights as the products do, and rounds each to a float once."""
-    codes, scale, minimum, has_minimum = kind.codes, kind.scale, kind.minimum or kind.scale, bool(kind.minimum)
-    groups_per_block, words, offset, run_steps = kind.num_groups, kind.num_words, kind.offset, STEPS // kind.num_runs
+def embed_kernel(kind: GgufType) -> Kernel:
+    """The kernel reads the weights as the products do, and rounds each to a float once."""
+    layout = layout_of(kind)
+    codes, scale, minimum = layout.codes, layout.scale, layout.minimum or layout.scale
+    has_minimum, offset, run_steps = bool(layout.minimum), layout.offset, STEPS // layout.num_runs
+    groups_per_block, words = layout.num_groups, layout.num_words
 
     def embed(
         start: int,

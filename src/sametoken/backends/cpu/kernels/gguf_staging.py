@@ -11,7 +11,7 @@ from ..simd.integers import DOT_BIAS, HAS_SHORT_SUMS, WIDE_DOT_BIAS, store_bytes
 from ..simd.pointers import Floats, Ints
 from ..simd.vectors import LANES, lane, lane_max, lane_sum, load, select, splat
 from .functions import maximum
-from .gguf_formats import Format
+from .layouts import Layout
 from .matmul import STAGED_PART
 from .quantize import GROUP, INPUT_OFFSETS, INPUT_SCALE, INPUT_WORDS, first_term, integers, magnitude, rounded
 
@@ -56,7 +56,7 @@ def stage_gguf(
                 target[NEGATED_SUM] = lane(scale * -total, 0)
 
 
-def staging_arguments(kind: Format) -> tuple[int, bool, int]:
-    """The last of `stage_gguf`'s."""
-    bias = WIDE_DOT_BIAS if kind.is_wide else DOT_BIAS
-    return bias - kind.offset, HAS_SHORT_SUMS and not kind.is_wide, kind.num_runs
+def staging_arguments(layout: Layout) -> tuple[int, bool, int]:
+    """The last three arguments of `stage_gguf`."""
+    bias = DOT_BIAS if layout.short_steps else WIDE_DOT_BIAS
+    return bias - layout.offset, HAS_SHORT_SUMS and bool(layout.short_steps), layout.num_runs

@@ -33,7 +33,7 @@ from ..simd.target import NUM_STREAMS, TILE_VECTORS
 from ..simd.tiles import Tile, add_outer, load_tile, store_tile, tile_caller
 from ..simd.vectors import LANES, Vec, bits_of, from_bits
 from .gguf_staging import NEGATED_SUM
-from .layouts import STEPS, Layout, byte_codes
+from .layouts import STEPS, Layout
 from .matmul import PANEL, tile_rows
 from .quantize import INPUT_OFFSETS, INPUT_SCALE, INPUT_WORDS
 
@@ -173,7 +173,7 @@ def _lone_multiplier(kind: Layout) -> Callable[..., None]:
 
 @functools.cache
 def matmul_kernel(kind: Layout) -> Kernel:
-    group_words, unpack, is_bytes = kind.num_words // kind.num_groups, _unpacker(kind), kind.codes is byte_codes
+    group_words, unpack, is_bytes = kind.num_words // kind.num_groups, _unpacker(kind), kind.is_bytes
     unpacked = kind._replace(codes=_unpacked_codes, scale=_unpacked_scale, minimum=kind.minimum and _unpacked_minimum)
     unpacked = unpacked._replace(num_groups=1, num_words=_UNPACKED_WORDS)
     multiply_panels = _lone_multiplier(kind)

@@ -15,7 +15,7 @@ from .matmul import PANEL
 from .quantize import GROUP, group_words
 
 STEPS = GROUP // 4
-NIBBLES = 0x0F0F0F0F
+_NIBBLES = 0x0F0F0F0F
 
 Reader: TypeAlias = Callable[[Ints, int, int, int], Vec]
 
@@ -30,6 +30,7 @@ class Layout(NamedTuple):
     num_runs: int = 1  # of steps that share a scale, in a group
     num_groups: int = 1  # in a block
     short_steps: int = STEPS  # how many can be summed in 16 bits. With none, even two products can leave them
+    is_bytes: bool = False  # whether each code is a byte already, so that unpacking gains nothing
 
 
 @inline
@@ -39,12 +40,12 @@ def word(block: Ints, half: int, index: int) -> Vec:
 
 
 @inline
-def nibble_codes(block: Ints, half: int, group: int, step: int) -> Vec:
-    return (word(block, half, step & 3) >> (step & 4)) & NIBBLES
+def _nibble_codes(block: Ints, half: int, group: int, step: int) -> Vec:
+    return (word(block, half, step & 3) >> (step & 4)) & _NIBBLES
 
 
 @inline
-def byte_codes(block: Ints, half: int, group: int, step: int) -> Vec:
+def _byte_codes(block: Ints, half: int, group: int, step: int) -> Vec:
     return word(block, half, step)
 
 
@@ -54,7 +55,7 @@ def _bfloat16_scale(block: Ints, half: int, group: int, run: int) -> Vec:
 
 
 BY_BITS = {
-    4: Layout("int4", nibble_codes, _bfloat16_scale, group_words(4), offset=8),
-    8: Layout("int8", byte_codes, _bfloat16_scale, group_words(8), offset=128, short_steps=STEPS // 2),
+    4: Layout("int4", _nibble_codes, _bfloat16_scale, group_words(4), offset=8),
+    8: Layout("int8", _byte_codes, _bfloat16_scale, group_words(8), offset=128, short_steps=STEPS // 2, is_bytes=True),
 }
 """Those that `quantize` writes."""

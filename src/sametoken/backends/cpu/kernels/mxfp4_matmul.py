@@ -9,7 +9,7 @@ eight consecutive inputs, the first in the lowest nibble.
 
 import math
 
-from ....utils.dtypes import MXFP4_BLOCK
+from ....utils.weight_types import MXFP4
 from ..simd.compiler import Kernel
 from ..simd.integers import as_row, in_order, load_words
 from ..simd.nibbles import widen_e2m1
@@ -23,7 +23,8 @@ from .matmul import PANEL, SUM_BLOCK, tile_rows
 SCALE_WORDS = LANES
 GROUP_WORDS = SCALE_WORDS + 4 * PANEL
 
-_GROUPS_PER_SUM = SUM_BLOCK // MXFP4_BLOCK
+_GROUP = MXFP4.num_weights
+_GROUPS_PER_SUM = SUM_BLOCK // _GROUP
 _MAX_ROWS = TILE_ROWS * 2 // 3  # codes and scales take registers too
 _with_tile = tile_caller(_MAX_ROWS)
 _PREFETCH_WORDS = 4 * GROUP_WORDS
@@ -45,7 +46,7 @@ def _multiply(zeros: Tile, x: Floats, block_size: int, panel: Ints, num_groups: 
                 low_scale, high_scale = _scale(exponents & 0xFF), _scale((exponents >> 8) & 0xFF)
                 prefetch(group + _PREFETCH_WORDS)
                 for step in range(4):
-                    codes, inputs = group + (SCALE_WORDS + step * PANEL + column), x + (number * MXFP4_BLOCK + 8 * step)
+                    codes, inputs = group + (SCALE_WORDS + step * PANEL + column), x + (number * _GROUP + 8 * step)
                     low, high = load_words(codes), load_words(codes + (TILE_COLUMNS - LANES))
                     prefetch(codes + _PREFETCH_WORDS)
                     prefetch(codes + (_PREFETCH_WORDS + TILE_COLUMNS - LANES))

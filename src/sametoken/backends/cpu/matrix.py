@@ -1,0 +1,75 @@
+"""What the backend asks of a matrix, whatever the type of its weights."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .kernels.matmul import PANEL, SUM_BLOCK
+from .memory import Arena
+from .program import Count, Step
+from .simd.compiler import Kernel
+from .thread_pool import ThreadPool
+
+
+class Staging(NamedTuple):
+    """How the inputs of a product are laid out for its kernel: as [block of inputs][row][floats]."""
+
+    kernel: Kernel
+    options: tuple[Any, ...] = ()  # its last arguments
+    block_inputs: int = SUM_BLOCK
+    block_floats: int = SUM_BLOCK  # for each row
+
+
+class Multiplier(NamedTuple):
+    """The kernel of a product. All take the arguments of `kernels.matmul.matmul`."""
+
+    entry: int
+    depth: int  # the inputs, in the kernel's own unit
+    scratch_floats: int = 0
+
+
+class Matrix(Protocol):
+    """Weights of one type in the layout of its kernels, in panels of 32 outputs."""
+
+    is_exact: bool  # whether `unpack` gives the values that were packed
+    data: NDArray[Any]  # whose first axis is the panels
+    num_inputs: int
+
+    @classmethod
+    def pack(
+        cls, parts: Sequence[NDArray[Any]], bits: int | None, pool: ThreadPool, arena: Arena, replacing: Self | None
+    ) -> Self:
+        """Stacks the parts along their outputs. It may take the memory of the matrix that it replaces."""
+
+    def unpack(self, panels: slice, pool: ThreadPool) -> NDArray[Any]:
+        """A copy of these panels' rows, with any that pad the last."""
+
+    def staging(self) -> Staging: ...
+
+    def multiplier(self) -> Multiplier: ...
+
+    def lookup_step(self, ids: NDArray[np.int32], count: Count, *target: Any) -> Step:
+        """Writes the rows that `ids` names as floats, for an embedding."""
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """A loaded weight: a matrix for each run of parts of one type.
+
+    Their products must run in order, since each spills into the outputs of the next.
+    """
+
+    matrices: tuple[Matrix, ...]
+    outputs: tuple[range, ...]  # of each
+
+    @property
+    def is_exact(self) -> bool:
+        return all(matrix.is_exact for matrix in self.matrices)
+
+    def slices(self, num_rows: int, pool: ThreadPool) -> Iterator[NDArray[Any]]:
+        for matrix, outputs in zip(self.matrices, self.outputs, strict=True):
+            for first in range(0, len(outputs), num_rows):
+                yield matrix.unpack(slice(first // PANEL, (first + num_rows) // PANEL), pool)[: len(outputs) - first]
