@@ -42,7 +42,7 @@ def reference_logits(model, head, token_ids, num_drafts):
 
 @pytest.mark.parametrize("variant", ["qwen3.5", "qwen3.5-moe"])
 def test_the_heads_logits_agree_with_a_plain_reference_at_every_depth(checkpoint, variant, monkeypatch):
-    monkeypatch.setattr("sametoken.runtime.loading.LoadedHead", lambda *args: LoadedHead(*args[:3], None))
+    monkeypatch.setattr("sametoken.runtime.drafts.LoadedHead", lambda *args: LoadedHead(*args[:3], None))
     calls, model = record_head(monkeypatch), build_model(variant).float()
     head = randomize(MtpHead(model), "bfloat16", 7, 0.0).float()
     with LLM(checkpoint(variant, mtp=True), draft="mtp", draft_tokens=3, max_num_batched_tokens=33) as llm:

@@ -18,6 +18,7 @@ from ..loader.config import Config
 from ..models.families import build_model
 from ..models.loaded_model import LoadedModel, encoder_tensor_names
 from ..models.model import Model
+from ..runtime.checkpoints import check_kernels
 from ..runtime.loaded_models import LoadedModels, backend_for
 from ..runtime.loading import load_weights
 from .edits import Blueprint
@@ -62,6 +63,7 @@ def convert(torch_model: Any, device: str, quantize: Any = None) -> ConvertedMod
     with _lock:
         converted = _converted.pop(torch_model, None)  # it stays out if it is interrupted half updated
         if converted is None or (converted.model, converted.config) != (model, config):
+            check_kernels(name, model, config)
             converted = ConvertedModel(model, config, Blueprint.of(torch_model))
         _synchronize(converted, torch_model, name)
         _converted[torch_model] = converted

@@ -11,8 +11,8 @@ from ..engine.output_processor import join_outputs
 from ..engine.request import EncoderInput, EngineRequest, RequestOutput
 from ..errors import ArgumentError, ModelError, SametokenError
 from ..models.loaded_model import LoadedModel
+from ..runtime.drafts import check_draft
 from ..runtime.loaded_models import LoadedModels
-from ..runtime.loading import input_mismatch
 from . import caches, fallback, lockstep, outputs, refusals
 from .call import Call, Options, unpadded
 from .converted import ConvertedModel, Lease, convert, device_of, lease_engine
@@ -179,14 +179,12 @@ def _check_drafts(target: LoadedModel, drafts: list[LoadedModel]) -> None:
     if model.encoder and not target.has_encoder:
         raise ModelError(f"{target.name} has no encoder, so it can only be an assistant_model")
     for draft in drafts:
-        reason = input_mismatch(draft.model, model)
-        if model.encoder and not reason:
-            if draft.model.vocab_size != model.vocab_size:
-                reason = f"its vocabulary has {draft.model.vocab_size} tokens, not {model.vocab_size}"
-            elif not draft.has_encoder and draft.model.hidden_size != model.hidden_size:
-                reason = "it has no encoder, and the model's is of another width"
-        if reason:
-            raise ModelError(f"assistant_model cannot draft for the model, because {reason}")
+        reason = None
+        if model.encoder and draft.model.vocab_size != model.vocab_size:
+            reason = f"its vocabulary has {draft.model.vocab_size} tokens, not {model.vocab_size}"
+        elif model.encoder and not draft.has_encoder and draft.model.hidden_size != model.hidden_size:
+            reason = "it has no encoder, and the model's is of another width"
+        check_draft("assistant_model", draft.model, "the model", model, reason)
 
 
 def _draft_tokens(config: Any, has_draft: bool) -> int | None:

@@ -49,7 +49,7 @@ def num_cores() -> int:
     return _within_quota(len(topology.cores()))
 
 
-def team(num_threads: int | None = None) -> list[Cpus]:
+def thread_affinities(num_threads: int | None = None) -> list[Cpus]:
     """Where each of an engine's threads may run. By default there is one for each performance core of one NUMA node.
 
     Under a smaller quota, or with a number that fits in one node, others may be sharing the machine, so the threads run

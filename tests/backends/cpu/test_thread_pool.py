@@ -46,7 +46,7 @@ def test_the_leader_does_the_work_of_helpers_that_never_come(monkeypatch):
 def test_helpers_keep_to_their_cpus_and_the_caller_only_while_it_leads(monkeypatch):
     allowed, seen = os.sched_getaffinity(0), []
     team = [frozenset({min(allowed)}), frozenset({max(allowed)})]
-    monkeypatch.setattr(machine, "team", lambda _: team)
+    monkeypatch.setattr(machine, "thread_affinities", lambda _: team)
     monkeypatch.setattr(topology, "current_cpu", lambda: max(allowed))
     with contextlib.closing(ThreadPool()) as pool:
         pool._lead = lambda *_: seen.append(os.sched_getaffinity(0))

@@ -21,7 +21,7 @@ class ThreadPool:
     """The calling thread and `num_threads - 1` helpers. One thread at a time may call `run`."""
 
     def __init__(self, num_threads: int | None = None) -> None:
-        self._team, self._first_process = machine.team(num_threads), os.getpid()
+        self._team, self._first_process = machine.thread_affinities(num_threads), os.getpid()
         self.num_threads = len(self._team)
         self._lead = _Entry(dispatch.lead.address())
         self._assist = _Entry(dispatch.assist.address())

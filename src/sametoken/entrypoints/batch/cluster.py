@@ -14,7 +14,7 @@ from unittest import mock
 from ...config import EngineConfig, Location
 from ...errors import ArgumentError, ResourceError, SametokenError
 from ...loader.locate import absolute_name
-from ...runtime.loading import BUILT_IN_DRAFTS
+from ...runtime.drafts import BUILT_IN_DRAFTS
 from ...runtime.text import TextEngine
 from ...utils import machine
 from .answers import Item, answer
