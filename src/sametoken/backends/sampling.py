@@ -1,6 +1,7 @@
 """How a backend is asked to sample a token, and its answer."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -58,6 +59,12 @@ class SampledToken(NamedTuple):
     top_logprobs: dict[int, float]
     error: str | None = None  # when there is one, the other fields mean nothing
     rank: int = 0  # of a scored token, from 1, if it was asked for
+
+
+def penalty_counts(metadata: SamplingMetadata) -> dict[int, int]:
+    """Each token that the penalties apply to, with how often it occurs in the output: 0 if only in the prompt."""
+    history = metadata.history if metadata.settings.has_penalties else ()
+    return dict.fromkeys(history, 0) | Counter(history[max(0, len(history) - metadata.output_index) :])
 
 
 def restricted(metadata: SamplingMetadata, logits: NDArray[np.float32]) -> NDArray[np.float32]:

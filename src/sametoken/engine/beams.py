@@ -13,7 +13,7 @@ from itertools import takewhile
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backends.sampling import ERRORS, NO_TOKEN_LEFT, SampledToken, restricted
+from ..backends.sampling import ERRORS, NO_TOKEN_LEFT, SampledToken, SamplingMetadata, penalty_counts, restricted
 from ..sampling.beam_search import BeamRules, BeamSearch, Hypothesis, Rows
 from ..sampling.logits_processor import LogitsRow
 from ..text.detokenizer import OutputText
@@ -138,7 +138,7 @@ class _ParamsRules(BeamRules):
         self._request, self._sampler = request, trunk.sampler
 
     def scores(self, beams: Sequence[Hypothesis], logprobs: Rows, logits: Sequence[NDArray[np.float32]]) -> Rows:
-        request, params = self._request, self._request.params
+        request = self._request
         for beam, row, own_logits in zip(beams, logprobs, logits, strict=True):
             metadata = self._sampler.for_next_token(0, request.token_ids + beam.token_ids)
             if request.is_forced(len(beam.tokens)):
@@ -146,14 +146,8 @@ class _ParamsRules(BeamRules):
                 continue
             if processor := beam.rule_state or request.logits_processor:
                 row[:] = restricted(processor.process(metadata, LogitsRow(len(row), own_logits.copy)), row)
-            if metadata.bias:
-                row[list(metadata.bias)] += np.array(list(metadata.bias.values()), np.float32)
-            if metadata.settings.has_penalties:
-                seen, penalty = np.unique(metadata.history), np.float32(params.repetition_penalty)
-                row[seen] = np.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
-                said, counts = np.unique(np.array(beam.token_ids, np.intp), return_counts=True)
-                row[said] -= counts * params.frequency_penalty + params.presence_penalty
-            if params.renormalize_logits:
+            _add_bias_and_penalties(row, metadata)
+            if request.params.renormalize_logits:
                 row -= np.float32(log_sum_exp(row))
         return logprobs
 
@@ -177,6 +171,17 @@ class _ParamsRules(BeamRules):
             return False
         whole = request.new_text()
         return bool(whole and _add_tokens(whole, token_ids, may_stop=True))
+
+
+def _add_bias_and_penalties(logprobs: NDArray[np.float32], metadata: SamplingMetadata) -> None:
+    """A sampling kernel cannot do this: it rounds once, while a search's bits come from rounding after each step."""
+    if metadata.bias:
+        logprobs[list(metadata.bias)] += np.array(list(metadata.bias.values()), np.float32)
+    if counts := penalty_counts(metadata):
+        settings, ids, times = metadata.settings, np.array(list(counts)), np.array(list(counts.values()))
+        seen, factor = logprobs[ids], np.float32(settings.repetition_penalty)
+        logprobs[ids] = np.where(seen > 0, seen / factor, seen * factor)
+        logprobs[ids] -= times * settings.frequency_penalty + (times > 0) * settings.presence_penalty
 
 
 def _add_tokens(text: OutputText, token_ids: Sequence[int], *, may_stop: bool) -> bool:

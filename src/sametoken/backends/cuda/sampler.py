@@ -1,6 +1,5 @@
 """Hands sampling metadata to the kernel and reads its answers. That read is a step's one wait for the GPU."""
 
-from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from triton import next_power_of_2
 
 from ..batch import require
-from ..sampling import ERRORS, SampledToken, SamplingMetadata
+from ..sampling import ERRORS, SampledToken, SamplingMetadata, penalty_counts
 from .device import Device
 from .kernels import sampling
 from .program import COMPILER_OPTIONS
@@ -77,11 +76,9 @@ class _List:
 
 def _edits(metadata: SamplingMetadata, width: int) -> NDArray[np.float64] | None:
     """No token comes twice, so that no two threads write one score. A draft's vocabulary may lack some."""
-    history, bias = metadata.history if metadata.settings.has_penalties else (), metadata.bias or {}
-    if not history and not bias:
+    bias = metadata.bias or {}
+    if not (counts := dict.fromkeys(bias, -1) | penalty_counts(metadata)):
         return None
-    counts = dict.fromkeys(bias, -1) | dict.fromkeys(history, 0)
-    counts |= Counter(history[max(0, len(history) - metadata.output_index) :])
     require(min(counts) >= 0, "a token id")
     return np.array([(token, bias.get(token, 0), count) for token, count in counts.items() if token < width], float)
 
