@@ -15,11 +15,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from sametoken import LLM, SametokenError
 from sametoken.entrypoints.openai.completions import CompletionHandler
 from sametoken.entrypoints.openai.markup import ReplyFormat
 from sametoken.entrypoints.openai.parsing import ReplyParser
 from sametoken.entrypoints.openai.protocol import CompletionBody, Function, validate
+
+from sametoken import LLM, SametokenError
 from sametoken.text.detokenizer import OutputText, StopStrings
 from sametoken.text.thinking import Thinking
 from sametoken.text.tools.formats import FORMATS, CallFormat

@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-
-from sametoken import LLM, SametokenError
 from sametoken.entrypoints.openai.chat import ChatHandler
 from sametoken.entrypoints.openai.parsing import ReplyParser
 from sametoken.entrypoints.openai.protocol import ChatBody, validate
+
+from sametoken import LLM, SametokenError
 from sametoken.text.tools.writing import write_calls
 from tests.support.agents import make_template_model
 

@@ -50,7 +50,7 @@ class Prompt:
 
 
 def _ordered(values: Any) -> Any:
-    """A set will do where order does not matter."""
+    """Turns a set into a list, for a field whose order does not matter."""
     return list(values) if isinstance(values, set | frozenset) else values
 
 

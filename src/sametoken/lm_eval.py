@@ -22,7 +22,8 @@ from tqdm import tqdm  # type: ignore[import-untyped]  # noqa: E402
 
 from .engine.client import Collector  # noqa: E402
 from .engine.output_processor import to_score  # noqa: E402
-from .engine.request import EngineRequest, RequestOutput  # noqa: E402
+from .engine.request import EngineRequest  # noqa: E402
+from .engine.request_output import RequestOutput  # noqa: E402
 from .entrypoints.llm import LLM  # noqa: E402
 from .errors import ArgumentError, SametokenError  # noqa: E402
 from .inputs import SamplingParams  # noqa: E402

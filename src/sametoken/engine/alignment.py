@@ -13,7 +13,7 @@ from ..backends import ops
 from ..backends.cache_spec import CrossAttentionSpec
 from ..backends.graph import Graph
 from ..backends.interface import PassResult
-from .request import AlignmentHeads
+from .encoder_input import AlignmentHeads
 
 
 def with_queries(decoder: Graph) -> Graph:

@@ -20,8 +20,9 @@ from ..text.detokenizer import OutputText
 from ..text.thinking import NO_THINKING
 from ..utils.exact import log_sum_exp
 from .kv_cache import KVCacheManager, PageTable
-from .request import EngineRequest, RequestOutput
-from .request_state import Part, RequestState
+from .request import EngineRequest
+from .request_output import RequestOutput
+from .request_state import RequestState, Schedulable
 from .sequence import TokenSequence
 
 _MAX_CHARACTER_BYTES = 4
@@ -42,32 +43,32 @@ class _Branch:
 
 
 class BeamState(RequestState):
-    """Its own sequence and table are the trunk's."""
+    """A beam search, whose `sequence` and `table` are the trunk's."""
 
     def __init__(self, request: EngineRequest, cache: KVCacheManager, caller: Hashable) -> None:
         super().__init__(request, cache, caller, is_streamed=False)
         self.requests = [request]
-        """Those that share it. Each gets the hypothesis of its `sample_index`."""
+        """The requests that share the search. Each gets the hypothesis of its `sample_index`."""
         self.width = request.params.num_beams
         assert request.beams
         rules = request.beams.rules or _ParamsRules(request, self.sequence)
         limits = (request.max_new_tokens, request.stop_token_ids, request.beams.num_forced)
         self._search, self._cache = BeamSearch(request.params, rules, *limits), cache
-        self._branches: list[Part] = []  # one for each running beam, or none
-        self._rows: dict[Part, tuple[NDArray[np.float32], SampledToken]] = {}
+        self._branches: list[Schedulable] = []  # one for each running beam, or none
+        self._rows: dict[Schedulable, tuple[NDArray[np.float32], SampledToken]] = {}
 
     @property
-    def parts(self) -> Sequence[Part]:
+    def pending(self) -> Sequence[Schedulable]:
         return [each for each in self._branches if each not in self._rows] if self._branches else [self]
 
-    def add_logits(self, part: Part, logits: NDArray[np.float32], likeliest: SampledToken) -> None:
+    def add_logits(self, item: Schedulable, logits: NDArray[np.float32], likeliest: SampledToken) -> None:
         search, waiting = self._search, self._branches or [self]
         if likeliest.error:
             self.fail(likeliest.error, "request")
-        elif part is self and search.running[0].tokens:  # it was preempted, and these logits have been used
+        elif item is self and search.running[0].tokens:  # it was preempted, and these logits have been used
             self._branch([self.table], [0] * len(search.running))
         elif not self.finish_reason:
-            self._rows[part] = logits, likeliest
+            self._rows[item] = logits, likeliest
         if len(self._rows) == len(waiting):
             rows, self._rows = [self._rows[each] for each in waiting], {}
             is_at_limit = len(search.running[0].tokens) + 1 == self.request.max_new_tokens
@@ -94,7 +95,7 @@ class BeamState(RequestState):
 
     def _branch(self, tables: list[PageTable], parents: list[int]) -> None:
         """An only child takes its parent's table as it is, unless that is the trunk's."""
-        branches, kept = list[Part](), set()
+        branches, kept = list[Schedulable](), set()
         for beam, parent in zip(self._search.running, parents, strict=True):
             table = tables[parent]
             if table is self.table or parents.count(parent) > 1:

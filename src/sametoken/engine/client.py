@@ -22,7 +22,8 @@ from typing import Self, TypeAlias, TypeVar
 from ..errors import SametokenError
 from ..utils.faults import FaultLog
 from .core import EngineCore
-from .request import ENGINE_FAILED, EngineRequest, RequestOutput
+from .request import EngineRequest
+from .request_output import ENGINE_FAILED, RequestOutput
 
 T = TypeVar("T")
 _Message: TypeAlias = Callable[[], None]
@@ -279,7 +280,7 @@ class ThreadedClient(EngineClient):
             while when_idle and self._core.has_work and not self._fatal_error:
                 with self._stopping_on_fault():
                     self._step()
-                    for abort in list(self._pending_aborts):  # ahead of their turn, in which they run again
+                    for abort in list(self._pending_aborts):  # abort now; repeating it later is harmless
                         abort()
             try:
                 if self._fatal_error:

@@ -14,8 +14,9 @@ from .alignment import read_queries
 from .beams import BeamState
 from .cost_model import Workload
 from .model_runner import ModelRunner, span_of
-from .request import ENGINE_FAILED, Beams, EngineRequest, RequestOutput
-from .request_state import Part, RequestState
+from .request import Beams, EngineRequest
+from .request_output import ENGINE_FAILED, RequestOutput
+from .request_state import RequestState, Schedulable
 from .scheduler import Scheduler
 from .sequence import TokenSequence
 from .steering import SteeredSequence
@@ -56,7 +57,7 @@ class _Scheduled:
     """One sequence's rows in a step: `count` of its own tokens, then its draft."""
 
     state: RequestState
-    part: Part
+    item: Schedulable
     count: int
     draft: list[int] = field(default_factory=list)
     logit_rows: range = range(0)
@@ -69,9 +70,9 @@ class _Scheduled:
             self.state.queries.append(read_queries(result, row, source.alignment_heads))
 
     def span(self) -> Span:
-        table = self.part.table
+        table = self.item.table
         start, stop = table.num_computed, table.num_computed + self.count
-        num_logits = max(0, stop - self.part.first_logit_index) + len(self.draft)
+        num_logits = max(0, stop - self.item.first_logit_index) + len(self.draft)
         return span_of(table, start, table.sequence.token_ids[start:stop] + self.draft, num_logits)
 
 
@@ -94,7 +95,7 @@ class EngineCore:
         return [self.runner, *self.proposer.model_runners]
 
     def requests(self) -> set[EngineRequest]:
-        """Those that run or wait."""
+        """The requests that run or wait."""
         searches = (state for state in self._states.values() if isinstance(state, BeamState))
         return {*self._states, *(request for state in searches for request in state.requests)}
 
@@ -133,17 +134,17 @@ class EngineCore:
         self._scheduler.add(state)
 
     def step(self) -> list[RequestOutput]:
-        batch = [_Scheduled(part.owner, part, count) for part, count in self._scheduler.schedule().items()]
-        tables = [each.part.table for each in batch]
+        batch = [_Scheduled(item.owner, item, count) for item, count in self._scheduler.schedule().items()]
+        tables = [each.item.table for each in batch]
         self.runner.run_encoder(tables)
         self._draft(batch)
-        spans = [self._cache.with_state(each.part.table, each.span(), each.count) for each in batch]
+        spans = [self._cache.with_state(each.item.table, each.span(), each.count) for each in batch]
         result = self.runner.run(spans)
         if self.runner.hidden_states:
             self.runner.hidden_states.record(zip(tables, spans, strict=True), result)
         num_logits = num_rows = 0
         for each, span in zip(batch, spans, strict=True):
-            each.part.table.num_computed += each.count
+            each.item.table.num_computed += each.count
             each.logit_rows = range(num_logits, num_logits + span.num_logits)
             num_logits += span.num_logits
             each.end_row = num_rows = num_rows + len(span.token_ids)
@@ -295,14 +296,14 @@ class EngineCore:
 
     def _commit_beams(self, batch: list[_Scheduled], result: PassResult) -> None:
         rows = [
-            (each.state, each.part, row)
+            (each.state, each.item, row)
             for each in batch
             if isinstance(each.state, BeamState)
             for row in each.logit_rows
         ]
         metadata = [state.sequence.sampler.for_scoring(row, None) for state, _, row in rows]
-        for (state, part, row), likeliest in zip(rows, self.runner.sample(result, metadata), strict=True):
-            state.add_logits(part, result.read("logits", row), likeliest)
+        for (state, item, row), likeliest in zip(rows, self.runner.sample(result, metadata), strict=True):
+            state.add_logits(item, result.read("logits", row), likeliest)
 
     def _sampling_metadata(self, state: RequestState, result: PassResult, row: int) -> SamplingMetadata:
         metadata = state.sequence.sampler.for_next_token(row, state.sequence.token_ids)

@@ -10,7 +10,7 @@ from ..backends import ops
 from ..backends.interface import Backend, Capacity, KVCache, Span
 from ..models.loaded_model import LoadedModel
 from .alignment import with_keys
-from .request import EncoderInput
+from .encoder_input import EncoderInput
 
 _TIMING_DECAY = 0.7
 _MAX_TEXTS = 64  # in one pass

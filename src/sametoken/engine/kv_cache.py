@@ -13,8 +13,8 @@ from typing import NamedTuple
 from ..backends.cache_spec import MAX_LOGGED_TOKENS, PAGE_SIZE, CacheLayout, pages_for
 from ..backends.interface import Span
 from .cache_limits import CacheLimits
+from .encoder_input import EncoderInput
 from .page_pool import PagePool
-from .request import EncoderInput
 from .sequence import TokenSequence
 from .state_cache import RecurrentState, StateCache
 

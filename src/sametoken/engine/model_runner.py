@@ -28,13 +28,8 @@ class ModelRunner:
         keeps_hidden_states: bool = False,
     ) -> None:
         """A draft model's runner is given its `target`'s."""
-        self.loaded, self.model, self.backend, self.capacity, self.cache = (
-            loaded,
-            loaded.model,
-            backend,
-            capacity,
-            cache,
-        )
+        self.loaded, self.model = loaded, loaded.model
+        self.backend, self.capacity, self.cache = backend, capacity, cache
         self.costs = CostModel(self.model, loaded.num_bytes / loaded.num_values)
         self.pass_seconds = 0.0  # of the last pass that is known to have ended
         self._target = target

@@ -11,7 +11,8 @@ from ..outputs import Completion, Delta, Score, ToolCall
 from ..text.chat_request import ChatDelta
 from ..text.reply_parser import ParsedText, ReplyParser
 from ..text.tools.reading import Call
-from .request import EngineRequest, RequestOutput
+from .request import EngineRequest
+from .request_output import RequestOutput
 
 
 class ReplyReader:

@@ -1,76 +1,17 @@
-"""What goes into the engine and what comes out. Front ends see these, and never a request in progress."""
+"""What a front end submits to the engine."""
 
-import hashlib
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ..backends.interface import Backend
-from ..backends.sampling import SampledToken
 from ..inputs import ResolvedParams
-from ..outputs import FinishReason, Stats
 from ..sampling.beam_search import BeamRules
 from ..sampling.logits_processor import LogitsProcessor
 from ..sampling.sampler import SequenceSampler
 from ..text.detokenizer import OutputText, StopStrings
 from ..text.reply_format import ReplyFormat
-
-ErrorKind: TypeAlias = Literal["request", "cache overflow", "aborted"]
-"""Only an error of the first kind follows from the request alone, and would recur on any machine."""
-ENGINE_FAILED = "the engine failed"
-"""It starts the error of a request that a fault in the engine has aborted."""
-
-
-class FeatureExtractor(Hashable, Protocol):
-    def compile(self, backend: Backend) -> Callable[[NDArray[np.float32]], NDArray[np.float32]]:
-        """A function from raw values to an encoder's input, on the backend's kernels."""
-
-
-class AlignmentHeads(NamedTuple):
-    places: tuple[tuple[int, int], ...]  # each one's layer and head
-    head_dim: int
-
-
-class EncoderInput:
-    """What a sequence attends to besides its own tokens. Requests that are given the same object share its pages."""
-
-    length = 0  # of a text. Other inputs have their encoder's fixed length
-    alignment_heads: AlignmentHeads | None = None
-    """If they are set, it gets their `keys` when it is encoded, and the outputs of its requests get their queries."""
-    keys: Sequence[NDArray[Any]] = ()
-
-    def __init__(
-        self, values: NDArray[Any], expected_tokens: int, feature_extractor: FeatureExtractor | None = None
-    ) -> None:
-        self.key = hashlib.sha256(f"{values.shape}".encode() + values.tobytes()).digest()
-        self.expected_tokens = expected_tokens  # an estimate of the output's length, or 0, for the draft controller
-        self.may_recur = True
-        """While it is set, its pages outlast its requests, unless others need the room."""
-        # The rest belongs to the engine once a request has been submitted.
-        self.values, self.feature_extractor = values, feature_extractor
-        self.encoder_output: NDArray[Any] | None = None  # the target's, kept only if a draft model shares it
-
-    def close(self) -> None:
-        """No further request will use it. Any thread may say so."""
-        self.may_recur = False
-
-
-class SourceText(EncoderInput):
-    """The prompt of an encoder-decoder. Equal ones share their pages."""
-
-    def __init__(self, token_ids: list[int]) -> None:
-        super().__init__(np.array(token_ids, "<i4"), 0)
-        self.token_ids, self.length = token_ids, len(token_ids)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, SourceText) and self.key == other.key
-
-    def __hash__(self) -> int:
-        return hash(self.key)
+from .encoder_input import EncoderInput, SourceText
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +64,7 @@ class EngineRequest:
 
     @property
     def prompt_token_ids(self) -> list[int]:
-        """What its caller gave. An encoder-decoder's `token_ids` only start the output."""
+        """The ids that the caller gave. An encoder-decoder's `token_ids` only start the output."""
         return self.encoder_input.token_ids if isinstance(self.encoder_input, SourceText) else self.token_ids
 
     def is_forced(self, output_index: int) -> bool:
@@ -145,50 +86,3 @@ class EngineRequest:
 
     def new_text(self) -> OutputText | None:
         return OutputText(self.decode, () if self.starts_text else self.token_ids, self.stops) if self.decode else None
-
-
-@dataclass(frozen=True, kw_only=True)
-class RequestOutput:
-    """What a request has produced since its last output. One that is not streamed has a single output, at its end."""
-
-    request: EngineRequest
-    first_index: int  # how many tokens came in earlier outputs
-    tokens: tuple[SampledToken, ...]
-    text: str
-    prompt_scores: tuple[SampledToken, ...]  # all are in the first output
-    # These are set in the last output.
-    finish_reason: FinishReason | None = None
-    stop_string: str | None = None  # the one that cut the text
-    error: str | None = None
-    error_kind: ErrorKind | None = None
-    stats: Stats | None = None
-    queries: tuple[NDArray[Any], ...] = ()  # the alignment heads', for each score or token. Beams have none
-    beam_score: float | None = None
-    beam_parents: tuple[int, ...] = ()  # for each token, the rank of the beam that it continued
-
-    @classmethod
-    def failure(cls, request: EngineRequest, error: str) -> "RequestOutput":
-        """Of a request that never started."""
-        stats = Stats(cached_tokens=0, drafted=0, accepted=0, preemptions=0, first_token_seconds=0, total_seconds=0)
-        nothing: dict[str, Any] = {"first_index": 0, "tokens": (), "text": "", "prompt_scores": ()}
-        return cls(request=request, finish_reason="error", error=error, error_kind="aborted", stats=stats, **nothing)
-
-    @property
-    def is_engine_fault(self) -> bool:
-        return self.error_kind == "aborted" and (self.error or "").startswith(ENGINE_FAILED)
-
-    @property
-    def token_ids(self) -> list[int]:
-        return [token.token_id for token in self.tokens]
-
-    @property
-    def num_values(self) -> int:
-        """Its tokens and their top log-probabilities: a measure of the memory that it and its reply take."""
-        num_tops, scoring = self.request.params.top_logprobs, self.request.scoring
-        num_prompt_tops = scoring.num_top_logprobs if scoring else num_tops
-        return len(self.tokens) * (1 + num_tops) + len(self.prompt_scores) * (1 + num_prompt_tops)
-
-    @property
-    def num_generated(self) -> int:
-        """In all its request's outputs so far."""
-        return self.first_index + len(self.tokens)

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from ..backends.sampling import SampledToken
 from ..outputs import FinishReason, Stats
 from .kv_cache import KVCacheManager, PageTable
-from .request import EngineRequest, ErrorKind, RequestOutput
+from .request import EngineRequest
+from .request_output import ErrorKind, RequestOutput
 from .sequence import TokenSequence
 
 
-class Part(Protocol):
+class Schedulable(Protocol):
     """What becomes one span: a request's own sequence, or one of its beams."""
 
     table: PageTable
@@ -65,8 +66,8 @@ class RequestState:
         return self
 
     @property
-    def parts(self) -> Sequence[Part]:
-        """Those that have tokens to compute."""
+    def pending(self) -> Sequence[Schedulable]:
+        """The sequences that have tokens to compute: its own, or its beams'."""
         return (self,)
 
     @property

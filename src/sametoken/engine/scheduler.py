@@ -2,7 +2,7 @@
 
 Every sequence that is decoding gets its row. Callers then take turns at the rest, for their prompts, oldest first.
 A beam search counts as one sequence for each beam. One with more beams than a batch has room for runs alone.
-A request with no parts is paused by the caller who steers it, and gives up its pages when nothing else can run.
+A request with nothing pending is paused by the caller who steers it, and gives up its pages when nothing else can run.
 """
 
 from collections import deque
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from ..backends.interface import Capacity
 from .kv_cache import KVCacheManager
-from .request_state import Part, RequestState
+from .request_state import RequestState, Schedulable
 from .sequence import TokenSequence
 
 _SHARES = 4  # beside others, a caller's prompts get this part of a step's rows, so that steps stay short
@@ -38,26 +38,26 @@ class Scheduler:
     def add(self, state: RequestState) -> None:
         self._callers.setdefault(state.caller, _Caller()).waiting.append(state)
 
-    def schedule(self) -> dict[Part, int]:
-        """How many tokens each part computes in this step. Their pages are reserved."""
+    def schedule(self) -> dict[Schedulable, int]:
+        """How many tokens each sequence computes in this step. Their pages are reserved."""
         self._make_room()
         counts = {
-            part: self._take(part, 1)
-            for part in self._parts(self.running)
-            if part.num_to_compute - part.table.num_computed == 1
+            item: self._take(item, 1)
+            for item in self._pending(self.running)
+            if item.num_to_compute - item.table.num_computed == 1
         }
         budget, is_shared = self._capacity.num_rows - len(counts), len(self._callers) > 1
         for key, caller in list(self._callers.items()):
             share = left = min(budget, max(self._capacity.num_rows // _SHARES, 1)) if is_shared else budget
-            reading = [part for part in reversed(self._parts(caller.running)) if part not in counts]
-            while left and (part := reading.pop() if reading else self._admit(caller)):
-                if part is not part.owner or not (is_shared or self._cache.states) or self._skip_cached(part.owner):
-                    counts[part] = self._take(part, left)
-                    left -= counts[part]
+            reading = [item for item in reversed(self._pending(caller.running)) if item not in counts]
+            while left and (item := reading.pop() if reading else self._admit(caller)):
+                if item is not item.owner or not (is_shared or self._cache.states) or self._skip_cached(item.owner):
+                    counts[item] = self._take(item, left)
+                    left -= counts[item]
             if left < share:
                 budget -= share - left
                 self._callers[key] = self._callers.pop(key)
-        if not counts and (paused := [state for state in self.running if not state.parts]):
+        if not counts and (paused := [state for state in self.running if not state.pending]):
             for state in paused:
                 self._preempt(state)
             return self.schedule()
@@ -74,8 +74,8 @@ class Scheduler:
             if not caller.waiting and not caller.running:
                 del self._callers[key]
 
-    def _parts(self, states: list[RequestState]) -> list[Part]:
-        return [part for state in states for part in state.parts][: self._capacity.num_sequences]
+    def _pending(self, states: list[RequestState]) -> list[Schedulable]:
+        return [item for state in states for item in state.pending][: self._capacity.num_sequences]
 
     def _make_room(self) -> None:
         """All preemption comes first, because a sequence that has been scheduled has offered its pages to others."""
@@ -89,7 +89,7 @@ class Scheduler:
         ):
             self._preempt(victim)
         for state in list(self.running):
-            while state.is_running and not all(self._cache.reserve(p.table, p.num_to_compute) for p in state.parts):
+            while state.is_running and not all(self._cache.reserve(p.table, p.num_to_compute) for p in state.pending):
                 self._preempt(self._victim())  # perhaps this very request; the oldest always fits alone
                 self._may_admit = False
 
@@ -97,7 +97,7 @@ class Scheduler:
         """Start the caller's next request if all that it has so far fits, and no other caller has a better claim."""
         if not caller.waiting or not self._may_admit or self._held >= self._capacity.num_sequences:
             return None
-        num_paused = next((index for index, each in enumerate(caller.waiting) if each.parts), None)
+        num_paused = next((index for index, each in enumerate(caller.waiting) if each.pending), None)
         if num_paused is None:
             return None
         caller.waiting.rotate(-num_paused)
@@ -142,9 +142,9 @@ class Scheduler:
             self._preempt(state)
         return is_running
 
-    def _take(self, part: Part, max_rows: int) -> int:
-        table = part.table
-        stop = self._cache.extend(table, min(part.num_to_compute, table.num_computed + max_rows))
+    def _take(self, item: Schedulable, max_rows: int) -> int:
+        table = item.table
+        stop = self._cache.extend(table, min(item.num_to_compute, table.num_computed + max_rows))
         self._cache.publish(table, stop)
         if table.encoder and not table.encoder.is_written:  # an encoder takes long, and a step cannot be cancelled
             self._num_encoded += table.sequence.encoder_length
@@ -155,7 +155,7 @@ class Scheduler:
         return self._callers[state.caller].held
 
     def _least_held(self) -> int:
-        """By a caller that waits."""
+        """The fewest sequences that a caller with waiting requests holds."""
         return min((each.held for each in self._callers.values() if each.waiting), default=self._held)
 
     def _victim(self) -> RequestState:

@@ -6,7 +6,7 @@ from array import array
 
 from ..backends.cache_spec import PAGE_SIZE
 from ..sampling.sampler import SequenceSampler
-from .request import EncoderInput
+from .encoder_input import EncoderInput
 
 _KEY_BYTES = 32
 

@@ -1,6 +1,6 @@
 """Requests whose caller reads their logits and chooses their tokens, as the drop-in does for a caller's callbacks.
 
-One that has its `logits` has no parts to compute, and is *paused* until `steer` gives it the next token. It keeps
+One that has its `logits` has nothing to compute, and is *paused* until `steer` gives it the next token. It keeps
 its pages meanwhile, unless a request that is not paused needs them. It ends when it is aborted.
 """
 
@@ -15,7 +15,7 @@ from ..sampling.beam_search import Hypothesis
 from .beams import BeamState
 from .kv_cache import KVCacheManager
 from .request import EngineRequest
-from .request_state import Part, RequestState
+from .request_state import RequestState, Schedulable
 
 
 class SteeredSequence(RequestState):
@@ -28,12 +28,12 @@ class SteeredSequence(RequestState):
         self._cache, self._draft = cache, deque[int]()
 
     @property
-    def parts(self) -> Sequence[Part]:
+    def pending(self) -> Sequence[Schedulable]:
         return () if self.logits else (self,)
 
     @property
     def num_tokens_left(self) -> int:
-        """As far as the core may look ahead."""
+        """One while drafting is off, so that the core proposes no draft."""
         return super().num_tokens_left if self.may_draft else 1
 
     def pause(self, logits: Sequence[NDArray[np.float32]], draft: Sequence[int]) -> None:
@@ -61,15 +61,15 @@ class SteeredBeams(BeamState):
         self.logits: list[tuple[NDArray[np.float32], SampledToken]] = []  # each beam's, with its likeliest token
 
     @property
-    def parts(self) -> Sequence[Part]:
-        return () if self.logits else super().parts
+    def pending(self) -> Sequence[Schedulable]:
+        return () if self.logits else super().pending
 
-    def add_logits(self, part: Part, logits: NDArray[np.float32], likeliest: SampledToken) -> None:
+    def add_logits(self, item: Schedulable, logits: NDArray[np.float32], likeliest: SampledToken) -> None:
         running, waiting = self._search.running, self._branches or [self]
-        if part is self and running[0].tokens:  # it was preempted, and these logits have been used
+        if item is self and running[0].tokens:  # it was preempted, and these logits have been used
             self._branch([self.table], [0] * len(running))
             return
-        self._rows[part] = logits, likeliest
+        self._rows[item] = logits, likeliest
         if len(self._rows) == len(waiting):
             self.logits, self._rows = [self._rows[each] for each in waiting], {}
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..engine.request import RequestOutput
+from ..engine.request_output import RequestOutput
 from ..sampling.beam_search import BeamRules, Hypothesis, Rows
 from .processors import apply_steps
 

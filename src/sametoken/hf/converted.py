@@ -118,6 +118,8 @@ def lease_engine(models: LoadedModels, sources: list[ConvertedModel], num_pages:
     if core is None or size < num_pages:
         size = max(2 * num_pages, _MIN_CACHE_PAGES)
         core = models.build_core(size)
+    model = models.target.model
+    inputs = InputProcessor(model.vocab_size, model.num_positions, models.context_length, core.runner.cache.limits)
     with contextlib.closing(core.runner.backend):
-        yield Lease(models.input_processor(core), InlineClient(core), core, models.config.draft_tokens is not None)
+        yield Lease(inputs, InlineClient(core), core, models.config.draft_tokens is not None)
     sources[0].idle_cores[key] = core, size

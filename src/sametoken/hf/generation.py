@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ..engine.encoder_input import EncoderInput
 from ..engine.output_processor import join_outputs
-from ..engine.request import EncoderInput, EngineRequest, RequestOutput
+from ..engine.request import EngineRequest
+from ..engine.request_output import RequestOutput
 from ..errors import ArgumentError, ModelError, SametokenError
 from ..models.loaded_model import LoadedModel
 from ..runtime.drafts import check_draft

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from transformers import generation
 
-from ..engine.request import EngineRequest, RequestOutput
+from ..engine.request import EngineRequest
+from ..engine.request_output import RequestOutput
 from .beams import beam_fields
 from .call import Call
-from .replay import replay
+from .layer_outputs import layer_outputs
 from .requests import RowKeeper
 
 Send = Callable[[RequestOutput], None]
@@ -83,14 +84,14 @@ def assemble(call: Call, results: Sequence[RequestOutput], keepers: Sequence[Row
 
 
 def as_model_output(call: Call, requests: Sequence[EngineRequest], generated: Generated, cache: Any) -> Any:
-    config = call.config
+    wants_layers = call.config.output_hidden_states or call.config.output_attentions
     return _OUTPUT_CLASSES[call.num_beams > 1, call.model.config.is_encoder_decoder](
         sequences=generated.sequences,
         cache=cache,
         scores=generated.scores if call.keeps_scores else None,
         logits=generated.logits if call.keeps_logits else None,
         **generated.beams,
-        **replay(call, requests, generated.rows) if config.output_hidden_states or config.output_attentions else {},
+        **layer_outputs(call, requests, generated.rows) if wants_layers else {},
     )
 
 

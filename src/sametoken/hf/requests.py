@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 import torch
 import transformers
 
+from ..engine.encoder_input import EncoderInput
 from ..engine.input_processor import InputProcessor
-from ..engine.request import EncoderInput, EngineRequest
+from ..engine.request import EngineRequest
 from ..errors import ArgumentError
 from ..inputs import SamplingParams
 from ..utils import checks

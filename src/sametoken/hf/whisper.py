@@ -13,8 +13,10 @@ from transformers.generation.utils import GenerateEncoderDecoderOutput
 from transformers.modeling_outputs import BaseModelOutput, ModelOutput
 from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
 
+from ..engine.encoder_input import EncoderInput
 from ..engine.prompts import TokenizedPrompt
-from ..engine.request import EncoderInput, EngineRequest, RequestOutput
+from ..engine.request import EngineRequest
+from ..engine.request_output import RequestOutput
 from ..errors import ArgumentError
 from ..inputs import SamplingParams
 from ..sampling.logits_processor import AllowedTokens

@@ -9,8 +9,8 @@ from ..backends.devices import create_backend
 from ..backends.interface import Backend, Capacity
 from ..config import EngineConfig
 from ..engine.core import EngineCore
-from ..engine.input_processor import InputProcessor
 from ..engine.model_runner import ModelRunner
+from ..engine.text_input_processor import TextInputProcessor
 from ..loader.checkpoint import Checkpoint
 from ..models.loaded_head import LoadedHead
 from ..models.loaded_model import LoadedModel
@@ -75,14 +75,12 @@ class LoadedModels:
         )
         return EngineCore(target, GuardedProposer(proposer, vocab_size))
 
-    def input_processor(self, core: EngineCore, text: TextProcessor | None = None) -> InputProcessor:
-        model, defaults = self.target.model, None
-        if text and self.checkpoint and self.config.generation_config and model.modality != "audio":
-            defaults = SamplingDefaults.read(
-                self.checkpoint, model.vocab_size, text.eos_token_ids, bool(model.text_encoder)
-            )
-        limits = core.runner.cache.limits
-        return InputProcessor(model.vocab_size, model.num_positions, self.context_length, limits, text, defaults)
+    def input_processor(self, core: EngineCore, text: TextProcessor) -> TextInputProcessor:
+        model, defaults = self.target.model, SamplingDefaults()
+        if self.checkpoint and self.config.generation_config and model.modality != "audio":
+            has_encoder = bool(model.text_encoder)
+            defaults = SamplingDefaults.read(self.checkpoint, model.vocab_size, text.eos_token_ids, has_encoder)
+        return TextInputProcessor(model, self.context_length, core.runner.cache.limits, text, defaults)
 
     def pages_per_context(self, num_tokens: int | None = None) -> int:
         """For one sequence of that many tokens, or of the whole context, and its encoder input."""

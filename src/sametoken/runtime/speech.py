@@ -9,7 +9,8 @@ from typing import Any, Self
 from ..backends.cache_spec import PAGE_SIZE
 from ..config import EngineConfig
 from ..engine.client import Collector
-from ..engine.request import EngineRequest, RequestOutput
+from ..engine.request import EngineRequest
+from ..engine.request_output import RequestOutput
 from ..errors import ArgumentError, ModelError
 from ..models.model import Model
 from ..outputs import Transcript

@@ -10,7 +10,8 @@ from ..config import EngineConfig
 from ..engine import prompts
 from ..engine.output_processor import DeltaBuilder, to_completion
 from ..engine.prompts import TokenizedPrompt
-from ..engine.request import EngineRequest, RequestOutput, Scoring
+from ..engine.request import EngineRequest, Scoring
+from ..engine.request_output import RequestOutput
 from ..errors import ArgumentError, ModelError
 from ..inputs import SamplingParams
 from ..models.model import Model

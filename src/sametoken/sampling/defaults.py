@@ -14,7 +14,7 @@ MAX_REPLY_TOKENS = 32_768
 """Where an output that should end by itself is cut, so that one which loops does not run for hours."""
 _LEAST_REWRITE_TOKENS, _MAX_REWRITE_GROWTH = 1024, 4
 
-_WAY_OUT = "To go without the checkpoint's settings, pass generation_config=False or --no-generation-config"
+WAY_OUT = "To go without the checkpoint's settings, pass generation_config=False or --no-generation-config"
 _OUR_NAMES = {name: name for name in NEUTRAL if name not in ("min_tokens", "stop")} | {"stop_strings": "stop"}
 _LENGTHS = ("max_new_tokens", "max_length", "min_new_tokens", "min_length")
 _SAVED_DEFAULT_MAX_LENGTH = 20  # transformers' own default, which some of its versions write into every checkpoint
@@ -65,7 +65,7 @@ class SamplingDefaults:
         settings = {name: value for name, value in settings.items() if value not in (None, [], neutral.get(name))}
         settings |= _checked(settings, config)
         if settings.get("forced_eos_token_id") not in (*eos_token_ids, None):
-            config.refuse(f"forced_eos_token_id is not one of the end tokens. {_WAY_OUT}")
+            config.refuse(f"forced_eos_token_id is not one of the end tokens. {WAY_OUT}")
         for name in {"suppress_tokens", "begin_suppress_tokens"} & settings.keys():
             settings[name] = tuple(token for token in settings[name] if 0 <= token < vocab_size)
         if words := settings.get("bad_words_ids"):  # transformers never forbids an end token by itself
@@ -142,7 +142,7 @@ class SamplingDefaults:
 
     def _refuse(self, name: str, circumstance: str) -> None:
         setting = f"{name}={self.settings[name]!r}"
-        raise ArgumentError(f"the checkpoint sets {setting}, which cannot be honoured {circumstance}. {_WAY_OUT}")
+        raise ArgumentError(f"the checkpoint sets {setting}, which cannot be honoured {circumstance}. {WAY_OUT}")
 
 
 def rewrite_limit(num_source_tokens: int) -> int:
@@ -173,5 +173,5 @@ def _checked(settings: Mapping[str, Any], config: Config) -> dict[str, Any]:
         try:
             checked[name] = getattr(SamplingParams(**{name: settings[name]}), name)
         except ArgumentError as error:
-            config.refuse(f"{error}. {_WAY_OUT}")
+            config.refuse(f"{error}. {WAY_OUT}")
     return checked

@@ -6,7 +6,7 @@ Only outputs with the sequence's cache salt count. All salts share one store, wh
 from collections import deque
 from collections.abc import Sequence
 
-from ..engine.request import SourceText
+from ..engine.encoder_input import SourceText
 from ..engine.sequence import TokenSequence
 from .drafter import Draft
 

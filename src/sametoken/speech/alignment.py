@@ -18,7 +18,7 @@ from ..backends.devices import create_backend
 from ..backends.graph import Tracer
 from ..backends.interface import Backend
 from ..backends.ops import Param
-from ..engine.request import AlignmentHeads
+from ..engine.encoder_input import AlignmentHeads
 from ..loader.config import Config
 
 _Floats: TypeAlias = NDArray[np.float32]

@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self
 from ..loader.checkpoint import Checkpoint
 from ..loader.config import Config
 from ..models.model import Model
-from ..sampling.defaults import SamplingDefaults
+from ..sampling.defaults import WAY_OUT, SamplingDefaults
 from .vocabulary import TASKS, Vocabulary
 
 USUAL: dict[str, Any] = {
@@ -96,7 +96,4 @@ def _checks(config: Config) -> dict[str, Any]:
 
 
 def _refuse(config: Config, name: str) -> NoReturn:
-    config.refuse(
-        f"{name}={config.get(name)!r} cannot be honoured in a transcript."
-        " To go without the checkpoint's settings, pass generation_config=False or --no-generation-config"
-    )
+    config.refuse(f"{name}={config.get(name)!r} cannot be honoured in a transcript. {WAY_OUT}")

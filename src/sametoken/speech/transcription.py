@@ -7,7 +7,8 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 
 from ..backends.sampling import SampledToken
-from ..engine.request import EngineRequest, RequestOutput
+from ..engine.request import EngineRequest
+from ..engine.request_output import RequestOutput
 from ..outputs import Notice, Segment, Stats, Transcript
 from . import notices
 from .clip import Clip

@@ -9,9 +9,11 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ..engine.encoder_input import EncoderInput
 from ..engine.input_processor import InputProcessor
 from ..engine.prompts import TokenizedPrompt
-from ..engine.request import EncoderInput, EngineRequest, RequestOutput
+from ..engine.request import EngineRequest
+from ..engine.request_output import RequestOutput
 from ..errors import SametokenError
 from ..inputs import SamplingParams
 from ..sampling.logits_processor import AllowedTokens, LogitsProcessor

@@ -61,8 +61,10 @@ def items(name: str, values: Any) -> list[Any]:
 
 
 def integers(name: str, values: Any) -> list[int]:
-    values = items(name, values)
-    return values if set(map(type, values)) <= {int} else valid(f"each of {name}", [*map(_plain, values)], _Integers)
+    given = items(name, values)
+    if set(map(type, given)) <= {int}:
+        return given
+    return list(valid(f"each of {name}", [*map(_plain, given)], _Integers))
 
 
 def within(what: str, values: Iterable[int], limit: int, limit_name: str) -> None:

@@ -34,7 +34,7 @@ def cores() -> list[Core]:
 
 
 def current_cpu() -> int:
-    """Only on Linux."""
+    """The CPU that the calling thread runs on. It needs Linux."""
     return _sched_getcpu()()
 
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...engine.client import Collector
-from ...engine.request import EngineRequest, RequestOutput
+from ...engine.request import EngineRequest
+from ...engine.request_output import RequestOutput
 from ...errors import ArgumentError, CacheError, SametokenError
 from ...runtime.text import TextEngine
 from ...text.chat_request import ChatDelta

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ...engine.request import EngineRequest, RequestOutput
+from ...engine.request import EngineRequest
+from ...engine.request_output import RequestOutput
 from ...inputs import SHAPES
 from ...text.reply_format import ReplyFormat
 from ...text.tools.formats import CallFormat, atoms, pieces

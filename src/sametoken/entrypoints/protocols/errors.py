@@ -1,6 +1,6 @@
 """A refusal or a failure with its HTTP status. Each API gives it a shape of its own."""
 
-from ...engine.request import RequestOutput
+from ...engine.request_output import RequestOutput
 from ...errors import ArgumentError, ContextError, SametokenError
 
 

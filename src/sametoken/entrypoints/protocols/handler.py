@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from ...engine.output_processor import ReplyReader
 from ...engine.prompts import TokenizedPrompt
-from ...engine.request import EngineRequest, RequestOutput, Scoring
+from ...engine.request import EngineRequest, Scoring
+from ...engine.request_output import RequestOutput
 from ...errors import ContextError
 from ...runtime.text import TextEngine
 from ...text.chat_request import ChatDelta, ChatRequest

@@ -13,7 +13,8 @@ from starlette.datastructures import UploadFile
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ...engine.request import EngineRequest, RequestOutput
+from ...engine.request import EngineRequest
+from ...engine.request_output import RequestOutput
 from ...errors import MissingExtraError
 from ...outputs import Transcript
 from ...runtime.speech import SpeechEngine, resume

@@ -3,7 +3,7 @@
 import time
 
 from ...engine.client import ThreadedClient
-from ...engine.request import RequestOutput
+from ...engine.request_output import RequestOutput
 
 # A load balancer sends nothing to a server that is unhealthy, so recovery cannot wait for a request to succeed.
 FAULT_MEMORY_SECONDS = 30

@@ -9,7 +9,8 @@ from typing import Any
 
 import fastapi
 
-from ...engine.request import EngineRequest, RequestOutput
+from ...engine.request import EngineRequest
+from ...engine.request_output import RequestOutput
 from ...runtime.base import Engine
 from ...utils.checks import describe
 from ..protocols.endpoints import Api, api_of

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from ...engine.client import Collector
 from ...engine.input_processor import draw_seed
-from ...engine.request import RequestOutput
+from ...engine.request_output import RequestOutput
 from ...runtime.text import TextEngine
 from ..protocols.endpoints import ENDPOINTS, api_of
 from ..protocols.errors import ApiError

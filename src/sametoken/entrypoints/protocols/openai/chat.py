@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from ....engine.request import RequestOutput
+from ....engine.request_output import RequestOutput
 from ....outputs import ToolCall
 from ....text.chat_request import NO_PARAMETERS, ChatDelta, ChatRequest, Tool
 from ....text.tools.inlining import described

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ....engine.request import RequestOutput
+from ....engine.request_output import RequestOutput
 from ....text.chat_request import ChatDelta
 from ..errors import ApiError
 from ..handler import Handler

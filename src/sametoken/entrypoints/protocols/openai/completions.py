@@ -6,7 +6,7 @@ from itertools import accumulate, islice
 from typing import Annotated, Any, Literal
 
 from ....backends.sampling import SampledToken
-from ....engine.request import RequestOutput
+from ....engine.request_output import RequestOutput
 from ....text.chat_request import ChatDelta
 from ....text.detokenizer import Detokenizer
 from ....text.thinking import TAGS

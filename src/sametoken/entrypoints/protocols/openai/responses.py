@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ....engine.request import RequestOutput
+from ....engine.request_output import RequestOutput
 from ....outputs import ToolCall
 from ....text.detokenizer import Detokenizer
 from ....text.thinking import AnswerFinder

@@ -21,13 +21,13 @@ _AXES: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {
 }
 
 
-def replay(call: Call, requests: Sequence[EngineRequest], outputs_by_row: Sequence[list[int]]) -> dict[str, Any]:
-    """By step and then by layer, as transformers gives them: the first step covers the whole padded prompt."""
+def layer_outputs(call: Call, requests: Sequence[EngineRequest], row_outputs: Sequence[list[int]]) -> dict[str, Any]:
+    """Returns them by step and then by layer, as transformers does. The first step covers the whole padded prompt."""
     width, device, source = call.input_ids.shape[1], call.input_ids.device, call.context.source
-    length = width + max(map(len, outputs_by_row)) - 1
+    length = width + max(map(len, row_outputs)) - 1
     rows: dict[str, list[list[Any]]] = {}
     with evaluating(call.model, needs_attentions=call.config.output_attentions):
-        for row, output in enumerate(outputs_by_row):
+        for row, output in enumerate(row_outputs):
             generated = width + torch.arange(len(output) - 1, device=device)
             columns = torch.cat([_columns(call.context.mask, row), generated])
             result = _forward(call, row, requests[row], output)
