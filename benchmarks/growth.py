@@ -15,16 +15,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from sametoken.entrypoints.openai.completions import CompletionHandler
-from sametoken.entrypoints.openai.markup import ReplyFormat
-from sametoken.entrypoints.openai.parsing import ReplyParser
-from sametoken.entrypoints.openai.protocol import CompletionBody, Function, validate
-
 from sametoken import LLM, SametokenError
+from sametoken.entrypoints.protocols.endpoints import COMPLETIONS
+from sametoken.text.chat_request import Tool
 from sametoken.text.detokenizer import OutputText, StopStrings
+from sametoken.text.reply_format import ReplyFormat
+from sametoken.text.reply_parser import ReplyParser
 from sametoken.text.thinking import Thinking
 from sametoken.text.tools.formats import FORMATS, CallFormat
-from tests.support.agents import make_template_model
+from tests.support.agents import chat_handler, make_template_model
 from tests.support.templates import SCANNING, long_replies, tool_history
 
 from .turns import take_turns
@@ -58,7 +57,7 @@ def parsing(reply_format: ReplyFormat, text: str) -> Work:
 
 
 def calling(call_format: CallFormat, kind: str, size: int) -> Work:
-    reply_format = ReplyFormat(functions=[Function(name="f")], call_format=call_format)
+    reply_format = ReplyFormat(functions=[Tool(name="f")], call_format=call_format)
     return parsing(reply_format, long_replies(call_format, size)[kind])
 
 
@@ -71,7 +70,7 @@ def detokenizing(llm: LLM, kind: str, size: int) -> Work:
     ids, decode = llm.tokenize(text), llm._engine.text.tokenizer.decode
 
     def work() -> None:
-        output = OutputText(decode, [], StopStrings(stops))
+        output = OutputText(decode, [], StopStrings.of(stops, {}))
         for token_id in ids:
             output.add(token_id, may_stop=True)
 
@@ -79,8 +78,8 @@ def detokenizing(llm: LLM, kind: str, size: int) -> Work:
 
 
 def echoing(llm: LLM, size: int) -> Work:
-    body = validate(CompletionBody, {"prompt": "\ufffd" * size, "echo": True, "max_tokens": 0})
-    return functools.partial(CompletionHandler(llm._engine, body)._echo, 0)
+    body = {"prompt": "\ufffd" * size, "echo": True, "max_tokens": 0}
+    return functools.partial(chat_handler(llm, body, COMPLETIONS)._echo, 0)
 
 
 def rendering(llm: LLM, source: str, kind: str, size: int) -> Work:

@@ -17,13 +17,12 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from sametoken.entrypoints.openai.chat import ChatHandler
-from sametoken.entrypoints.openai.parsing import ReplyParser
-from sametoken.entrypoints.openai.protocol import ChatBody, validate
 
 from sametoken import LLM, SametokenError
+from sametoken.engine.request import EngineRequest
+from sametoken.text.reply_parser import ReplyParser
 from sametoken.text.tools.writing import write_calls
-from tests.support.agents import make_template_model
+from tests.support.agents import chat_handler, grammar_of, make_template_model
 
 ARGUMENTS = {"city": "São Paulo <b>", "days": 3, "tags": ["7", "x"], "unit": "7"}
 PROPERTIES = {
@@ -38,8 +37,8 @@ ASKED = [{"role": "user", "content": "QUESTION"}]
 MARK = re.compile(r"<[|\uff5c][^<>\s]+>|<[^<>\s]+\|>|</?(?:think|tool_call)>|\[/?[A-Z_]{4,}\]")
 
 
-def handler(llm: LLM, messages: list[Any], **body: Any) -> ChatHandler:
-    return ChatHandler(llm._engine, validate(ChatBody, {"messages": messages, "tools": TOOLS, "max_tokens": 1, **body}))
+def request(llm: LLM, messages: list[Any], **body: Any) -> EngineRequest:
+    return chat_handler(llm, {"messages": messages, "tools": TOOLS, "max_tokens": 1, **body}).requests[0]
 
 
 def loop(*all_arguments: dict[str, Any]) -> list[Any]:
@@ -51,7 +50,7 @@ def loop(*all_arguments: dict[str, Any]) -> list[Any]:
     return [*ASKED, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
 
 
-def own_call(llm: LLM, chat: ChatHandler, arguments: dict[str, Any]) -> str:
+def own_call(llm: LLM, chat: EngineRequest, arguments: dict[str, Any]) -> str:
     """The stretch of the template's text that holds the call, after the end of a thought if one has begun."""
     call_format, (state, markup) = chat.reply_format.call_format, chat.reply_format.thinking
     text = str(llm.apply_chat_template(loop(arguments), tools=TOOLS, tokenize=False)).rpartition("QUESTION")[2]
@@ -67,28 +66,28 @@ def own_call(llm: LLM, chat: ChatHandler, arguments: dict[str, Any]) -> str:
     return markup.end_think * (state == "begun") + " " * text[start:].startswith("to=") + text[start:end]
 
 
-def parsed(chat: ChatHandler, pieces: list[str]) -> tuple[str, list[Any]]:
+def parsed(chat: EngineRequest, pieces: list[str]) -> tuple[str, list[Any]]:
     parser = ReplyParser(chat.reply_format)
     parts = [parser.feed(piece, is_last=index == len(pieces)) for index, piece in enumerate(pieces, 1)]
     calls = [(call.name, json.loads(call.arguments)) for each in parts for call in each.calls]
     return "".join(each.content for each in parts), calls
 
 
-def is_admitted(llm: LLM, chat: ChatHandler, text: str) -> bool:
-    (rules,) = llm._engine.text.grammars.compile(chat.reply_format.grammar(llm._engine.text), 1)
+def is_admitted(llm: LLM, chat: EngineRequest, text: str) -> bool:
+    (rules,) = llm._engine.text.grammars.compile(grammar_of(llm, chat.reply_format), 1)
     ids = llm.tokenize(text, add_special_tokens=False)
     return bool(rules._matcher.try_consume_tokens(ids) == len(ids) and rules._matcher.is_accepting())
 
 
 def check(llm: LLM) -> tuple[str, str]:
-    if not llm._engine.text.dialect(None, True).calling.needs.tools_place:
+    if not llm._engine.text.dialect(None, True).calling.quirks.tools_place:
         return "no place for tools", ""
     try:
-        chat, required = handler(llm, ASKED), handler(llm, ASKED, tool_choice="required")
+        chat, required = request(llm, ASKED), request(llm, ASKED, tool_choice="required")
     except SametokenError as error:
         return "refused", str(error)[:60]
     text, name = own_call(llm, chat, ARGUMENTS), chat.reply_format.call_format.name
-    back = llm.detokenize(handler(llm, loop(ARGUMENTS, {"city": "Oslo", "days": 1})).requests[0].token_ids)
+    back = llm.detokenize(request(llm, loop(ARGUMENTS, {"city": "Oslo", "days": 1})).token_ids)
     checks = {
         "parsed": parsed(chat, [text]) == ("", [("get_weather", ARGUMENTS)]),
         "streamed": parsed(chat, [*text, ""]) == ("", [("get_weather", ARGUMENTS)]),

@@ -121,11 +121,11 @@ def pad(draw, prompt):
     return Prompt(tokens, mask, prompt.position_ids and positions)
 
 
-def draw_engine(draw, llm, drafter, expected, teams):
+def draw_engine(draw, llm, drafter, expected, teams, more_cache=0):
     options = {
         "max_num_seqs": draw.choice([1, 3, 8, 8]),
         "max_num_batched_tokens": draw.choice([1, 5, 17, 64, 512]),
-        "cache_tokens": draw.choice([128, 128, 160, 4096]),
+        "cache_tokens": draw.choice([128, 128, 160, 4096]) + more_cache,
         "prefix_cache": draw.random() < 0.7,
         **threads(llm, draw.choice(teams)),
         "draft_tokens": draw.choice([None, 1, 3, 7]),
@@ -238,7 +238,8 @@ def test_a_reply_under_a_tool_grammar_equals_its_run_alone(tmp_path, name):
             ]
             with vary(llm, drafts=(), prefix_cache=False) as plain:
                 expected = [plain._engine.complete(requests(plain, body))[0] for body in bodies]
-            with draw_engine(draw, llm, drafter, expected, (1, 2, 3)) as engine:
+            more_cache = 256 * (name == "Harmony")  # its prompt spells out the tools' schemas
+            with draw_engine(draw, llm, drafter, expected, (1, 2, 3), more_cache) as engine:
                 actual = run_with_arrivals(draw, engine, [each for body in bodies for each in requests(engine, body)])
             assert actual == expected, drafter
             for stats in (each.stats for each in actual):

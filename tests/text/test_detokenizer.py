@@ -21,7 +21,7 @@ def tokenizer(request, folder):
 
 def pieces(tokenizer, prompt, tokens, stop=()):
     """What can be taken after each token, and at the end."""
-    stops = StopStrings(stop)
+    stops = StopStrings.of(stop, {})
     output, unread, taken = OutputText(tokenizer.decode, prompt, stops), OutputText(tokenizer.decode, prompt, stops), []
     for token in tokens:
         stopped = output.add(token, may_stop=True)
@@ -133,7 +133,9 @@ def test_stop_strings_cut_where_a_search_of_the_whole_text_does():
     for _ in range(2000):
         words = ["".join(draw.choices("ab", k=draw.randrange(4))) for _ in range(12)]
         stops = ["".join(draw.choices("ab", k=draw.randint(1, 7))) for _ in range(2)]
-        output = OutputText(lambda ids, words=words: "".join(words[each] for each in ids), [], StopStrings(stops))
+        output = OutputText(
+            lambda ids, words=words: "".join(words[each] for each in ids), [], StopStrings.of(stops, {})
+        )
         first, text = draw.randrange(6), ""
         for index, word in enumerate(words):
             old, text = text, text + word
@@ -154,7 +156,7 @@ def test_the_work_on_a_long_stop_string_grows_no_faster_than_the_text():
                 return super().startswith(start, *place)
 
         compared = []
-        output = OutputText(lambda ids: "".join(map(chr, ids)), [], StopStrings([Stop("a" * size + "b")]))
+        output = OutputText(lambda ids: "".join(map(chr, ids)), [], StopStrings.of([Stop("a" * size + "b")], {}))
         assert not any(output.add(ord(each), may_stop=True) for each in "a" * 2 * size + "c")
         return sum(compared)
 

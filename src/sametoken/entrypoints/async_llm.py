@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Self, Unpack
 
 from ..engine.output_processor import DeltaBuilder, to_completion, to_score
@@ -39,24 +39,10 @@ class AsyncLLM(TextModel):
         self,
         conversations: Sequence[Message] | Sequence[Sequence[Message]],
         params: Params = None,
-        *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template: str | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        continue_final_message: bool = False,
-        allow_special_tokens: bool | None = None,
+        **options: Unpack[ChatOptions],
     ) -> list[Completion]:
         """As `LLM.chat`."""
-        requests = await asyncio.to_thread(
-            self._engine.chat_requests,
-            conversations,
-            params,
-            tools=tools,
-            chat_template=chat_template,
-            chat_template_kwargs=chat_template_kwargs,
-            continue_final_message=continue_final_message,
-            allow_special_tokens=allow_special_tokens,
-        )
+        requests = await asyncio.to_thread(self._engine.chat_requests, conversations, params, **options)
         return list(map(to_completion, await self._engine.client.run_async(requests)))
 
     async def stream(

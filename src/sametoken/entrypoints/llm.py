@@ -45,26 +45,14 @@ class TextModel(PublicModel[TextEngine]):
         messages: Sequence[Message],
         *,
         tokenize: bool = True,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template: str | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        continue_final_message: bool = False,
-        allow_special_tokens: bool | None = None,
         json_schema: Any = None,
+        **options: Unpack[ChatOptions],
     ) -> list[int] | str:
-        """The ids that `chat` would use for this conversation and these arguments, or without `tokenize` their text.
+        """The ids that `chat` would use for this conversation and these options, or without `tokenize` their text.
 
         Only the ids tell a control token from a message that spells it. `json_schema` is that of the parameters.
         """
-        request = ChatRequest.of(
-            messages,
-            SamplingParams(json_schema=json_schema).json_schema,
-            tools=tools,
-            chat_template=chat_template,
-            chat_template_kwargs=chat_template_kwargs,
-            continue_final_message=continue_final_message,
-            allow_special_tokens=allow_special_tokens,
-        )
+        request = ChatRequest.of(messages, SamplingParams(json_schema=json_schema).json_schema, **options)
         chat = self._engine.render_chat(request)
         return chat.encode() if checks.flag("tokenize", tokenize) else chat.unescaped(chat.text)
 
@@ -98,12 +86,7 @@ class LLM(TextModel):
         self,
         conversations: Sequence[Message] | Sequence[Sequence[Message]],
         params: Params = None,
-        *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template: str | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        continue_final_message: bool = False,
-        allow_special_tokens: bool | None = None,
+        **options: Unpack[ChatOptions],
     ) -> list[Completion]:
         """Answer each conversation, a list of messages like `{"role": "user", "content": "Hello"}`.
 
@@ -117,16 +100,7 @@ class LLM(TextModel):
             continue_final_message: Continue the last message instead of answering it. A schema goes on from it.
             allow_special_tokens: Whether the messages may spell control tokens. By default, as the `LLM` was made.
         """
-        requests = self._engine.chat_requests(
-            conversations,
-            params,
-            tools=tools,
-            chat_template=chat_template,
-            chat_template_kwargs=chat_template_kwargs,
-            continue_final_message=continue_final_message,
-            allow_special_tokens=allow_special_tokens,
-        )
-        return self._engine.complete(requests)
+        return self._engine.complete(self._engine.chat_requests(conversations, params, **options))
 
     def stream(
         self,

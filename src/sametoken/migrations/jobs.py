@@ -5,9 +5,10 @@ stored a digest of a record, or its request, which is made again from the row an
 """
 
 import hashlib
+import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 OPENING = b'{"sametoken": {"version": 1, '
@@ -58,6 +59,13 @@ _SHAPES = ("json_schema", "regex", "choice", "grammar", "structured_outputs")
 _CORRECTIONS = (list[str](), ["text"], ["cut off"], ["text", "cut off"])  # the second release added these to its digest
 _FENCE = re.compile(r"\s*(`{3,}|~{3,})[\w-]*\s*")
 _PANDAS_DURATION = re.compile(r"-?\d+ days \+?\d\d:\d\d:\d\d(\.\d+)?")
+
+
+class MisreadError(Exception):
+    """0.1's reader took something else for a row, so the output cannot go on."""
+
+    def __init__(self, row: int) -> None:
+        self.row = row
 
 
 def is_old(record: Mapping[str, Any]) -> bool:
@@ -125,14 +133,16 @@ def request_keys(path: str, is_openai: bool, body: Mapping[str, Any]) -> tuple[s
     return key, _digest([key, "text"])
 
 
-def input_digest(rows: Iterable[Mapping[str, Any] | None], used: Sequence[str], has_parameters: bool) -> str | None:
-    """That of an input of plain lines. None if a row is, because it is invalid and 0.1 may have read it otherwise."""
+def input_digest(table: Any, used: Sequence[str], has_parameters: bool) -> str | None:
+    """That of an input's `Table`. None if 0.1 may have read it in another way."""
+    if not table.is_plain_lines:
+        return None
     contents = hashlib.sha256(bytes(has_parameters))
-    for fields in rows:
-        if fields is None:
+    for row in table:
+        if row.error:
             return None
-        pairs = [(_plain(name), value) for name, value in fields.items()]
-        contents.update(json.dumps([pairs, _labels(fields, used, has_parameters), None]).encode())
+        pairs = [(_plain(name), value) for name, value in row.fields.items()]
+        contents.update(json.dumps([pairs, _labels(row.fields, used, has_parameters), None]).encode())
     return contents.hexdigest()[:16]
 
 
@@ -167,7 +177,20 @@ def drop_parsed_text(result: dict[str, Any]) -> None:
             completion.pop(name, None)
 
 
-def fields_as_read(
+def rows_as_read(
+    records: Iterable[dict[str, Any]], rows: Iterable[Any], used: Sequence[str], has_parameters: bool
+) -> Iterator[tuple[dict[str, Any], dict[str, Any] | None]]:
+    """Yields each record with the fields of today's `Row` in its place as 0.1 read them, or None if it is another's."""
+    for record, row in zip(records, itertools.chain(rows, itertools.repeat(None)), strict=False):
+        if row and _is_unread_row(record) and record["error"].get("line") == row.line:
+            continue
+        fields = _fields_as_read(record, row.fields, used, has_parameters) if row else None
+        if fields is None and _is_misread(record, row.fields if row else {}):
+            raise MisreadError(record["row"])
+        yield record, fields
+
+
+def _fields_as_read(
     record: Mapping[str, Any], fields: Mapping[str, Any], used: Sequence[str], has_parameters: bool
 ) -> dict[str, Any] | None:
     """Today's row as 0.1 read it for this record, or None if the record is of another row.
@@ -186,12 +209,12 @@ def fields_as_read(
     return read if all(record.get(name) == labels[name] for name in labels.keys() - {"response"}) else None
 
 
-def is_unread_row(record: Mapping[str, Any]) -> bool:
+def _is_unread_row(record: Mapping[str, Any]) -> bool:
     """Whether it stands for a line that could not be read at all."""
     return bool(record.get("error")) and record.get("columns") == {} and record.get("id") is None
 
 
-def is_misread(record: Mapping[str, Any], fields: Mapping[str, Any]) -> bool:
+def _is_misread(record: Mapping[str, Any], fields: Mapping[str, Any]) -> bool:
     """Whether a fault of 0.1's reader explains why this record is not of today's row in its place.
 
     It took a Markdown fence for a row, let a quote in a TSV file swallow rows, and accepted an undecodable header.
@@ -201,7 +224,7 @@ def is_misread(record: Mapping[str, Any], fields: Mapping[str, Any]) -> bool:
     quoted = {each.lstrip(" ")[1:] for each in fields.values() if isinstance(each, str) and each.lstrip(" ")[:1] == '"'}
     swallowing = {re.split("[\t\n]", each)[0] for each in cells if "\n" in each}
     has_bad_header = bool(re.search("[\udc80-\udcff]", "".join(columns)))
-    return is_unread_row(record) or any(map(_FENCE.fullmatch, cells)) or bool(quoted & swallowing) or has_bad_header
+    return _is_unread_row(record) or any(map(_FENCE.fullmatch, cells)) or bool(quoted & swallowing) or has_bad_header
 
 
 def upgrade_error(record: Mapping[str, Any], flags: Mapping[str, Any]) -> Any:

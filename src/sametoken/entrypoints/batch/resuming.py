@@ -79,28 +79,21 @@ def _check_old(output: Output, origin: Origin, source: Input, engine: TextEngine
     stored_flags = old_jobs.matching_flags(origin.provenance.settings, dataclasses.asdict(source.config), source.typed)
     if not stored_flags:
         raise _refusal(output, _DIFFERENCES["settings"])
-    flags, misread_row = JobConfig(**stored_flags), None
+    flags, misread_row, has_parameters = JobConfig(**stored_flags), None, source.has_parameters
     with Proof(origin, engine) as proof:
-        for record, row in zip(_records(output), itertools.chain(source.table, itertools.repeat(None)), strict=False):
-            if row and old_jobs.is_unread_row(record) and record["error"].get("line") == row.line:
-                continue
-            fields = old_jobs.fields_as_read(record, row.fields, flags.columns, source.has_parameters) if row else None
-            if fields is None and old_jobs.is_misread(record, row.fields if row else {}):
-                misread_row = record["row"]
-                break
-            tasks = {} if fields is None else origin.tasks(flags, record["row"], fields, source.has_parameters, engine)
-            if (task := tasks.get(str(record["sametoken"]["request"]))) and has_completion(record):
-                proof.offer(Case.of(record, task))
-            elif fields is None or has_completion(record):
-                raise _refusal(output, "another input, or was edited", f"row {record['row']} is not the input's")
-        rows = (None if row.error else row.fields for row in source.table)
-        digest = (
-            old_jobs.input_digest(rows, flags.columns, source.has_parameters) if source.table.is_plain_lines else None
-        )
-        if digest not in (None, origin.provenance.input):
+        try:
+            for record, fields in old_jobs.rows_as_read(_records(output), source.table, flags.columns, has_parameters):
+                tasks = {} if fields is None else origin.tasks(flags, record["row"], fields, has_parameters, engine)
+                if (task := tasks.get(str(record["sametoken"]["request"]))) and has_completion(record):
+                    proof.offer(Case.of(record, task))
+                elif fields is None or has_completion(record):
+                    raise _refusal(output, "another input, or was edited", f"row {record['row']} is not the input's")
+        except old_jobs.MisreadError as error:
+            misread_row = error.row
+        if old_jobs.input_digest(source.table, flags.columns, has_parameters) not in (None, origin.provenance.input):
             raise _refusal(output, _DIFFERENCES["input"])
         _check_proof(output, proof)
-    header = old_jobs.header_after(origin.stamp, dataclasses.asdict(flags), source.has_parameters)
+    header = old_jobs.header_after(origin.stamp, dataclasses.asdict(flags), has_parameters)
     return resumed._replace(header=header, misread_row=misread_row)
 
 

@@ -51,11 +51,11 @@ class EarlierResults:
         if record := self._find(self._fingerprint, task.key()):
             return result_of(record)
         for release in self._releases:
-            case = self._case(release.origin, release.flags, number, fields)
+            if not (case := self._case(release.origin, release.flags, number, fields)):
+                continue
             with contextlib.suppress(ArgumentError):
-                if case and _still_holds(
-                    release, case.task, task, (handler := handler_for(self._engine, task)).requests, self._engine
-                ):
+                handler = handler_for(self._engine, task)
+                if _still_holds(release, case.task, task, handler.requests, self._engine):
                     result = dict(case.task.result)
                     if task.is_openai:
                         result["response"]["body"] |= response_fields(task, handler, self._fingerprint)
