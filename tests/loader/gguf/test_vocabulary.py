@@ -14,9 +14,11 @@ import sentencepiece
 import tokenizers
 from gguf import TokenType
 
+from sametoken.backends.sampling import SamplingMetadata, SamplingSettings
 from sametoken.errors import ModelError
 from sametoken.loader.gguf.vocabulary.pre_tokenizers import PRE_TOKENIZERS
 from sametoken.loader.locate import open_checkpoint
+from sametoken.sampling.logits_processor import LogitsRow
 from sametoken.text.detokenizer import Detokenizer
 from sametoken.text.processor import TextProcessor
 from tests.gguf_vocabularies import load
@@ -251,8 +253,9 @@ def test_a_grammar_follows_text_and_not_markup_or_padding(read, chat_keys):
     encode, end = text.tokenizer.encode_continuation, text.tokenizer.id_of("<|im_end|>")
     assert text.grammars.compile('start: "the é\\n😀" /[0-9]+/', 1, encode("the é\n😀1"))
     assert not text.grammars.compile('start: "the é"', 1, encode("then"))
-    for token_id in (end - 2, end - 1):
-        assert not text.grammars.compile("start: /(.|\\n)+/", 1, [token_id])
+    (any_text,) = text.grammars.compile("start: /(.|\\n)+/", 1, encode("the"))
+    allowed = any_text.process(SamplingMetadata(0, SamplingSettings()), LogitsRow(end + 1, None)).allowed
+    assert [allowed[each] for each in (encode("the")[0], end - 2, end - 1)] == [True, False, False]
 
 
 @pytest.mark.parametrize("kind", [UNUSED, USER_DEFINED, UNKNOWN])
