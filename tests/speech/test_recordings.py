@@ -1,6 +1,7 @@
 """Recordings as people have them, with hiss, music, two languages or odd channels, on the real whisper-tiny."""
 
 import importlib.metadata
+import itertools
 
 import numpy as np
 import pytest
@@ -80,6 +81,27 @@ def test_the_model_judges_what_the_detector_is_unsure_of(tiny, monkeypatch):
     monkeypatch.setattr(tiny._engine._model.vocabulary, "no_speech", 0)  # as in a model that never predicts it
     (unjudged,) = tiny.transcribe(speak(WEATHER))
     assert (unjudged.text, [each.reason for each in unjudged.notices]) == ("", ["no_text"])
+
+
+def test_a_long_stretch_of_music_gets_no_words_though_the_detector_is_unsure_of_it(tiny, monkeypatch):
+    monkeypatch.setattr(silero.VoiceDetector, "probabilities", lambda _, block: [0.2] * len(block[:: silero.FRAME]))
+    (heard,) = tiny.transcribe(music(20))
+    assert (heard.text, heard.notices) == ("", ())
+
+
+def test_speech_of_which_the_detector_gets_only_a_glimpse_is_kept(tiny, monkeypatch):
+    def probabilities(_, block):
+        return [0.4 if next(numbers) - 4 * RATE // silero.FRAME in range(4) else 0 for _ in block[:: silero.FRAME]]
+
+    monkeypatch.setattr(silero.VoiceDetector, "probabilities", probabilities)
+    samples, numbers = hiss(12, -25), itertools.count()
+    samples[4 * RATE :][: len(speak(WEATHER))] += at_peak(speak(WEATHER), -4)
+    (heard,) = tiny.transcribe(samples)
+    assert ("weather" in heard.text, heard.notices) == (True, ())
+    assert heard.segments[0].start == pytest.approx(4, abs=0.6)
+    numbers = itertools.count()
+    (played,) = tiny.transcribe(music(20))
+    assert (played.text, played.notices) == ("", ())
 
 
 def test_one_long_recording_fills_a_batch_and_its_transcript_stays_the_same(whisper):

@@ -44,6 +44,8 @@ def test_a_voice_that_the_detector_keeps_losing_is_kept_whole():
         ("hiss", [SURE, (3, 0.2), SURE], "kept"),
         ("hiss", [SURE, (6, 0.2), SURE], "doubtful"),
         ("hiss", [SURE, (0.6, 0.2), (3, 0), SURE], "removed"),
+        ("loud hiss", [SURE, (3, 0), (0.1, 0.2), (3, 0), SURE], "doubtful"),
+        ("loud hiss", [SURE, (6, 0), SURE], "removed"),
         ("speech", [SURE, (1.2, 0.2), (2.3, 0), SURE], "kept"),
         ("speech", [SURE, (6, 0.2), SURE], "doubtful"),
         ("speech", [(3, 0.2), SURE, (3, 0.2)], "doubtful"),
@@ -52,7 +54,7 @@ def test_a_voice_that_the_detector_keeps_losing_is_kept_whole():
 )
 def test_a_gap_is_kept_left_to_the_model_or_removed(monkeypatch, sound, stretches, fate):
     count = script(monkeypatch, stretches)
-    frames = kept((speak(STORY) if sound == "speech" else hiss(12, -30))[:count])
+    frames = kept((speak(STORY) if sound == "speech" else hiss(12, -15 if sound == "loud hiss" else -30))[:count])
     is_whole, has_doubtful = len(frames) * FRAME == count, any(each.is_doubtful for each in frames)
     assert (is_whole, has_doubtful) == (fate != "removed", fate == "doubtful")
 

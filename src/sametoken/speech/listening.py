@@ -16,7 +16,7 @@ from ..errors import SametokenError
 from ..outputs import Notice, NoticeReason, Segment, Word
 from .language_changes import LanguageSearch, LanguageState
 from .languages import NAMES
-from .levelling import with_speech_levelled
+from .levelling import levelled, with_speech_levelled
 from .log_mel import SAMPLE_RATE, SAMPLES_PER_ROW
 from .loudness import num_silent
 from .notices import notice
@@ -77,7 +77,8 @@ class Listening:
     def run(self) -> Steps[None]:
         clip = self._clip
         try:
-            while len(samples := self._next_samples()):
+            is_worth_hearing = yield from self._is_worth_hearing()
+            while is_worth_hearing and len(samples := self._next_samples()):
                 if clip.position > 0 and len(samples) < _SHORTEST_TAIL:
                     num_done = len(samples)
                 elif not (num_done := num_silent(samples)):
@@ -88,6 +89,20 @@ class Listening:
             self.error = f"{clip.name}: {error}"
         yield from self._inherit_state()
         self._pass_on_state()
+
+    def _is_worth_hearing(self) -> Steps[bool]:
+        """A glimpse of a voice is too little for a notice, so a model that cannot judge it passes over it."""
+        for excerpt in self.passage.excerpts:
+            samples = self._clip.peek(excerpt.stop)[excerpt]
+            with contextlib.closing(
+                self._open_window(levelled(samples) if self._settings.amplifies else samples)
+            ) as window:
+                yield from window.listen()
+            if self.passage.is_drowned:
+                return window.has_speech and (yield from self._model_knows_silence())
+            if window.may_have_speech:
+                return True
+        return not self.passage.excerpts
 
     def _next_samples(self) -> NDArray[np.float32]:
         """A window of them, or those up to the next cut."""

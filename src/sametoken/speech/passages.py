@@ -16,6 +16,8 @@ _SHORTEST_WORD, _PAUSE, _SHORTEST_PHRASE = 3, 8, 40  # in frames, of which a sec
 _CERTAIN, _LEAST_CERTAIN = 0.98, 4  # one clear word has this many such frames, and the first notes of a tune do not
 _PAUSE_DROP = 3  # a clear pause is 10 dB below the median peak of the frames
 _USUAL_WORD = SAMPLE_RATE // 3
+_EXCERPT = 5 * SAMPLE_RATE  # Whisper tells so little music from speech, but not a whole window of it
+_GLIMPSE = 31  # in frames
 _LONG_PAUSE_ROWS = 25  # half a second
 LEAST_UNHEARD, _LEAST_UNHEARD_VOICE = 3 * SAMPLE_RATE, SAMPLE_RATE
 
@@ -33,6 +35,10 @@ class Passage:
         """Whether it was not certain even of those."""
         self.is_doubtful = False
         """Whether it took none of it for speech."""
+        self.is_drowned = False
+        """Whether it is loud sound in which the detector only glimpsed a voice."""
+        self.excerpts: list[slice] = []
+        """If there are any, it is transcribed only if the model hears speech in one of them."""
 
     def in_recording(self, start: int, end: int) -> tuple[int, int]:
         return start, end
@@ -74,6 +80,13 @@ class SplicedPassage(Passage):
         self.is_brief = all(map(_is_brief, _stretches(frames)))
         self.is_weak = all(map(_is_weak, _stretches(frames)))
         self.is_doubtful = bool(self._is_doubtful.all())
+        self.is_drowned = frames[0].is_drowned
+        if self.is_drowned:
+            start = max(_middle_of_least(-self._percents, _GLIMPSE) - _GLIMPSE, 0) * FRAME
+            self.excerpts = [slice(start, start + _EXCERPT)]
+        elif self.is_doubtful and (size := len(frames) * FRAME) > _EXCERPT:
+            starts = [*range(0, size - _EXCERPT, _EXCERPT), size - _EXCERPT]
+            self.excerpts = [slice(start, start + _EXCERPT) for start in starts]
 
     def in_recording(self, start: int, end: int) -> tuple[int, int]:
         frames = self._frames(start, end)
@@ -133,7 +146,7 @@ def spliced_passages(clip: Clip, window_samples: int, joins_gaps: bool, amplifie
 def _windows(frames: Iterator[Frame], most: int, joins_gaps: bool) -> Iterator[list[Frame]]:
     held = list[Frame]()
     for frame in frames:
-        if held and not joins_gaps and frame.start - held[-1].start > LONG_GAP:
+        if held and _are_apart(held[-1], frame, joins_gaps):
             yield held
             held = []
         held.append(frame)
@@ -141,6 +154,12 @@ def _windows(frames: Iterator[Frame], most: int, joins_gaps: bool) -> Iterator[l
             yield held[: (cut := _best_cut(held))]
             held = held[cut:]
     yield held
+
+
+def _are_apart(last: Frame, frame: Frame, joins_gaps: bool) -> bool:
+    """Sound that may drown a voice shares a window with no other."""
+    is_after_gap = frame.start - last.start > LONG_GAP
+    return frame.is_drowned != last.is_drowned or (is_after_gap and (frame.is_drowned or not joins_gaps))
 
 
 def _stretches(frames: Sequence[Frame]) -> Iterator[list[Frame]]:

@@ -24,6 +24,8 @@ _UNSURE = 0.1  # hiss and music reach it now and then, and a voice that the dete
 _UNSURE_SHARE, _UNSURE_SHARE_WITH_SYLLABLES = 0.4, 0.2
 _COARSE_PEAK = 2.0**-10  # -60 dB, where 16 bits leave a voice so coarse that the detector may not know it
 _LEAST_UNSURE, _LONGEST_CALM, _UNSURE_MARGIN = 16, 62, 40  # in frames
+_DROWNING_PEAK = 0.02  # -34 dB. Fainter sound, such as a room's, hides no voice
+_LEAST_GLIMPSES, _SHORTEST_DROWNED, _LONGEST_DROWNED = 3, 94, 930  # in frames
 
 
 class Frame(NamedTuple):
@@ -31,10 +33,11 @@ class Frame(NamedTuple):
     samples: NDArray[np.float32]
     probability: float
     is_doubtful: bool = False  # whether it is kept only for the model to judge
+    is_drowned: bool = False  # whether it is doubtful with next to no sign of a voice
 
     @property
     def is_voice(self) -> bool:
-        return self.probability >= _GOES_ON
+        return self.probability >= _GOES_ON and not self.is_drowned
 
     @property
     def peak(self) -> float:
@@ -54,7 +57,7 @@ def median_peak(frames: Sequence[Frame]) -> float:
 
 def speech_frames(clip: Clip, amplifies: bool) -> Iterator[Frame]:
     """It reads the recording only as far as it must."""
-    judged = _with_doubtful(_with_gaps(_runs_of_speech(_frames(clip, amplifies))))
+    judged = _with_drowned(_with_doubtful(_with_gaps(_runs_of_speech(_frames(clip, amplifies)))))
     return (frame for is_kept, frame in judged if is_kept)
 
 
@@ -125,3 +128,29 @@ def _with_doubtful(judged: _Judged) -> _Judged:
             was_kept, oldest = undecided.popleft()
             yield (True, oldest._replace(is_doubtful=True)) if keeps and not was_kept else (was_kept, oldest)
     yield from undecided
+
+
+def _with_drowned(judged: _Judged) -> _Judged:
+    """Also keeps loud sound after a glimpse of a voice, which is all that the detector gets of one far below music."""
+    removed, has_glimpse = list[Frame](), False
+    for is_kept, frame in judged:
+        if is_kept or len(removed) == _LONGEST_DROWNED:
+            yield from _drowned_or_removed(removed)
+            removed, has_glimpse = [], is_kept
+        if is_kept:
+            yield True, frame
+            continue
+        removed.append(frame)
+        has_glimpse = has_glimpse or frame.probability >= _UNSURE
+        if not has_glimpse and len(removed) > _UNSURE_MARGIN:
+            yield False, removed.pop(0)
+    yield from _drowned_or_removed(removed)
+
+
+def _drowned_or_removed(frames: Sequence[Frame]) -> _Judged:
+    is_drowned = (
+        len(frames) >= _SHORTEST_DROWNED
+        and sum(each.probability >= _UNSURE for each in frames) >= _LEAST_GLIMPSES
+        and median_peak(frames) >= _DROWNING_PEAK
+    )
+    return ((is_drowned, each._replace(is_doubtful=True, is_drowned=True)) for each in frames)

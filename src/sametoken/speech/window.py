@@ -28,7 +28,8 @@ Steps: TypeAlias = Generator[Sequence[EngineRequest], Sequence[RequestOutput], T
 
 COUNTS = ("cached_tokens", "drafted", "accepted", "preemptions")
 _SURELY_NO_SPEECH = math.log(0.85)
-_UNLIKELY_NO_SPEECH = math.log(0.5)  # music and noise get more
+_UNLIKELY_NO_SPEECH = math.log(0.5)
+_MUSIC_NO_SPEECH = math.log(0.7)  # five seconds of music get more, though thirty may get next to nothing
 _NUM_LIKELIEST = 8
 
 
@@ -63,6 +64,11 @@ class Window:
     def has_speech(self) -> bool:
         """Between this and `is_empty`, the model is not sure."""
         return self.no_speech < _UNLIKELY_NO_SPEECH
+
+    @property
+    def may_have_speech(self) -> bool:
+        """For an excerpt of a few seconds, in which the model is less sure of a voice than in a whole window."""
+        return self.no_speech < _MUSIC_NO_SPEECH
 
     @property
     def runner_up(self) -> str:
