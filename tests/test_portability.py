@@ -33,11 +33,18 @@ FAMILY_DIGESTS = {
     "flan-t5": "450683b255e6c5fb",
     "marian": "1d0fede1f5b77535",
 }
-# The first file has every quantised type.
+# The first file has every type in PINNED_KINDS.
 GGUF_DIGESTS = {"llama": "b28190417ac7ef2e", "qwen3.5-moe": "586183048464b738", "gpt-oss": "2da74ce1f639f518"}
+GGUF_TYPE_DIGESTS = {"Q4_1": "de3c1ad3cfff12a2"}  # each other type has a file of its own
 INT8_CACHE_DIGESTS = {"gemma4": "d0b0b245fc918ae2", "llama": "b5c7cb8746c0174e"}  # with and without a rotation
 EXPECTED = " ".join(
-    [DIGESTS[NUMERICS_VERSION], *FAMILY_DIGESTS.values(), *GGUF_DIGESTS.values(), *INT8_CACHE_DIGESTS.values()]
+    [
+        DIGESTS[NUMERICS_VERSION],
+        *FAMILY_DIGESTS.values(),
+        *GGUF_DIGESTS.values(),
+        *GGUF_TYPE_DIGESTS.values(),
+        *INT8_CACHE_DIGESTS.values(),
+    ]
 )
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
 
@@ -63,6 +70,7 @@ def folders(checkpoint, whisper, tmp_path_factory):
         *(f"--alone={mxfp4 if name == 'mxfp4' else checkpoint(name)}" for name in FAMILY_DIGESTS),
         f"--drafts-for-itself={checkpoint('qwen3.5-moe')}",  # so that a recurrent layer logs drafts and replays them
         *(f"--gguf={write_quantized(files / f'{name}.gguf', name)}" for name in GGUF_DIGESTS),
+        *(f"--gguf={write_quantized(files / f'{kind}.gguf', kinds=[kind])}" for kind in GGUF_TYPE_DIGESTS),
         *(f"--int8-cache={checkpoint(name)}" for name in INT8_CACHE_DIGESTS),
     ]
 

@@ -72,6 +72,7 @@ _K_MINIMUM = Factor(2, Multipliers(4, "k_minima"), is_negated=True)
 _Q6_K_SCALE = Factor(208, Multipliers(192, "int8"))
 _GGUF_TYPES = (
     GgufType("Q4_0", 32, 18, codes=Bits(2, 4, 16), offset=8, scale=Factor(0)),
+    GgufType("Q4_1", 32, 20, codes=Bits(4, 4, 16), scale=Factor(0), minimum=Factor(2)),
     GgufType("Q5_0", 32, 22, codes=Bits(6, 4, 16), high_bits=Bits(2, 1, 1), offset=16, scale=Factor(0)),
     GgufType("Q8_0", 32, 34, codes=Bits(2, 8, 32), encoding="int8", scale=Factor(0)),
     GgufType("Q4_K", 256, 144, codes=Bits(16, 4, 32), scale=_K_SCALE, minimum=_K_MINIMUM),
