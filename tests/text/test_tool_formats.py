@@ -1,5 +1,6 @@
 """Each format is written, read and enforced from one description, and those three agree."""
 
+import dataclasses
 import json
 import random
 
@@ -73,7 +74,7 @@ def admits(llm, start, text):
 @pytest.mark.parametrize("call_format", FORMATS, ids=lambda each: each.name)
 def test_what_is_written_is_read_back_and_admitted(llm, call_format):
     required = matcher(llm, call_format, must_call=True)
-    strict = matcher(llm, call_format, [each.model_copy(update={"strict": True}) for each in FUNCTIONS])
+    strict = matcher(llm, call_format, [dataclasses.replace(each, strict=True) for each in FUNCTIONS])
     lead = "" if call_format.is_bare else "One moment."
     for arguments in GOOD:
         calls = [("get", arguments), ("get_all", {})][: 1 if call_format.separator is None else 2]
