@@ -5,6 +5,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from ..backends.sampling import SampledToken
 from ..outputs import Completion, Delta, Score, ToolCall
@@ -66,14 +67,8 @@ def to_completion(output: RequestOutput) -> Completion:
     assert output.stats
     reply = ReplyReader(output.request).read(output)
     return Completion(
-        text=output.text,
-        content=reply.content,
-        reasoning=reply.reasoning,
-        tool_calls=reply.tool_calls,
+        **_generated(output, reply),
         stop_string=reply.stop_string,
-        token_ids=output.token_ids,
-        logprobs=[token.logprob for token in output.tokens],
-        top_logprobs=_top_logprobs(output.request, output.tokens),
         prompt_token_ids=list(output.request.prompt_token_ids),
         finish_reason=output.finish_reason,
         error=output.error,
@@ -126,18 +121,21 @@ class DeltaBuilder:
             self._started[request] = ReplyReader(request), []
         reader, outputs = self._started.pop(request) if output.finish_reason else self._started[request]
         outputs.append(output)
-        reply = reader.read(output)
-        return Delta(
-            index=request.sample_index,
-            text=output.text,
-            content=reply.content,
-            reasoning=reply.reasoning,
-            tool_calls=reply.tool_calls,
-            token_ids=output.token_ids,
-            logprobs=[token.logprob for token in output.tokens],
-            top_logprobs=_top_logprobs(request, output.tokens),
-            completion=to_completion(join_outputs(outputs)) if output.finish_reason else None,
-        )
+        completion = to_completion(join_outputs(outputs)) if output.finish_reason else None
+        return Delta(index=request.sample_index, completion=completion, **_generated(output, reader.read(output)))
+
+
+def _generated(output: RequestOutput, reply: ChatDelta) -> dict[str, Any]:
+    """The fields that a `Completion` and a `Delta` share."""
+    return {
+        "text": output.text,
+        "content": reply.content,
+        "reasoning": reply.reasoning,
+        "tool_calls": reply.tool_calls,
+        "token_ids": output.token_ids,
+        "logprobs": [token.logprob for token in output.tokens],
+        "top_logprobs": _top_logprobs(output.request, output.tokens),
+    }
 
 
 def _top_logprobs(request: EngineRequest, tokens: Sequence[SampledToken]) -> list[dict[int, float]]:

@@ -23,9 +23,9 @@ class Stored(NamedTuple):
     has_edited_cells: bool = False  # whether Parquet's other columns disagree with the record
 
 
-class Fault(NamedTuple):
+class Finding(NamedTuple):
     row: int
-    difference: str
+    difference: str | None  # None for a row that was computed again and is the same
 
 
 class Chain:
@@ -47,43 +47,45 @@ class Chain:
         self.num_rows += 1
         return record
 
-    def check(self, stored: Stored) -> Fault | None:
+    def check(self, stored: Stored) -> Finding | None:
         """Take the next line, and say what is wrong with it."""
         fault = self._fault(stored)
         self._is_broken = fault is not None
         return fault
 
-    def check_end(self) -> Fault | None:
+    def check_end(self) -> Finding | None:
         total = self.provenance and self.provenance.rows
         if not total or self.num_rows >= total:
             return None
-        return Fault(
+        return Finding(
             self.num_rows + 1, f"{_missing(self.num_rows + 1, total)}: the job is not finished, or lost its end"
         )
 
-    def _fault(self, stored: Stored) -> Fault | None:
+    def _fault(self, stored: Stored) -> Finding | None:
         record, expected = stored.record, self.num_rows + 1
         if not record:
-            return Fault(expected, f"line {stored.number} is not a record")
+            return Finding(expected, f"line {stored.number} is not a record")
         if not is_intact(record):
             self.num_rows += record.get("row") != self.num_rows
-            return Fault(self.num_rows, "it was edited")
+            return Finding(self.num_rows, "it was edited")
         row, stamp, before, previous = record["row"], record["sametoken"], self.provenance, self.last_digest
         self.num_rows, self.provenance = max(self.num_rows, row), Provenance.of(record)
         # The digest that an old record lacks is computed, so that the first to have one vouches for all.
         self.last_digest = digest([previous, record]) if is_old(record) else stamp["digest"]
         if row != expected:
-            return Fault(
+            return Finding(
                 min(row, expected), _missing(expected, row - 1) if row > expected else "it is doubled or moved"
             )
         if stored.has_edited_cells:
-            return Fault(row, "its columns were edited")
+            return Finding(row, "its columns were edited")
         if is_old(record):
             is_linked = before in (None, self.provenance)
         else:
             is_linked = stamp.get("previous") == (previous or stamp.get("input"))
         return (
-            None if is_linked or self._is_broken else Fault(row, "the rows before it were edited, or are another job's")
+            None
+            if is_linked or self._is_broken
+            else Finding(row, "the rows before it were edited, or are another job's")
         )
 
 

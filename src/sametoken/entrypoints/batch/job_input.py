@@ -1,15 +1,14 @@
 """A job's input, with the flags that say what its rows mean."""
 
 import contextlib
-import functools
 import hashlib
 import json
-import operator
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ...errors import ArgumentError
+from ...text.tools.schemas import referred_to
 from .rows import Table
 from .tasks import JobConfig, could_be_setting
 
@@ -76,7 +75,7 @@ def _properties(schema: Any, root: Any, depth: int = 0) -> dict[str, Any]:
     if not isinstance(schema, dict) or depth > _MAX_UNION_DEPTH:
         return {}
     parts = [part for key in ("allOf", "anyOf", "oneOf") if isinstance(schema.get(key), list) for part in schema[key]]
-    with contextlib.suppress(LookupError, TypeError, AttributeError):
-        parts.append(functools.reduce(operator.getitem, schema["$ref"].split("/")[1:], root))
+    with contextlib.suppress(ArgumentError):
+        parts.append(referred_to(schema.get("$ref"), root))
     found = dict(own) if isinstance(own := schema.get("properties"), dict) else {}
     return found | {name: each for part in parts for name, each in _properties(part, root, depth + 1).items()}

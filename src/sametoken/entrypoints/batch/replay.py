@@ -2,22 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...errors import ArgumentError
 from ...migrations import jobs as old_jobs
 from ...runtime.manifest import Manifest
 from ...runtime.text import TextEngine
-from .chain import Chain, Fault, read_stored
+from .chain import Chain, Finding, read_stored
 from .origins import Case, Origin
 from .proof import Sample
 from .records import Provenance, has_completion, has_shape, is_intact
 from .tasks import JobConfig, Task
-
-
-class Replayed(NamedTuple):
-    row: int
-    difference: str | None
 
 
 class Replay:
@@ -25,7 +20,7 @@ class Replay:
 
     def __init__(self, path: Path) -> None:
         self._path, self._chain, self._origins = path, Chain(), list[Origin]()
-        self.faults, self.num_completed, has_records = list[Fault](), 0, False
+        self.faults, self.num_completed, has_records = list[Finding](), 0, False
         self.num_without_digests = 0
         for stored in read_stored(path):
             self.faults += filter(None, [self._chain.check(stored)])
@@ -56,20 +51,20 @@ class Replay:
         """That of the model to load. None if the record that held it is among the faults."""
         return self._newest.manifest if self._newest else None
 
-    def run(self, engine: TextEngine, count: int, seed: int) -> list[Replayed]:
+    def run(self, engine: TextEngine, count: int, seed: int) -> list[Finding]:
         """Compute `count` of the rows that have a completion, each as likely as another. This may add to `faults`."""
         assert self._newest
         assert self._newest.manifest
         if not self._newest.is_another_release:
             self._newest.manifest.check(engine.manifest)
-        sample, replayed = Sample[tuple[Origin, Case]](count, seed), list[Replayed]()
+        sample, replayed = Sample[tuple[Origin, Case]](count, seed), list[Finding]()
         for each in self._cases(engine):
             sample.offer(each)
         self.num_completed = sample.num_offered
         for origin in dict.fromkeys(origin for origin, _ in sample.values):
             cases = [case for each, case in sample.values if each is origin]
             with origin.engine(engine) as own:
-                replayed += map(Replayed, (case.row for case in cases), origin.differences(cases, own))
+                replayed += map(Finding, (case.row for case in cases), origin.differences(cases, own))
         if replayed and all(each.difference for each in replayed):  # another release's manifest may still say why
             self._newest.manifest.check(engine.manifest)
         return sorted(replayed, key=lambda each: each.row)
@@ -86,7 +81,7 @@ class Replay:
                 if not origin.may_differ_today((case := Case.of(record, task)).task, engine):
                     yield origin, case
             elif origin.manifest and is_intact(record):  # without one, a record need not hold all of its row
-                self.faults.append(Fault(record["row"], "its request was edited"))
+                self.faults.append(Finding(record["row"], "its request was edited"))
 
     def _old_task(
         self, record: Mapping[str, Any], origin: Origin, following: Mapping[str, Any], engine: TextEngine

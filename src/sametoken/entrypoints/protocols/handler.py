@@ -33,6 +33,7 @@ class Handler(abc.ABC):
     """Making one checks a request and builds `requests`. The caller runs them, and a subclass writes the reply."""
 
     end_of_stream = b""
+    repeats_prompt = False  # whether the reply holds the prompt, and so takes longer to write
     repeats_reply = False  # whether a stream's last events hold all of it again
 
     def __init__(
@@ -60,11 +61,6 @@ class Handler(abc.ABC):
         self._indices = {each: index for index, each in enumerate(self.requests)}
         self._readers = list(map(ReplyReader, self.requests))
         self._prepare()
-
-    @property
-    def repeats_prompt(self) -> bool:
-        """Whether the reply holds the prompt, and so takes longer to write."""
-        return False
 
     def read(self, output: RequestOutput) -> ChatDelta:
         """Counts and parses an output, or raises its error. Give it each output once, in order."""

@@ -100,6 +100,7 @@ class ChatHandler(ChoicesHandler):
     body: ChatBody
 
     def _prepare(self) -> None:
+        super()._prepare()
         self._num_calls = Counter[int]()
 
     def _describe(self, index: int, output: RequestOutput, delta: ChatDelta) -> dict[str, Any]:

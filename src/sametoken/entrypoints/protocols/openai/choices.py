@@ -19,13 +19,8 @@ _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class OpenAIHandler(Handler):
-    @property
-    def repeats_prompt(self) -> bool:
-        return bool(self.body.return_token_ids or getattr(self.body, "echo", False))
-
-    @functools.cached_property
-    def _spellings(self) -> dict[int, tuple[str, list[int]]]:
-        return {}
+    def _prepare(self) -> None:
+        self.repeats_prompt, self._spellings = self.body.return_token_ids, dict[int, tuple[str, list[int]]]()
 
     def _provenance(self) -> dict[str, Any]:
         """What a response says of how it was made, so that its request can be repeated on another day."""

@@ -50,6 +50,8 @@ class CompletionHandler(ChoicesHandler):
         return replace(delta, content=text + delta.content)
 
     def _prepare(self) -> None:
+        super()._prepare()
+        self.repeats_prompt |= self.body.echo
         self._tokenizer, self._detokenizers = self._engine.text.tokenizer, dict[int, Detokenizer]()
         self._offsets, self._echo_offsets = [0] * len(self.requests), dict[int, list[int]]()
 

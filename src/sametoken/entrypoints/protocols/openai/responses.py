@@ -44,6 +44,7 @@ class ResponsesHandler(OpenAIHandler):
         return _encoded([self._event("failed", response=self.response)])
 
     def _prepare(self) -> None:
+        super()._prepare()
         (request,), self._numbers = self.requests, itertools.count()
         assert request.reply_format
         echoed = self.body.model_dump(include={*_ECHOED, *_ECHOED_PARTS}, by_alias=True)
