@@ -25,6 +25,8 @@ from .request_output import RequestOutput
 from .request_state import RequestState, Schedulable
 from .sequence import TokenSequence
 
+BeamLogits = tuple[NDArray[np.float32], SampledToken]  # with the likeliest token
+
 _MAX_CHARACTER_BYTES = 4
 
 
@@ -55,30 +57,26 @@ class BeamState(RequestState):
         limits = (request.max_new_tokens, request.stop_token_ids, request.beams.num_forced)
         self._search, self._cache = BeamSearch(request.params, rules, *limits), cache
         self._branches: list[Schedulable] = []  # one for each running beam, or none
-        self._rows: dict[Schedulable, tuple[NDArray[np.float32], SampledToken]] = {}
+        self._rows: dict[Schedulable, BeamLogits] = {}
 
     @property
     def pending(self) -> Sequence[Schedulable]:
         return [each for each in self._branches if each not in self._rows] if self._branches else [self]
 
     def add_logits(self, item: Schedulable, logits: NDArray[np.float32], likeliest: SampledToken) -> None:
-        search, waiting = self._search, self._branches or [self]
         if likeliest.error:
             self.fail(likeliest.error, "request")
-        elif item is self and search.running[0].tokens:  # it was preempted, and these logits have been used
-            self._branch([self.table], [0] * len(search.running))
-        elif not self.finish_reason:
-            self._rows[item] = logits, likeliest
-        if len(self._rows) == len(waiting):
-            rows, self._rows = [self._rows[each] for each in waiting], {}
-            is_at_limit = len(search.running[0].tokens) + 1 == self.request.max_new_tokens
-            search.step([logits for logits, _ in rows], [token for _, token in rows])
-            if is_at_limit and self.request.overflow_error:
-                self.fail(self.request.overflow_error, "cache overflow")
-            elif search.running:
-                self._branch([each.table for each in waiting], [beam.parents[-1] for beam in search.running])
-            else:
-                self.finish("length")
+        if self.finish_reason or not (rows := self._collect(item, logits, likeliest)):
+            return
+        search = self._search
+        is_at_limit = len(search.running[0].tokens) + 1 == self.request.max_new_tokens
+        search.step([logits for logits, _ in rows], [token for _, token in rows])
+        if is_at_limit and self.request.overflow_error:
+            self.fail(self.request.overflow_error, "cache overflow")
+        elif search.running:
+            self._branch([beam.parents[-1] for beam in search.running])
+        else:
+            self.finish("length")
 
     def release(self, cache: KVCacheManager) -> None:
         for each in self._branches or [self]:
@@ -93,8 +91,18 @@ class BeamState(RequestState):
         (whole,) = super().take_outputs()
         return [replace(whole, request=each) if whole.error else self._output(whole, each) for each in self.requests]
 
-    def _branch(self, tables: list[PageTable], parents: list[int]) -> None:
+    def _collect(self, item: Schedulable, logits: NDArray[np.float32], likeliest: SampledToken) -> list[BeamLogits]:
+        """Keeps one beam's logits. Returns those of all the beams once the last has come, and until then none."""
+        waiting = self._branches or [self]
+        if item is self and self._search.running[0].tokens:  # it was preempted, and these logits have been used
+            self._branch([0] * len(self._search.running))
+            return []
+        self._rows[item] = logits, likeliest
+        return [self._rows.pop(each) for each in waiting] if len(self._rows) == len(waiting) else []
+
+    def _branch(self, parents: list[int]) -> None:
         """An only child takes its parent's table as it is, unless that is the trunk's."""
+        tables = [each.table for each in self._branches or [self]]
         branches, kept = list[Schedulable](), set()
         for beam, parent in zip(self._search.running, parents, strict=True):
             table = tables[parent]

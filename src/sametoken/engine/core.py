@@ -27,11 +27,8 @@ _log = logging.getLogger("sametoken")
 class Proposer(Protocol):
     """Where draft tokens come from. Whatever it proposes can change the speed and nothing else."""
 
-    @property
-    def has_drafters(self) -> bool: ...
-
-    @property
-    def model_runners(self) -> list[ModelRunner]: ...
+    has_drafters: bool
+    model_runners: list[ModelRunner]
 
     def propose(
         self, room: Mapping[TokenSequence, int], max_rows: int, workload: Workload, *, has_queue: bool

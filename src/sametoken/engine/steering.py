@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..backends.sampling import SampledToken
 from ..sampling.beam_search import Hypothesis
-from .beams import BeamState
+from .beams import BeamLogits, BeamState
 from .kv_cache import KVCacheManager
 from .request import EngineRequest
 from .request_state import RequestState, Schedulable
@@ -58,20 +58,14 @@ class SteeredBeams(BeamState):
 
     def __init__(self, request: EngineRequest, cache: KVCacheManager, caller: Hashable) -> None:
         super().__init__(request, cache, caller)
-        self.logits: list[tuple[NDArray[np.float32], SampledToken]] = []  # each beam's, with its likeliest token
+        self.logits: list[BeamLogits] = []
 
     @property
     def pending(self) -> Sequence[Schedulable]:
         return () if self.logits else super().pending
 
     def add_logits(self, item: Schedulable, logits: NDArray[np.float32], likeliest: SampledToken) -> None:
-        running, waiting = self._search.running, self._branches or [self]
-        if item is self and running[0].tokens:  # it was preempted, and these logits have been used
-            self._branch([self.table], [0] * len(running))
-            return
-        self._rows[item] = logits, likeliest
-        if len(self._rows) == len(waiting):
-            self.logits, self._rows = [self._rows[each] for each in waiting], {}
+        self.logits = self._collect(item, logits, likeliest)
 
     def steer(self, parents: list[int], token_ids: Sequence[int]) -> None:
         """Each new beam is its parent and one more token."""
@@ -81,4 +75,4 @@ class SteeredBeams(BeamState):
             for parent, token_id in zip(parents, token_ids, strict=True)
         ]
         if self.is_running:
-            self._branch([each.table for each in self._branches or [self]], parents)
+            self._branch(parents)

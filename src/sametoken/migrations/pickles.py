@@ -2,19 +2,13 @@
 
 import sys
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 from .. import inputs, outputs
 
-_COMPARED = (
-    "text",
-    "token_ids",
-    "logprobs",
-    "top_logprobs",
-    "prompt_token_ids",
-    "finish_reason",
-    "error",
-    "beam_score",
+_compared_fields = attrgetter(
+    "text", "token_ids", "logprobs", "top_logprobs", "prompt_token_ids", "finish_reason", "error", "beam_score"
 )
 
 
@@ -37,7 +31,7 @@ class _UnparsedCompletion(outputs.Completion):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, outputs.Completion):
             return NotImplemented
-        return all(getattr(self, name) == getattr(other, name) for name in _COMPARED)
+        return _compared_fields(self) == _compared_fields(other)
 
 
 def _restore_completion(completion: outputs.Completion, state: dict[str, Any]) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from ..engine.cost_model import Workload
-from ..engine.model_runner import ModelRunner
 from ..engine.sequence import TokenSequence
 from ..utils.faults import FaultLog
 from .drafter import valid_prefix
@@ -14,17 +13,10 @@ class GuardedProposer:
     """Drafts are cut to their room and at their first invalid token. A step in which the proposer raises has none."""
 
     def __init__(self, proposer: Speculator, vocab_size: int) -> None:
-        self.drafters = proposer.drafters
+        self.drafters, self.model_runners = proposer.drafters, proposer.model_runners
+        self.has_drafters = bool(self.drafters)
         self._proposer, self._vocab_size = proposer, vocab_size
         self._faults = FaultLog("choosing drafts failed, so a step went without. Outputs are not affected.")
-
-    @property
-    def has_drafters(self) -> bool:
-        return self._proposer.has_drafters
-
-    @property
-    def model_runners(self) -> list[ModelRunner]:
-        return self._proposer.model_runners
 
     def propose(
         self, room: Mapping[TokenSequence, int], max_rows: int, workload: Workload, *, has_queue: bool

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 
 from ..engine.cost_model import Workload
-from ..engine.model_runner import ModelRunner
 from ..engine.sequence import TokenSequence
 from .draft_model import ModelDrafter
 from .drafter import Draft, Drafter, GuardedDrafter
@@ -16,16 +15,9 @@ class Speculator:
 
     def __init__(self, drafters: Sequence[Drafter], vocab_size: int, length: int) -> None:
         self.drafters = drafters
+        self.model_runners = [drafter.runner for drafter in drafters if isinstance(drafter, ModelDrafter)]
         self._guards = [GuardedDrafter(drafter, vocab_size) for drafter in drafters]
         self._length = length if drafters else 0
-
-    @property
-    def has_drafters(self) -> bool:
-        return bool(self.drafters)
-
-    @property
-    def model_runners(self) -> list[ModelRunner]:
-        return [drafter.runner for drafter in self.drafters if isinstance(drafter, ModelDrafter)]
 
     def propose(
         self, room: Mapping[TokenSequence, int], max_rows: int, workload: Workload, *, has_queue: bool
