@@ -8,12 +8,12 @@ from typing import Any
 from ...loader.config import Config
 from ..config import ModelConfig, read_activation
 from ..layers import Bias, CrossAttention, Embedding, EncoderAttention, Layer, Linear, PostNormLayer, PreNormLayer
+from ..layers.module import Transform
 from ..layers.positions import sinusoids
 from ..model import Model, TextEncoder
 from . import gpt2
 
 SHARED_EMBEDDING = (("encoder.embed_tokens.", "shared."), ("decoder.embed_tokens.", "shared."))
-_QKV = ("q_proj", "k_proj", "v_proj")
 
 
 def build(config: Config) -> Model:
@@ -22,12 +22,13 @@ def build(config: Config) -> Model:
         config.refuse("is_encoder_decoder=false is not supported")
     if not config.flag("share_encoder_decoder_embeddings", True):
         config.refuse("share_encoder_decoder_embeddings=false is not supported")
-    cfg = _read_config(config, "decoder")
+    cfg = read_config(config, "decoder", config.size("max_position_embeddings", 1024))
+    encoder_cfg = read_config(config, "encoder", cfg.max_position_embeddings)
     return Model(
         **_stack(config, cfg, "decoder"),
         lm_head=Linear.head("lm_head", cfg.vocab_size, cfg.hidden_size),
         logits_transform=Bias("final_logits_bias", cfg.vocab_size),
-        text_encoder=TextEncoder(**_stack(config, _read_config(config, "encoder"), "encoder")),
+        text_encoder=TextEncoder(**_stack(config, encoder_cfg, "encoder")),
         base_model_prefix="model.",
         renames=SHARED_EMBEDDING if cfg.tie_word_embeddings else (),
         unused_prefixes=("encoder.version", "decoder.version", *(() if cfg.tie_word_embeddings else ("shared.",))),
@@ -37,10 +38,10 @@ def build(config: Config) -> Model:
     )
 
 
-def _read_config(config: Config, side: str) -> ModelConfig:
+def read_config(config: Config, side: str, max_position_embeddings: int) -> ModelConfig:
     cfg = gpt2.read_config(
         config,
-        config.size("max_position_embeddings", 1024),
+        max_position_embeddings,
         hidden_size="d_model",
         num_heads=f"{side}_attention_heads",
         num_layers=f"{side}_layers",
@@ -68,16 +69,22 @@ def _stack(config: Config, cfg: ModelConfig, side: str) -> dict[str, Any]:
 
 def _layer(cfg: ModelConfig, side: str, index: int, is_pre_norm: bool) -> Layer:
     name = f"{side}.layers.{index}"
-    attention = gpt2.attention(cfg, f"{name}.self_attn", _QKV, "out_proj")
-    layer = (PreNormLayer if is_pre_norm else PostNormLayer)(
+    attention = gpt2.attention(cfg, f"{name}.self_attn", gpt2.QKV, "out_proj")
+    if side == "encoder":
+        return layer(cfg, name, EncoderAttention.like(attention), is_pre_norm=is_pre_norm)
+    cross = gpt2.attention(cfg, f"{name}.encoder_attn", gpt2.QKV, "out_proj")
+    return layer(cfg, name, attention, CrossAttention.like(cross, cfg.max_position_embeddings), is_pre_norm=is_pre_norm)
+
+
+def layer(
+    cfg: ModelConfig, name: str, mixer: Transform, cross: CrossAttention | None = None, *, is_pre_norm: bool = True
+) -> Layer:
+    """Builds a layer with BART's names, which OPT and Whisper have too."""
+    return (PreNormLayer if is_pre_norm else PostNormLayer)(
         mixer_norm=gpt2.norm(cfg, f"{name}.self_attn_layer_norm"),
-        mixer=attention,
+        mixer=mixer,
+        cross_attention_norm=gpt2.norm(cfg, f"{name}.encoder_attn_layer_norm") if cross else None,
+        cross_attention=cross,
         ffn_norm=gpt2.norm(cfg, f"{name}.final_layer_norm"),
         ffn=gpt2.mlp(cfg, f"{name}.fc1", f"{name}.fc2"),
     )
-    if side == "encoder":
-        return replace(layer, mixer=EncoderAttention.like(attention))
-    cross = CrossAttention.like(
-        gpt2.attention(cfg, f"{name}.encoder_attn", _QKV, "out_proj"), cfg.max_position_embeddings
-    )
-    return replace(layer, cross_attention_norm=gpt2.norm(cfg, f"{name}.encoder_attn_layer_norm"), cross_attention=cross)

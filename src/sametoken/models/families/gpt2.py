@@ -12,6 +12,7 @@ from ..layers import MLP, Attention, Embedding, Layer, LayerNorm, Linear, PreNor
 from ..model import Model
 
 KEYS = {"hidden_size": "n_embd", "num_heads": "n_head", "num_layers": "n_layer", "intermediate_size": "n_inner"}
+QKV = ("q_proj", "k_proj", "v_proj")
 
 
 def build(config: Config) -> Model:

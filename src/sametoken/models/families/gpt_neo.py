@@ -19,7 +19,7 @@ def build(config: Config) -> Model:
         config.refuse("attention_types must give 'global' or 'local' for each layer")
     layers = []
     for index, window in enumerate(windows):
-        mixer = gpt2.attention(cfg, f"h.{index}.attn.attention", ["q_proj", "k_proj", "v_proj"], "out_proj")
+        mixer = gpt2.attention(cfg, f"h.{index}.attn.attention", gpt2.QKV, "out_proj")
         mixer = replace(mixer, qkv_proj=replace(mixer.qkv_proj, bias=False), scale=1, sliding_window=window)
         layers.append(gpt2.layer(cfg, index, mixer, gpt2.mlp(cfg, f"h.{index}.mlp.c_fc", f"h.{index}.mlp.c_proj")))
     return gpt2.model(cfg, layers)

@@ -16,16 +16,14 @@ from . import gpt2
 
 def build(config: Config) -> Model:
     config = config.with_defaults(n_positions=2048, tie_word_embeddings=False)
-    cfg, rotary_dim = (
-        gpt2.read_config(config, config.size("n_positions", 1024), **gpt2.KEYS),
-        config.size("rotary_dim", 64),
-    )
+    cfg = gpt2.read_config(config, config.size("n_positions", 1024), **gpt2.KEYS)
+    rotary_dim = config.size("rotary_dim", 64)
     if rotary_dim % 2 or rotary_dim > cfg.heads.head_dim:
         config.refuse(f"rotary_dim must be even and at most {cfg.heads.head_dim}, not {rotary_dim}")
     cfg = replace(cfg, rope=Rope(tuple(plain_frequencies(10000, rotary_dim).tolist())), attention_bias=False)
     row_order, layers = _separated_pairs(cfg.heads, rotary_dim), []
     for name in (f"h.{index}" for index in range(cfg.num_hidden_layers)):
-        mixer = gpt2.attention(cfg, f"{name}.attn", ["q_proj", "k_proj", "v_proj"], "out_proj")
+        mixer = gpt2.attention(cfg, f"{name}.attn", gpt2.QKV, "out_proj")
         mixer = replace(
             mixer, qkv_proj=replace(mixer.qkv_proj, row_order=row_order), scale=gpt2.read_scale(config, cfg)
         )

@@ -18,10 +18,8 @@ def build(config: Config) -> Model:
 
 def read_config(config: Config) -> ModelConfig:
     hidden_size, num_heads = config.size("hidden_size"), config.size("num_attention_heads")
-    num_kv_heads, head_dim = (
-        config.size("num_key_value_heads", num_heads),
-        config.size("head_dim", hidden_size // num_heads),
-    )
+    num_kv_heads = config.size("num_key_value_heads", num_heads)
+    head_dim = config.size("head_dim", hidden_size // num_heads)
     if num_heads % num_kv_heads:
         config.refuse(f"num_key_value_heads ({num_kv_heads}) does not divide num_attention_heads ({num_heads})")
     rope, max_position_embeddings = read_rope(config, head_dim)

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from ...loader.config import Config
 from ..config import read_activation
-from ..layers import Embedding, Linear, PostNormLayer, PreNormLayer
+from ..layers import Embedding, Linear
 from ..model import Model
-from . import gpt2
+from . import bart, gpt2
 
 
 def build(config: Config) -> Model:
@@ -17,12 +17,7 @@ def build(config: Config) -> Model:
     cfg = replace(cfg, hidden_act=activation, attention_bias=has_bias, mlp_bias=has_bias)
     is_pre_norm, size = config.flag("do_layer_norm_before", True), cfg.hidden_size
     layers = tuple(
-        (PreNormLayer if is_pre_norm else PostNormLayer)(
-            mixer_norm=gpt2.norm(cfg, f"{name}.self_attn_layer_norm"),
-            mixer=gpt2.attention(cfg, f"{name}.self_attn", ["q_proj", "k_proj", "v_proj"], "out_proj"),
-            ffn_norm=gpt2.norm(cfg, f"{name}.final_layer_norm"),
-            ffn=gpt2.mlp(cfg, f"{name}.fc1", f"{name}.fc2"),
-        )
+        bart.layer(cfg, name, gpt2.attention(cfg, f"{name}.self_attn", gpt2.QKV, "out_proj"), is_pre_norm=is_pre_norm)
         for name in (f"decoder.layers.{index}" for index in range(cfg.num_hidden_layers))
     )
     embedding_dim = config.size("word_embed_proj_dim", size)

@@ -1,17 +1,15 @@
 """Whisper: a decoder with cross-attention, behind an encoder of log-mel frames. Keys have no bias."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ...backends.graph import Tracer
 from ...backends.ops import Tensor
 from ...loader.config import Config
-from ..config import ModelConfig, read_activation
-from ..layers import Attention, Conv1d, CrossAttention, Embedding, EncoderAttention, Linear, Norm, PreNormLayer
-from ..layers.module import Transform
+from ..config import ModelConfig
+from ..layers import Attention, Conv1d, CrossAttention, Embedding, EncoderAttention, Layer, Linear, Norm
 from ..model import Encoder, Model
-from . import gpt2
+from . import bart, gpt2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +19,7 @@ class WhisperEncoder(Encoder):
     conv1: Conv1d
     conv2: Conv1d  # of stride 2, so each row stands for two frames
     embed_positions: Embedding
-    layers: tuple[PreNormLayer, ...]
+    layers: tuple[Layer, ...]
     norm: Norm
 
     @property
@@ -49,16 +47,14 @@ class WhisperEncoder(Encoder):
 
 
 def build(config: Config) -> Model:
-    cfg = _read_config(config, "decoder", config.size("max_target_positions", 448))
-    encoder_cfg = _read_config(config, "encoder", config.size("max_source_positions", 1500))
+    cfg = bart.read_config(config, "decoder", config.size("max_target_positions", 448))
+    encoder_cfg = bart.read_config(config, "encoder", config.size("max_source_positions", 1500))
     layers = []
     for name in (f"decoder.layers.{index}" for index in range(cfg.num_hidden_layers)):
-        layer = replace(
-            _layer(cfg, name, _attention(cfg, f"{name}.self_attn")),
-            cross_attention_norm=gpt2.norm(cfg, f"{name}.encoder_attn_layer_norm"),
-            cross_attention=_cross_attention(cfg, f"{name}.encoder_attn", encoder_cfg.max_position_embeddings),
+        cross = CrossAttention.like(
+            _attention(cfg, f"{name}.encoder_attn"), encoder_cfg.max_position_embeddings, is_ragged=False
         )
-        layers.append(layer)
+        layers.append(bart.layer(cfg, name, _attention(cfg, f"{name}.self_attn"), cross))
     return Model(
         embed_tokens=Embedding("decoder.embed_tokens", cfg.vocab_size, cfg.hidden_size),
         lm_head=Linear.head("proj_out", cfg.vocab_size, cfg.hidden_size),
@@ -75,22 +71,10 @@ def build(config: Config) -> Model:
     )
 
 
-def _read_config(config: Config, side: str, max_position_embeddings: int) -> ModelConfig:
-    cfg = gpt2.read_config(
-        config,
-        max_position_embeddings,
-        hidden_size="d_model",
-        num_heads=f"{side}_attention_heads",
-        num_layers=f"{side}_layers",
-        intermediate_size=f"{side}_ffn_dim",
-    )
-    return replace(cfg, hidden_act=read_activation(config, "activation_function", "gelu"))
-
-
 def _encoder(cfg: ModelConfig, num_mel_bins: int) -> WhisperEncoder:
     layers, size = [], cfg.hidden_size
     for name in (f"encoder.layers.{index}" for index in range(cfg.num_hidden_layers)):
-        layers.append(_layer(cfg, name, EncoderAttention.like(_attention(cfg, f"{name}.self_attn"))))
+        layers.append(bart.layer(cfg, name, EncoderAttention.like(_attention(cfg, f"{name}.self_attn"))))
     return WhisperEncoder(
         conv1=Conv1d("encoder.conv1", num_mel_bins, size),
         conv2=Conv1d("encoder.conv2", size, size, stride=2),
@@ -100,27 +84,6 @@ def _encoder(cfg: ModelConfig, num_mel_bins: int) -> WhisperEncoder:
     )
 
 
-def _layer(cfg: ModelConfig, name: str, mixer: Transform) -> PreNormLayer:
-    return PreNormLayer(
-        mixer_norm=gpt2.norm(cfg, f"{name}.self_attn_layer_norm"),
-        mixer=mixer,
-        ffn_norm=gpt2.norm(cfg, f"{name}.final_layer_norm"),
-        ffn=gpt2.mlp(cfg, f"{name}.fc1", f"{name}.fc2"),
-    )
-
-
 def _attention(cfg: ModelConfig, name: str) -> Attention:
-    attention = gpt2.attention(cfg, name, ["q_proj", "k_proj", "v_proj"], "out_proj")
+    attention = gpt2.attention(cfg, name, gpt2.QKV, "out_proj")
     return replace(attention, qkv_proj=replace(attention.qkv_proj, unbiased=(f"{name}.k_proj",)))
-
-
-def _cross_attention(cfg: ModelConfig, name: str, encoder_length: int) -> CrossAttention:
-    size, keys = cfg.hidden_size, f"{name}.k_proj"
-    return CrossAttention(
-        q_proj=Linear({f"{name}.q_proj": size}, size, bias=True),
-        kv_proj=Linear({keys: size, f"{name}.v_proj": size}, size, bias=True, unbiased=(keys,)),
-        o_proj=Linear({f"{name}.out_proj": size}, size, bias=True),
-        heads=cfg.heads,
-        scale=1 / math.sqrt(cfg.heads.head_dim),
-        encoder_length=encoder_length,
-    )

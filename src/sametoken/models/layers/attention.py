@@ -126,8 +126,8 @@ class CrossAttention(Transform):
     is_ragged: bool = False  # whether an input may be shorter than that
 
     @classmethod
-    def like(cls, causal: Attention, max_length: int) -> "CrossAttention":
-        """With the same projections, for a text encoder."""
+    def like(cls, causal: Attention, max_length: int, *, is_ragged: bool = True) -> "CrossAttention":
+        """With the same projections. A text encoder's outputs are ragged, and Whisper's are not."""
         return cls(
             q_proj=causal.qkv_proj.first(1),
             kv_proj=causal.qkv_proj.after(1),
@@ -135,7 +135,7 @@ class CrossAttention(Transform):
             heads=causal.heads,
             scale=causal.scale,
             encoder_length=max_length,
-            is_ragged=True,
+            is_ragged=is_ragged,
         )
 
     def cache_spec(self) -> CrossAttentionSpec:

@@ -39,7 +39,8 @@ class Linear(Transform):
 
     def first(self, count: int) -> "Linear":
         """With only so many of its projections."""
-        return replace(self, out_features=dict(list(self.out_features.items())[:count]))
+        kept = dict(list(self.out_features.items())[:count])
+        return replace(self, out_features=kept, unbiased=tuple(name for name in self.unbiased if name in kept))
 
     def after(self, count: int) -> "Linear":
         """Without so many of its projections."""
