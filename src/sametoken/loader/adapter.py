@@ -6,12 +6,10 @@ from pathlib import Path
 from ..errors import ModelError
 from .checkpoint import Checkpoint
 from .config import Config
-from .folder import ADAPTER_CONFIG, FolderCheckpoint
+from .folder import ADAPTER_CONFIG, SENTENCEPIECE_FILES, TEMPLATE_FILES, FolderCheckpoint
 from .tensors import Tensors
 
 _SETTINGS, _SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
-_SENTENCEPIECE_FILES = ("spiece.model", "sentencepiece.bpe.model", "source.spm", "target.spm")
-_TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
 
 
 def open_base(adapter: Checkpoint, config: Config) -> FolderCheckpoint:
@@ -52,7 +50,7 @@ class AdapterCheckpoint(Checkpoint):
         if name == "generation_config.json" and own.has_file(name):
             return own.read_json(name).with_defaults(**base.read_json(name).values)
         if name == _SETTINGS:
-            return self._tokenizer_settings
+            return self._combined_settings
         if name == _SPECIAL_TOKENS:
             return Config({}, name)  # they are among the settings
         if name == "chat_template.json":
@@ -69,11 +67,11 @@ class AdapterCheckpoint(Checkpoint):
         return self._own.open_adapter()
 
     @functools.cached_property
-    def _tokenizer_settings(self) -> Config:
+    def _combined_settings(self) -> Config:
         """The adapter's settings lie over the base's, unless it has a whole tokenizer."""
-        own = _settings_of(self._own)
+        own = self._own.tokenizer_settings()
         is_whole = self._vocabulary is self._own and self._own.has_file(_SETTINGS)
-        settings = own if is_whole else own.with_defaults(**_settings_of(self._base).values)
+        settings = own if is_whole else own.with_defaults(**self._base.tokenizer_settings().values)
         theirs = self._templates.read_json(_SETTINGS)
         template = theirs.get("chat_template")
         if not template and self._templates is self._own:
@@ -81,23 +79,16 @@ class AdapterCheckpoint(Checkpoint):
         return settings.overridden(chat_template=template, response_template=theirs.get("response_template"))
 
 
-def _settings_of(folder: FolderCheckpoint) -> Config:
-    """With the special tokens, which an older layout has in a file of their own."""
-    settings = folder.read_json(_SETTINGS)
-    is_older = "added_tokens_decoder" not in settings.values
-    return settings.overridden(**folder.read_json(_SPECIAL_TOKENS).values) if is_older else settings
-
-
 def _has_template(folder: FolderCheckpoint) -> bool:
     is_in_json = any(folder.read_json(name).get("chat_template") for name in (_SETTINGS, "chat_template.json"))
-    return is_in_json or any(any(folder.location.glob(pattern)) for pattern in _TEMPLATE_FILES)
+    return is_in_json or any(any(folder.location.glob(pattern)) for pattern in TEMPLATE_FILES)
 
 
 def _has_own_vocabulary(own: FolderCheckpoint, base: FolderCheckpoint) -> bool:
     """A copy of the base's in an older form does not count, since the base's tokenizer.json says more."""
     if own is base or own.has_file("tokenizer.json"):
         return True
-    pieces = list(filter(own.has_file, _SENTENCEPIECE_FILES))
+    pieces = list(filter(own.has_file, SENTENCEPIECE_FILES))
     if not base.has_file("tokenizer.json"):
         return bool(pieces) or own.has_file("vocab.json")
     if own.has_file("vocab.json"):

@@ -31,6 +31,13 @@ class Checkpoint(abc.ABC):
     def read_json(self, name: str) -> Config:
         """One that it does not have reads as empty."""
 
+    def tokenizer_settings(self) -> Config:
+        """Reads tokenizer_config.json with the special tokens, which an older layout has in a file of their own."""
+        settings = self.read_json("tokenizer_config.json")
+        if "added_tokens_decoder" in settings.values:
+            return settings
+        return settings.overridden(**self.read_json("special_tokens_map.json").values)
+
     @abc.abstractmethod
     def tokenizer_definition(self) -> str | None:
         """The contents of tokenizer.json."""

@@ -19,6 +19,8 @@ _log = logging.getLogger("sametoken")
 LAYOUTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+SENTENCEPIECE_FILES = ("spiece.model", "sentencepiece.bpe.model", "source.spm", "target.spm")
+TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
 _SMALL_FILES = (
     "config.json",
     ADAPTER_CONFIG,
@@ -29,13 +31,9 @@ _SMALL_FILES = (
     "added_tokens.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-    "source.spm",
-    "target.spm",
-    "chat_template.jinja",
     "chat_template.json",
-    "additional_chat_templates/*.jinja",
+    *TEMPLATE_FILES,
+    *SENTENCEPIECE_FILES,
     *(name for name in LAYOUTS if name.endswith(".json")),
 )
 
@@ -79,7 +77,7 @@ class FolderCheckpoint(Checkpoint):
         if self._is_on_hub and not any(map(self._is_complete, LAYOUTS)):
             self._download_weights()
         errors = []
-        for layout in filter(lambda name: (self.location / name).exists(), LAYOUTS):
+        for layout in filter(self.has_file, LAYOUTS):
             try:
                 tensors = self._open(layout)
             except ModelError as error:
@@ -115,15 +113,13 @@ class FolderCheckpoint(Checkpoint):
 
     def _download_weights(self) -> None:
         for layout in LAYOUTS:
-            if not layout.endswith(".json") or (self.location / layout).exists():
+            if not layout.endswith(".json") or self.has_file(layout):
                 hub.download(self.name, self.commit, self._files_of(layout))
                 if self._is_complete(layout):
                     return
 
     def _is_complete(self, layout: str) -> bool:
-        return (self.location / layout).exists() and all(
-            (self.location / name).exists() for name in self._files_of(layout)
-        )
+        return self.has_file(layout) and all(map(self.has_file, self._files_of(layout)))
 
     def _files_of(self, layout: str) -> list[str]:
         if not layout.endswith(".json"):

@@ -31,9 +31,7 @@ _BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(sorted(set(rang
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, mode: str = "auto") -> None:
         settings = checkpoint.read_json("tokenizer_config.json")
-        named = dict(settings.values)
-        if "added_tokens_decoder" not in named:  # the older layout
-            named |= checkpoint.read_json("special_tokens_map.json").values
+        named = checkpoint.tokenizer_settings().values
         self.named_tokens = {
             name: text for name, token in named.items() if name.endswith("_token") and (text := _text_of(token))
         }

@@ -130,6 +130,15 @@ def rename_mlp(
     layer.rename({old: f"{new}.{name}" for old, name in zip(olds, projections, strict=True)}, bias=bias)
 
 
+def rename_dense_layers(source: Source, config: Settings, norms: dict[str, str], *, is_permuted: bool = False) -> None:
+    """Renames layers that all have Llama's attention and MLP, and puts the MLP's size in the config."""
+    for layer in source.layers(config["num_hidden_layers"]):
+        config["intermediate_size"] = read_mlp_size(layer)
+        rename_attention(layer, config, is_permuted=is_permuted)
+        rename_mlp(layer, bias=config.get("mlp_bias", False))
+        layer.rename(norms)
+
+
 def read_mlp_size(layer: Source) -> int:
     return layer.size_of("feed_forward_length", "ffn_down.weight", 1)
 

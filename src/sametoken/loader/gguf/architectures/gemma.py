@@ -86,11 +86,7 @@ def gemma4(source: Source) -> Settings:
 def _gemma(source: Source, norms: dict[str, str], *, layers_of_27b: int) -> Settings:
     """No file has the queries' scale. It follows from the heads' size, except in the 27B models."""
     config = common.read_llama(source)
-    for layer in source.layers(config["num_hidden_layers"]):
-        config["intermediate_size"] = common.read_mlp_size(layer)
-        common.rename_attention(layer, config)
-        common.rename_mlp(layer)
-        layer.rename(norms)
+    common.rename_dense_layers(source, config, norms)
     is_27b = config["num_hidden_layers"] == layers_of_27b
     scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
     return config | {"query_pre_attn_scalar": scalar, "norm_weight_offset": 0}

@@ -39,11 +39,7 @@ def olmo2(source: Source) -> Settings:
     """With a window it is Olmo 3, whose rope is scaled only in the layers that have none."""
     config = common.read_llama(source) | common.read_windows(source.keys, 4)
     norms = {"post_attention_norm": "post_attention_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
-    for layer in source.layers(config["num_hidden_layers"]):
-        config["intermediate_size"] = common.read_mlp_size(layer)
-        common.rename_attention(layer, config)
-        common.rename_mlp(layer)
-        layer.rename(norms | HEAD_NORMS)
+    common.rename_dense_layers(source, config, norms | HEAD_NORMS)
     if not config["sliding_window"]:
         return config | {"model_type": "olmo2"}
     rope = config["rope_parameters"]
@@ -90,9 +86,5 @@ def gpt_oss(source: Source) -> Settings:
 
 def _dense(source: Source) -> Settings:
     config = common.read_llama(source, is_permuted=True) | {"mlp_bias": common.has_mlp_bias(source)}
-    for layer in source.layers(config["num_hidden_layers"]):
-        config["intermediate_size"] = common.read_mlp_size(layer)
-        common.rename_attention(layer, config, is_permuted=True)
-        common.rename_mlp(layer, bias=config["mlp_bias"])
-        layer.rename(NORMS)
+    common.rename_dense_layers(source, config, NORMS, is_permuted=True)
     return config
