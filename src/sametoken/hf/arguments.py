@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.generation.utils import ALL_CACHE_NAMES
 from transformers.modeling_outputs import BaseModelOutput
 
 from ..errors import ArgumentError, SametokenError
@@ -15,6 +14,7 @@ from ..models.families import WRAPPERS
 from . import refusals
 from .call import Call, Context, Options, Source
 from .quiet import quiet_generation
+from .torch_rows import prepare_generation
 
 
 def resolve(
@@ -27,11 +27,6 @@ def resolve(
     kwargs: dict[str, Any],
 ) -> dict[str, Any]:
     """What transformers would hand to its decoding loop."""
-    prepared: dict[str, Any] = {}
-
-    def capture(model: Any, input_ids: Any, **arguments: Any) -> None:
-        prepared.update(arguments, input_ids=input_ids)
-
     with as_argument_errors(), quiet_generation(("right-padding",)):
         config = merged_config(model, generation_config, kwargs)
         refusals.check_config(config)
@@ -44,9 +39,7 @@ def resolve(
         handled = ("stop_strings", "prompt_lookup_num_tokens", "cache_implementation")
         kwargs = kwargs | {name: None for name in handled if getattr(config, name) is not None}
         processors = transformers.LogitsProcessorList(logits_processor or [])
-        transformers.GenerationMixin.generate(
-            model, inputs, generation_config, processors, criteria, custom_generate=capture, **kwargs
-        )
+        prepared = prepare_generation(model, inputs, generation_config, processors, criteria, **kwargs)
     prepared["generation_config"].prompt_lookup_num_tokens = config.prompt_lookup_num_tokens
     return prepared | {"given_processors": processors, "cache": None}
 
@@ -125,7 +118,7 @@ def make_call(
     if model.config.model_type in WRAPPERS or model.config.get_text_config() is not model.config:
         inputs = refusals.text_inputs(inputs)
     refusals.check_inputs(input_ids, inputs)
-    refusals.check_model_inputs({name: value for name, value in inputs.items() if name not in ALL_CACHE_NAMES})
+    refusals.check_model_inputs(inputs)
 
     def unexpanded(rows: Any) -> Any:
         """transformers has made a row for each beam."""
@@ -141,18 +134,11 @@ def make_call(
         context=Context.of(ids, mask, unexpanded(inputs.get("position_ids")), source, features),
         cache=cache,
         processors=list(logits_processor),
-        callers=[each for each in logits_processor if _is_callers(each, given_processors)],
+        given_processors=list(given_processors or ()),
         criteria=stopping_criteria,
         streamer=streamer,
         options=options,
     )
-
-
-def _is_callers(processor: Any, given: Any) -> bool:
-    """`prefix_allowed_tokens_fn` is the caller's too."""
-    kind = type(processor)
-    is_from_config = kind.__module__.startswith("transformers.") and not any(processor is each for each in given)
-    return not is_from_config or kind is transformers.PrefixConstrainedLogitsProcessor
 
 
 @contextlib.contextmanager

@@ -100,20 +100,23 @@ class Call:
     context: Context  # it has other ids only where a cache stands for them
     cache: Any  # the caller's
     processors: list[Any]  # as transformers has built them for the padded batch
-    callers: list[Any]  # those of them that the config did not ask for
+    given_processors: list[Any]  # those that the caller passed
     criteria: Any
     streamer: Any
     options: Options
     reads_cache: bool = False  # whether only the contents of the caller's cache can tell the result
 
     def is_callers(self, processor: Any) -> bool:
-        return any(processor is each for each in self.callers)
+        """Whether the config did not ask for it. `prefix_allowed_tokens_fn` is the caller's too."""
+        kind, is_given = type(processor), any(processor is each for each in self.given_processors)
+        is_from_config = kind.__module__.startswith("transformers.") and not is_given
+        return not is_from_config or kind is transformers.PrefixConstrainedLogitsProcessor
 
     @property
     def has_callbacks(self) -> bool:
         """Whether any code of the caller's must see the whole batch at each step."""
         known = _WHISPERS_PROCESSORS if self.context.features is not None else ()
-        has_processors = any(type(each) not in known for each in self.callers)
+        has_processors = any(type(each) not in known for each in filter(self.is_callers, self.processors))
         return has_processors or any(type(each) not in _ROW_WISE_CRITERIA for each in self.criteria)
 
     @property

@@ -13,7 +13,9 @@ from ..config import EngineConfig
 from ..engine.client import InlineClient
 from ..engine.core import EngineCore
 from ..engine.input_processor import InputProcessor
-from ..errors import ModelError
+from ..engine.request import EngineRequest
+from ..engine.request_output import RequestOutput
+from ..errors import ModelError, SametokenError
 from ..loader.config import Config
 from ..models.families import build_model
 from ..models.loaded_model import LoadedModel, encoder_tensor_names
@@ -48,6 +50,17 @@ class Lease(NamedTuple):
     client: InlineClient
     core: EngineCore  # for requests that the drop-in steers
     has_fixed_drafts: bool
+
+    def run(self, requests: list[EngineRequest]) -> list[RequestOutput]:
+        return without_errors(self.client.run(requests))
+
+
+def without_errors(results: list[RequestOutput]) -> list[RequestOutput]:
+    """Raises the first row's error, since a tensor has no place for why a row ended."""
+    for index, result in enumerate(results):
+        if result.error:
+            raise SametokenError(f"row {index}: {result.error}")
+    return results
 
 
 def device_of(model: Any) -> str:

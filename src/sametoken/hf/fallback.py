@@ -15,9 +15,9 @@ from ..engine.input_processor import InputProcessor
 from ..engine.request import EngineRequest
 from ..errors import ArgumentError, SametokenError
 from ..utils import checks
+from .batch_model import BatchModel
 from .call import Call, Options
 from .edits import active_dropout
-from .lockstep import BatchModel
 from .torch_rows import TorchRows, evaluating
 
 _FALLS_BACK = (
@@ -87,22 +87,6 @@ class RowsAlone(BatchModel):
 
     def _running(self) -> list[tuple[int, TorchRows]]:
         return [(index * self._width, rows) for index, rows in self._rows.items() if rows]
-
-
-class WholeBatch(BatchModel):
-    """The padded batch continues the caller's cache, and changes it, exactly as in transformers."""
-
-    def __init__(self, call: Call) -> None:
-        self._rows = TorchRows(call.model, call.config, call.context, call.max_new_tokens, call.cache)
-
-    def logits(self) -> Any:
-        return self._rows.logits()
-
-    def reorder(self, parents: list[int]) -> None:
-        self._rows.reorder(parents)
-
-    def append(self, token_ids: list[int], ended: Collection[int]) -> None:
-        self._rows.append(token_ids)
 
 
 class _ModuleStates:

@@ -8,20 +8,20 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..engine.encoder_input import EncoderInput
-from ..engine.output_processor import join_outputs
 from ..engine.request import EngineRequest
 from ..engine.request_output import RequestOutput
-from ..errors import ArgumentError, ModelError, SametokenError
+from ..errors import ArgumentError, ModelError
 from ..models.loaded_model import LoadedModel
 from ..runtime.drafts import check_draft
 from ..runtime.loaded_models import LoadedModels
 from . import caches, fallback, lockstep, outputs, refusals
+from .batch_model import BatchModel
 from .call import Call, Options, unpadded
-from .converted import ConvertedModel, Lease, convert, device_of, lease_engine
+from .converted import ConvertedModel, Lease, convert, device_of, lease_engine, without_errors
 from .edits import rough_state
-from .requests import make_requests, source_texts
+from .requests import make_requests
 from .steered import SteeredRows, SteeredSearches
-from .torch_rows import evaluating
+from .torch_rows import TorchRows, evaluating
 
 DEFAULT_NUM_ASSISTANT_TOKENS = 20
 """What transformers fills in when nobody has asked for a number."""
@@ -46,13 +46,13 @@ def run(call: Call) -> Any:
     target, state = target_for(call.model, call.options)
     call = with_cache(call, state)
     if target is None or call.reads_cache:
-        return run_on(None, call, source_texts(call, fallback.input_processor(call.model)), state)
+        return run_on(None, call, state)
     context = call.context
     prompts = unpadded(context.ids, context.mask) + (unpadded(*context.source) if context.source else [])
     longest = max(len(prompt.token_ids) for prompt in prompts) + call.max_new_tokens
     size = BatchSize(len(call.input_ids) * call.num_beams, longest, call.has_callbacks)
     with lease_for(target, call.model, call.draft_model, call.config, call.options, size) as lease:
-        return run_on(lease, call, source_texts(call, lease.inputs), state)
+        return run_on(lease, call, state)
 
 
 def with_cache(call: Call, state: caches.ModelState) -> Call:
@@ -119,17 +119,12 @@ def lease_for(
         yield lease
 
 
-def run_on(
-    lease: Lease | None,
-    call: Call,
-    encoder_inputs: Sequence[EncoderInput | None],
-    state: caches.ModelState,
-) -> Any:
-    """With no lease, on the caller's own model."""
+def run_on(lease: Lease | None, call: Call, state: caches.ModelState, windows: Sequence[EncoderInput] = ()) -> Any:
+    """With no lease, the caller's own model runs. `windows` has each row's audio, for Whisper."""
     lease = None if call.reads_cache else lease
     in_lockstep, config = lease is None or call.has_callbacks, call.config
     inputs = lease.inputs if lease else fallback.input_processor(call.model)
-    requests, keepers = make_requests(call, encoder_inputs, inputs, in_lockstep=in_lockstep)
+    requests, keepers = make_requests(call, windows, inputs, in_lockstep=in_lockstep)
     with outputs.streaming(call.streamer, call.input_ids):
         if lease and not in_lockstep:
             generated = outputs.assemble(call, _on_engine(lease, call, requests), keepers)
@@ -144,14 +139,17 @@ def run_on(
         cache = caches.for_result(call.model, config, cache, call.context.before_last_of(generated.sequences), state)
     if not config.return_dict_in_generate:
         return generated.sequences
-    return outputs.as_model_output(call, requests, generated, cache)
+    return outputs.as_model_output(call, generated, cache)
 
 
 @contextlib.contextmanager
-def _batch_model(lease: Lease | None, call: Call, requests: list[EngineRequest]) -> Iterator[lockstep.BatchModel]:
+def _batch_model(lease: Lease | None, call: Call, requests: list[EngineRequest]) -> Iterator[BatchModel]:
     if lease is None:
         with fallback.as_it_stands(call.model):
-            yield fallback.WholeBatch(call) if call.reads_cache else fallback.RowsAlone(call, requests)
+            if call.reads_cache:  # the padded batch continues the caller's cache, and changes it, as in transformers
+                yield TorchRows(call.model, call.config, call.context, call.max_new_tokens, call.cache)
+            else:
+                yield fallback.RowsAlone(call, requests)
         return
     model: SteeredRows | SteeredSearches
     if call.num_beams > 1:
@@ -164,16 +162,8 @@ def _batch_model(lease: Lease | None, call: Call, requests: list[EngineRequest])
 
 def _on_engine(lease: Lease, call: Call, requests: list[EngineRequest]) -> list[RequestOutput]:
     if call.streamer is None:
-        results = lease.client.run(requests)
-    else:
-        send = outputs.column_sender(call.streamer, requests, call.pad_id or 0)
-        parts: dict[EngineRequest, list[RequestOutput]] = {request: [] for request in requests}
-        for output in lease.client.stream(requests):
-            parts[output.request].append(output)
-            send(output)
-        results = list(map(join_outputs, parts.values()))
-    raise_first_error(results)
-    return results
+        return lease.run(requests)
+    return without_errors(outputs.stream_columns(call, requests, lease.client.stream(requests)))
 
 
 def _check_drafts(target: LoadedModel, drafts: list[LoadedModel]) -> None:
@@ -194,10 +184,3 @@ def _draft_tokens(config: Any, has_draft: bool) -> int | None:
     is_chosen = has_draft and config.num_assistant_tokens not in (None, DEFAULT_NUM_ASSISTANT_TOKENS)
     count: int | None = config.num_assistant_tokens if is_chosen else config.prompt_lookup_num_tokens
     return count
-
-
-def raise_first_error(results: Sequence[RequestOutput]) -> None:
-    """A tensor has no place for why a row ended."""
-    for index, result in enumerate(results):
-        if result.error:
-            raise SametokenError(f"row {index}: {result.error}")

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from ..engine.request import EngineRequest
 from .call import Call
-from .torch_rows import evaluating
+from .torch_rows import evaluating, model_inputs
 
 # For each output, without the batch's axis: those that run over the decoder's tokens, and over the encoder's.
 _AXES: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {
@@ -21,7 +20,7 @@ _AXES: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {
 }
 
 
-def layer_outputs(call: Call, requests: Sequence[EngineRequest], row_outputs: Sequence[list[int]]) -> dict[str, Any]:
+def layer_outputs(call: Call, row_outputs: Sequence[list[int]]) -> dict[str, Any]:
     """Returns them by step and then by layer, as transformers does. The first step covers the whole padded prompt."""
     width, device, source = call.input_ids.shape[1], call.input_ids.device, call.context.source
     length = width + max(map(len, row_outputs)) - 1
@@ -30,7 +29,7 @@ def layer_outputs(call: Call, requests: Sequence[EngineRequest], row_outputs: Se
         for row, output in enumerate(row_outputs):
             generated = width + torch.arange(len(output) - 1, device=device)
             columns = torch.cat([_columns(call.context.mask, row), generated])
-            result = _forward(call, row, requests[row], output)
+            result = _forward(call, row, output)
             for name in filter(result.get, _AXES):
                 layers = [_spread(each[0].to(device), _AXES[name][0], columns, length) for each in result[name]]
                 if source:
@@ -64,23 +63,13 @@ def _of_step(batch: Any, axes: Sequence[int], start: int, stop: int) -> Any:
     return queries[..., :stop] if len(axes) == 2 else queries
 
 
-def _forward(call: Call, row: int, request: EngineRequest, output: list[int]) -> Any:
-    model, config, context = call.model, call.config, call.context
-    token_ids = torch.tensor([request.token_ids + output[:-1]], device=model.device)
-    inputs = {
-        "input_ids": token_ids,
-        "attention_mask": torch.ones_like(token_ids),  # or unusual positions would be read as packed sequences
-    }
-    if (positions := request.positions) and positions != list(range(len(positions))):
-        generated = range(positions[-1] + 1, positions[-1] + len(output))
-        inputs["position_ids"] = token_ids.new_tensor([[*positions, *generated]])
-    if model.config.is_encoder_decoder:
-        inputs = {f"decoder_{name}": value for name, value in inputs.items()}
-    if context.source:
-        inputs["input_ids"] = token_ids.new_tensor([request.prompt_token_ids])
-    elif context.features is not None:
-        inputs["input_features"] = context.features[row : row + 1].to(model.device, model.dtype)
+def _forward(call: Call, row: int, output: list[int]) -> Any:
+    model, config, prompt = call.model, call.config, call.context.row(row)
+    sequence = torch.cat([prompt.ids, prompt.ids.new_tensor([output])], dim=1)
+    # Without a mask, unusual positions would be read as packed sequences.
+    read, inputs = model_inputs(prompt.before_last_of(sequence), model, keeps_mask=True)
     return model.base_model(
+        **{model.main_input_name: read},
         **inputs,
         use_cache=False,
         return_dict=True,

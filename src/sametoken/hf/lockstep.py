@@ -7,7 +7,7 @@ unpadded rows, so that a row's result stays that of the row alone.
 import copy
 from collections.abc import Collection, Sequence
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import transformers
@@ -15,28 +15,11 @@ import transformers
 from ..backends.devices import sample_on_host
 from ..engine.request import EngineRequest
 from ..errors import SametokenError
+from .batch_model import BatchModel
 from .call import Call
 from .outputs import Generated
 from .processors import apply_steps
 from .requests import RowKeeper
-
-
-class BatchModel(Protocol):
-    """Where the logits come from. A prompt has one row, or one for each beam."""
-
-    def logits(self) -> Any:
-        """[row, token], for the next token. Those of a prompt that has ended mean nothing."""
-
-    def logprobs(self, rounded: Any) -> Any:
-        """Of the last logits, given torch's."""
-        return rounded
-
-    def reorder(self, parents: list[int]) -> None:
-        """Each row becomes a copy of its parent, which is a beam of the same prompt."""
-        return
-
-    def append(self, token_ids: list[int], ended: Collection[int]) -> None:
-        """One token for each row. The prompts that have ended need no more logits."""
 
 
 class _Callbacks:

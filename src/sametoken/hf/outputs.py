@@ -1,21 +1,20 @@
 """Puts ragged results back into transformers' padded batches. Past a row's end, ids are pads and floats are zeros."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from transformers import generation
 
+from ..engine.output_processor import join_outputs
 from ..engine.request import EngineRequest
 from ..engine.request_output import RequestOutput
 from .beams import beam_fields
 from .call import Call
 from .layer_outputs import layer_outputs
 from .requests import RowKeeper
-
-Send = Callable[[RequestOutput], None]
 
 # By whether there are beams, and an encoder.
 _OUTPUT_CLASSES = {
@@ -49,21 +48,22 @@ def streaming(streamer: Any, input_ids: Any) -> Iterator[None]:
         streamer.end()  # also after an error, or a reader on another thread would wait for ever
 
 
-def column_sender(streamer: Any, requests: Sequence[EngineRequest], pad_id: int) -> Send:
-    """A function for each output. It sends each column that every row has now reached or will never reach."""
+def stream_columns(
+    call: Call, requests: Sequence[EngineRequest], stream: Iterable[RequestOutput]
+) -> list[RequestOutput]:
+    """Sends the streamer each column once every row has reached it or ended. Returns each request's whole output."""
+    parts: dict[EngineRequest, list[RequestOutput]] = {request: [] for request in requests}
     rows: dict[EngineRequest, list[int]] = {request: [] for request in requests}
     unfinished, num_sent = set(requests), 0
-
-    def send(output: RequestOutput) -> None:
-        nonlocal num_sent
+    for output in stream:
+        parts[output.request].append(output)
         rows[output.request] += output.token_ids
         if output.finish_reason:
             unfinished.remove(output.request)
         while num_sent < min((len(rows[each]) for each in unfinished), default=max(map(len, rows.values()))):
-            streamer.put(torch.tensor(_column(rows.values(), num_sent, pad_id)))
+            call.streamer.put(torch.tensor(_column(rows.values(), num_sent, call.pad_id or 0)))
             num_sent += 1
-
-    return send
+    return list(map(join_outputs, parts.values()))
 
 
 def assemble(call: Call, results: Sequence[RequestOutput], keepers: Sequence[RowKeeper]) -> Generated:
@@ -83,7 +83,7 @@ def assemble(call: Call, results: Sequence[RequestOutput], keepers: Sequence[Row
     )
 
 
-def as_model_output(call: Call, requests: Sequence[EngineRequest], generated: Generated, cache: Any) -> Any:
+def as_model_output(call: Call, generated: Generated, cache: Any) -> Any:
     wants_layers = call.config.output_hidden_states or call.config.output_attentions
     return _OUTPUT_CLASSES[call.num_beams > 1, call.model.config.is_encoder_decoder](
         sequences=generated.sequences,
@@ -91,7 +91,7 @@ def as_model_output(call: Call, requests: Sequence[EngineRequest], generated: Ge
         scores=generated.scores if call.keeps_scores else None,
         logits=generated.logits if call.keeps_logits else None,
         **generated.beams,
-        **layer_outputs(call, requests, generated.rows) if wants_layers else {},
+        **layer_outputs(call, generated.rows) if wants_layers else {},
     )
 
 

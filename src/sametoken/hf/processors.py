@@ -40,7 +40,7 @@ class Processors:
         """In lockstep the caller's get the whole batch. Otherwise they are only Whisper's own, which each row gets."""
         self._model, self._config, self._width = call.model, call.config, call.input_ids.shape[1]
         self._sources = unpadded(*call.context.source) if call.context.source else None
-        self._whispers = [] if in_lockstep else call.callers
+        self._whispers = [] if in_lockstep else list(filter(call.is_callers, call.processors))
 
     def steps_for(self, row: int, token_ids: Any) -> list[Any]:
         """`token_ids` is [1, length]. `max_length` and `min_length` count the padded width, as in transformers."""

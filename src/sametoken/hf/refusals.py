@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.generation.utils import ALL_CACHE_NAMES
 
 from ..errors import ArgumentError, ModelError
 from ..utils.checks import describe
 
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
-_MODEL_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "cache_position", *CACHE_ARGUMENTS}
+_MODEL_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "cache_position"}
+_MODEL_INPUTS |= {*CACHE_ARGUMENTS, *ALL_CACHE_NAMES}
 _OUTPUT_FLAGS = {"output_attentions", "output_hidden_states"}
 _ARGUMENTS = ("inputs_embeds", "encoder_outputs", "assistant_tokenizer", "negative_prompt_ids", "custom_generate")
 _PIXELS = ("pixel_values", "pixel_values_videos")

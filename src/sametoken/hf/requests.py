@@ -22,7 +22,7 @@ RowKeeper: TypeAlias = RowLogitsProcessor | RowBeamRules
 """It runs one row's processors, and keeps its scores and logits."""
 
 
-def source_texts(call: Call, inputs: InputProcessor) -> list[EncoderInput | None]:
+def _source_texts(call: Call, inputs: InputProcessor) -> list[EncoderInput | None]:
     if not call.context.source:
         return [None] * len(call.input_ids)
     texts: list[EncoderInput | None] = []
@@ -33,10 +33,11 @@ def source_texts(call: Call, inputs: InputProcessor) -> list[EncoderInput | None
 
 
 def make_requests(
-    call: Call, encoder_inputs: Sequence[EncoderInput | None], inputs: InputProcessor, *, in_lockstep: bool
+    call: Call, windows: Sequence[EncoderInput], inputs: InputProcessor, *, in_lockstep: bool
 ) -> tuple[list[EngineRequest], list[RowKeeper]]:
     """In lockstep, the keepers only say which processors each row has."""
     config, context = call.config, call.context
+    encoder_inputs = windows or _source_texts(call, inputs)
     prompts = unpadded(context.ids, context.mask, context.positions if context.has_own_positions else None)
     seed = int(torch.randint(2**62, ())) if call.options.seed is None and config.do_sample else call.options.seed
     keeps = (call.keeps_scores, call.keeps_logits)

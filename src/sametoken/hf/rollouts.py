@@ -12,7 +12,7 @@ from ..inputs import SHAPES, ResolvedParams, SamplingParams
 from ..utils import checks
 from . import refusals
 from .call import Options
-from .generation import BatchSize, converted_for, lease_for, raise_first_error
+from .generation import BatchSize, converted_for, lease_for
 from .torch_rows import evaluating
 
 _TRAINER_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -50,8 +50,7 @@ def grpo_rollout(
         for row, ids in enumerate(prompt_ids, trainer.accelerator.process_index * len(prompts)):
             with checks.naming(f"prompt {row}"):
                 requests.append(lease.inputs.token_request(TokenizedPrompt(ids), params, sample_index=row))
-        outputs = lease.client.run(requests)
-    raise_first_error(outputs)
+        outputs = lease.run(requests)
     return {
         "prompt_ids": prompt_ids,
         "completion_ids": [each.token_ids for each in outputs],

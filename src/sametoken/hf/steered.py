@@ -10,7 +10,7 @@ from ..engine.core import EngineCore
 from ..engine.request import EngineRequest
 from ..engine.steering import SteeredBeams, SteeredSequence
 from ..errors import SametokenError
-from .lockstep import BatchModel
+from .batch_model import BatchModel
 
 
 class _Steered(BatchModel):

@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 import transformers
 
+from .batch_model import BatchModel
 from .call import Context
 from .edits import attention_implementation
 from .quiet import quiet_generation
@@ -18,29 +19,29 @@ _PREPARING |= {"output_attentions": False, "output_hidden_states": False}
 _PREPARING |= {"max_length": None, "min_length": 0, "min_new_tokens": None, "prompt_lookup_num_tokens": None}
 
 
-class TorchRows:
+def prepare_generation(model: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Runs transformers' `generate` up to its decoding loop, and returns the arguments that the loop would get."""
+
+    def capture(model: Any, input_ids: Any, **arguments: Any) -> dict[str, Any]:
+        return {**arguments, "input_ids": input_ids}
+
+    return dict(transformers.GenerationMixin.generate(model, *args, custom_generate=capture, **kwargs))
+
+
+class TorchRows(BatchModel):
     """Rows that go through the model together. With beams, each row of the context becomes `num_beams` rows."""
 
     def __init__(self, model: Any, config: Any, context: Context, max_new_tokens: int, cache: Any = None) -> None:
         config, self._model, self._has_begun = copy.deepcopy(config), model, False
         vars(config).update(_PREPARING, max_new_tokens=max_new_tokens)
-        read, inputs = _inputs(context, model, has_cache=cache is not None)
+        read, inputs = model_inputs(context, model, keeps_mask=cache is not None)
         if model.config.is_encoder_decoder:
             config.decoder_start_token_id = int(context.ids[0, 0])  # or transformers may add another
-
-        def capture(
-            model: Any,
-            input_ids: Any,
-            logits_processor: Any,
-            stopping_criteria: Any,
-            generation_config: Any,
-            **rest: Any,
-        ) -> None:
-            self._ids, self._config, self._inputs = input_ids, generation_config, rest
-
         inputs |= {"stop_strings": None, "cache_implementation": None} | ({} if cache is None else {"cache": cache})
         with quiet_generation():
-            transformers.GenerationMixin.generate(model, read, config, custom_generate=capture, **inputs)
+            self._inputs = prepare_generation(model, read, config, **inputs)
+        self._ids, self._config = self._inputs.pop("input_ids"), self._inputs.pop("generation_config")
+        del self._inputs["logits_processor"], self._inputs["stopping_criteria"]
 
     @property
     def cache(self) -> Any:
@@ -68,18 +69,19 @@ class TorchRows:
         elif self.cache is not None:
             self.cache.reorder_cache(rows)
 
-    def append(self, token_ids: list[int]) -> None:
+    def append(self, token_ids: list[int], ended: Collection[int] = ()) -> None:
+        """Rows that have ended stay in the batch, as they do in transformers."""
         self._ids = torch.cat([self._ids, self._ids.new_tensor(token_ids)[:, None]], dim=1)
 
 
-def _inputs(context: Context, model: Any, *, has_cache: bool) -> tuple[Any, dict[str, Any]]:
-    """`generate`'s first argument, and its others."""
+def model_inputs(context: Context, model: Any, *, keeps_mask: bool) -> tuple[Any, dict[str, Any]]:
+    """Returns the model's main input, and its other inputs by name."""
     inputs = {"attention_mask": context.mask}
     if context.has_own_positions or (context.features is not None and not context.mask.all()):
         inputs["position_ids"] = context.positions
     if not model.config.is_encoder_decoder:
         return context.ids.to(model.device), {name: each.to(model.device) for name, each in inputs.items()}
-    if context.mask.all() and not has_cache:
+    if context.mask.all() and not keeps_mask:
         del inputs["attention_mask"]  # some decoders take none
     inputs = {f"decoder_{name}": each for name, each in {**inputs, "input_ids": context.ids}.items()}
     if context.source:

@@ -15,8 +15,6 @@ from transformers.models.whisper.generation_whisper import WhisperGenerationMixi
 
 from ..engine.encoder_input import EncoderInput
 from ..engine.prompts import TokenizedPrompt
-from ..engine.request import EngineRequest
-from ..engine.request_output import RequestOutput
 from ..errors import ArgumentError
 from ..inputs import SamplingParams
 from ..sampling.logits_processor import AllowedTokens
@@ -27,7 +25,7 @@ from .arguments import as_argument_errors, make_call, merged_config, resolve
 from .call import Call, Context, unpadded
 from .converted import Lease
 from .edits import attention_implementation
-from .generation import BatchSize, lease_for, raise_first_error, run_on, target_for, with_cache
+from .generation import BatchSize, lease_for, run_on, target_for, with_cache
 
 _CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 
@@ -119,7 +117,7 @@ class _Windows(transformers.GenerationMixin):  # type: ignore[misc]
         self.is_running, self.first_call = True, self.first_call or call
         for detector in (each for each in logits_processor or () if isinstance(each, WhisperNoSpeechDetection)):
             detector.no_speech_prob = self._no_speech(detector, call.context, windows)
-        result = run_on(self._lease, call, windows, own["state"])
+        result = run_on(self._lease, call, own["state"], windows)
         self.is_running = False
         return replace(result, cache=None) if isinstance(result, ModelOutput) else result  # Whisper would read it
 
@@ -155,7 +153,7 @@ class _Windows(transformers.GenerationMixin):  # type: ignore[misc]
             self._lease.inputs.scoring_request(prompt, [token], SamplingParams(), window)
             for prompt, window in zip(prompts, windows, strict=True)
         ]
-        return [float(np.exp(output.prompt_scores[0].logprob)) for output in _run(self._lease, requests)]
+        return [float(np.exp(output.prompt_scores[0].logprob)) for output in self._lease.run(requests)]
 
     def _torch_logits(self, features: Any, prompts: Sequence[TokenizedPrompt]) -> list[Any]:
         """For the token after each prompt, from the caller's own model and each row alone."""
@@ -166,12 +164,6 @@ class _Windows(transformers.GenerationMixin):  # type: ignore[misc]
                 window = row[None, :, : 2 * model.config.max_source_positions]
                 found.append(model(window, decoder_input_ids=ids, use_cache=False).logits[0, -1].float())
         return found
-
-
-def _run(lease: Lease, requests: list[EngineRequest]) -> list[RequestOutput]:
-    outputs = lease.client.run(requests)
-    raise_first_error(outputs)
-    return outputs
 
 
 class _StandIn(WhisperGenerationMixin, _Windows):  # type: ignore[misc]
@@ -189,7 +181,7 @@ class _StandIn(WhisperGenerationMixin, _Windows):  # type: ignore[misc]
             )
             for window in self._windows_of(input_features)
         ]
-        return torch.tensor([output.token_ids[0] for output in _run(self._lease, requests)])
+        return torch.tensor([output.token_ids[0] for output in self._lease.run(requests)])
 
     def _extract_token_timestamps(
         self, outputs: Any, heads: Any, time_precision: float = 0.02, num_frames: Any = None, num_input_ids: int = 0
