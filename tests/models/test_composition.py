@@ -64,8 +64,8 @@ def test_layers_may_differ_in_their_heads_and_windows(checkpoint, backend):
     np.testing.assert_allclose(*rows, atol=0.05)
 
 
-def test_a_new_model_types_fingerprint_covers_every_setting_of_its_modules(checkpoint):
-    model = replace(build_model(open_checkpoint(checkpoint("llama")).config), model_type="new")
+def test_the_fingerprint_covers_every_setting_of_its_modules(checkpoint):
+    model = build_model(open_checkpoint(checkpoint("llama")).config)
     first, layer = model.layers
 
     def with_layer(**changes):

@@ -144,9 +144,6 @@ class Backend(Protocol):
     def is_exact(self, weight: DeviceWeight) -> bool:
         """Whether it reads back as the values that were loaded, so that none was rounded."""
 
-    def digest(self, weight: DeviceWeight) -> bytes:
-        """A hash of a weight's contents that is the same wherever this backend runs."""
-
     def page_bytes(self, group: CacheGroup) -> int: ...
 
     def allocate_pages(self, group: CacheGroup, num_pages: int) -> Any: ...

@@ -1,7 +1,10 @@
 """Named tensors, read one at a time."""
 
+import itertools
 import math
+import os
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +30,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     type_name: str
     read: Callable[[], NDArray[Any]]
+    is_in_memory: bool = False  # so that whoever keeps it keeps its values too
 
     @property
     def is_blocks(self) -> bool:
@@ -54,10 +58,39 @@ class SharedRead:
         return self._untaken.pop()[index]
 
 
+class WeightFile:
+    """A file that stays open while its tensors are kept, so they can be read even after it is deleted or replaced."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.file = path, path.open("rb")
+        self._opened = os.fstat(self.file.fileno())
+        weakref.finalize(self, self.file.close)
+
+    def tensor(self, shape: tuple[int, ...], type_name: str, read: Callable[[], NDArray[Any]]) -> StoredTensor:
+        """A tensor that refuses to be read again once the file has been written to."""
+        num_reads = itertools.count()
+
+        def read_unchanged() -> NDArray[Any]:
+            try:
+                return read()
+            finally:
+                if next(num_reads) and self._has_changed():
+                    raise ModelError(f"{self.path} was overwritten after its weights were read. Load the model again")
+
+        return StoredTensor(shape, type_name, read_unchanged)
+
+    def _has_changed(self) -> bool:
+        """A copy may restore the time of writing, so a change of status counts too, unless it has another cause."""
+        then, now = self._opened, os.fstat(self.file.fileno())
+        is_written = (then.st_size, then.st_mtime_ns) != (now.st_size, now.st_mtime_ns)
+        has_other_cause = (then.st_nlink, then.st_mode) != (now.st_nlink, now.st_mode)
+        return is_written or (then.st_ctime_ns != now.st_ctime_ns and not has_other_cause)
+
+
 def in_memory(name: str, tensor: Any) -> StoredTensor:
     """A NumPy array or a torch tensor, on any device. It is read, and copied to the host, only when it is needed."""
     if isinstance(tensor, np.ndarray):
-        return StoredTensor(tensor.shape, tensor.dtype.name, lambda: tensor)
+        return StoredTensor(tensor.shape, tensor.dtype.name, lambda: tensor, is_in_memory=True)
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(tensor, torch.Tensor):
         raise ModelError(f"{name} must be a NumPy array or a torch tensor, not {type(tensor).__name__}")
@@ -69,7 +102,7 @@ def in_memory(name: str, tensor: Any) -> StoredTensor:
         data = tensor.detach().cpu().contiguous().view(torch.uint8).numpy()
         return np.asarray(data).view(FLOAT_TYPES.get(type_name, np.uint8))
 
-    return StoredTensor(tuple(tensor.shape), type_name, read)
+    return StoredTensor(tuple(tensor.shape), type_name, read, is_in_memory=True)
 
 
 def join_mxfp4(name: str, blocks: StoredTensor, scales: StoredTensor) -> StoredTensor:
@@ -90,14 +123,14 @@ def open_safetensors(path: Path) -> Tensors:
     """Reads the header alone, which also finds a file that is cut short."""
     try:
         # The pages of a mapped file would count against the process on top of the packed weights.
-        file = safe_open(path, "numpy", backend="pread")
+        source, file = WeightFile(path), safe_open(path, "numpy", backend="pread")
     except (OSError, SafetensorError) as error:
         raise damaged(path, error) from None
     tensors = {}
     for name in file.keys():  # noqa: SIM118 (not a dict)
         header = file.get_slice(name)
         type_name = str(_DTYPES.get(header.get_dtype(), header.get_dtype()))
-        tensors[name] = StoredTensor(tuple(header.get_shape()), type_name, partial(_read, file, path, name))
+        tensors[name] = source.tensor(tuple(header.get_shape()), type_name, partial(_read, file, path, name))
     return tensors
 
 

@@ -5,7 +5,7 @@ import zipfile
 from pathlib import Path
 
 from ..errors import ModelError
-from .tensors import Tensors, damaged, in_memory
+from .tensors import Tensors, WeightFile, damaged, in_memory
 
 
 def open_torch_file(path: Path) -> Tensors:
@@ -14,11 +14,13 @@ def open_torch_file(path: Path) -> Tensors:
     except ImportError:
         raise ModelError(f"reading {path.name} needs torch: install sametoken with its `hf` extra") from None
     try:
-        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        source, is_mapped = WeightFile(path), zipfile.is_zipfile(path)
+        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=is_mapped)
     except pickle.UnpicklingError:
         raise ModelError(f"{path} is damaged, or holds code besides tensors, which is never run") from None
     except Exception as error:  # a cut file fails in many ways
         raise damaged(path, error) from None
     if not isinstance(stored, dict):
         raise ModelError(f"{path} does not hold a state dict")
-    return {str(name): in_memory(name, value) for name, value in stored.items() if torch.is_tensor(value)}
+    tensors = {str(name): in_memory(name, value) for name, value in stored.items() if torch.is_tensor(value)}
+    return {name: source.tensor(t.shape, t.type_name, t.read) for name, t in tensors.items()} if is_mapped else tensors

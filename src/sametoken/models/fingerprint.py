@@ -1,132 +1,57 @@
-"""How a model is written down for its fingerprint. Users store fingerprints, so neither form may ever change."""
+"""How a model and its weights are written down for a fingerprint. Users store fingerprints, so this may not change."""
 
+import dataclasses
+import hashlib
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ..backends.cache_spec import Heads
-from .families.whisper import WhisperEncoder
-from .layers import MLP, Attention, EncoderAttention, Layer, LayerNorm, Linear, Module, ParallelLayer, PreNormLayer
-from .model import Model
+import numpy as np
+from numpy.typing import NDArray
 
-# The model types of the first release keep its form, which says how each stores its weights.
-_FIRST_FORM_STORAGE: dict[str, dict[str, Any]] = {
-    "gemma3_text": {"norm_weights_less_one": True},
-    "gpt2": {"transposed": True},
-    "gpt_neo": {},
-    "gpt_neox": {"qkv_by_head": True},
-    "gptj": {"adjacent_rotary_pairs": True},
-    "llama": {},
-    "mistral": {},
-    "opt": {"num_unused_positions": 2},
-    "phi3": {},
-    "qwen2": {},
-    "qwen3": {},
-    "whisper": {"absent_zeros": [".k_proj.bias"]},
-}
+from ..backends.floats import FLOAT32, narrowest, slices_of, stacked
+from ..utils.weight_types import block_type_of
+from .layers import Module
+
+SLICE_ROWS = 256
+# These fields of a `Model` say where its weights are found, or how it drafts.
+_WITHOUT_EFFECT = {"model_type", "base_model_prefix", "renames", "unused_prefixes", "tie_word_embeddings", "draft_bits"}
 
 
-def serialize(model: Model) -> bytes:
-    """All that the bits depend on, besides the values of the weights."""
-    return ascii(_first_form(model) if model.model_type in _FIRST_FORM_STORAGE else _tree(model)).encode()
+def serialize(model: Module) -> bytes:
+    """All that a model's bits depend on, besides the values of its weights."""
+    return json.dumps(model, default=_settings).encode()
 
 
-def _tree(module: Module) -> list[Any]:
-    return [module.describe(), *map(_tree, module.children())]
+def _settings(record: Any) -> list[Any]:
+    """A field at its default is left out, so a new option changes no fingerprint of a model that does not use it.
+
+    A field that is not compared only says how a weight is arranged, which shows in the weight's digest.
+    """
+    kept = (field for field in dataclasses.fields(record) if field.compare and field.name not in _WITHOUT_EFFECT)
+    values = {field.name: value for field in kept if (value := getattr(record, field.name)) != field.default}
+    return [type(record).__name__, sorted(values.items())]
 
 
-def _first_form(model: Model) -> list[Any]:
-    """An option that one of these types gains later needs an entry here, made only when the option is in use."""
-    layer = model.layers[0]
-    attention, mlp = layer.mixer, layer.ffn
-    assert isinstance(attention, Attention)
-    assert isinstance(mlp, MLP)
-    always = {
-        "names": _names(model, layer, attention, mlp),
-        "vocab_size": model.vocab_size,
-        "num_positions": model.max_position_embeddings,
-        "width": model.hidden_size,
-        "mlp_width": mlp.down_proj.in_features,
-        "heads": _heads(attention.heads),
-        "layers": [_attention(each) for each in model.modules() if isinstance(each, Attention)],
-        "activation": mlp.activation,
-        "gated": mlp.gated,
-        "layer_norm": isinstance(layer.mixer_norm, LayerNorm),
-        "norm_epsilon": layer.mixer_norm.eps,
-        "qkv_bias": attention.qkv_proj.bias,
-        "attention_out_bias": attention.o_proj.bias,
-        "mlp_bias": mlp.down_proj.bias,
-        "tied": model.tie_word_embeddings,
-    }
-    return _record(
-        always,
-        storage=_record(_FIRST_FORM_STORAGE[model.model_type]),
-        head_bias=model.lm_head.bias,
-        embedding_width=model.model_type == "opt" and model.embed_tokens.embedding_dim,
-        embedding_scale=model.embedding_scale != 1 and model.embedding_scale,
-        block=not isinstance(layer, PreNormLayer) and ("parallel" if isinstance(layer, ParallelLayer) else "norm last"),
-        encoder=isinstance(model.encoder, WhisperEncoder) and _encoder(model.encoder),
-    )
+def digest_of_slices(slices: Iterable[NDArray[Any]]) -> bytes:
+    """The digest of a weight, from what `Backend.read_slices` gives for `SLICE_ROWS`."""
+    digest = hashlib.sha256()
+    for values in slices:
+        block_type = block_type_of(values)
+        values = np.ascontiguousarray(values, None if block_type else _type_for(values))
+        digest.update(f"{(block_type or values.dtype).name} {values.shape}".encode())
+        digest.update(values.view(np.uint8).data)
+    return digest.digest()
 
 
-def _names(model: Model, layer: Layer, attention: Attention, mlp: MLP) -> list[Any]:
-    (head,) = model.lm_head.out_features
-    always = {
-        "base": model.base_model_prefix,
-        "tokens": model.embed_tokens.name,
-        "layers": layer.mixer_norm.name.partition(".0.")[0],
-        "attention_norm": _within_layer(layer.mixer_norm)[0],
-        "qkv": _within_layer(attention.qkv_proj),
-        "attention_out": _within_layer(attention.o_proj)[0],
-        "mlp_norm": layer.ffn_norm and _within_layer(layer.ffn_norm)[0],
-        "mlp_in": _within_layer(mlp.up_proj),
-        "mlp_out": _within_layer(mlp.down_proj)[0],
-        "final_norm": model.norm and model.norm.name,
-    }
-    rare = {}
-    if isinstance(layer, PreNormLayer):
-        rare["output_norms"] = _within_layer(layer.mixer_output_norm, layer.ffn_output_norm)
-        if cross := layer.cross_attention:
-            rare["cross_attention"] = _within_layer(layer.cross_attention_norm, *cross.children())
-    return _record(
-        always,
-        positions=model.embed_positions and model.embed_positions.name,
-        head=head != "lm_head" and head,
-        head_norms=_within_layer(attention.q_norm, attention.k_norm),
-        projections=[name for each in (model.project_in, model.project_out) if each for name in each.out_features],
-        **rare,
-    )
+def sliced(parts: Sequence[NDArray[Any]]) -> Iterator[NDArray[Any]]:
+    """The same slices of a matrix, from the parts that are given to `Backend.load_matrix`."""
+    for _, run in itertools.groupby(parts, block_type_of):
+        yield from (stacked(pieces) if len(pieces) > 1 else pieces[0] for pieces in slices_of(run, SLICE_ROWS))
 
 
-def _attention(attention: Attention) -> list[Any]:
-    rope, rotary = attention.rope, None
-    if rope:
-        rotary = _record({"frequencies": list(rope.frequencies)} | ({} if rope.scale == 1 else {"scale": rope.scale}))
-    return _record({"scale": attention.scale}, rotary=rotary, window=attention.sliding_window)
-
-
-def _encoder(encoder: WhisperEncoder) -> list[Any]:
-    attention, mlp = encoder.layers[0].mixer, encoder.layers[0].ffn
-    assert isinstance(attention, EncoderAttention)
-    assert isinstance(mlp, MLP)
-    names = {"prefix": "encoder.", "convolutions": ["conv1", "conv2"], "positions": "embed_positions"}
-    return _record(
-        names | {"layers": "layers", "final_norm": "layer_norm"},
-        num_bands=encoder.conv1.in_channels,
-        length=encoder.embed_positions.num_embeddings,
-        num_layers=len(encoder.layers),
-        heads=_heads(attention.heads),
-        mlp_width=mlp.down_proj.in_features,
-    )
-
-
-def _heads(heads: Heads) -> list[Any]:
-    return _record({"num_queries": heads.num_heads, "num_kv": heads.num_kv_heads, "width": heads.head_dim})
-
-
-def _within_layer(*modules: Any) -> list[str]:
-    """The stored names of the first layer's modules, without that layer's prefix."""
-    groups = (each.out_features if isinstance(each, Linear) else [each.name] for each in modules if each)
-    return [name.partition(".0.")[2] for names in groups for name in names]
-
-
-def _record(always: dict[str, Any], **if_set: Any) -> list[Any]:
-    return sorted((always | {name: value for name, value in if_set.items() if value}).items())
+def _type_for(values: NDArray[Any]) -> np.dtype[Any]:
+    """The narrowest float type that holds these values, whichever they are stored in. One row mostly settles it."""
+    is_settled = narrowest([values[:1].astype(FLOAT32)]) == values.dtype
+    return values.dtype if is_settled else narrowest([values.astype(FLOAT32, copy=False)])

@@ -5,23 +5,26 @@ import itertools
 import logging
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..backends.floats import stacked
 from ..backends.interface import Backend, DeviceWeight
 from ..backends.ops import Param
 from ..errors import ModelError
 from ..loader.tensors import FLOAT_TYPES, StoredTensor, Tensors, in_memory
 from ..utils.weight_types import BLOCK_TYPES, block_type_of
-from .fingerprint import serialize
+from .fingerprint import SLICE_ROWS, digest_of_slices, sliced
 from .layers.module import Weight
 from .model import Model
 
 _log = logging.getLogger("sametoken")
 _BUFFERS = (".inv_freq", ".masked_bias", ".attn.bias", ".attention.bias")  # in state dicts, but not weights
 _MAX_LISTED = 4
+_MAX_DIGEST_THREADS = 8  # each may hold the tensors of one weight
 
 
 class LoadedModel:
@@ -29,6 +32,8 @@ class LoadedModel:
 
     encoder_checksum = b""
     """Set by whoever keeps the weights up to date. While a draft's equals the target's, it skips its own encoder."""
+    is_fingerprinted = False
+    """Whether `digest` may be asked for, which needs the values of weights from before the backend rounded them."""
 
     def __init__(
         self, name: str, model: Model, tensors: Tensors, bits: int | None = None, *, shares_encoder: bool = False
@@ -37,27 +42,29 @@ class LoadedModel:
         self.name, self.model, self.bits = name, model, bits
         self.has_encoder = bool(model.encoder) and not shares_encoder
         self.weights: dict[Param, DeviceWeight] = {}
+        self._digests: dict[Weight, bytes] = {}
+        self._sources: dict[Weight, Tensors] = {}  # of rounded weights that have no digest yet
         self._is_in_blocks: dict[Weight, bool] = {}
         self._skipped = set() if self.has_encoder else set(encoder_tensor_names(model))
         self._embedding, self._head = model.embed_tokens.weight, model.lm_head.weight
         self._unloaded = self._renamed(tensors)
         # Like transformers, keep a stored head that differs from the embedding even if the config ties them.
         self.is_tied = model.tie_word_embeddings and self._merge_head(self._unloaded)
-        self._own_weights = [weight for weight in model.weights() if self._loads(weight)]
+        self.own_weights = [weight for weight in model.weights() if self._loads(weight)]
         self._shapes = {
             name: shape[::-1] if weight.transposed else shape
-            for weight in self._own_weights
+            for weight in self.own_weights
             for name, shape in weight.parts
         }
-        for zeros in (part for weight in self._own_weights for part in weight.zero_parts):
+        for zeros in (part for weight in self.own_weights for part in weight.zero_parts):
             self._unloaded[zeros] = in_memory(zeros, np.zeros(self._shapes[zeros], np.float32))
-        for weight in self._own_weights:
+        for weight in self.own_weights:
             if weight.default and weight.name not in self._unloaded:
                 self._unloaded[weight.name] = in_memory(weight.name, weight.default())
         self._check_complete()
         head = self._unloaded.get((self._embedding if self.is_tied else self._head).name)
         self.has_quantized_head = bool(bits or (head and head.is_blocks))
-        self.num_bytes = sum(self._loaded_bytes(weight) for weight in self._own_weights)
+        self.num_bytes = sum(self._loaded_bytes(weight) for weight in self.own_weights)
         self.head_bytes = self._loaded_bytes(self._embedding if self.is_tied else self._head) if head else 0
         self.peak_bytes = self._peak_bytes()
         self.num_values = sum(map(math.prod, self._shapes.values()))
@@ -69,7 +76,7 @@ class LoadedModel:
 
     def load(self, backend: Backend) -> None:
         self._load(self._unloaded, backend)
-        self._unloaded = {}  # closes the files
+        self._unloaded = {}  # closes the files that no digest needs
 
     def update(self, tensors: Tensors, backend: Backend) -> None:
         """Replace some or all tensors. If one is refused, none is replaced. Graphs must then be compiled again."""
@@ -86,7 +93,7 @@ class LoadedModel:
             if name not in self._shapes:
                 raise ModelError(f"{self.name} has no weight called {name}")
             self._check(name, tensor)
-        for weight in self._own_weights:
+        for weight in self.own_weights:
             # Rounding the rest of a stack a second time would change it. That can only cost a draft some accuracy.
             is_rounded = (self._bits_of(weight) and not is_draft) or self._is_in_blocks.get(weight)
             if is_rounded and 0 < len(renamed.keys() & weight.part_names) < len(weight.parts):
@@ -95,9 +102,22 @@ class LoadedModel:
                 raise ModelError(f"{self.name} is quantised, so give {listed} in one call")
         return functools.partial(self._load, renamed)
 
-    def description(self, backend: Backend) -> tuple[bytes, bytes]:
-        """All that its bits depend on: the architecture, and a digest of each weight."""
-        return serialize(self.model), b"".join(backend.digest(self.weights[weight]) for weight in self._own_weights)
+    def digest(self, backend: Backend, num_threads: int) -> bytes:
+        """A digest of the source tensors' values, each weight's in the order in which the model uses them.
+
+        A weight that the backend holds exactly is read back from it. One that it has rounded is read from its file.
+        """
+
+        def compute(weight: Weight) -> None:
+            if source := self._sources.get(weight):
+                self._digests[weight] = digest_of_slices(sliced(self._read(weight, source, backend)))
+                del self._sources[weight]
+            elif weight not in self._digests:
+                self._digests[weight] = digest_of_slices(backend.read_slices(self.weights[weight], SLICE_ROWS))
+
+        with ThreadPoolExecutor(min(num_threads, _MAX_DIGEST_THREADS)) as threads:
+            list(threads.map(compute, self._in_loading_order()))
+        return b"".join(self._digests[weight] for weight in self.own_weights)
 
     def unloaded_encoder(self) -> list[StoredTensor]:
         """The encoder's tensors. They are there until `load`."""
@@ -127,7 +147,7 @@ class LoadedModel:
         return max(held + extra for held, extra in zip(loaded, read, strict=True))
 
     def _in_loading_order(self) -> list[Weight]:
-        return sorted(self._own_weights, key=lambda weight: -math.prod(weight.shape))
+        return sorted(self.own_weights, key=lambda weight: -math.prod(weight.shape))
 
     def _renamed(self, tensors: Tensors) -> dict[str, StoredTensor]:
         renamed: dict[str, StoredTensor] = {}
@@ -178,14 +198,27 @@ class LoadedModel:
                 continue
             parts, old = self._read(weight, tensors, backend), self.weights.get(weight)
             if weight.is_vector:
-                values = _stacked(parts).ravel()
+                values = stacked(parts).ravel()
                 self.weights[weight] = backend.load_vector(values + weight.offset if weight.offset else values, old)
             else:
                 self.weights[weight] = backend.load_matrix(parts, old, self._bits_of(weight))
                 self._is_in_blocks[weight] = any(map(block_type_of, parts))
+            self._note_source(weight, tensors, parts, backend, is_update=old is not None)
             del parts  # before the next are read
         if self.is_tied:
             self.weights[self._head] = self.weights[self._embedding]
+
+    def _note_source(
+        self, weight: Weight, tensors: Tensors, parts: list[NDArray[Any]], backend: Backend, *, is_update: bool
+    ) -> None:
+        """Tensors in memory may be changed later, and are too large to keep, so a rounded weight's are digested now."""
+        self._digests.pop(weight, None)
+        self._sources.pop(weight, None)
+        if self.is_fingerprinted and not backend.is_exact(self.weights[weight]):
+            if is_update or any(tensors[name].is_in_memory for name in weight.part_names):
+                self._digests[weight] = digest_of_slices(sliced(parts))
+            else:
+                self._sources[weight] = {name: tensors[name] for name in weight.part_names}
 
     def _read(self, weight: Weight, tensors: Tensors, backend: Backend) -> list[NDArray[Any]]:
         order = weight.row_order
@@ -220,16 +253,11 @@ def _flattened(values: NDArray[Any]) -> NDArray[Any]:
 def _in_order(parts: list[NDArray[Any]], order: NDArray[np.intp]) -> list[NDArray[Any]]:
     """Those rows of the stack. Blocks of two types cannot be joined, so each run of rows from one part stays apart."""
     if len({part.dtype for part in parts}) == 1 or not any(map(block_type_of, parts)):
-        return [_stacked(parts)[order]]
+        return [stacked(parts)[order]]
     starts = np.cumsum([0, *map(len, parts)])
     owners = np.searchsorted(starts, order, "right") - 1
     runs = np.split(np.arange(len(order)), np.flatnonzero(np.diff(owners)) + 1)
     return [parts[owners[run[0]]][order[run] - starts[owners[run[0]]]] for run in runs]
-
-
-def _stacked(parts: list[NDArray[Any]]) -> NDArray[Any]:
-    is_uniform = parts[0].ndim == 2 and len({part.dtype for part in parts}) == 1
-    return np.concatenate(parts if is_uniform else [part.astype(np.float32) for part in parts])
 
 
 def _same_values(a: StoredTensor, b: StoredTensor) -> bool:

@@ -3,7 +3,7 @@
 import abc
 import functools
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from ..backends.cache_spec import CacheLayout
 from ..backends.graph import Graph, Tracer, keep_logit_rows
@@ -49,9 +49,6 @@ class TextEncoder(Module):
     layers: tuple[Layer, ...]
     norm: Norm | None
     embedding_scale: float = 1.0
-
-    def describe(self) -> tuple[Any, ...]:
-        return "text_encoder", self.embedding_scale
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,9 +147,6 @@ class Model(Module):
         """Of the decoder. The encoder runs once for each input, not for each token."""
         parts = (child for child in self.children() if not isinstance(child, Encoder | TextEncoder))
         return sum((part.cost() for part in parts), Cost())
-
-    def describe(self) -> tuple[Any, ...]:
-        return "model", self.max_position_embeddings, self.embedding_scale
 
 
 def _hidden_states(stack: Model | TextEncoder, graph: Tracer, project_in: Linear | None = None) -> Tensor:

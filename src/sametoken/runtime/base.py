@@ -1,7 +1,6 @@
 """What engines for text and for speech have in common."""
 
-import hashlib
-import os
+import logging
 import weakref
 from collections.abc import Mapping
 from dataclasses import astuple
@@ -13,10 +12,15 @@ from ..engine.core import EngineCore
 from ..errors import ModelError, SametokenError
 from ..loader.config import Config
 from ..loader.tensors import Tensors
+from ..migrations import manifests as old_manifests
 from ..models import lora
+from ..models.fingerprint import serialize
 from ..text.processor import TextProcessor
+from ..utils import machine
 from .loaded_models import LoadedModels
-from .manifest import Manifest, settings_of
+from .manifest import Manifest
+
+_log = logging.getLogger("sametoken")
 
 
 class Engine:
@@ -44,13 +48,35 @@ class Engine:
     @property
     def manifest(self) -> Manifest:
         """It is made on the core's thread, where the weights cannot change meanwhile."""
-        models = self.models
+        commit = self.models.checkpoint.commit if self.models.checkpoint else None
 
         def compute(core: EngineCore) -> Manifest:
-            self._manifest = self._manifest or self._describe(models, core.runner.backend)
+            self._manifest = self._manifest or Manifest.of(self.config, commit, self._parts(core.runner.backend))
             return self._manifest
 
         return self._manifest or self.client.call(compute)
+
+    def compare(self, stored: Manifest) -> tuple[str, list[str]]:
+        """How this engine differs from a manifest's, if it does, and the parts that can no longer be compared."""
+        own, target = self.manifest, self.models.target
+        if stored.sametoken_version != old_manifests.WRITER:
+            is_edited = stored.parts == own.parts and stored.fingerprint != own.fingerprint
+            return "the fingerprint alone" if is_edited else stored.differences(own.parts), []
+        weights = [target.weights[weight] for weight in target.own_weights]
+        parts, unknown = self.client.call(
+            lambda core: old_manifests.old_parts(stored.parts, own.parts, weights, core.runner.backend)
+        )
+        is_same_commit = own.commit and (stored.model, stored.commit) == (own.model, own.commit)
+        return stored.differences(parts), [] if is_same_commit else unknown
+
+    def check(self, stored: Manifest) -> None:
+        """Raises ModelError unless this is the manifest's model."""
+        differences, unknown = self.compare(stored)
+        if differences:
+            raise ModelError(f"{self.config.model} is not the manifest's model. It differs in: {differences}")
+        if unknown:
+            message = "sametoken: the manifest is from sametoken %s, whose digest of the %s can no longer be checked"
+            _log.warning(message, stored.sametoken_version, " and ".join(unknown))
 
     def variant(self, **changes: Any) -> Self:
         """Another engine on the same weights, with empty caches and other options or `drafts`."""
@@ -87,38 +113,25 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _describe(self, models: LoadedModels, backend: Backend) -> Manifest:
-        config, text, (architecture, weights) = self.config, self.text, models.target.description(backend)
-        numeric = (NUMERICS_VERSION, backend.name, config.quantize, config.kv_dtype)
-        model_digest = hashlib.sha256(architecture + weights).digest()
-        whole = repr((numeric, models.context_length)).encode() + self._vocabulary_digest() + model_digest
-        switches = {name: getattr(config, name) for name in ("allow_special_tokens", "verbatim_chat")}
-        whole += "".join(name for name, is_on in switches.items() if is_on).encode()
-        digested = {
-            "architecture": architecture,
-            "weights": weights,
+    def _parts(self, backend: Backend) -> dict[str, Any]:
+        """All that outputs depend on besides the request."""
+        config, text, target = self.config, self.text, self.models.target
+        return {
+            "numerics": NUMERICS_VERSION,
+            "backend": backend.name,
+            "quantize": config.quantize,
+            "kv_dtype": config.kv_dtype,
+            "context_length": self.models.context_length,
+            "allow_special_tokens": config.allow_special_tokens,
+            "verbatim_chat": config.verbatim_chat,
+            "end_tokens": sorted(text.eos_token_ids),
+            "architecture": serialize(target.model),
+            "weights": target.digest(backend, config.threads or machine.num_cores()),
             "tokenizer": text.tokenizer.digest,
             "chat_templates": ascii(sorted(text.templates.sources.items())).encode(),
-            **self._other_parts(),
+            "decoder_tokens": ascii(astuple(text.decoder_tokens) if self.inputs.reads_source else ()).encode(),
+            "generation_config": ascii(sorted(self.inputs.defaults.settings.items())).encode(),
         }
-        parts: dict[str, Any] = dict(zip(("numerics", "backend", "quantize", "kv_dtype"), numeric, strict=True))
-        parts |= {"kv_dtype": str(config.kv_dtype), "context_length": models.context_length, **switches}
-        parts |= {name: f"sha256:{hashlib.sha256(data).hexdigest()[:16]}" for name, data in digested.items()}
-        return Manifest(
-            model=os.fspath(config.model),
-            commit=models.checkpoint.commit if models.checkpoint else None,
-            settings=settings_of(config),
-            fingerprint=hashlib.sha256(whole).hexdigest()[:32],
-            parts=parts | {"end_tokens": sorted(text.eos_token_ids)},
-        )
-
-    def _other_parts(self) -> dict[str, bytes]:
-        parts = {"decoder_tokens": astuple(self.text.decoder_tokens) if self.inputs.reads_source else ()}
-        parts["generation_config"] = tuple(self.inputs.defaults.settings.items())
-        return {name: ascii(values).encode() for name, values in parts.items() if values}
-
-    def _vocabulary_digest(self) -> bytes:
-        return self.text.digest() + b"".join(self._other_parts().values())
 
 
 EngineType = TypeVar("EngineType", bound=Engine)
@@ -133,7 +146,7 @@ class PublicModel(Generic[EngineType]):
     def fingerprint(self) -> str:
         """A digest of all that outputs depend on besides the request: equal fingerprints promise equal outputs.
 
-        The first use reads every weight.
+        The first use reads every weight. With `quantize`, it reads them from the model's files.
         """
         return self._engine.fingerprint
 
@@ -154,7 +167,7 @@ class PublicModel(Generic[EngineType]):
         wanted = Manifest.read(manifest)
         made = cls(**wanted.options(options))
         try:
-            wanted.check(made._engine.manifest)
+            made._engine.check(wanted)
         except ModelError:
             made.close()
             raise

@@ -55,6 +55,7 @@ def load_models(
 
     tensors = tensors_of(checkpoint, model)
     target = LoadedModel(checkpoint.name, model, tensors, config.weight_bits)
+    target.is_fingerprinted = True
     sources, own_drafts = drafts.load(target, tensors)
     models = LoadedModels(target, sources, config, own_drafts, checkpoint=checkpoint)
     load_weights(models.all, config)

@@ -1,5 +1,6 @@
 """A manifest says, in JSON, how to make an engine again and how to tell that it is the same."""
 
+import hashlib
 import json
 import os
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from typing import Any
 import pydantic
 
 from ..config import EngineConfig
-from ..errors import ArgumentError, ModelError
+from ..errors import ArgumentError
 from ..migrations.manifests import upgrade_manifest
 from ..utils.checks import describe
 from ..version import __version__
@@ -27,6 +28,7 @@ SETTINGS = (
     "embedded_adapter",
 )
 """The options that can change an output."""
+_DIGEST = "sha256:"
 
 
 class Manifest(pydantic.BaseModel, strict=True):
@@ -37,6 +39,16 @@ class Manifest(pydantic.BaseModel, strict=True):
     settings: dict[str, Any]
     fingerprint: str
     parts: dict[str, Any]
+
+    @classmethod
+    def of(cls, config: EngineConfig, commit: str | None, parts: Mapping[str, Any]) -> "Manifest":
+        """The fingerprint is the digest of the parts. A part that is given as bytes is written as their digest."""
+        parts = {name: _DIGEST + _digest(each) if isinstance(each, bytes) else each for name, each in parts.items()}
+        settings = {name: getattr(config, name) for name in SETTINGS} | {"device": config.device.partition(":")[0]}
+        fingerprint = _digest(json.dumps(parts, sort_keys=True).encode())
+        return cls(
+            model=os.fspath(config.model), commit=commit, settings=settings, fingerprint=fingerprint, parts=parts
+        )
 
     @classmethod
     def read(cls, given: Any) -> "Manifest":
@@ -62,29 +74,16 @@ class Manifest(pydantic.BaseModel, strict=True):
         is_same = str(overrides.get("model", self.model)) == self.model and not os.path.exists(self.model)
         return {"model": self.model, "revision": self.commit if is_same else None, **self.settings, **overrides}
 
-    def check(self, other: "Manifest") -> None:
-        if differences := self.differences(other):
-            raise ModelError(f"{other.model} is not the manifest's model. It differs in: {differences}")
-
-    def differences(self, other: "Manifest") -> str:
-        """How the other's fingerprint differs from this one's. Empty if it does not."""
-        if other.fingerprint == self.fingerprint:
-            return ""
+    def differences(self, parts: Mapping[str, Any]) -> str:
+        """Names those of an engine's parts that are not this manifest's. A later release may have more."""
 
         def described(name: str) -> str:
-            was, now = self.parts.get(name), other.parts.get(name)
-            return name if str(was).startswith("sha256:") else f"{name} (was {was}, is {now})"
+            was, now = self.parts.get(name), parts.get(name)
+            return name if str(was).startswith(_DIGEST) else f"{name} (was {was}, is {now})"
 
-        names = [name for name in self.parts | other.parts if self.parts.get(name) != other.parts.get(name)]
-        if self.parts and self.sametoken_version != other.sametoken_version:  # a later release may digest more parts
-            names = [name for name in names if name in self.parts]
-            if not names:
-                return ""
-        if "quantize" in names and "weights" in names:  # they are digested as they are loaded
-            names.remove("weights")
-        return ", ".join(map(described, names)) or "the fingerprint alone"
+        names = self.parts if self.parts and self.sametoken_version != __version__ else {**self.parts, **parts}
+        return ", ".join(described(name) for name in names if self.parts.get(name) != parts.get(name))
 
 
-def settings_of(config: EngineConfig) -> dict[str, Any]:
-    values = {name: getattr(config, name) for name in SETTINGS}
-    return values | {"kv_dtype": str(config.kv_dtype), "device": config.device.partition(":")[0]}
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]

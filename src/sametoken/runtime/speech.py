@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, Self
 
 from ..backends.cache_spec import PAGE_SIZE
+from ..backends.interface import Backend
 from ..config import EngineConfig
 from ..engine.client import Collector
 from ..engine.request import EngineRequest
@@ -99,13 +100,13 @@ class SpeechEngine(Engine):
             )
             yield from _interleave(recordings, collector, self.max_open)
 
-    def _other_parts(self) -> dict[str, bytes]:
-        chosen = {
-            "generation_config": {**self._defaults.own, **self._defaults.sampling.settings},
-            "alignment": Aligner.choices(self.text.generation_config),
+    def _parts(self, backend: Backend) -> dict[str, Any]:
+        defaults = {**self._defaults.own, **self._defaults.sampling.settings}
+        return super()._parts(backend) | {
+            "generation_config": ascii(sorted(defaults.items())).encode(),
+            "alignment": ascii(sorted(Aligner.choices(self.text.generation_config).items())).encode(),
+            "speech_tokens": self._model.vocabulary.digest(),
         }
-        parts = {name: ascii(sorted(values.items())).encode() for name, values in chosen.items() if values}
-        return super()._other_parts() | {"speech_tokens": self._model.vocabulary.digest()} | parts
 
 
 def resume(steps: Steps[Transcript], outputs: Sequence[RequestOutput]) -> Sequence[EngineRequest] | Transcript:

@@ -258,3 +258,9 @@ def test_verify_runs_on_a_gpu(unchecked_gpu, checkpoint, run):
     flags = ("--device", unchecked_gpu, "--max-tokens", 1, "--temperature", 0, "--raw")
     result = run("verify", checkpoint("llama"), "a", *flags)
     assert (result.code, "all at once" in result.out, "one thread" in result.out) == (0, True, False)
+
+
+@pytest.mark.parametrize("variant", ["llama", "gpt2"])  # in bfloat16, and in float32, which a GPU rounds
+def test_the_digest_of_the_weights_is_the_cpus(unchecked_gpu, checkpoint, variant):
+    with LLM(checkpoint(variant), draft=None, device=unchecked_gpu) as llm, LLM(checkpoint(variant)) as cpu:
+        assert llm.manifest["parts"]["weights"] == cpu.manifest["parts"]["weights"]

@@ -1,6 +1,5 @@
 """`Backend` for the CPU."""
 
-import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -69,15 +68,6 @@ class CpuBackend:
 
     def is_exact(self, weight: Stack | PaddedVector) -> bool:
         return weight.is_exact
-
-    def digest(self, weight: Any) -> bytes:
-        digests = []
-        for each in getattr(weight, "matrices", [weight]):
-            digest = hashlib.sha256(f"{each.data.dtype} {each.data.shape}".encode())
-            digest.update(each.kind.name.encode() if hasattr(each, "kind") else b"")
-            digest.update(each.data.view("u1").data)
-            digests.append(digest.digest())
-        return hashlib.sha256(b"".join(digests)).digest() if digests[1:] else digests[0]
 
     def page_bytes(self, group: CacheGroup) -> int:
         return page_bytes(group, self._kv_dtype)

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..floats import slices_of
 from .first_touch import SharedArena
 from .kernels import integer_matmul, layouts, quantize
 from .kernels.matmul import PANEL
@@ -39,13 +39,11 @@ class QuantizedMatrix(Matrix):
         heights, num_inputs, words = list(map(len, parts)), parts[0].shape[1], quantize.group_words(bits)
         shape = (-(-sum(heights) // PANEL), -(-num_inputs // quantize.GROUP), words)
         data = replacing.data if replacing else arena.take(shape, np.int32, heights)
-        num_rows, starts = round_up(_SLICE_VALUES // num_inputs + 1, PANEL), list(accumulate(heights[:-1], initial=0))
-        for first in range(0, sum(heights), num_rows):
-            end = first + num_rows
-            pieces = (part[max(first - at, 0) : max(end - at, 0)] for part, at in zip(parts, starts, strict=True))
-            source = FloatMatrix.pack([piece for piece in pieces if len(piece)], None, pool, SharedArena(pool), None)
+        num_panels = _SLICE_VALUES // (num_inputs * PANEL) + 1
+        for number, pieces in enumerate(slices_of(parts, num_panels * PANEL)):
+            source = FloatMatrix.pack(pieces, None, pool, SharedArena(pool), None)
             entry = quantize.quantize_weights.address(source.data.dtype)
-            arguments = (source.data, source.depth, data[first // PANEL :], words, bits)
+            arguments = (source.data, source.depth, data[number * num_panels :], words, bits)
             pool.run(Program([Step(entry, arguments, Count(len(source.data)), scratch_floats=quantize.GROUP * LANES)]))
         return cls(data, num_inputs, bits)
 

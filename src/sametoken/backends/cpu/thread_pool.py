@@ -21,38 +21,38 @@ class ThreadPool:
     """The calling thread and `num_threads - 1` helpers. One thread at a time may call `run`."""
 
     def __init__(self, num_threads: int | None = None) -> None:
-        self._team, self._first_process = machine.thread_affinities(num_threads), os.getpid()
-        self.num_threads = len(self._team)
+        self._affinities, self._first_process = machine.thread_affinities(num_threads), os.getpid()
+        self.num_threads = len(self._affinities)
         self._lead = _Entry(dispatch.lead.address())
         self._assist = _Entry(dispatch.assist.address())
-        self._board = allocate(dispatch.QUEUES + self.num_threads * dispatch.LINE_WORDS, np.int64)
-        self._board[dispatch.NUM_THREADS] = self.num_threads
-        self._board_address = address_of(self._board)
+        self._control = allocate(dispatch.QUEUES + self.num_threads * dispatch.LINE_WORDS, np.int64)
+        self._control[dispatch.NUM_THREADS] = self.num_threads
+        self._control_address = address_of(self._control)
         self._scratch = np.empty(0, np.float32)
         self._helpers: list[tuple[threading.Thread, threading.Event]] = []
         self._helpers_process: int | None = None
         self._asleep: deque[threading.Event] = deque()
 
     def run(self, program: Program) -> None:
-        board = self._board
+        control = self._control
         if self._helpers_process != os.getpid():  # the first run, or the first after a fork
             self._start_helpers()
         if program.scratch_floats * self.num_threads > len(self._scratch):
             floats_each = round_up(program.scratch_floats, 1024)
             self._scratch = allocate(floats_each * self.num_threads, np.float32)
-            board[dispatch.SCRATCH], board[dispatch.SCRATCH_BYTES] = address_of(self._scratch), 4 * floats_each
-        board[dispatch.PROGRAM], board[dispatch.NUM_STEPS] = program.address, len(program.table)
+            control[dispatch.SCRATCH], control[dispatch.SCRATCH_BYTES] = address_of(self._scratch), 4 * floats_each
+        control[dispatch.PROGRAM], control[dispatch.NUM_STEPS] = program.address, len(program.table)
         try:
-            board[dispatch.RUNNING] = 1
+            control[dispatch.RUNNING] = 1
             while self._asleep:
                 self._asleep[0].set()
                 self._asleep.popleft()
-            is_astray = self._team[0] and topology.current_cpu() not in self._team[0]
+            is_astray = self._affinities[0] and topology.current_cpu() not in self._affinities[0]
             # The thread may be the user's, so it is let go again. Once moved, it tends to stay.
-            with topology.confined(self._team[0]) if is_astray else _STAY:
-                self._lead(0, 0, 0, self._board_address, 0)
+            with topology.confined(self._affinities[0]) if is_astray else _STAY:
+                self._lead(0, 0, 0, self._control_address, 0)
         finally:
-            board[dispatch.RUNNING] = 0
+            control[dispatch.RUNNING] = 0
 
     def close(self) -> None:
         """Stop the helpers. A later `run` starts new ones."""
@@ -66,7 +66,7 @@ class ThreadPool:
     def _start_helpers(self) -> None:
         self._helpers, self._helpers_process, self._asleep = [], os.getpid(), deque()
         if self._helpers_process != self._first_process:  # forks would all crowd their parent's cores
-            self._team = [topology.ANYWHERE] * self.num_threads
+            self._affinities = [topology.ANYWHERE] * self.num_threads
         for number in range(1, self.num_threads):
             awake = threading.Event()
             thread = threading.Thread(target=self._help, args=(number, awake), name="sametoken-helper", daemon=True)
@@ -74,10 +74,10 @@ class ThreadPool:
             thread.start()
 
     def _help(self, number: int, awake: threading.Event) -> None:
-        with topology.confined(self._team[number]):
+        with topology.confined(self._affinities[number]):
             while self._helpers:
                 self._asleep.append(awake)  # before it looks, or a run could start in between and not wake it
-                if not self._board[dispatch.RUNNING]:
+                if not self._control[dispatch.RUNNING]:
                     awake.wait()
-                self._assist(0, 0, number, self._board_address, 0)
+                self._assist(0, 0, number, self._control_address, 0)
                 awake.clear()

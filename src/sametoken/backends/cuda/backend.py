@@ -1,6 +1,5 @@
 """`Backend` for an NVIDIA GPU."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -56,10 +55,6 @@ class CudaBackend:
 
     def is_exact(self, weight: Weight) -> bool:
         return weight.is_exact
-
-    def digest(self, weight: Weight) -> bytes:
-        values = self.read_weight(weight)
-        return hashlib.sha256(f"{values.dtype} {values.shape}".encode() + values.tobytes()).digest()
 
     def page_bytes(self, group: CacheGroup) -> int:
         return int(group.num_layers * 2 * group.num_kv_heads * PAGE_SIZE * group.head_dim * self._kv_dtype.itemsize)

@@ -21,9 +21,9 @@ def measure(device: Device) -> Limits:
 
 
 def _seconds(device: Device, work: Callable[[], object]) -> float:
-    marks = []
+    events = []
     for _ in range(10):
         work()
-        marks.append(device.mark())
-    marks[-1].synchronize()
-    return float(statistics.median(a.elapsed_time(b) for a, b in pairwise(marks))) / 1e3
+        events.append(device.mark())
+    events[-1].synchronize()
+    return float(statistics.median(a.elapsed_time(b) for a, b in pairwise(events))) / 1e3

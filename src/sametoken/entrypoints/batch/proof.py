@@ -64,7 +64,7 @@ class Proof:
             if self._with_bits.values:
                 return next(self._differences(self._with_bits.values, engine), None)
             if self._text_only.values:
-                is_vouched_for = manifest and not manifest.differences(engine.manifest)
+                is_vouched_for = manifest and not any(engine.compare(manifest))
                 return next(self._differences(self._text_only.values if is_vouched_for else self._all(), engine), None)
             # A corrected fault may have touched each of the rest, so one that is the same is enough.
             differences = list(self._differences(self._doubtful.values, engine))

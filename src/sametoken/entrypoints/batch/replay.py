@@ -56,7 +56,7 @@ class Replay:
         assert self._newest
         assert self._newest.manifest
         if not self._newest.is_another_release:
-            self._newest.manifest.check(engine.manifest)
+            engine.check(self._newest.manifest)
         sample, replayed = Sample[tuple[Origin, Case]](count, seed), list[Finding]()
         for each in self._cases(engine):
             sample.offer(each)
@@ -66,7 +66,7 @@ class Replay:
             with origin.engine(engine) as own:
                 replayed += map(Finding, (case.row for case in cases), origin.differences(cases, own))
         if replayed and all(each.difference for each in replayed):  # another release's manifest may still say why
-            self._newest.manifest.check(engine.manifest)
+            engine.check(self._newest.manifest)
         return sorted(replayed, key=lambda each: each.row)
 
     def _cases(self, engine: TextEngine) -> Iterator[tuple[Origin, Case]]:

@@ -112,7 +112,7 @@ def _other_job(output: Output, origin: Origin, provenance: Provenance, engine: T
     causes = (
         text for name, text in _DIFFERENCES.items() if getattr(origin.provenance, name) != getattr(provenance, name)
     )
-    parts = origin.manifest.differences(engine.manifest) if origin.manifest else ""
+    parts = engine.compare(origin.manifest)[0] if origin.manifest else ""
     return _refusal(output, " and ".join(causes), parts and f"it differs in: {parts}")
 
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ...errors import ModelError
 from ...utils.weight_types import GGUF_TYPES
 from ..config import Config
-from ..tensors import FLOAT_TYPES, StoredTensor, damaged
+from ..tensors import FLOAT_TYPES, StoredTensor, WeightFile, damaged
 from .names import split_names
 
 _FLOAT_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -36,23 +36,23 @@ class GgufFile:
         self.widened: dict[str, tuple[str, int]] = {}
         """The type of each of those, and its bytes in the file."""
         _check_splits(paths, readers)
-        for each, reader in zip(paths, readers, strict=True):
+        for source, reader in zip(map(WeightFile, paths), readers, strict=True):
             for tensor in reader.tensors:
                 if tensor.name in self.tensors:
                     raise ModelError(f"two splits of {path} hold {tensor.name}")
-                self.tensors[tensor.name] = self._stored(each, tensor)
+                self.tensors[tensor.name] = self._stored(source, tensor)
 
-    def _stored(self, path: Path, tensor: gguf.ReaderTensor) -> StoredTensor:
+    def _stored(self, source: WeightFile, tensor: gguf.ReaderTensor) -> StoredTensor:
         kind, shape = tensor.tensor_type, tuple(tensor.shape.tolist()[::-1])
-        read_as = partial(_map, path, tensor.data_offset, tensor.n_bytes, shape)
+        read_as = partial(_map, source, tensor.data_offset, tensor.n_bytes, shape)
         if float_name := _FLOAT_NAMES.get(kind.name):
-            return StoredTensor(shape, float_name, partial(read_as, FLOAT_TYPES[float_name]))
+            return source.tensor(shape, float_name, partial(read_as, FLOAT_TYPES[float_name]))
         if kind.name in GGUF_TYPES:
-            return StoredTensor(shape, kind.name, partial(read_as, GGUF_TYPES[kind.name].dtype))
+            return source.tensor(shape, kind.name, partial(read_as, GGUF_TYPES[kind.name].dtype))
         if not _can_dequantize(kind):
-            raise ModelError(f"{path}: {tensor.name} has the type {kind.name}, which is not supported")
+            raise ModelError(f"{source.path}: {tensor.name} has the type {kind.name}, which is not supported")
         self.widened[tensor.name] = kind.name, tensor.n_bytes
-        return StoredTensor(shape, "float32", lambda: _dequantize(read_as(np.dtype(np.uint8)), kind))
+        return source.tensor(shape, "float32", lambda: _dequantize(read_as(np.dtype(np.uint8)), kind))
 
 
 def as_floats(tensor: StoredTensor) -> StoredTensor:
@@ -167,12 +167,13 @@ def _check_splits(paths: Sequence[Path], readers: Sequence[_Reader]) -> None:
         raise ModelError(f"the splits of {paths[0]} should hold {expected} tensors, and hold {found}")
 
 
-def _map(path: Path, offset: int, num_bytes: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+def _map(source: WeightFile, offset: int, num_bytes: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Each tensor has a mapping of its own, whose pages stop counting against the process once it is packed."""
     try:
-        return np.asarray(np.memmap(path, np.uint8, "r", offset, (num_bytes,))).view(dtype).reshape(*shape[:-1], -1)
+        data = np.asarray(np.memmap(source.file, np.uint8, "r", offset, (num_bytes,)))
     except (OSError, ValueError) as error:
-        raise damaged(path, error) from None
+        raise damaged(source.path, error) from None
+    return data.view(dtype).reshape(*shape[:-1], -1)
 
 
 def _dequantize(data: NDArray[np.uint8], kind: GGMLQuantizationType) -> NDArray[np.float32]:

@@ -1,7 +1,6 @@
 """Whisper: a decoder with cross-attention, behind an encoder of log-mel frames. Keys have no bias."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ...backends.graph import Tracer
 from ...backends.ops import Tensor
@@ -41,9 +40,6 @@ class WhisperEncoder(Encoder):
         for layer in self.layers:
             x = layer.forward(graph, x)
         return self.norm.forward(graph, x)
-
-    def describe(self) -> tuple[Any, ...]:
-        return ("whisper_encoder",)
 
 
 def build(config: Config) -> Model:

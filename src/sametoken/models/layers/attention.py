@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 from ...backends import ops
 from ...backends.cache_spec import AttentionSpec, CrossAttentionSpec, Heads
@@ -29,9 +28,6 @@ class ScaleByPosition(Transform):
 
     def forward(self, graph: Tracer, x: Tensor) -> Tensor:
         return graph.record(ops.ScaleByPosition(Tensor.new(x.rows, x.width), x, self.period, self._factors))
-
-    def describe(self) -> tuple[Any, ...]:
-        return "scale_by_position", self.beta, self.period
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,11 +74,6 @@ class Attention(Transform):
         query_size, key_size, value_size = self.heads.qkv_sizes
         return super().cost() + Cost(per_key=2 * query_size, cached_values=key_size + value_size)
 
-    def describe(self) -> tuple[Any, ...]:
-        rope = self.rope and (self.rope.frequencies, self.rope.scale)
-        options = (self.sliding_window, self.softcap, self.sinks, self.gated, self.keys_as_values)
-        return "attention", self.heads.qkv_sizes, self.heads.head_dim, self.scale, rope, *options
-
 
 @dataclass(frozen=True, kw_only=True)
 class SharedKVAttention(Transform):
@@ -103,14 +94,6 @@ class SharedKVAttention(Transform):
     def cost(self) -> Cost:
         query_size, key_size, value_size = self.source.heads.qkv_sizes
         return super().cost() + Cost(per_key=2 * query_size, cached_values=key_size + value_size)
-
-    def describe(self) -> tuple[Any, ...]:
-        return (
-            "shared_kv_attention",
-            self.source.name,
-            self.scale,
-            self.rope and (self.rope.frequencies, self.rope.scale),
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,9 +136,6 @@ class CrossAttention(Transform):
         """The engine counts an encoder's rows as context, at the price that self-attention gives for a key."""
         return self.q_proj.cost() + self.o_proj.cost()
 
-    def describe(self) -> tuple[Any, ...]:
-        return "cross_attention", self.heads.qkv_sizes, self.heads.head_dim, self.scale, self.encoder_length
-
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderAttention(Transform):
@@ -184,6 +164,3 @@ class EncoderAttention(Transform):
 
     def cost(self) -> Cost:
         return super().cost() + Cost(per_key=2 * self.heads.qkv_sizes[0])
-
-    def describe(self) -> tuple[Any, ...]:
-        return "encoder_attention", self.heads.qkv_sizes, self.heads.head_dim, self.scale

@@ -1,7 +1,6 @@
 """Modules that combine others, and the small steps that go between them."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -20,9 +19,6 @@ class Sequential(Transform):
             x = step.forward(graph, x)
         return x
 
-    def describe(self) -> tuple[Any, ...]:
-        return ("sequential",)
-
 
 @dataclass(frozen=True)
 class Sum(Transform):
@@ -33,9 +29,6 @@ class Sum(Transform):
 
     def forward(self, graph: Tracer, x: Tensor) -> Tensor:
         return graph.add(self.first.forward(graph, x), self.second.forward(graph, x))
-
-    def describe(self) -> tuple[Any, ...]:
-        return ("sum",)
 
 
 @dataclass(frozen=True)
@@ -48,9 +41,6 @@ class Gated(Transform):
     def forward(self, graph: Tracer, x: Tensor) -> Tensor:
         return graph.multiply(self.module.forward(graph, x), graph.activate(self.gate.forward(graph, x), "sigmoid"))
 
-    def describe(self) -> tuple[Any, ...]:
-        return ("gated",)
-
 
 @dataclass(frozen=True)
 class Scale(Transform):
@@ -58,9 +48,6 @@ class Scale(Transform):
 
     def forward(self, graph: Tracer, x: Tensor) -> Tensor:
         return graph.scale(x, self.factor)
-
-    def describe(self) -> tuple[Any, ...]:
-        return "scale", self.factor
 
 
 @dataclass(frozen=True)
@@ -71,9 +58,6 @@ class SoftCap(Transform):
 
     def forward(self, graph: Tracer, x: Tensor) -> Tensor:
         return graph.scale(graph.activate(graph.scale(x, 1 / self.cap), "tanh"), self.cap)
-
-    def describe(self) -> tuple[Any, ...]:
-        return "soft_cap", self.cap
 
 
 @dataclass(frozen=True)
@@ -91,9 +75,6 @@ class Gain(Transform):
     def forward(self, graph: Tracer, x: Tensor) -> Tensor:
         return graph.multiply(x, *self.own_weights())
 
-    def describe(self) -> tuple[Any, ...]:
-        return "gain", self.tensor_name, self.size, self.repeats
-
 
 @dataclass(frozen=True)
 class Bias(Transform):
@@ -108,6 +89,3 @@ class Bias(Transform):
 
     def forward(self, graph: Tracer, x: Tensor) -> Tensor:
         return graph.add(x, *self.own_weights())
-
-    def describe(self) -> tuple[Any, ...]:
-        return "bias", self.tensor_name, self.size

@@ -48,11 +48,6 @@ class Experts(Module):
                 if stored := tensors.pop(stored_name, None):
                     tensors |= self._split(stored_name, stored, names, kind, (size, *inputs))
 
-    def describe(self) -> tuple[Any, ...]:
-        activation = self.activation
-        described = activation if isinstance(activation, str) else ("clamped", activation.alpha, activation.limit)
-        return "experts", self.name, self.num_experts, self.hidden_size, self.intermediate_size, described, self.bias
-
     def _stacks(self) -> list[tuple[str, tuple[str, ...], int, int]]:
         """Each product's stacked name, its projections, and their outputs and inputs."""
         return [
@@ -120,11 +115,6 @@ class MoE(Transform):
         return super().cost() + Cost(
             top_k * each, routed_weights=top_k * each, expert_weights=experts.num_experts * each
         )
-
-    def describe(self) -> tuple[Any, ...]:
-        routing = self.routing
-        settings = (routing.top_k, routing.scoring, routing.renormalize, routing.scale)
-        return "moe", settings, self.choice_bias, self.expert_scales
 
     def _vectors(self) -> tuple[Weight | None, Weight | None]:
         bias, scales = (

@@ -1,7 +1,6 @@
 """What a model reads besides its token embeddings."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from ...backends.graph import Tracer
 from ...backends.ops import Activation, Tensor
@@ -24,9 +23,6 @@ class PerLayerEmbedding(Transform):
         graph.shared[_PER_LAYER_INPUTS] = graph.scale(both, 0.5**0.5)
         return x
 
-    def describe(self) -> tuple[Any, ...]:
-        return "per_layer_embedding", self.table_scale
-
 
 @dataclass(frozen=True, kw_only=True)
 class PerLayerInput(Transform):
@@ -42,9 +38,6 @@ class PerLayerInput(Transform):
         own = graph.split(inputs, [gate.width] * (inputs.width // gate.width))[self.index]
         return graph.add(x, self.projection.forward(graph, graph.activate(gate, self.activation, own)))
 
-    def describe(self) -> tuple[Any, ...]:
-        return "per_layer_input", self.index, self.activation
-
 
 @dataclass(frozen=True, kw_only=True)
 class HiddenStateInput(Transform):
@@ -58,6 +51,3 @@ class HiddenStateInput(Transform):
     def forward(self, graph: Tracer, x: Tensor) -> Tensor:
         hidden = self.hidden_norm.forward(graph, graph.input("tokens", self.hidden_size))
         return self.projection.forward(graph, graph.concat(self.embedding_norm.forward(graph, x), hidden))
-
-    def describe(self) -> tuple[Any, ...]:
-        return ("hidden_state_input",)

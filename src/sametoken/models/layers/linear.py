@@ -73,9 +73,6 @@ class Linear(Transform):
     def cost(self) -> Cost:
         return Cost(weights=self.weight.shape[0] * self.in_features)
 
-    def describe(self) -> tuple[Any, ...]:
-        return "linear", list(self.out_features.items()), self.in_features, self.bias
-
 
 @dataclass(frozen=True)
 class Embedding(Module):
@@ -107,9 +104,6 @@ class Embedding(Module):
     def forward(self, graph: Tracer) -> Tensor:
         return graph.embed(self.weight, self.index)
 
-    def describe(self) -> tuple[Any, ...]:
-        return "embedding", self.name, self.num_embeddings, self.embedding_dim, self.index
-
 
 @dataclass(frozen=True)
 class Conv1d(Transform):
@@ -130,6 +124,3 @@ class Conv1d(Transform):
 
     def cost(self) -> Cost:
         return Cost(weights=3 * self.in_channels * self.out_channels)
-
-    def describe(self) -> tuple[Any, ...]:
-        return "conv1d", self.name, self.in_channels, self.out_channels, self.stride

@@ -1,7 +1,6 @@
 """Feed-forward parts."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from ...backends.graph import Tracer
 from ...backends.ops import Activation, Tensor
@@ -21,6 +20,3 @@ class MLP(Transform):
         if self.gated:
             hidden, factor = graph.split(hidden, [self.down_proj.in_features] * 2)
         return self.down_proj.forward(graph, graph.activate(hidden, self.activation, factor))
-
-    def describe(self) -> tuple[Any, ...]:
-        return "mlp", self.activation, self.gated

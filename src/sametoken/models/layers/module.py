@@ -64,20 +64,16 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Module(abc.ABC):
-    """Its children are those of its fields that are modules or tuples of modules."""
+class Module:
+    """Its children are those of its fields that are modules or tuples of modules.
 
-    @abc.abstractmethod
-    def describe(self) -> tuple[Any, ...]:
-        """For fingerprints: a tag, and every setting of its own that the bits depend on besides its weights' values.
-
-        Users store fingerprints, so never change what this gives for a model that has been released.
-        """
+    Its class's name and its fields are part of the fingerprint, apart from any field that is at its default.
+    """
 
     def own_weights(self) -> list[Weight]:
         return []
 
-    def split_stacked(self, tensors: dict[str, StoredTensor]) -> None:  # noqa: B027 (few modules need it)
+    def split_stacked(self, tensors: dict[str, StoredTensor]) -> None:
         """Replace any tensor that holds several parts of its weights with those parts."""
 
     def cache_spec(self) -> CacheSpec | None:
@@ -102,7 +98,7 @@ class Module(abc.ABC):
 
 
 @dataclass(frozen=True)
-class Transform(Module):
+class Transform(Module, abc.ABC):
     """A module from one tensor to another."""
 
     @abc.abstractmethod

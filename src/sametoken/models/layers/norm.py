@@ -1,7 +1,6 @@
 """Norms. One that is narrower than its input is applied to each head."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from ...backends.graph import Tracer
 from ...backends.ops import Tensor
@@ -26,9 +25,6 @@ class RMSNorm(Norm):
         (weight,) = self.own_weights()
         return graph.norm(x, weight, None, self.eps, centered=False)
 
-    def describe(self) -> tuple[Any, ...]:
-        return "rms_norm", self.name, self.size, self.eps
-
 
 @dataclass(frozen=True)
 class UnweightedRMSNorm(RMSNorm):
@@ -49,6 +45,3 @@ class LayerNorm(Norm):
     def forward(self, graph: Tracer, x: Tensor) -> Tensor:
         weight, bias = self.own_weights()
         return graph.norm(x, weight, bias, self.eps, centered=True)
-
-    def describe(self) -> tuple[Any, ...]:
-        return "layer_norm", self.name, self.size, self.eps

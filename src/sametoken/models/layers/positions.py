@@ -3,7 +3,6 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,9 +45,6 @@ class RelativeBias(Module):
     def own_weights(self) -> list[Weight]:
         assert isinstance(self.bias.table, Weight)
         return [self.bias.table]
-
-    def describe(self) -> tuple[Any, ...]:
-        return "relative_bias", self.name, self.num_buckets, self.max_distance, self.bidirectional
 
 
 def sinusoids(num_positions: int, width: int) -> NDArray[np.float32]:

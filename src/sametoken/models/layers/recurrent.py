@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from ...backends import ops
 from ...backends.cache_spec import ConvStateSpec, MatrixStateSpec
@@ -37,9 +36,6 @@ class CausalConv(Transform):
         )
         return graph.activate(y, self.activation) if self.activation else y
 
-    def describe(self) -> tuple[Any, ...]:
-        return "causal_conv", self.name, self.num_channels, self.kernel_size, self.bias, self.activation
-
 
 @dataclass(frozen=True, kw_only=True)
 class ShortConv(Transform):
@@ -52,9 +48,6 @@ class ShortConv(Transform):
     def forward(self, graph: Tracer, x: Tensor) -> Tensor:
         before, after, x = graph.split(self.in_proj.forward(graph, x), [self.conv.num_channels] * 3)
         return self.out_proj.forward(graph, graph.multiply(self.conv.forward(graph, graph.multiply(x, before)), after))
-
-    def describe(self) -> tuple[Any, ...]:
-        return ("short_conv",)
 
 
 @dataclass(frozen=True)
@@ -80,10 +73,6 @@ class Recurrence(Module):
         inputs = (queries, keys, values, decays, beta or dt)
         return graph.record(ops.LinearAttention(out, self.spec, *inputs, bool(beta), self.tiled))
 
-    def describe(self) -> tuple[Any, ...]:
-        spec, options = self.spec, ("tiled",) if self.tiled else ()
-        return "recurrence", spec.name, spec.qkv_sizes, spec.key_dim, spec.value_dim, self.dt_limits, *options
-
 
 @dataclass(frozen=True, kw_only=True)
 class GatedDeltaNet(Transform):
@@ -105,9 +94,6 @@ class GatedDeltaNet(Transform):
         y = self.recurrence.forward(graph, normed, dt, graph.activate(beta, "sigmoid"))
         return self.out_proj.forward(graph, graph.activate(gate, "silu", self.norm.forward(graph, y)))
 
-    def describe(self) -> tuple[Any, ...]:
-        return ("gated_delta_net",)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Mamba2(Transform):
@@ -127,6 +113,3 @@ class Mamba2(Transform):
         values, keys, queries = graph.split(self.conv.forward(graph, mixed), spec.qkv_sizes[::-1])
         y = graph.add(self.recurrence.forward(graph, [queries, keys, values], dt), self.skip.forward(graph, values))
         return self.out_proj.forward(graph, self.norm.forward(graph, graph.activate(gate, "silu", y)))
-
-    def describe(self) -> tuple[Any, ...]:
-        return ("mamba2",)

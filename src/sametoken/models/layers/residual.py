@@ -1,7 +1,7 @@
 """A layer is a mixer, which moves information between tokens, and a feed-forward part, joined by residuals."""
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from ...backends.graph import Tracer
 from ...backends.ops import Tensor
@@ -34,9 +34,6 @@ class PreNormLayer(Transform):
         x = self._add(graph, x, apply_optional(self.ffn_output_norm, graph, transformed))
         return apply_optional(self.epilogue, graph, x)
 
-    def describe(self) -> tuple[Any, ...]:
-        return "pre_norm_layer", self.residual_multiplier
-
     def _add(self, graph: Tracer, x: Tensor, y: Tensor) -> Tensor:
         return graph.add(x, y if self.residual_multiplier == 1 else graph.scale(y, self.residual_multiplier))
 
@@ -53,9 +50,6 @@ class OutputNormLayer(Transform):
     def forward(self, graph: Tracer, x: Tensor) -> Tensor:
         x = graph.add(x, self.mixer_norm.forward(graph, self.mixer.forward(graph, x)))
         return graph.add(x, self.ffn_norm.forward(graph, self.ffn.forward(graph, x)))
-
-    def describe(self) -> tuple[Any, ...]:
-        return ("output_norm_layer",)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,9 +69,6 @@ class PostNormLayer(Transform):
             x = apply_optional(self.cross_attention_norm, graph, graph.add(x, self.cross_attention.forward(graph, x)))
         return self.ffn_norm.forward(graph, graph.add(x, self.ffn.forward(graph, x)))
 
-    def describe(self) -> tuple[Any, ...]:
-        return ("post_norm_layer",)
-
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelLayer(Transform):
@@ -92,9 +83,6 @@ class ParallelLayer(Transform):
         normed = self.mixer_norm.forward(graph, x)
         mixed = graph.add(x, self.mixer.forward(graph, normed))
         return graph.add(mixed, self.ffn.forward(graph, self.ffn_norm.forward(graph, x) if self.ffn_norm else normed))
-
-    def describe(self) -> tuple[Any, ...]:
-        return ("parallel_layer",)
 
 
 Layer: TypeAlias = PreNormLayer | OutputNormLayer | PostNormLayer | ParallelLayer
