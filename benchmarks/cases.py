@@ -147,13 +147,13 @@ TABLES = (
         " A GGUF type means the same file for every engine. llama.cpp and ik_llama.cpp run in llama-batched-bench,"
         " which leaves sampling out.",
         [
-            phases("16 bits", "BF16", 1.2, 1.35, 1.6),
-            phases("Q8_0", "Q8_0", 1.6, 1.15, 2.0),
-            phases("Q4_0", "Q4_0", 2.0, 1.25, 2.2),
-            phases("Q4_K_M", "Q4_K_M", 1.8, 1.35, 2.0),
+            phases("1.7B 16 bits", "BF16", 1.2, 1.35, 1.6),
+            phases("1.7B Q8_0", "Q8_0", 1.6, 1.15, 2.0),
+            phases("1.7B Q4_0", "Q4_0", 2.0, 1.25, 2.2),
+            phases("1.7B Q4_K_M", "Q4_K_M", 1.8, 1.35, 2.0),
             Case(
                 "phases-int8",
-                '`quantize="int8"`',
+                '1.7B `quantize="int8"`',
                 PHASES,
                 [
                     ours(LARGE, draft=None, quantize="int8"),
@@ -167,10 +167,10 @@ TABLES = (
     Table(
         "Whole requests",
         f"New tokens a second, greedy, with prefill included: {ONE.count} chats of {ONE.new_tokens} new tokens one at a"
-        f" time, or {EIGHT.count} of {EIGHT.new_tokens} at once. The peers run in llama-server. sametoken drafts by"
-        " lookup, and for the 1.7B model with the 135M one too. A peer drafts where that makes it faster. In"
-        " parentheses: how many outputs were those of the same engine with each prompt alone and no draft. That counts"
-        " a peer's text, and sametoken's tokens and log-probabilities.",
+        f" time, or {EIGHT.count} of {EIGHT.new_tokens} at once. Prefix caches are off, and the peers run in"
+        " llama-server. sametoken drafts by lookup, and for the 1.7B model with the 135M one too. A peer drafts where"
+        " that makes it faster. In parentheses: how many outputs were those of the same engine with each prompt alone"
+        " and no draft. That counts a peer's text, and sametoken's tokens and log-probabilities.",
         [
             requests(
                 "chat-Q4_K_M-1",
@@ -216,7 +216,8 @@ TABLES = (
     ),
     Table(
         "Experts",
-        "The same requests for granite-3.1-1b-a400m in 16 bits, with no engine drafting.",
+        "The same requests for granite-3.1-1b-a400m in 16 bits, with neither engine drafting. ik_llama.cpp is left out,"
+        " because it writes nonsense from this file.",
         [
             requests(
                 f"experts-{workload.at_once}",
@@ -225,7 +226,6 @@ TABLES = (
                 1.4,
                 ours(EXPERTS, draft=None),
                 llama(EXPERTS, "BF16"),
-                ik(EXPERTS, "BF16"),
             )
             for label, workload in (("one", ONE), ("eight", EIGHT))
         ],
@@ -237,7 +237,7 @@ TABLES = (
         f" for each. Whisper transcribes up to {SPEECH.seconds} s of English with voice detection: sametoken with"
         " whisper-tiny as its draft, and faster-whisper in its batched mode. Both models are greedy and in float32. The"
         f" drop-in gets one padded batch of {FRONT_ENDS.count} chats with {FRONT_ENDS.new_tokens} new tokens each, and"
-        f" lm-eval {QUESTIONS.count} questions of four choices with no examples. Those two run the 135M model, and"
+        f" lm-eval up to {QUESTIONS.count} questions of four choices with no examples. Those run the 135M model, and"
         " transformers has the faster of bfloat16 and float32.",
         [
             requests(

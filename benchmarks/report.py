@@ -109,7 +109,8 @@ def write_plot(path: Path, results: Results) -> None:
     import matplotlib.pyplot as plt
 
     speeds = [row for _, row in _speeds(results)]
-    labels = [f"{row.case.label.strip('`')}: {row.figure.partition(',')[0].lower()}" for row in speeds]
+    details = ["" if row.figure.endswith("/s") else f": {row.figure.partition(',')[0].lower()}" for row in speeds]
+    labels = [row.case.label.replace("`", "") + detail for row, detail in zip(speeds, details, strict=True)]
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif", "font.size": 9}
     figure, axes = plt.subplots(figsize=(7.5, 0.7 + 0.21 * len(speeds)), layout="constrained")
     colours = ["#1b6ca8" if row.ratio >= 1 else "#b0b7bd" for row in speeds]

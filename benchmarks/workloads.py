@@ -131,7 +131,7 @@ class Chats(Workload):
 
     def compare(self, outputs: Sequence[Any], expected: Any) -> dict[str, float]:
         pairs = [pair for turn in outputs for pair in zip(turn, expected, strict=True)]
-        return {"same": sum(output == alone for output, alone in pairs), "outputs": len(pairs)}
+        return {"same": sum(_is_same(output, alone) for output, alone in pairs), "outputs": len(pairs)}
 
 
 @dataclass(frozen=True)
@@ -281,6 +281,11 @@ class Divergence(Workload):
             "error": statistics.stdev(divergences) / math.sqrt(len(pairs)),
             "same top token": statistics.mean(next(iter(exact)) == next(iter(rounded)) for exact, rounded in pairs),
         }
+
+
+def _is_same(output: Any, alone: Any) -> bool:
+    """A text may stop short, since ik_llama.cpp can leave out its last token when it drafts."""
+    return alone.startswith(output) if isinstance(output, str) else output == alone
 
 
 def _divergence(exact: dict[int, float], rounded: dict[int, float]) -> float:

@@ -76,5 +76,5 @@ def test_the_headline_has_the_whole_range_and_the_page_keeps_its_own_text(tmp_pa
     readme, page = ((tmp_path / name).read_text() for name in ("README.md", "docs/performance.md"))
     assert "is 0.50 to 3.00 times" in readme
     assert (readme.split()[0], readme.split()[-1], "Old" in readme) == ("Before", "After", False)
-    assert "| Q8_0 | Prefill | 30.0 | 10.0 | 5.00 | 3.00 |" in page
+    assert "| 1.7B Q8_0 | Prefill | 30.0 | 10.0 | 5.00 | 3.00 |" in page
     assert ("## Method" in page, "## Limits" in page, "## Experts" in page) == (True, True, False)
