@@ -23,6 +23,7 @@ _CHANGE_LOG_ODDS = math.log(20)  # so that an accent, or a close relative of the
 _RIVAL_LOG_ODDS = math.log(0.01)  # clear speech in one language gives the runner-up a tenth of this
 _NOISE_LOG_ODDS = math.log(3)  # noise spreads the probability too, and gives more of it to "no speech"
 _STRONGER_LOG_ODDS = math.log(3)
+_SURE_LOGPROB = math.log(0.8)
 _MOST_HALVINGS = 4
 
 
@@ -67,7 +68,9 @@ class LanguageSearch:
             return []
         parts = yield from self._halves(0, len(self._samples), pair, _MOST_HALVINGS)
         found, spoken = [], LanguageState()
-        for part in (each for each in parts if each.window.has_speech):
+        # Speech of which the model knows no part's language for sure is unclear, not mixed.
+        is_clear = any(each.window.logprob_of(each.window.language) > _SURE_LOGPROB for each in parts)
+        for part in (each for each in parts if is_clear and each.window.has_speech):
             earlier, spoken.language = spoken.language, spoken.language_of(part.window)
             if earlier not in (None, spoken.language):
                 found.append(self._first + part.start)
