@@ -96,10 +96,10 @@ class Engine:
         def update(core: EngineCore) -> None:
             checked = [models.target.prepare_update(tensors)]
             checked += [each.prepare_update(tensors, is_draft=True) for each in models.own_drafts]
+            self._manifest = None  # first, since a file may turn out damaged when some weights are replaced already
             for replace in checked:
                 replace(core.runner.backend)
             core.weights_changed()
-            self._manifest = None
 
         self.client.call(update, when_idle=True)
 
