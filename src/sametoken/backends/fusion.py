@@ -20,13 +20,13 @@ def fuse_products(graph: Graph, can_gate: Callable[[ops.Linear], bool]) -> Graph
     gated = {op.out.buffer for op in graph.ops if isinstance(op, ops.Linear) and can_gate(op)}
 
     def writer_of(*parts: Tensor) -> Op | None:
-        """If these, side by side, are all that it writes and all that is read of it."""
+        """The op that produces exactly these tensors, if nothing else reads them."""
         buffer, width = parts[0].buffer, parts[0].width
         is_whole = parts == tuple(Tensor(buffer, offset, width) for offset in range(0, buffer.width, width))
         return writers.get(buffer) if is_whole and reads[buffer] == len(parts) else None
 
     def joined(op: Op) -> tuple[Op, Op | None]:
-        """And the earlier op that it has taken in."""
+        """Returns the fused op and the one that it absorbed."""
         match op:
             case ops.Linear(out, x, weight, bias):
                 norm = writer_of(x)

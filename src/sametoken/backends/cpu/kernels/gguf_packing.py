@@ -73,7 +73,8 @@ def unpack_gguf(panels: NDArray[np.int32], kind: GgufType) -> NDArray[Any]:
     words = panels[..., lines:].view(np.uint32).reshape(num_panels, num_blocks, -1, PANEL) ^ packing.flipped_bits
     if packing.spread_word >= 0:
         spread = words[:, :, packing.spread_word]
-        spread[:] = sum(((spread >> (bit % 4 * 8 + bit // 4)) & 1) << bit for bit in range(GROUP))
+        # The product gathers the lowest bit of each byte into bits 24 to 27.
+        spread[:] = sum(((spread >> step) & 0x01010101) * 0x01020408 >> 24 << 4 * step for step in range(STEPS))
     blocks = np.empty((num_panels, PANEL, num_blocks, kind.num_bytes), np.uint8)
     # A factor of one byte takes the next byte along, so the words are written after it.
     stored_factors = blocks[..., packing.first_factor :][..., : 2 * packing.num_factors]
