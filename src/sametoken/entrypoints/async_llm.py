@@ -10,16 +10,7 @@ from ..inputs import SamplingParams
 from ..outputs import Completion, Delta, Score
 from ..text.chat import Message
 from ..text.chat_request import ChatOptions
-from .llm import (
-    Continuations,
-    NamedTensors,
-    Params,
-    PromptLike,
-    Scored,
-    TextModel,
-    checked_adapter_config,
-    checked_tensors,
-)
+from .llm import Continuations, NamedTensors, Params, PromptLike, Scored, TextModel
 
 
 class AsyncLLM(TextModel):
@@ -52,10 +43,8 @@ class AsyncLLM(TextModel):
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Delta, None]:
         """As `LLM.stream`, for `async for`. The prompt is checked when the first delta is awaited."""
-        requests, deltas = (
-            await asyncio.to_thread(self._engine.stream_requests, prompt, params, **options),
-            DeltaBuilder(),
-        )
+        requests = await asyncio.to_thread(self._engine.stream_requests, prompt, params, **options)
+        deltas = DeltaBuilder()
         async with contextlib.aclosing(self._engine.client.stream_async(requests)) as outputs:
             async for output in outputs:
                 yield deltas.to_delta(output)
@@ -76,9 +65,7 @@ class AsyncLLM(TextModel):
 
     async def load_weights(self, named_tensors: NamedTensors, *, adapter_config: Any = None) -> None:
         """As `LLM.load_weights`. Once it has begun, cancelling the task does not stop it."""
-        await asyncio.to_thread(
-            self._engine.update_weights, checked_tensors(named_tensors), checked_adapter_config(adapter_config)
-        )
+        await asyncio.to_thread(self._load_weights, named_tensors, adapter_config)
 
     async def aclose(self) -> None:
         """As `close`, without holding up the event loop for the rest of a step."""

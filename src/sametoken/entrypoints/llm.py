@@ -8,7 +8,7 @@ from ..engine.output_processor import to_score
 from ..errors import ArgumentError
 from ..inputs import Prompt, SamplingParams
 from ..loader.config import Config
-from ..loader.tensors import Tensors, in_memory
+from ..loader.tensors import in_memory
 from ..outputs import Completion, Delta, Score
 from ..runtime.base import PublicModel
 from ..runtime.text import TextEngine
@@ -54,7 +54,7 @@ class TextModel(PublicModel[TextEngine]):
         """
         request = ChatRequest.of(messages, SamplingParams(json_schema=json_schema).json_schema, **options)
         chat = self._engine.render_chat(request)
-        return chat.encode() if checks.flag("tokenize", tokenize) else chat.unescaped(chat.text)
+        return chat.encode() if checks.flag("tokenize", tokenize) else chat.plain_text
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         """The text of these ids."""
@@ -62,6 +62,17 @@ class TextModel(PublicModel[TextEngine]):
         self._engine.inputs.check_ids(ids)
         skip_special_tokens = checks.flag("skip_special_tokens", skip_special_tokens)
         return self._engine.text.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    def _load_weights(self, named_tensors: Any, adapter_config: Any) -> None:
+        try:
+            pairs = dict(named_tensors)
+        except (TypeError, ValueError):
+            raise ArgumentError("named_tensors must be a dict, or pairs of a name and a tensor") from None
+        tensors = {str(name): in_memory(name, value) for name, value in pairs.items()}
+        values = adapter_config.to_dict() if hasattr(adapter_config, "to_dict") else adapter_config
+        if values is not None and not isinstance(values, Mapping):
+            raise ArgumentError(f"adapter_config must be a LoraConfig or a dict, not {checks.describe(adapter_config)}")
+        self._engine.update_weights(tensors, None if values is None else Config(dict(values), "adapter_config"))
 
 
 class LLM(TextModel):
@@ -155,19 +166,4 @@ class LLM(TextModel):
         LoRA's tensors are merged into the weights that come with them, or else into the checkpoint's. Their scale is
         in `adapter_config`, a `LoraConfig` or its dict. By default it is that of the adapter that was loaded.
         """
-        self._engine.update_weights(checked_tensors(named_tensors), checked_adapter_config(adapter_config))
-
-
-def checked_adapter_config(config: Any) -> Config | None:
-    values = config.to_dict() if hasattr(config, "to_dict") else config
-    if values is not None and not isinstance(values, Mapping):
-        raise ArgumentError(f"adapter_config must be a LoraConfig or a dict, not {checks.describe(config)}")
-    return None if values is None else Config(dict(values), "adapter_config")
-
-
-def checked_tensors(named_tensors: Any) -> Tensors:
-    try:
-        pairs = dict(named_tensors)
-    except (TypeError, ValueError):
-        raise ArgumentError("named_tensors must be a dict, or pairs of a name and a tensor") from None
-    return {str(name): in_memory(name, value) for name, value in pairs.items()}
+        self._load_weights(named_tensors, adapter_config)

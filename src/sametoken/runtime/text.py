@@ -50,10 +50,9 @@ class TextEngine(Engine):
 
     def encode_chat(self, chat: ChatRequest) -> TokenizedPrompt:
         prompt = self.render_chat(chat)
-        self.inputs.check_may_fit(prompt.unescaped(prompt.text))
+        self.inputs.check_may_fit(prompt.plain_text)
         reply_format = self.text.reply_format(chat, prompt)
-        prefix = prompt.reply_prefix and prompt.unescaped(prompt.reply_prefix)
-        return self.encode(prompt.encode())._replace(reply_format=reply_format, reply_prefix=prefix)
+        return self.encode(prompt.encode())._replace(reply_format=reply_format, reply_prefix=prompt.reply_prefix)
 
     def prompt_requests(self, batch: Any, params: Any) -> list[EngineRequest]:
         return self._requests(

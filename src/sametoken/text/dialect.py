@@ -45,10 +45,11 @@ class Dialect:
     """Each part is probed when it is first needed."""
 
     def __init__(
-        self, templates: ChatTemplates, source: str, added_tokens: Collection[str], response_template: Any = None
+        self, templates: ChatTemplates, added_tokens: Collection[str], response_template: Any, source: str
     ) -> None:
-        self._templates, self._source = templates, source
-        self._added_tokens, self._response_template = added_tokens, response_template
+        """`response_template` is the checkpoint's, and so says nothing of a template from elsewhere."""
+        self._templates, self._source, self._added_tokens = templates, source, added_tokens
+        self._response_template = response_template if source in templates.sources.values() else None
         self._tags: dict[CallFormat | None, tuple[str, ...]] = {}
 
     @property
@@ -88,13 +89,8 @@ class Dialect:
     @functools.cached_property
     def needs_parts(self) -> bool:
         """Whether it shows a message's text only if that comes as a list of parts, as some for images do."""
-
-        def shows(*, as_parts: bool) -> bool:
-            with contextlib.suppress(ArgumentError):
-                return _QUESTION in self._templates.render(_ASKED, template=self._source, as_parts=as_parts)
-            return False
-
-        return not shows(as_parts=False) and shows(as_parts=True)
+        probe = functools.partial(self._prompt, TemplateQuirks(), Chat(_ASKED, None, None))
+        return _QUESTION not in probe() and _QUESTION in probe(as_parts=True)
 
     def tags(self, call_format: CallFormat | None) -> tuple[str, ...]:
         """The added tokens that a reply's markup is made of."""
@@ -104,23 +100,22 @@ class Dialect:
             self._tags[call_format] = (*TAGS, *own)
         return self._tags[call_format]
 
-    def _render(
-        self, quirks: TemplateQuirks, messages: list[Message], *, has_tools: bool = True, **variables: Any
-    ) -> str:
+    def _prompt(self, quirks: TemplateQuirks, chat: Chat, *, as_parts: bool = False) -> str:
         """Empty if the template fails."""
         with contextlib.suppress(ArgumentError):
-            tools = _TOOLS if has_tools and quirks.tools_place else None
-            return self._try(quirks.adapt(Chat(messages, tools, variables)))
+            messages, tools, variables = quirks.adapt(chat)
+            return self._templates.render(
+                messages, tools=tools, variables=variables, template=self._source, as_parts=as_parts
+            )
         return ""
 
-    def _try(self, chat: Chat) -> str:
-        return self._templates.render(chat.messages, tools=chat.tools, variables=chat.variables, template=self._source)
+    def _render(self, quirks: TemplateQuirks, messages: list[Message], **variables: Any) -> str:
+        """The prompt for these messages, with the probe's tool if the template has a place for it."""
+        return self._prompt(quirks, Chat(messages, _TOOLS if quirks.tools_place else None, variables))
 
     def _with_tool(self, quirks: TemplateQuirks, **function: Any) -> str:
-        """The prompt for a question and this tool. Empty if the template fails."""
-        with contextlib.suppress(ArgumentError):
-            return self._try(quirks.adapt(Chat(_ASKED, [{"type": "function", "function": function}], None)))
-        return ""
+        """The prompt for a question and this tool."""
+        return self._prompt(quirks, Chat(_ASKED, [{"type": "function", "function": function}], None))
 
     @functools.cached_property
     def _tool_quirks(self) -> TemplateQuirks:
@@ -145,9 +140,8 @@ class Dialect:
     def _found_markup(self) -> Markup | None:
         if described := described_markup(self._response_template):
             return described
-        text = self._render(TemplateQuirks(), _ASKED, has_tools=False) + self._with_thought(
-            self._thought_key or "thinking"
-        )
+        text = self._render(TemplateQuirks(tools_place=None), _ASKED)
+        text += self._with_thought(self._thought_key or "thinking")
         for markup in MARKUPS:
             has_thought = not markup.think or markup.end_think in text.partition(markup.think)[2]
             if has_thought and (not markup.answer or markup.answer + _TEXT in text):

@@ -32,7 +32,7 @@ class ChatPrompt(NamedTuple):
     text: str
     reply_prefix: str | None  # the end of the text that a continued message holds, after its thinking if that has ended
     tokenizer: Tokenizer
-    escaper: Escaper | None  # set if the strings are escaped
+    escaper: Escaper | None  # set if `text` has the messages' control tokens escaped
 
     def encode(self, *, is_continuation: bool = False) -> list[int]:
         """The template writes the special tokens, so the tokenizer adds none but its `chat_start`."""
@@ -45,8 +45,10 @@ class ChatPrompt(NamedTuple):
         start = self.tokenizer.chat_start
         return ids if is_continuation or ids[: len(start)] == start else start + ids
 
-    def unescaped(self, text: str) -> str:
-        return self.escaper.unescape(text) if self.escaper else text
+    @property
+    def plain_text(self) -> str:
+        """The text as the model reads it, with nothing escaped."""
+        return self.escaper.unescape(self.text) if self.escaper else self.text
 
 
 class TextProcessor:
@@ -55,10 +57,12 @@ class TextProcessor:
     ) -> None:
         self.tokenizer, self._vocab_size = Tokenizer(checkpoint, tokenizer_mode), vocab_size
         self._checkpoint, self._mode, self._override = checkpoint, tokenizer_mode, chat_template
-        self._escapers: dict[str | None, Escaper] = {}
-        self._dialects: dict[str, Dialect] = {}
         self.templates = ChatTemplates(checkpoint, self.tokenizer.named_tokens, chat_template)
         self.settings = checkpoint.read_json("tokenizer_config.json")
+        described = self.settings.get("response_template") if chat_template is None else None
+        cached = functools.lru_cache(_MAX_TEMPLATES)  # by a template's source
+        self._escaper_of = cached(functools.partial(Escaper, self.tokenizer, self.templates))
+        self._dialect_of = cached(functools.partial(Dialect, self.templates, self.tokenizer.added_tokens, described))
         self.generation_config = checkpoint.config.overridden(**checkpoint.read_json("generation_config.json").values)
         self.eos_token_ids = frozenset(
             token for token in self._listed_eos_token_ids(checkpoint) if 0 <= token < vocab_size
@@ -86,21 +90,10 @@ class TextProcessor:
 
     def escaper(self, template: str | None = None, has_tools: bool = False) -> Escaper:
         source = self.templates.source(template, has_tools) if template is not None or self.has_chat_template else None
-        if (escaper := self._escapers.get(source)) is None:
-            if len(self._escapers) > _MAX_TEMPLATES:
-                self._escapers.clear()
-            escaper = self._escapers[source] = Escaper(self.tokenizer, self.templates, source)
-        return escaper
+        return self._escaper_of(source)
 
     def dialect(self, template: str | None = None, has_tools: bool = False) -> Dialect:
-        source = self.templates.source(template, has_tools)
-        if (dialect := self._dialects.get(source)) is None:
-            if len(self._dialects) > _MAX_TEMPLATES:
-                self._dialects.clear()
-            is_own = self._override is None and source in self.templates.sources.values()
-            described = self.settings.get("response_template") if is_own else None
-            dialect = self._dialects[source] = Dialect(self.templates, source, self.tokenizer.added_tokens, described)
-        return dialect
+        return self._dialect_of(self.templates.source(template, has_tools))
 
     def render_chat(
         self, request: ChatRequest, *, allow_special_tokens: bool = False, verbatim: bool = False
@@ -131,14 +124,14 @@ class TextProcessor:
             # A template that cuts or joins strings can put a control token together. Then this has one fewer.
             with contextlib.suppress(ArgumentError):
                 other = self._render(request, pieces, as_parts, escaper)
-                is_same = escaper.unescape(other.text) == escaper.unescape(chat.text)
+                is_same = other.plain_text == chat.plain_text
                 return other if is_same and escaper.count(other.text) < escaper.count(chat.text) else chat
         return chat
 
     def reply_format(self, request: ChatRequest, prompt: ChatPrompt) -> ReplyFormat:
         """What may follow this request's prompt. Calls in an unknown format are read only if a grammar forces them."""
-        dialect, text = self.dialect(request.chat_template, bool(request.tools)), prompt.unescaped(prompt.text)
-        markup, given = dialect.markup, prompt.reply_prefix and prompt.unescaped(prompt.reply_prefix)
+        dialect, text = self.dialect(request.chat_template, bool(request.tools)), prompt.plain_text
+        markup, given = dialect.markup, prompt.reply_prefix
         if given is None and markup.in_prompt and text.endswith(markup.in_prompt):
             given = markup.in_prompt
         thinking, prefix = thinking_after(text, markup, dialect.may_think, given or "")
@@ -176,7 +169,8 @@ class TextProcessor:
             return ChatPrompt(text, None, self.tokenizer, escaper)
         given = messages[-1]["content"].rpartition(END_THINK)[2] if messages[-1]["role"] == "assistant" else ""
         forms = (given, given.lstrip(), given.rstrip(), given.strip())  # templates trim
-        return ChatPrompt(text, next((form for form in forms if text.endswith(form)), ""), self.tokenizer, escaper)
+        prefix = next((form for form in forms if text.endswith(form)), "")
+        return ChatPrompt(text, escaper.unescape(prefix) if escaper else prefix, self.tokenizer, escaper)
 
     def digest(self) -> bytes:
         described = ascii((sorted(self.templates.sources.items()), sorted(self.eos_token_ids)))

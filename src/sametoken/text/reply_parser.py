@@ -1,6 +1,5 @@
 """Splits a reply into thinking, content and tool calls as it grows. How it is cut into pieces changes nothing."""
 
-import contextlib
 import re
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
@@ -49,14 +48,10 @@ class ReplyParser:
 
     def _reply(self) -> Reading[None]:
         state = self._format.thinking.state
-        step: _Step | None = {"none": self._answer, "possible": self._opening, "begun": self._thinking}[state]
+        is_thinking = state == "begun" or (state == "possible" and (yield from self._starts_with(self._markup.think)))
+        step: _Step | None = self._thinking if is_thinking else self._answer
         while step:
             step = yield from step()
-
-    def _opening(self) -> Reading[_Step]:
-        if (yield from self._starts_with(self._markup.think)):
-            return self._thinking
-        return self._answer
 
     def _thinking(self) -> Reading[_Step | None]:
         yield from self._skip_space()
@@ -65,9 +60,6 @@ class ReplyParser:
     def _end_of_thought(self) -> Reading[_Step | None]:
         if not (yield from self._cursor.has_exactly(self._markup.end_think)):
             return None
-        return self._answer_after_thought
-
-    def _answer_after_thought(self) -> Reading[_Step]:
         yield from self._skip_space()
         return self._answer
 
@@ -82,7 +74,7 @@ class ReplyParser:
             return self._plain
         if not self._format.shape:
             return self._text
-        return (yield from self._tag(then=self._plain_after_tag)) or self._plain
+        return (yield from self._tag(then=self._plain)) or self._plain
 
     def _plain(self) -> Reading[None]:
         cursor = self._cursor
@@ -93,36 +85,29 @@ class ReplyParser:
                 return
             yield
 
-    def _plain_after_tag(self) -> Reading[_Step]:
-        yield from self._skip_space()
-        return self._plain
-
     def _text(self) -> Reading[_Step | None]:
-        return self._pass_on(self._new_content, self._initials, lambda: self._tag(then=self._text_after_tag))
-
-    def _text_after_tag(self) -> Reading[_Step]:
-        yield from self._skip_space()
-        return self._text
+        return self._pass_on(self._new_content, self._initials, lambda: self._tag(then=self._text))
 
     def _tag(self, then: _Step) -> Reading[_Step | None]:
         """Passes a call or a tag, if one is next. `then` is the step after a tag that only stands in an answer."""
         cursor, markup = self._cursor, self._markup
         for tag in self._silent_tags:
             if (yield from cursor.has(tag)):
+                yield from self._skip_space()
                 return then
         if markup.answer and markup.think and (yield from cursor.has(markup.think)):  # it may think more than once
             return self._thinking
         if self._may_call and (yield from self._add_calls(self._reader.first)):
-            return self._more_calls if self._calls.openings[0] else self._text_after_tag
+            yield from self._skip_space()
+            return self._more_calls if self._calls.openings[0] else self._text
         return None
 
     def _more_calls(self) -> Reading[_Step]:
+        while (yield from self._add_calls(self._reader.next)):
+            yield from self._skip_space()
+        yield from self._cursor.has(self._calls.closing, may_be_cut=True)
         yield from self._skip_space()
-        if (yield from self._add_calls(self._reader.next)):
-            return self._more_calls
-        with contextlib.suppress(MismatchError):
-            yield from self._cursor.first_of([lambda: self._cursor.expect(self._calls.closing, may_be_cut=True)])
-        return self._text_after_tag
+        return self._text
 
     def _bare_calls(self) -> Reading[_Step | None]:
         """With no tag, only a reply that holds nothing else is taken for calls."""

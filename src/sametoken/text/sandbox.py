@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2 import ext, nodes, parser, sandbox
 
-from .template_loops import fresh_indexes, shorten_loops
+from .template_loops import indexes, shorten_loops
 
 # A step is one turn of a loop. Steps are counted, and not seconds, so a template ends at the same point on any machine.
 _STEPS_PER_OPERATION = 10  # a look-up or a call. A message takes some tens of them
@@ -36,12 +36,12 @@ _budget: contextvars.ContextVar[_Budget] = contextvars.ContextVar("budget")
 
 
 def run_template(source: str, variables: Mapping[str, Any]) -> str:
-    token = _budget.set(_Budget(variables))
-    try:
-        with fresh_indexes():
-            return compile_template(source).render(variables)
-    finally:
-        _budget.reset(token)
+    def render() -> str:
+        _budget.set(_Budget(variables))
+        indexes.set({})
+        return compile_template(source).render(variables)
+
+    return contextvars.copy_context().run(render)  # what it sets ends with the copy
 
 
 @functools.lru_cache(maxsize=32)

@@ -7,7 +7,7 @@ import bisect
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jinja2
@@ -20,18 +20,9 @@ _PURE_NODES = (
 )
 
 _Index = dict[Any, list[int]]  # for each key, the positions of the items that have it
-# By the key function and the list's identity. The list is kept, so that no other gets its identity.
-_indexes: contextvars.ContextVar[dict[Any, tuple[list[Any], _Index | None]]] = contextvars.ContextVar("indexes")
-
-
-@contextlib.contextmanager
-def fresh_indexes() -> Iterator[None]:
-    """For one rendering, in which no list or dict can change."""
-    token = _indexes.set({})
-    try:
-        yield
-    finally:
-        _indexes.reset(token)
+# For one rendering, in which no list or dict can change: by the key function and the list's identity.
+# The list is kept, so that no other gets its identity.
+indexes: contextvars.ContextVar[dict[Any, tuple[list[Any], _Index | None]]] = contextvars.ContextVar("indexes")
 
 
 def shorten_loops(tree: nodes.Template, environment: jinja2.Environment) -> None:
@@ -106,16 +97,16 @@ def _matches(key_of: Callable[[Any], Any], _context: Any, items: Any, wanted: An
 
 def _index(key_of: Callable[[Any], Any], items: list[Any]) -> _Index | None:
     """None if an item is not plain data, or has no key that can be looked up. The loop then deals with it."""
-    indexes, place = _indexes.get(), (key_of, id(items))
-    if place not in indexes:
-        indexes[place] = items, None
+    known, place = indexes.get(), (key_of, id(items))
+    if place not in known:
+        known[place] = items, None
         if all(type(item) is dict for item in items):
             with contextlib.suppress(jinja2.TemplateError, ArithmeticError, TypeError):
                 index: _Index = {}
                 for position, item in enumerate(items):
                     index.setdefault(key_of(item), []).append(position)
-                indexes[place] = items, index
-    return indexes[place][1]
+                known[place] = items, index
+    return known[place][1]
 
 
 def _function(expression: nodes.Expr, name: str, environment: jinja2.Environment) -> Callable[[Any], Any]:

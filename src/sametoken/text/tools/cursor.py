@@ -106,11 +106,11 @@ class Cursor:
                 self.go_back(start)
         raise MismatchError
 
-    def has(self, literal: str) -> Reading[bool]:
+    def has(self, literal: str, *, may_be_cut: bool = False) -> Reading[bool]:
         """Passes it if it is next, with any white space before and between its atoms."""
         start = self.position
         try:
-            yield from self.expect(literal)
+            yield from self.expect(literal, may_be_cut=may_be_cut)
         except MismatchError:
             self.go_back(start)
             return False
