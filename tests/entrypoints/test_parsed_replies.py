@@ -105,6 +105,15 @@ def test_a_plain_prompt_is_not_parsed_and_takes_no_chat_options(agent):
         agent.stream(GO, must_call=True)
 
 
+def test_a_stream_refuses_a_keyword_that_only_the_engine_has(agent):
+    with pytest.raises(TypeError, match="subject"):
+        agent.stream(GO, subject="Go")
+
+
+def test_every_conversation_sees_tools_that_come_from_an_iterator(agent):
+    assert agent.chat([GO, GO], tools=iter(TOOLS)) == agent.chat(GO, tools=TOOLS) * 2
+
+
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_calls_in_each_format_equal_the_servers(tmp_path, name):
     with LLM(make_template_model(tmp_path, *TEMPLATES[name])) as llm:

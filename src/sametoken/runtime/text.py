@@ -60,15 +60,15 @@ class TextEngine(Engine):
         )
 
     def chat_requests(self, conversations: Any, params: Any, **options: Unpack[ChatOptions]) -> list[EngineRequest]:
-        batch = prompts.as_batch("conversations", conversations)
+        batch, shared = prompts.as_batch("conversations", conversations), ChatRequest.of((), **options)
 
         def encode(messages: Any, each: SamplingParams) -> TokenizedPrompt:
-            return self.encode_chat(ChatRequest.of(messages, each.json_schema, **options))
+            return self.encode_chat(replace(shared, messages=messages, json_schema=each.json_schema))
 
         return self._requests("conversation", batch, params, encode)
 
     def stream_requests(
-        self, prompt: Any, params: Any, subject: str = "the prompt", **options: Unpack[ChatOptions]
+        self, prompt: Any, params: Any, subject: str = "the prompt", /, **options: Unpack[ChatOptions]
     ) -> list[EngineRequest]:
         """For one prompt or conversation. A beam search that the checkpoint asks for comes whole, at its end."""
         (params,) = prompts.params_for_each(params, 1)

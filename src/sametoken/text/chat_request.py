@@ -60,7 +60,7 @@ class ChatRequest:
     allow_special_tokens: bool | None = None  # by default, the engine's setting
 
     @classmethod
-    def of(cls, messages: Any, json_schema: Schema | None = None, **options: Unpack[ChatOptions]) -> Self:
+    def of(cls, messages: Any, json_schema: Schema | None = None, /, **options: Unpack[ChatOptions]) -> Self:
         """Reads the library's arguments."""
         if unknown := sorted(options.keys() - ChatOptions.__optional_keys__):
             raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}")
