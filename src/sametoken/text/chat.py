@@ -48,7 +48,7 @@ class ChatTemplates:
         as_parts: bool = False,
     ) -> str:
         """With `as_parts`, the template gets each message's text as a list of one part."""
-        messages, tools = checked_messages(messages), None if tools is None else checks.items("tools", tools)
+        messages = checked_messages(messages)
         continue_final_message = checks.flag("continue_final_message", continue_final_message)
         if variables is not None and not isinstance(variables, Mapping):
             raise ArgumentError(f"chat_template_kwargs must be a dict, not {checks.describe(variables)}")

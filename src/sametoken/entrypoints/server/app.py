@@ -1,5 +1,6 @@
 """Puts the routes together."""
 
+import time
 from importlib.metadata import version
 from typing import Any
 
@@ -65,7 +66,7 @@ def create_app(
 
 
 def _add_status_routes(app: fastapi.FastAPI, service: Service) -> None:
-    card = {"id": service.name, "object": "model", "created": service.start_time, "owned_by": "sametoken"}
+    card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "sametoken"}
 
     @app.get("/v1/models")
     async def models() -> fastapi.Response:

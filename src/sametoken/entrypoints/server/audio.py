@@ -3,15 +3,14 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import fastapi
 from starlette.datastructures import UploadFile
-from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from ...engine.request import EngineRequest
 from ...engine.request_output import RequestOutput
@@ -23,9 +22,10 @@ from ...speech.settings import Settings
 from ...speech.subtitles import WRITERS
 from ..protocols.endpoints import OPENAI
 from ..protocols.errors import ApiError, raise_if_failed
+from ..protocols.openai import data_event
 from ..protocols.openai.audio import AudioForm, AudioReply
 from .guards import while_connected
-from .service import Service, json_response, stream_headers
+from .service import RunningResponse, Service, json_response, stream_headers
 
 TASKS = {"/v1/audio/transcriptions": "transcribe", "/v1/audio/translations": "translate"}
 _MAX_NOTICES_IN_HEADER = 16
@@ -60,21 +60,21 @@ class _Upload:
 
 class AudioRoutes:
     def __init__(self, service: Service, engine: SpeechEngine) -> None:
-        self.service, self._engine = service, engine
+        self._service, self._engine = service, engine
         self._turns = asyncio.Semaphore(engine.max_open)
 
     async def transcribe(self, request: fastapi.Request) -> fastapi.Response:
         async with contextlib.AsyncExitStack() as held:
-            held.enter_context(self.service.admit())
+            held.enter_context(self._service.admit())
             fields = await held.enter_async_context(request.form(max_files=1, max_fields=32))
             form = AudioForm.read(fields.multi_items())
-            self.service.check_model(form.model)
+            self._service.check_model(form.model)
             task = TASKS[request.url.path]
             upload = await while_connected(request, self._open(form, task, held))
             reply = AudioReply(form, task, self._engine.text.tokenizer)
             if form.stream:
-                return _Stream(self, request, upload, reply, held.pop_all())
-            transcript = await while_connected(request, self.run(upload))
+                return RunningResponse(functools.partial(self._stream, request, upload, reply, held.pop_all()))
+            transcript = await while_connected(request, self._run(upload))
         if form.response_format.endswith("json"):
             return json_response(reply.whole(transcript))
         notices = [dataclasses.asdict(each) for each in transcript.notices[:_MAX_NOTICES_IN_HEADER]]
@@ -82,7 +82,25 @@ class AudioRoutes:
         text = write(transcript, form.layout) if write else f"{transcript.text}\n"
         return fastapi.Response(text, 200, {"x-notices": json.dumps(notices)} if notices else None, "text/plain")
 
-    async def run(self, upload: _Upload, on_step: Callable[[], Awaitable[None]] | None = None) -> Transcript:
+    async def _stream(
+        self, request: fastapi.Request, upload: _Upload, reply: AudioReply, held: contextlib.AsyncExitStack, send: Send
+    ) -> None:
+        """Sends one event for each segment as it is settled."""
+
+        async def send_segments() -> None:
+            for event in reply.deltas(upload.transcription.segments):
+                await reader.send(data_event(event))
+
+        with self._service.readers.open(send, lambda: 0) as reader:
+            async with held:
+                await reader.start(stream_headers(OPENAI))
+                try:
+                    last = reply.done(await while_connected(request, self._run(upload, send_segments)))
+                except ApiError as error:
+                    last = {"type": "error", **OPENAI.error_body(error)}
+            await reader.send(data_event(last), is_last=True)
+
+    async def _run(self, upload: _Upload, on_step: Callable[[], Awaitable[None]] | None = None) -> Transcript:
         outputs = list[RequestOutput]()
         while not isinstance(step := await upload.resume(outputs), Transcript):
             if on_step:
@@ -108,36 +126,3 @@ class AudioRoutes:
         upload = await held.enter_async_context(contextlib.aclosing(_Upload(self._engine)))
         await upload.open(form.file, form.channel, dataclasses.replace(settings, cache_salt=form.cache_partition))
         return upload
-
-
-@dataclasses.dataclass(eq=False)
-class _Stream(fastapi.Response):
-    """Server-sent events, one for each segment as it is settled."""
-
-    routes: AudioRoutes
-    request: fastapi.Request
-    upload: _Upload
-    reply: AudioReply
-    held: contextlib.AsyncExitStack
-
-    def __post_init__(self) -> None:
-        super().__init__()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_segments() -> None:
-            for event in self.reply.deltas(self.upload.transcription.segments):
-                await reader.send(_encoded(event))
-
-        with self.routes.service.readers.open(send, lambda: 0) as reader, contextlib.suppress(ClientDisconnect):
-            async with self.held:
-                await send({"type": "http.response.start", "status": 200, "headers": stream_headers(OPENAI)})
-                try:
-                    transcript = await while_connected(self.request, self.routes.run(self.upload, send_segments))
-                    last = self.reply.done(transcript)
-                except ApiError as error:
-                    last = {"type": "error", **OPENAI.error_body(error)}
-            await reader.send(_encoded(last), is_last=True)
-
-
-def _encoded(event: dict[str, Any]) -> bytes:
-    return f"data: {json.dumps(event)}\n\n".encode()

@@ -17,6 +17,9 @@ class Reader:
         self.num_unread = num_unread
         self._readers, self._send = readers, send
 
+    async def start(self, headers: list[tuple[bytes, bytes]]) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
     async def send(self, data: bytes, *, is_last: bool = False) -> None:
         """Raises `ClientDisconnect` to give up on the client. uvicorn waits before it writes, so it can try again."""
         deadline = time.monotonic() + MAX_STALL_SECONDS
@@ -34,9 +37,11 @@ class Readers:
 
     @contextlib.contextmanager
     def open(self, send: Send, num_unread: Callable[[], int]) -> Iterator[Reader]:
+        """If the client leaves or is given up on, the block ends quietly: it is too late for an error."""
         self._open.add(reader := Reader(self, send, num_unread))
         try:
-            yield reader
+            with contextlib.suppress(ClientDisconnect):
+                yield reader
         finally:
             self._open.remove(reader)
 

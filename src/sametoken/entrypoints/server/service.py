@@ -3,11 +3,11 @@
 import contextlib
 import datetime
 import json
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 import fastapi
+from starlette.types import Receive, Scope, Send
 
 from ...engine.request import EngineRequest
 from ...engine.request_output import RequestOutput
@@ -23,6 +23,17 @@ from .workers import Workers
 
 # This part of the queue is added for requests of one sequence, so that large ones cannot shut them out.
 _SPARE_SHARE = 16
+
+
+class RunningResponse(fastapi.Response):
+    """It runs the requests as it is sent. Starlette's own would notice a client's leaving only at the next token."""
+
+    def __init__(self, run: Callable[[Send], Awaitable[None]]) -> None:
+        super().__init__()
+        self._run = run
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._run(send)
 
 
 def stream_headers(api: Api) -> list[tuple[bytes, bytes]]:
@@ -48,8 +59,7 @@ class Service:
 
     def __init__(self, engine: Engine, name: str, max_queue: int, max_reply_values: int) -> None:
         self.name, self.serving, self.metrics = name, Serving(name, engine.fingerprint, max_reply_values), Metrics()
-        self.client, self.start_time = engine.client, int(time.time())
-        self.health = Health(engine.client)
+        self.client, self.health = engine.client, Health(engine.client)
         self.workers, self.readers = Workers(), Readers(max_reply_values)
         self._max_queue, self._num_unstarted, self._unfinished = max_queue, 0, set[EngineRequest]()
         self._num_single = 0

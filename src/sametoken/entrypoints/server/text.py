@@ -1,13 +1,11 @@
 """The routes for a text model."""
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
 import fastapi
-from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from ...engine.client import Collector
 from ...engine.input_processor import draw_seed
@@ -21,7 +19,7 @@ from ..protocols.record import RequestRecord
 from ..protocols.request import ApiRequest
 from .guards import while_connected
 from .readers import Reader
-from .service import Service, stream_headers, today
+from .service import RunningResponse, Service, stream_headers, today
 from .workers import SMALL_BYTES, SMALL_VALUES, Lane
 
 T = TypeVar("T")
@@ -50,37 +48,38 @@ def route(path: str, service: Service, engine: TextEngine) -> Callable[[fastapi.
         data = await request.body()
         with service.admit():
             handler = await while_connected(request, prepare_in_lanes(data))
-        return (_Stream if handler.request.stream else _Whole)(service, handler, request)
+        reply = _Reply(service, handler, request)
+        return RunningResponse(reply.send_stream if handler.request.stream else reply.send_whole)
 
     return generate
 
 
-class _Reply(fastapi.Response):
-    """It runs the requests as it is sent. Starlette's own would notice a client's leaving only at the next token."""
+class _Reply:
+    """Runs one handler's requests, and sends what it writes of their outputs."""
 
     def __init__(self, service: Service, handler: Handler, request: fastapi.Request) -> None:
-        super().__init__()
         self._service, self._handler, self._request = service, handler, request
 
-    def _size(self, outputs: Sequence[RequestOutput]) -> int:
-        first = sum(len(output.request.prompt_token_ids) for output in outputs if not output.first_index)
-        return sum(output.num_values for output in outputs) + first * self._handler.repeats_prompt
-
-    async def _in_lane(self, encode: Callable[[list[RequestOutput]], T], outputs: list[RequestOutput]) -> T:
-        lane: Lane = "small" if self._size(outputs) <= SMALL_VALUES else "large"
-        return await self._service.workers.run(lane, encode, outputs)
-
-
-class _Whole(_Reply):
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def send_whole(self, send: Send) -> None:
         with self._service.admit(self._handler.requests):
             pieces, num_values = await while_connected(self._request, self._build())
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % sum(map(len, pieces)))]
-        with self._service.readers.open(send, lambda: num_values) as reader, contextlib.suppress(ClientDisconnect):
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
+        with self._service.readers.open(send, lambda: num_values) as reader:
+            await reader.start(headers)
             for piece in pieces:
                 await reader.send(piece)
             await reader.send(b"", is_last=True)
+
+    async def send_stream(self, send: Send) -> None:
+        with (
+            self._service.admit(self._handler.requests),
+            Collector(self._service.client, stream=True) as collector,
+            self._service.readers.open(send, lambda: collector.num_unread_values) as reader,
+        ):
+            await reader.start(stream_headers(api_of(self._request.scope["path"])))
+            await while_connected(self._request, self._send_events(collector, reader))
+            collector.close()
+            await reader.send(self._handler.end_of_stream, is_last=True)
 
     async def _build(self) -> tuple[list[bytes], int]:
         num_values = 0
@@ -92,21 +91,6 @@ class _Whole(_Reply):
 
         outputs = await self._service.client.run_async(self._handler.requests, count)
         return await self._in_lane(lambda each: _in_blocks(self._handler.whole(each)), outputs), num_values
-
-
-class _Stream(_Reply):
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with (
-            self._service.admit(self._handler.requests),
-            Collector(self._service.client, stream=True) as collector,
-            self._service.readers.open(send, lambda: collector.num_unread_values) as reader,
-            contextlib.suppress(ClientDisconnect),
-        ):
-            headers = stream_headers(api_of(self._request.scope["path"]))
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
-            await while_connected(self._request, self._send_events(collector, reader))
-            collector.close()
-            await reader.send(self._handler.end_of_stream, is_last=True)
 
     async def _send_events(self, collector: Collector, reader: Reader) -> None:
         def encode(outputs: list[RequestOutput]) -> tuple[bytes, ApiError | None]:
@@ -130,6 +114,14 @@ class _Stream(_Reply):
             await reader.send(data)
             await asyncio.sleep(0)  # with outputs waiting, nothing above lets other tasks run
         await reader.send(self._handler.last_events(error))
+
+    def _size(self, outputs: Sequence[RequestOutput]) -> int:
+        first = sum(len(output.request.prompt_token_ids) for output in outputs if not output.first_index)
+        return sum(output.num_values for output in outputs) + first * self._handler.repeats_prompt
+
+    async def _in_lane(self, encode: Callable[[list[RequestOutput]], T], outputs: list[RequestOutput]) -> T:
+        lane: Lane = "small" if self._size(outputs) <= SMALL_VALUES else "large"
+        return await self._service.workers.run(lane, encode, outputs)
 
 
 def _in_blocks(pieces: Iterable[str]) -> list[bytes]:

@@ -1,5 +1,6 @@
 """OpenAI's API: chat, completions, Responses and audio."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,11 @@ from ..errors import ApiError
 def error_body(error: ApiError) -> dict[str, Any]:
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+def data_event(value: Any) -> bytes:
+    """A server-sent event that has no name."""
+    return f"data: {json.dumps(value)}\n\n".encode()
 
 
 def bearer_token(headers: Mapping[str, str]) -> str:

@@ -13,7 +13,7 @@ from ....text.chat_request import ChatDelta
 from ..errors import ApiError
 from ..handler import Handler
 from ..json_text import json_pieces
-from . import error_body
+from . import data_event, error_body
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -85,7 +85,7 @@ class ChoicesHandler(OpenAIHandler):
 
     def last_events(self, error: ApiError | None) -> bytes:
         if error:
-            return f"data: {json.dumps(error_body(error))}\n\n".encode()
+            return data_event(error_body(error))
         return self._chunk("", has_usage=True) if self.body.stream_options.include_usage else b""
 
     def _chunk(self, choice: str, *, has_usage: bool) -> bytes:

@@ -53,12 +53,8 @@ class ResponsesHandler(OpenAIHandler):
         unset: Event = {"status": "in_progress", "error": None, "incomplete_details": None, "usage": None, "output": []}
         self.response: dict[str, Any] = fixed | {"created_at": self.created} | self._provenance() | echoed | unset
         self._open: dict[str, Any] | None = None
-        self._texts, self._calls, self._logprobs, self._token_ids = (
-            list[str](),
-            list[ToolCall](),
-            list[Any](),
-            list[int](),
-        )
+        self._texts, self._calls = list[str](), list[ToolCall]()  # of the open item, and for the reply's end
+        self._logprobs, self._token_ids = list[Any](), list[int]()
         self._finder = AnswerFinder(request.reply_format.thinking)
         self._detokenizer, self._num_reasoning_tokens = request.decode and Detokenizer(request.decode, ()), 0
 
