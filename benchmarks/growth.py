@@ -120,7 +120,7 @@ def least_seconds(*works: Work) -> list[float]:
         work()
         return time.process_time() - start
 
-    return list(map(min, take_turns([functools.partial(seconds, work) for work in works], REPEATS)))
+    return list(map(min, take_turns([functools.partial(seconds, work) for work in works], REPEATS, pause_seconds=0)))
 
 
 def main() -> None:

@@ -12,21 +12,20 @@ from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
-PAUSE_SECONDS = 0.03  # for the threads of the engine that ran last to stop spinning
-
 _engine: Any = None  # in a worker, the engine that it holds
 
 
-def take_turns(sides: Sequence[Callable[[], Result]], repeats: int) -> list[list[Result]]:
+def take_turns(sides: Sequence[Callable[[], Result]], repeats: int, pause_seconds: float = 0.03) -> list[list[Result]]:
     """Calls every side once in each round, and returns each side's results.
 
     A shared machine's speed drifts, so a slow spell must fall on all sides. The order reverses every round.
+    The pause lets the threads of the side that ran last stop spinning.
     """
     results: list[list[Result]] = [[] for _ in sides]
     order = list(zip(sides, results, strict=True))
     for _ in range(repeats):
         for side, own_results in order:
-            time.sleep(PAUSE_SECONDS)
+            time.sleep(pause_seconds)
             own_results.append(side())
         order.reverse()
     return results
