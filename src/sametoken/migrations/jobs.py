@@ -64,12 +64,14 @@ _PANDAS_DURATION = re.compile(r"-?\d+ days \+?\d\d:\d\d:\d\d(\.\d+)?")
 class MisreadError(Exception):
     """0.1's reader took something else for a row, so the output cannot go on."""
 
-    def __init__(self, row: int) -> None:
-        self.row = row
-
 
 def is_old(record: Mapping[str, Any]) -> bool:
     return bool(record["sametoken"].get("version") == 1)
+
+
+def lacks_digest(record: Mapping[str, Any]) -> bool:
+    """Whether it was written without one. A record that has one and claims this format was edited."""
+    return is_old(record) and "digest" not in record["sametoken"]
 
 
 def header_after(stamp: Mapping[str, Any], flags: Mapping[str, Any], has_parameters: bool) -> dict[str, Any]:
@@ -186,7 +188,7 @@ def rows_as_read(
             continue
         fields = _fields_as_read(record, row.fields, used, has_parameters) if row else None
         if fields is None and _is_misread(record, row.fields if row else {}):
-            raise MisreadError(record["row"])
+            raise MisreadError(f"an earlier release misread row {record['row']} of the input")
         yield record, fields
 
 

@@ -2,16 +2,15 @@
 
 import contextlib
 import json
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import ArgumentError
-from ...migrations.jobs import is_old
+from ...migrations import jobs as old_jobs
 from . import parquet
 from .formats import PARQUET, binary_format
-from .records import VERSION, Provenance, is_intact
-from .tasks import digest
+from .records import VERSION, Provenance, is_intact, sealed
 
 
 class Stored(NamedTuple):
@@ -35,15 +34,13 @@ class Chain:
         self.num_rows = 0
         """The highest row number so far."""
         self.last_digest: str | None = None
-        self.provenance: Provenance | None = None
-        """That of the last intact record."""
+        self._num_input_rows: int | None = None  # as the last intact record states it
         self._is_broken = False  # whether the record before was at fault, so that the next cannot follow it
 
     def sealed(self, record: dict[str, Any]) -> dict[str, Any]:
         """The next record, with its digests."""
-        stamp = record["sametoken"]
-        record = record | {"sametoken": stamp | {"previous": self.last_digest or stamp["input"]}}
-        record["sametoken"]["digest"] = self.last_digest = digest(record)
+        record = sealed(record, self.last_digest)
+        self.last_digest = record["sametoken"]["digest"]
         self.num_rows += 1
         return record
 
@@ -54,12 +51,10 @@ class Chain:
         return fault
 
     def check_end(self) -> Finding | None:
-        total = self.provenance and self.provenance.rows
-        if not total or self.num_rows >= total:
+        first, last = self.num_rows + 1, self._num_input_rows
+        if not last or first > last:
             return None
-        return Finding(
-            self.num_rows + 1, f"{_missing(self.num_rows + 1, total)}: the job is not finished, or lost its end"
-        )
+        return Finding(first, f"{_missing(first, last)}: the job is not finished, or lost its end")
 
     def _fault(self, stored: Stored) -> Finding | None:
         record, expected = stored.record, self.num_rows + 1
@@ -68,40 +63,46 @@ class Chain:
         if not is_intact(record):
             self.num_rows += record.get("row") != self.num_rows
             return Finding(self.num_rows, "it was edited")
-        row, stamp, before, previous = record["row"], record["sametoken"], self.provenance, self.last_digest
-        self.num_rows, self.provenance = max(self.num_rows, row), Provenance.of(record)
-        # The digest that an old record lacks is computed, so that the first to have one vouches for all.
-        self.last_digest = digest([previous, record]) if is_old(record) else stamp["digest"]
-        if row != expected:
-            return Finding(
-                min(row, expected), _missing(expected, row - 1) if row > expected else "it is doubled or moved"
-            )
+        row, stamp = record["row"], record["sametoken"]
+        is_linked = stamp.get("previous") == (self.last_digest or stamp.get("input"))
+        self.num_rows, self.last_digest = max(self.num_rows, row), stamp["digest"]
+        self._num_input_rows = stamp.get("rows")
+        if row > expected:
+            return Finding(expected, _missing(expected, row - 1))
+        if row < expected:
+            return Finding(row, "it is doubled or moved")
         if stored.has_edited_cells:
             return Finding(row, "its columns were edited")
-        if is_old(record):
-            is_linked = before in (None, self.provenance)
-        else:
-            is_linked = stamp.get("previous") == (previous or stamp.get("input"))
-        return (
-            None
-            if is_linked or self._is_broken
-            else Finding(row, "the rows before it were edited, or are another job's")
-        )
+        if not is_linked and not self._is_broken:
+            return Finding(row, "the rows before it were edited, or are another job's")
+        return None
 
 
 def read_stored(path: Path, *, checks_cells: bool = True) -> Generator[Stored, None, None]:
-    """Yields each record of an output in either format, and each line that should have been one."""
+    """Yields each record of an output in either format, and each line that should have been one.
+
+    A record from before digests gets its digest here, so the first record that stores one vouches for it too.
+    """
+    provenance, previous = None, None
+    for number, (line, cells) in enumerate(_lines(path, checks_cells), 1):
+        if cells is None and not line.strip() and line.endswith(b"\n"):
+            continue
+        if record := _parsed(path, line):
+            if old_jobs.lacks_digest(record):
+                record = sealed(record, previous if Provenance.of(record) == provenance else None)
+            provenance, previous = Provenance.of(record), record["sametoken"].get("digest")
+        is_edited = checks_cells and cells is not None and is_intact(record) and not parquet.shows(cells, record)
+        yield Stored(number, line, record, is_edited)
+
+
+def _lines(path: Path, with_cells: bool) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
+    """Yields each line of an output, with its row's cells if the file is Parquet."""
     try:
         if path.is_file() and binary_format(path) == PARQUET:
-            for number, (line, cells) in enumerate(parquet.read_output(path, checks_cells), 1):
-                record = _parsed(path, line)
-                is_edited = checks_cells and is_intact(record) and not parquet.shows(cells, record)
-                yield Stored(number, line, record, is_edited)
+            yield from parquet.read_output(path, with_cells)
         else:
             with open(path, "rb") as lines:
-                for number, line in enumerate(lines, 1):
-                    if line.strip() or not line.endswith(b"\n"):
-                        yield Stored(number, line, _parsed(path, line))
+                yield from ((line, None) for line in lines)
     except OSError as error:
         raise ArgumentError(f"{path} cannot be read ({error.strerror})") from None
 

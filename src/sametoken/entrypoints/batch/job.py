@@ -1,8 +1,6 @@
 """A job from start to end."""
 
 import contextlib
-import dataclasses
-import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,14 +12,12 @@ from .answers import Item, failure
 from .job_input import Input
 from .output import Output
 from .records import Provenance, with_openai_ids
-from .resuming import Resumed, resume
+from .resuming import resume
 from .reuse import EarlierResults
 from .rows import Row
 
 Runner = Callable[[TextEngine, Iterator[Item], int], Generator[dict[str, Any], None, None]]
 """From items, and how many there are, to their records in order."""
-
-_log = logging.getLogger("sametoken")
 
 
 class Summary(NamedTuple):
@@ -41,17 +37,8 @@ class Job:
         self._provenance = Provenance(source.digest, source.num_rows, source.config.digest(), engine.fingerprint)
 
     def run(self, output: Output, reuse: Path | None, runner: Runner) -> Summary:
-        source, reused = self._source, [reuse] if reuse else []
-        resumed = resume(output, source, self._provenance, self._engine)
-        if resumed.misread_row:
-            reused.append(output.set_aside())
-            _log.warning(
-                "sametoken: an earlier release misread row %d of the input. Its output is now %s, and the results in"
-                " it that still hold are reused",
-                *(resumed.misread_row, reused[-1]),
-            )
-            resumed = resume(output, source, self._provenance, self._engine)
-        num_resumed, header = output.chain.num_rows, self._header(resumed)
+        source, resumed = self._source, resume(output, self._source, self._provenance, self._engine)
+        num_resumed, header, reused = output.chain.num_rows, resumed.header, filter(None, [reuse, resumed.set_aside])
         with contextlib.ExitStack() as stack:
             earlier = [stack.enter_context(contextlib.closing(EarlierResults(p, source, self._engine))) for p in reused]
             advance = stack.enter_context(progress_bar(source.num_rows, "Rows", num_resumed))
@@ -66,11 +53,6 @@ class Job:
         output.finish(source.schema_fields, source.path if source.table.form == "parquet" else None)
         counts = (num_resumed, resumed.num_earlier, self._num_reused, output.num_errors, output.num_cut_off)
         return Summary(output.chain.num_rows, *counts)
-
-    def _header(self, resumed: Resumed) -> dict[str, Any]:
-        """What is the same for the whole job. The first record under today's rules holds it."""
-        header = {"manifest": self._engine.manifest.model_dump(), "job": dataclasses.asdict(self._config)}
-        return {**header, **resumed.header} if resumed.starts_origin else {}
 
     def _item(self, number: int, row: Row, earlier: Sequence[EarlierResults]) -> Item:
         self._source.check_unchanged()

@@ -1,11 +1,9 @@
 """Another release's fingerprint cannot be computed, so its records prove their model by being computed again."""
 
 import itertools
-import pickle
 import random
-import tempfile
-from collections.abc import Iterable, Iterator
-from typing import Generic, Self, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Generic, TypeVar
 
 from ...runtime.text import TextEngine
 from .origins import Case, Origin
@@ -31,51 +29,37 @@ class Sample(Generic[T]):
             self.values[place] = value
 
 
-class Proof:
-    """A few rows' log-probabilities identify a model. Text does not, and an OpenAI line's record may hold no more."""
+def proof_failure(origin: Origin, engine: TextEngine, cases: Callable[[], Iterable[Case]]) -> str | None:
+    """Why an origin's records are not this model's work, or None if they are. Each call of `cases` reads them anew.
 
-    def __init__(self, origin: Origin, engine: TextEngine) -> None:
-        self._origin, self._engine = origin, engine
-        self._with_bits, self._text_only, self._doubtful = Sample[Case](), Sample[Case](), Sample[Case]()
-
-    def __enter__(self) -> Self:
-        self._all_text_only = tempfile.TemporaryFile()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._all_text_only.close()
-
-    def offer(self, case: Case) -> None:
-        if self._origin.may_differ_today(case.task, self._engine):
-            self._doubtful.offer(case)
+    A few rows' log-probabilities identify a model. Text does not, and an OpenAI line's record may hold no more.
+    """
+    with_logprobs, text_only, doubtful = Sample[Case](), Sample[Case](), Sample[Case]()
+    for case in cases():
+        if origin.may_differ_today(case.task, engine):
+            doubtful.offer(case)
         elif any(choice.get("logprobs") for choice in choices_of(case.task.result)):
-            self._with_bits.offer(case)
+            with_logprobs.offer(case)
         else:
-            self._text_only.offer(case)
-            pickle.dump(case, self._all_text_only)
+            text_only.offer(case)
+    manifest, now = origin.manifest, engine.manifest.settings
+    for name in _NUMERIC_SETTINGS:
+        if manifest and manifest.settings.get(name, now[name]) != now[name]:
+            return f"{name} was {manifest.settings[name]}, and is {now[name]}"
+    with origin.engine(engine) as own:
+        if with_logprobs.values:
+            return next(_differences(origin, with_logprobs.values, own), None)
+        if text_only.values:
+            is_vouched_for = manifest and not any(own.compare(manifest))
+            every = (case for case in cases() if not origin.may_differ_today(case.task, engine))
+            return next(_differences(origin, text_only.values if is_vouched_for else every, own), None)
+        # A corrected fault may have touched each of the rest, so one that is the same is enough.
+        differences = list(_differences(origin, doubtful.values, own))
+        return differences[0] if differences and len(differences) == len(doubtful.values) else None
 
-    def failure(self) -> str | None:
-        """Why the records are not this model's work. None if they are."""
-        manifest, now = self._origin.manifest, self._engine.manifest.settings
-        for name in _NUMERIC_SETTINGS:
-            if manifest and manifest.settings.get(name, now[name]) != now[name]:
-                return f"{name} was {manifest.settings[name]}, and is {now[name]}"
-        with self._origin.engine(self._engine) as engine:
-            if self._with_bits.values:
-                return next(self._differences(self._with_bits.values, engine), None)
-            if self._text_only.values:
-                is_vouched_for = manifest and not any(engine.compare(manifest))
-                return next(self._differences(self._text_only.values if is_vouched_for else self._all(), engine), None)
-            # A corrected fault may have touched each of the rest, so one that is the same is enough.
-            differences = list(self._differences(self._doubtful.values, engine))
-            return differences[0] if differences and len(differences) == len(self._doubtful.values) else None
 
-    def _all(self) -> Iterator[Case]:
-        self._all_text_only.seek(0)
-        return (pickle.load(self._all_text_only) for _ in range(self._text_only.num_offered))
-
-    def _differences(self, cases: Iterable[Case], engine: TextEngine) -> Iterator[str]:
-        rest = iter(cases)
-        while batch := list(itertools.islice(rest, _BATCH_CASES)):
-            found = zip(batch, list(self._origin.differences(batch, engine)), strict=True)
-            yield from (f"in row {case.row}, {difference}" for case, difference in found if difference)
+def _differences(origin: Origin, cases: Iterable[Case], engine: TextEngine) -> Iterator[str]:
+    rest = iter(cases)
+    while batch := list(itertools.islice(rest, _BATCH_CASES)):
+        found = zip(batch, list(origin.differences(batch, engine)), strict=True)
+        yield from (f"in row {case.row}, {difference}" for case, difference in found if difference)

@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ...migrations.jobs import is_old
 from .tasks import Task, digest
 
 VERSION = 2
@@ -24,20 +23,26 @@ class Provenance(NamedTuple):
     def of(cls, record: Mapping[str, Any]) -> "Provenance":
         return cls(*map(record["sametoken"].get, cls._fields))
 
+    @property
+    def name(self) -> str:
+        """A key for it, even if an edit has put a list into a field."""
+        return json.dumps(self)
+
     def stamp(self, task: Task | None) -> dict[str, Any]:
         """The `sametoken` field for a row's task, or for a row that is invalid."""
         request = {"request": task.key(), "replay": task.stored()} if task else {"request": None}
         return {"version": VERSION, **self._asdict(), **request}
 
 
+def sealed(record: Mapping[str, Any], previous: str | None) -> dict[str, Any]:
+    """The record with its digest, which covers the digest of the record before it, or else the input's."""
+    stamp = record["sametoken"] | {"previous": previous or record["sametoken"].get("input")}
+    return {**record, "sametoken": stamp | {"digest": digest({**record, "sametoken": stamp})}}
+
+
 def has_shape(record: Mapping[str, Any]) -> bool:
     """Whether it has the fields of a record, so that it can be read even if it was edited."""
-    if (
-        not record
-        or type(record.get("row")) is not int
-        or "error" not in record
-        or "request" not in record["sametoken"]
-    ):
+    if type(record.get("row")) is not int or "error" not in record or "request" not in record["sametoken"]:
         return False
     try:
         parts = [record.get("columns", {}), record["sametoken"].get("fields", {}), record["error"] or {}]
@@ -55,7 +60,7 @@ def is_intact(record: Mapping[str, Any]) -> bool:
         return False
     stamp = dict(record["sametoken"])
     stored = stamp.pop("digest", None)
-    return bool(stored == (None if is_old(record) else digest({**record, "sametoken": stamp})))
+    return bool(stored == digest({**record, "sametoken": stamp}))
 
 
 def has_completion(record: Mapping[str, Any]) -> bool:

@@ -71,9 +71,9 @@ class Replay:
 
     def _cases(self, engine: TextEngine) -> Iterator[tuple[Origin, Case]]:
         stamps = [*(each.stamp for each in self._origins[1:]), {}]
-        known = {repr(each.provenance): (each, after) for each, after in zip(self._origins, stamps, strict=True)}
+        known = {each.provenance.name: (each, after) for each, after in zip(self._origins, stamps, strict=True)}
         for record in (each.record for each in read_stored(self._path, checks_cells=False) if has_shape(each.record)):
-            if not has_completion(record) or (name := repr(Provenance.of(record))) not in known:
+            if not has_completion(record) or (name := Provenance.of(record).name) not in known:
                 continue
             origin, following = known[name]
             stamp = record["sametoken"]

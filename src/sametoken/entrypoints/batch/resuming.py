@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+import logging
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import ArgumentError
@@ -13,23 +15,24 @@ from ...runtime.text import TextEngine
 from .job_input import Input
 from .origins import Case, Origin
 from .output import Output
-from .proof import Proof
+from .proof import proof_failure
 from .records import Provenance, has_completion
 from .tasks import JobConfig, Task
 
 _ADVICE = "Choose another output, and pass this one as --reuse to keep what still holds"
+_OTHER_MODEL = "another model, or was edited"
 _DIFFERENCES = {"input": "another input", "settings": "other settings", "fingerprint": "another model fingerprint"}
+_log = logging.getLogger("sametoken")
 
 
 class Resumed(NamedTuple):
-    starts_origin: bool  # whether the next record is the first under today's rules
+    header: dict[str, Any]  # what the next record must say of the whole job. Empty if one before it does
     num_earlier: int = 0  # the rows that another release made
-    header: Mapping[str, Any] = {}  # what the next record must hold for them
-    misread_row: int | None = None  # where that release took something else for a row. The output cannot go on then
+    set_aside: Path | None = None  # where the records are now, if the output had to start again
 
 
 def resume(output: Output, source: Input, provenance: Provenance, engine: TextEngine) -> Resumed:
-    """Unless it finds a misread row, the output is ready for the next record when this returns."""
+    """Check the records in an output, and make it ready for the next one."""
     origin, num_earlier, num_torn_bytes = None, 0, 0
     opening = json.dumps({"sametoken": provenance.stamp(None)}).encode().removesuffix(b"null}}")
     with contextlib.closing(output.stored()) as lines:
@@ -46,14 +49,22 @@ def resume(output: Output, source: Input, provenance: Provenance, engine: TextEn
                 raise _other_job(output, origin, provenance, engine)
             num_earlier += origin.is_another_release
             output.count(stored.record)
-    resumed = Resumed(starts_origin=not origin or origin.provenance != provenance, num_earlier=num_earlier)
+    header = {"manifest": engine.manifest.model_dump(), "job": dataclasses.asdict(source.config)}
     if origin and origin.is_old:
-        resumed = _check_old(output, origin, source, engine, resumed)
-    elif origin and resumed.starts_origin:
+        try:
+            header |= _check_old(output, origin, source, engine)
+        except old_jobs.MisreadError as error:
+            kept = output.set_aside()
+            _log.warning(
+                "sametoken: %s. Its output is now %s, and the results in it that still hold are reused", error, kept
+            )
+            return Resumed(header, set_aside=kept)
+    elif origin and origin.provenance != provenance:
         _check_other_fingerprint(output, origin, provenance, engine)
-    if not resumed.misread_row:
-        output.begin(num_torn_bytes)
-    return resumed
+    elif origin:
+        header = {}
+    output.begin(num_torn_bytes)
+    return Resumed(header, num_earlier)
 
 
 def _is_torn(line: bytes, opening: bytes) -> bool:
@@ -66,46 +77,50 @@ def _check_other_fingerprint(output: Output, origin: Origin, provenance: Provena
     """For records of today's format that another release made."""
     if origin.provenance._replace(fingerprint=provenance.fingerprint) != provenance:
         raise _other_job(output, origin, provenance, engine)
-    with Proof(origin, engine) as proof:
+
+    def cases() -> Iterator[Case]:
         for record in _records(output):
             task = Provenance.of(record) == origin.provenance and Task.read(record["sametoken"])
             if task and has_completion(record):
-                proof.offer(Case.of(record, task))
-        _check_proof(output, proof)
+                yield Case.of(record, task)
+
+    if failure := proof_failure(origin, engine, cases):
+        raise _refusal(output, _OTHER_MODEL, failure)
 
 
-def _check_old(output: Output, origin: Origin, source: Input, engine: TextEngine, resumed: Resumed) -> Resumed:
-    """For records that do not hold their requests. Each is held against the row that is in its place today."""
+def _check_old(output: Output, origin: Origin, source: Input, engine: TextEngine) -> dict[str, Any]:
+    """Compare records that hold no requests with today's rows. Returns what the next record must say of them."""
     stored_flags = old_jobs.matching_flags(origin.provenance.settings, dataclasses.asdict(source.config), source.typed)
     if not stored_flags:
         raise _refusal(output, _DIFFERENCES["settings"])
-    flags, misread_row, has_parameters = JobConfig(**stored_flags), None, source.has_parameters
-    with Proof(origin, engine) as proof:
+    flags, has_parameters, misread = JobConfig(**stored_flags), source.has_parameters, None
+
+    def cases() -> Iterator[Case]:
+        nonlocal misread
         try:
             for record, fields in old_jobs.rows_as_read(_records(output), source.table, flags.columns, has_parameters):
                 tasks = {} if fields is None else origin.tasks(flags, record["row"], fields, has_parameters, engine)
                 if (task := tasks.get(str(record["sametoken"]["request"]))) and has_completion(record):
-                    proof.offer(Case.of(record, task))
+                    yield Case.of(record, task)
                 elif fields is None or has_completion(record):
                     raise _refusal(output, "another input, or was edited", f"row {record['row']} is not the input's")
         except old_jobs.MisreadError as error:
-            misread_row = error.row
-        if old_jobs.input_digest(source.table, flags.columns, has_parameters) not in (None, origin.provenance.input):
-            raise _refusal(output, _DIFFERENCES["input"])
-        _check_proof(output, proof)
-    header = old_jobs.header_after(origin.stamp, dataclasses.asdict(flags), has_parameters)
-    return resumed._replace(header=header, misread_row=misread_row)
+            misread = error  # the rows before it must still prove that the output is this job's
+
+    failure = proof_failure(origin, engine, cases)
+    if old_jobs.input_digest(source.table, flags.columns, has_parameters) not in (None, origin.provenance.input):
+        raise _refusal(output, _DIFFERENCES["input"])
+    if failure:
+        raise _refusal(output, _OTHER_MODEL, failure)
+    if misread:
+        raise misread
+    return old_jobs.header_after(origin.stamp, dataclasses.asdict(flags), has_parameters)
 
 
 def _records(output: Output) -> Iterator[dict[str, Any]]:
     """Yields each complete record."""
     with contextlib.closing(output.stored()) as lines:
         yield from (stored.record for stored in itertools.islice(lines, output.chain.num_rows))
-
-
-def _check_proof(output: Output, proof: Proof) -> None:
-    if failure := proof.failure():
-        raise _refusal(output, "another model, or was edited", failure)
 
 
 def _other_job(output: Output, origin: Origin, provenance: Provenance, engine: TextEngine) -> ArgumentError:

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import logging
 import sqlite3
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,8 +18,8 @@ from .chain import read_stored
 from .cut_off import is_constrained, lacks_its_end
 from .job_input import Input
 from .origins import Case, Origin
-from .proof import Proof
-from .records import Provenance, choices_of, has_completion, is_intact, num_generated, result_of
+from .proof import proof_failure
+from .records import choices_of, has_completion, is_intact, num_generated, result_of
 from .tasks import JobConfig, Task
 
 _LIMITS = ("max_tokens", "max_completion_tokens")
@@ -74,9 +74,9 @@ class EarlierResults:
                 num_edited += 1
                 continue
             origin = Origin.of(record, origin)
-            origin = others.setdefault(_name(origin), origin) if origin.is_another_release else origin
+            origin = others.setdefault(origin.provenance.name, origin) if origin.is_another_release else origin
             if has_completion(record) and not record["error"]:
-                name = _name(origin) if origin.is_another_release else Provenance.of(record).fingerprint
+                name = origin.provenance.name if origin.is_another_release else origin.provenance.fingerprint
                 values = (name, str(record["sametoken"].get("request")), json.dumps(record))
                 self._index.execute("replace into records values (?, ?, ?)", values)
         if not num_records:
@@ -87,12 +87,12 @@ class EarlierResults:
 
     def _proved(self, origin: Origin) -> _Release | None:
         flags = origin.flags(self._source.config)
-        with Proof(origin, self._engine) as proof:
-            for number, row in enumerate(self._source.table, 1):
-                if case := self._case(origin, flags, number, row.fields):
-                    proof.offer(case)
-            failure = proof.failure()
-        if failure:
+
+        def cases() -> Iterator[Case]:
+            rows = enumerate(self._source.table, 1)
+            return filter(None, (self._case(origin, flags, number, row.fields) for number, row in rows))
+
+        if failure := proof_failure(origin, self._engine, cases):
             _log.warning("sametoken: %s is not reused: it is another model's, or was edited (%s)", self._path, failure)
             return None
         with origin.engine(self._engine) as engine:
@@ -100,16 +100,14 @@ class EarlierResults:
 
     def _case(self, origin: Origin, flags: JobConfig, number: int, fields: Mapping[str, Any]) -> Case | None:
         """The record that another release would have made for this row, if the output has it."""
-        tasks = origin.tasks(flags, number, fields, self._source.has_parameters, self._engine).items()
-        return next((Case.of(record, task) for key, task in tasks if (record := self._find(_name(origin), key))), None)
+        for key, task in origin.tasks(flags, number, fields, self._source.has_parameters, self._engine).items():
+            if record := self._find(origin.provenance.name, key):
+                return Case.of(record, task)
+        return None
 
     def _find(self, origin: str, key: str) -> dict[str, Any] | None:
         found = self._index.execute("select record from records where origin = ? and request = ?", (origin, key))
         return json.loads(row[0]) if (row := found.fetchone()) else None
-
-
-def _name(origin: Origin) -> str:
-    return json.dumps(origin.provenance)
 
 
 def _still_holds(release: _Release, earlier: Task, task: Task, now: list[EngineRequest], engine: TextEngine) -> bool:
