@@ -25,7 +25,7 @@ import psutil
 import pyarrow.parquet
 
 from sametoken import LLM, SametokenError, SamplingParams
-from sametoken.entrypoints.batch import answers, job, job_input, replay, tasks
+from sametoken.entrypoints.batch import job, job_input, replay, tasks
 from sametoken.entrypoints.batch.output import open_output
 from tests.support.checkpoints import EOS, SCHEMA, make_agent, write_checkpoint
 from tests.support.server import serving
@@ -192,7 +192,7 @@ def rows(model, folder):
         try:
             work = job.Job(job_input.Input(source, source.name, tasks.JobConfig(parameters={"max_tokens": 2})), engine)
             with contextlib.closing(open_output(output)) as file:
-                summary = work.run(file, None, lambda engine, items, count: answers.answer(engine, items))
+                summary = work.run(file, None)
         except SametokenError:
             return "refused"
         written = (

@@ -2,6 +2,8 @@
 
 Its first release stored neither a manifest nor the job's flags. Its second stored both in the first record. Neither
 stored a digest of a record, or its request, which is made again from the row and the flags.
+
+The helpers at the end repeat some of `batch/`, because they must stay as they were when those change.
 """
 
 import hashlib
@@ -79,9 +81,9 @@ def header_after(stamp: Mapping[str, Any], flags: Mapping[str, Any], has_paramet
     return {} if "manifest" in stamp else {"earlier": {"job": flags, "has_parameters": has_parameters}}
 
 
-def header_of(stamp: Mapping[str, Any], following: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The `job` and `has_parameters` of old records, from their first stamp or the first after them, if either says."""
-    return stamp if "manifest" in stamp else following.get("earlier", {})
+def header_of(stamp: Mapping[str, Any], stamps: Iterable[Mapping[str, Any]]) -> Mapping[str, Any]:
+    """The `job` and `has_parameters` of old records, from their first stamp or another of the output, if one says."""
+    return stamp if "manifest" in stamp else next((each["earlier"] for each in stamps if "earlier" in each), {})
 
 
 def row_of(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -116,7 +118,7 @@ def upgrade_row(
     """A JSON row that asks today for what this row asked in 0.1. `used` are the columns of its prompt."""
     if has_parameters and _is_openai(fields):
         return dict(fields)
-    named = {_plain(name): value for name, value in fields.items() if value is not None}
+    named = {_folded(name): value for name, value in fields.items() if value is not None}
     own = named if has_parameters else {}
     row = {name: named[name] for name in used if name in named}
     row |= {"messages": own["messages"]} if "messages" in own else {}
@@ -136,14 +138,14 @@ def request_keys(path: str, is_openai: bool, body: Mapping[str, Any]) -> tuple[s
 
 
 def input_digest(table: Any, used: Sequence[str], has_parameters: bool) -> str | None:
-    """That of an input's `Table`. None if 0.1 may have read it in another way."""
+    """The digest that format 1 stored for a `Table`, or None if 0.1 may have read the file in another way."""
     if not table.is_plain_lines:
         return None
     contents = hashlib.sha256(bytes(has_parameters))
     for row in table:
         if row.error:
             return None
-        pairs = [(_plain(name), value) for name, value in row.fields.items()]
+        pairs = [(_folded(name), value) for name, value in row.fields.items()]
         contents.update(json.dumps([pairs, _labels(row.fields, used, has_parameters), None]).encode())
     return contents.hexdigest()[:16]
 
@@ -199,10 +201,10 @@ def _fields_as_read(
 
     0.1 dropped the spaces at the start of a table's cell, and let pandas spell a duration if it was installed.
     """
-    stored = {_plain(name): value for name, value in record.get("columns", {}).items()} | {"id": record.get("id")}
+    stored = {_folded(name): value for name, value in record.get("columns", {}).items()} | {"id": record.get("id")}
 
     def as_read(name: str, value: Any) -> Any:
-        old = stored.get(_plain(name))
+        old = stored.get(_folded(name))
         is_text = isinstance(value, str) and isinstance(old, str)
         return old if is_text and (old == value.lstrip(" ") or _PANDAS_DURATION.fullmatch(str(old))) else value
 
@@ -234,7 +236,10 @@ def upgrade_error(record: Mapping[str, Any], flags: Mapping[str, Any]) -> Any:
 
     Format 1 failed such a row only if its constraint was a schema or a call. `flags` are the job's parameters.
     """
-    error, own = record["error"], {_plain(name): value for name, value in record["sametoken"].get("fields", {}).items()}
+    error, own = (
+        record["error"],
+        {_folded(name): value for name, value in record["sametoken"].get("fields", {}).items()},
+    )
     if not is_old(record):
         return error
     if error:
@@ -255,16 +260,16 @@ def _labels(fields: Mapping[str, Any], used: Sequence[str], has_parameters: bool
     if has_parameters and _is_openai(fields):
         return {"custom_id": fields.get("custom_id"), "response": None}
     dropped = {"id"} | ((_ROW_PARAMETERS | {"params"}) - set(used) if has_parameters else set())
-    kept = (name for name in fields if _plain(name) not in dropped)
-    columns = {"prompt" if _plain(name) == "prompt" else name: fields[name] for name in kept}
-    return {"id": next((fields[name] for name in fields if _plain(name) == "id"), None), "columns": columns}
+    kept = (name for name in fields if _folded(name) not in dropped)
+    columns = {"prompt" if _folded(name) == "prompt" else name: fields[name] for name in kept}
+    return {"id": next((fields[name] for name in fields if _folded(name) == "id"), None), "columns": columns}
 
 
 def _is_openai(fields: Mapping[str, Any]) -> bool:
     return fields.keys() >= {"custom_id", "url", "body"}
 
 
-def _plain(name: str) -> str:
+def _folded(name: str) -> str:
     return name.strip().casefold()
 
 

@@ -58,10 +58,14 @@ def with_port(address: str) -> str:
 
 
 def run_on_ray(
-    address: str, num_workers: int, config: EngineConfig, fingerprint: str, items: Iterator[Item], num_items: int
+    address: str, num_workers: int, engine: TextEngine, items: Iterator[Item], num_items: int
 ) -> Generator[dict[str, Any], None, None]:
-    """Items go through Ray's object store, which spills to disk, so workers need no access to the input."""
-    num_gpus = int(config.is_on_gpu)
+    """Closes the engine, and has each worker load one like it.
+
+    Items go through Ray's object store, which spills to disk, so workers need no access to the input.
+    """
+    config, fingerprint, num_gpus = engine.config, engine.fingerprint, int(engine.config.is_on_gpu)
+    engine.close()
     with _connected(with_port(address), num_workers, 1 if num_gpus else config.threads, num_gpus) as num_threads:
         import pyarrow
         import ray

@@ -11,8 +11,8 @@ from ...errors import ArgumentError
 from ...utils.checks import describe
 
 HEADER_WITHIN = 20  # lines
-FENCE = re.compile(r"\s*(`{3,}|~{3,})[\w-]*\s*")
 
+_FENCE = re.compile(r"\s*(`{3,}|~{3,})[\w-]*\s*")
 _DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
 _MAX_TITLE_LINES = 2
 _NOTE = re.compile(r"\s*(#|//|sep=)")
@@ -58,6 +58,10 @@ def find_header(head: Sequence[str], needed: Sequence[str], name: str) -> Header
         lines = (first.num_lines_before + 1, wide.num_lines_before + 1)
         raise ArgumentError(f"the header of {name} may be line {lines[0]} or line {lines[1]}. Fix one")
     return wide if all(fits) else first
+
+
+def is_fence(line: str) -> bool:
+    return bool(_FENCE.fullmatch(line))
 
 
 def plain_cells(line: str, delimiter: str) -> list[str]:
@@ -145,7 +149,7 @@ def _are_rows(lines: Sequence[str], num_cells: int, width: int) -> bool:
 def _table_line_above(head: Sequence[str], header: Header) -> str | None:
     """The first line of a table that starts above this header, which is then one of its rows."""
     own, above = head[header.num_lines_before], head[: header.num_lines_before]
-    above = ["" if FENCE.fullmatch(line) or _NOTE.match(line) else line for line in above]
+    above = ["" if is_fence(line) or _NOTE.match(line) else line for line in above]
     is_narrow = header.delimiter == _NO_DELIMITER
     for delimiter in _DELIMITERS:
         own_cells, is_own = plain_cells(own, delimiter), delimiter == header.delimiter

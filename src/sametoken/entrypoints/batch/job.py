@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ...errors import ArgumentError
 from ...runtime.text import TextEngine
 from ...utils.progress import progress_bar
-from .answers import Item, failure
+from .answers import Item, answer, failure
 from .job_input import Input
 from .output import Output
 from .records import Provenance, with_openai_ids
@@ -36,7 +36,8 @@ class Job:
         self._source, self._config, self._engine, self._num_reused = source, source.config, engine, 0
         self._provenance = Provenance(source.digest, source.num_rows, source.config.digest(), engine.fingerprint)
 
-    def run(self, output: Output, reuse: Path | None, runner: Runner) -> Summary:
+    def run(self, output: Output, reuse: Path | None, runner: Runner | None = None) -> Summary:
+        """Without a runner, the job's own engine answers the rows."""
         source, resumed = self._source, resume(output, self._source, self._provenance, self._engine)
         num_resumed, header, reused = output.chain.num_rows, resumed.header, filter(None, [reuse, resumed.set_aside])
         with contextlib.ExitStack() as stack:
@@ -45,7 +46,8 @@ class Job:
             rows = ((number, row) for number, row in enumerate(source.table, 1) if number > num_resumed)
             items = (self._item(number, row, earlier) for number, row in rows)
             if num_left := source.num_rows - num_resumed:
-                for record in stack.enter_context(contextlib.closing(runner(self._engine, items, num_left))):
+                records = runner(self._engine, items, num_left) if runner else answer(self._engine, items)
+                for record in stack.enter_context(contextlib.closing(records)):
                     output.write(with_openai_ids(record | {"sametoken": record["sametoken"] | header}))
                     header = {}
                     advance(1)

@@ -10,7 +10,7 @@ from typing import Any
 from ...errors import ArgumentError
 from ...text.tools.schemas import referred_to
 from .rows import Table
-from .tasks import JobConfig, could_be_setting
+from .tasks import JobConfig, could_be_setting, folded
 
 _MAX_COLUMNS = 1024  # that are checked, and that come from schemas
 _MAX_UNION_DEPTH = 2
@@ -38,7 +38,7 @@ class Input:
         self._columns: dict[str, bool] = {}  # for each, whether all its values could be a setting's
         contents = hashlib.sha256(bytes(self.has_parameters))
         for row in self.table:  # of what the rows say, so that saving the file another way keeps the job
-            fields = [(name.strip().casefold(), value) for name, value in row.fields.items()]
+            fields = [(folded(name), value) for name, value in row.fields.items()]
             contents.update(json.dumps([fields, config.labels(row.fields, self.has_parameters), row.error]).encode())
             self.num_rows += 1
             self._note(row.fields)

@@ -14,7 +14,8 @@ from typing import Any
 from ...errors import ArgumentError
 from ...migrations import jobs as old_jobs
 from ...utils.extras import require_extra
-from .tasks import digest
+from .records import choices_of
+from .tasks import digest, folded
 
 RECORD_COLUMN = "sametoken"
 """Each row's whole record as JSON, for resuming, replay and `--reuse`."""
@@ -57,7 +58,7 @@ def shows(cells: Mapping[str, Any], record: Mapping[str, Any]) -> bool:
     values = {name: value for name, value in answer.items() if name in cells} | record.get("columns", {})
     values = {name: value for name, value in values.items() if name not in (*_LABELS, *_RESULTS)}
     values |= {name: value for (_, name), value in _own_cells(record, record["error"]).items() if name != "id"}
-    by_name = {name.strip().casefold(): cell for name, cell in cells.items()} | dict(cells)
+    by_name = {folded(name): cell for name, cell in cells.items()} | dict(cells)
     return all(by_name.get(name) in (_plain(value), _as_text(value)) for name, value in values.items())
 
 
@@ -224,7 +225,7 @@ def _own_cells(record: Mapping[str, Any], error: Any) -> dict[_Key, Any]:
 
 def _answer(record: Mapping[str, Any]) -> dict[str, Any]:
     """The object that its text is, if it is one."""
-    choice = record["response"]["body"]["choices"][0] if record.get("response") else record
+    choice = choices_of(record)[0]
     with contextlib.suppress(ValueError, TypeError, RecursionError):
         if isinstance(answer := json.loads(choice.get("text") or choice.get("message", {}).get("content")), dict):
             return answer

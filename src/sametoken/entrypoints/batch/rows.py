@@ -13,7 +13,7 @@ from ...text.lines import encoding_of
 from ...utils.checks import describe
 from ..protocols.json_text import parse_json
 from . import parquet
-from .delimited import FENCE, HEADER_WITHIN, Header, Quotes, find_header, plain_cells, read_cells
+from .delimited import HEADER_WITHIN, Header, Quotes, find_header, is_fence, plain_cells, read_cells
 from .formats import PARQUET, binary_format
 
 FORMATS = ("jsonl", "csv", "tsv", "text", "parquet")
@@ -41,27 +41,12 @@ class Table:
         if found:
             raise ArgumentError(f"{name} is {found}. A job reads JSON Lines, CSV, Parquet or text")
         csv.field_size_limit(1 << 26)
+        self._fences = self._outer_fences()
         head = list(itertools.islice(self._lines(), HEADER_WITHIN))
         first = next((line.strip() for line in head if line.strip()), "")
-        if _is_fence(first):
-            self._fences = self._outer_fences()
-            head = list(itertools.islice(self._lines(), HEADER_WITHIN))
-            first = next((line.strip() for line in head if line.strip()), "")
-        self.form = (
-            "csv"
-            if form == "tsv"
-            else form or _BY_SUFFIX.get(Path(name).suffix.lower(), "jsonl" if first.startswith("{") else "text")
-        )
+        self.form = "csv" if form == "tsv" else form or self._guessed_form(first)
         if self.form == "jsonl" and (first.startswith("[") or first == "{"):
             raise ArgumentError(f"{name} is one JSON document. Save it as JSON Lines, with an object on each line")
-        if self.form == "text" and not form and len(needed) > 1:
-            raise ArgumentError(f"{name} is read as text, which has no columns. For CSV, add --format csv")
-        if (
-            self.form == "text"
-            and not form
-            and any(len(cells := plain_cells(first, each)) > 1 and needed[0] in cells for each in ",;\t")
-        ):
-            raise ArgumentError(f"{name} starts like a table. Say what it is with --format csv or --format text")
         self._header = Header(0, ",")
         if self.form == "csv" and first:
             try:
@@ -69,7 +54,7 @@ class Table:
             except ArgumentError:
                 self._check_decoded(first)
                 raise
-        self._is_in_fence = sum(map(_is_fence, head[: self._header.num_lines_before])) % 2 == 1
+        self._is_in_fence = sum(map(is_fence, head[: self._header.num_lines_before])) % 2 == 1
         # For a file named .tsv, --format csv is about its quotes. For any other, it may only say that it is a table.
         is_tsv = not form if Path(name).suffix.lower() == ".tsv" else self._header.delimiter == "\t"
         self._quotes: Quotes = "plain" if form == "tsv" else "tsv" if is_tsv else "csv"
@@ -87,6 +72,17 @@ class Table:
             if any(isinstance(value, str) and _UNDECODED.search(value) for value in row.fields.values()):
                 row = Row(row.line, {}, f"it is not valid Unicode. {_ENCODING_ADVICE}")
             yield row
+
+    def _guessed_form(self, first_line: str) -> str:
+        """By the file's suffix, or else its first line. What may be a table is not taken for text."""
+        form = _BY_SUFFIX.get(Path(self._name).suffix.lower(), "jsonl" if first_line.startswith("{") else "text")
+        if form != "text":
+            return form
+        if len(self._needed) > 1:
+            raise ArgumentError(f"{self._name} is read as text, which has no columns. For CSV, add --format csv")
+        if any(len(cells := plain_cells(first_line, each)) > 1 and self._needed[0] in cells for each in ",;\t"):
+            raise ArgumentError(f"{self._name} starts like a table. Say what it is with --format csv or --format text")
+        return form
 
     def _lines(self) -> Iterator[str]:
         try:
@@ -112,8 +108,11 @@ class Table:
     def _outer_fences(self) -> tuple[int, int]:
         """The numbers of the first and the last line, if they are a Markdown fence around all others."""
         filled = ((number, line) for number, line in enumerate(self._lines(), 1) if line.strip())
-        (first, _), rest = next(filled), deque(filled, maxlen=1)
-        return (first, rest[0][0]) if rest and _is_fence(rest[0][1]) else (0, 0)
+        first, line = next(filled, (0, ""))
+        if first > HEADER_WITHIN or not is_fence(line):
+            return 0, 0
+        rest = deque(filled, maxlen=1)
+        return (first, rest[0][0]) if rest and is_fence(rest[0][1]) else (0, 0)
 
     def _line_rows(self) -> Iterator[Row]:
         for number, line in enumerate(self._lines(), 1):
@@ -135,7 +134,7 @@ class Table:
         for line, cells in read_cells(self._lines(), self._header, self._quotes, self._name):
             if cells is None:
                 yield Row(line, {}, "its quotes do not match")
-            elif self._is_in_fence and len(cells) == 1 and _is_fence(cells[0]):
+            elif self._is_in_fence and len(cells) == 1 and is_fence(cells[0]):
                 self._check_end(line, len(names))
                 return
             elif not names:
@@ -150,7 +149,7 @@ class Table:
 
     def _check_end(self, fence_line: int, width: int) -> None:
         rest = [line for line in itertools.islice(self._lines(), fence_line, None) if line.strip()]
-        if any(map(_is_fence, rest)):
+        if any(map(is_fence, rest)):
             raise ArgumentError(f"{self._name} has another fenced block after line {fence_line}. Keep one table")
         if any(self._looks_like_row(line, width) for line in rest):
             raise ArgumentError(f"{self._name} may have rows after the fence in line {fence_line}. Move or remove them")
@@ -173,7 +172,3 @@ class Table:
             if name and count > 1:
                 raise ArgumentError(f"{self._name} has {count} columns called {name!r}")
         return names
-
-
-def _is_fence(line: str) -> bool:
-    return bool(FENCE.fullmatch(line))

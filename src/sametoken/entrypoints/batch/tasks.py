@@ -43,6 +43,11 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
+def folded(name: str) -> str:
+    """The form in which columns' names are compared."""
+    return name.strip().casefold()
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Task(RequestRecord):
     """A row's request."""
@@ -116,16 +121,16 @@ class JobConfig:
         if has_parameters and _is_openai(fields):
             return {"custom_id": fields.get("custom_id"), "response": None}
         dropped = self._parameters(fields, has_parameters)
-        kept = (name for name in fields if name not in dropped and _plain(name) != "id")
-        carried = {"prompt" if _plain(name) == "prompt" else name: fields[name] for name in kept}
-        return {"id": next((fields[name] for name in fields if _plain(name) == "id"), None), "columns": carried}
+        kept = (name for name in fields if name not in dropped and folded(name) != "id")
+        carried = {"prompt" if folded(name) == "prompt" else name: fields[name] for name in kept}
+        return {"id": next((fields[name] for name in fields if folded(name) == "id"), None), "columns": carried}
 
     def check_column(self, name: str, has_parameters: bool, *, all_values_fit: bool) -> None:
         """Refuse a column that looks like a setting and would have no effect. With a template, all are data.
 
         `all_values_fit` says that `could_be_setting` is known to hold for the whole column.
         """
-        plain = _plain(name)
+        plain = folded(name)
         if self.template is not None or plain in self._parameter_names(has_parameters) | {"system"} | _COMMON_WORDS:
             return
         if not (meant := _meant_by(plain)) or (plain in _AMBIGUOUS_WORDS and not all_values_fit):
@@ -143,7 +148,7 @@ class JobConfig:
         seed = int(digest([self.seed, number]), 16) >> 75  # 53 bits survive any JSON reader
         if has_parameters and _is_openai(fields):
             return self._openai_task(fields, seed)
-        named = {_plain(name): value for name, value in fields.items() if value is not None}
+        named = {folded(name): value for name, value in fields.items() if value is not None}
         given = self._given(named, has_parameters)
         is_system = self.template is None and not isinstance(named.get("system"), int | float)
         own_system = given.pop("system", named.get("system") if is_system else None)
@@ -174,7 +179,7 @@ class JobConfig:
 
     def _parameters(self, fields: Mapping[str, Any], has_parameters: bool) -> dict[str, Any]:
         names = self._parameter_names(has_parameters)
-        return {name: v for name, v in fields.items() if _plain(name) in names and not _is_data(_plain(name), v)}
+        return {name: v for name, v in fields.items() if folded(name) in names and not _is_data(folded(name), v)}
 
     def _given(self, named: Mapping[str, Any], has_parameters: bool) -> dict[str, Any]:
         """A row's own parameters."""
@@ -221,18 +226,18 @@ class JobConfig:
                 raise ValueError("only a column's name may stand in braces")
         except ValueError as error:
             raise ArgumentError(f"the template is invalid: {error}. Double a brace to keep it") from None
-        return [(text, name and _plain(name)) for text, name, _, _ in pieces]
+        return [(text, name and folded(name)) for text, name, _, _ in pieces]
 
 
 def could_be_setting(name: str, value: Any) -> bool:
     """Whether a cell, as text or as a number, is usual for the temperature or the seed that its column may be."""
-    if _plain(name) not in _AMBIGUOUS_WORDS:
+    if folded(name) not in _AMBIGUOUS_WORDS:
         return True
     try:
         number = float(str(value).replace(",", "."))
     except ValueError:
         return False
-    return number.is_integer() if _plain(name) == "seed" else 0 <= number <= _MAX_USUAL_TEMPERATURE
+    return number.is_integer() if folded(name) == "seed" else 0 <= number <= _MAX_USUAL_TEMPERATURE
 
 
 def _is_data(name: str, value: Any) -> bool:
@@ -268,10 +273,6 @@ def _meant_by(name: str) -> str | None:
     long_names = [each for each in known if len(each) >= _MIN_MISSPELT_LENGTH]
     close = difflib.get_close_matches(letters(name), long_names, 1, _MIN_LIKENESS)
     return known.get(letters(name)) or (known[close[0]] if close else None)
-
-
-def _plain(name: str) -> str:
-    return name.strip().casefold()
 
 
 def _as_text(value: Any) -> str:

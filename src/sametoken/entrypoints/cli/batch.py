@@ -1,20 +1,20 @@
 """`sametoken batch`."""
 
 import contextlib
+import functools
 import itertools
 import re
 import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from ...errors import ArgumentError
-from ...runtime.text import TextEngine
 from ...utils import checks
 from ...utils.extras import require_extra
 from .flags import EngineFlags, ModelArgument, RawFlag, SamplingFlags, SystemFlag, text_or_file, with_flag_groups
@@ -60,7 +60,7 @@ def batch(
     sampling: SamplingFlags,
 ) -> None:
     """Answer a file of requests. Run it again after any interruption, and it goes on to the same output."""
-    from ..batch import answers, cluster, job, job_input, rows, tasks  # slow to import
+    from ..batch import cluster, job, job_input, rows, tasks  # slow to import
     from ..batch.output import has_begun, open_output
 
     checks.one_of("--format", form, (None, *rows.FORMATS))
@@ -85,18 +85,9 @@ def batch(
         given = job_input.Input(path, name, config, form=form, encoding=encoding, typed=typed)
         if not has_begun(output):
             given.check_columns()
-        with contextlib.closing(open_output(output)) as file, engine_flags.load(model) as loaded:
-
-            def run(
-                engine: TextEngine, items: Iterator[answers.Item], count: int
-            ) -> Generator[dict[str, Any], None, None]:
-                if not ray:
-                    return answers.answer(engine, items)
-                fingerprint = engine.fingerprint
-                engine.close()
-                return cluster.run_on_ray(ray, workers or 1, engine.config, fingerprint, items, count)
-
-            summary = job.Job(given, loaded).run(file, reuse, run)
+        with contextlib.closing(open_output(output)) as file, engine_flags.load(model) as engine:
+            on_ray = functools.partial(cluster.run_on_ray, ray, workers or 1) if ray else None
+            summary = job.Job(given, engine).run(file, reuse, on_ray)
     counts = {"already there": summary.num_resumed, "reused": summary.num_reused, "failed": summary.num_errors}
     notes = "".join(f", {count} {text}" for text, count in counts.items() if count)
     if summary.num_cut_off:

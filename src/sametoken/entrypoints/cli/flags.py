@@ -52,6 +52,7 @@ class FlagGroup:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = {name: value for name, value in values.items() if value is not None}
+        self._changed_names = [name for name, value in self.values.items() if value != self.flags[name].default]
 
 
 class EngineFlags(FlagGroup):
@@ -65,7 +66,7 @@ class EngineFlags(FlagGroup):
     def changed(self) -> dict[str, Any]:
         """The options whose flags were given, with a value that is not the default."""
         config = self.config("unused")
-        return {name: getattr(config, name) for name, value in self.values.items() if value != self.flags[name].default}
+        return {name: getattr(config, name) for name in self._changed_names}
 
     def load(self, model: str) -> TextEngine:
         return TextEngine.load(self.config(model))
@@ -115,9 +116,7 @@ class SamplingFlags(FlagGroup):
     def changed(self) -> dict[str, Any]:
         """The checked values of the flags that are not at their defaults. Jobs store a digest of them, in order."""
         params = self.params(max_tokens=None)
-        values = {
-            name: getattr(params, name) for name, value in self.values.items() if value != self.flags[name].default
-        }
+        values = {name: getattr(params, name) for name in self._changed_names}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
