@@ -194,3 +194,18 @@ def test_a_job_that_took_a_fence_for_a_row_and_read_a_header_wrongly_starts_agai
     run(*command, "--encoding", "cp1252")
     assert [record["columns"]["Größe"] for record in results(output)] == ["1", "2"]
     assert (tmp_path / "out.old.jsonl").read_bytes() == (STORED / "before-corrections.jsonl").read_bytes()
+
+
+def test_records_of_two_old_jobs_do_not_pass_for_one(batch, run):
+    first = begin("indented", "out.jsonl", 1)
+    Path("out.jsonl").write_bytes(first + (STORED / "template.jsonl").read_bytes().splitlines(keepends=True)[1])
+    replayed = run("verify", "--replay", "out.jsonl")
+    assert (replayed.code, "row 2: the rows before it were edited, or are another job's" in replayed.out) == (1, True)
+
+
+def test_an_old_parquet_record_that_lost_its_choices_is_reported(batch, run):
+    record = json.loads((STORED / "openai.jsonl").read_bytes().splitlines()[0])
+    record["response"]["body"]["choices"] = []
+    pyarrow.parquet.write_table(pyarrow.table({"sametoken": [json.dumps(record)]}), "out.parquet")
+    replayed = run("verify", "--replay", "out.parquet")
+    assert (replayed.code, "row 1: it was edited" in replayed.out) == (1, True)

@@ -43,6 +43,7 @@ class Origin:
         self.stamp: Mapping[str, Any] = first["sametoken"]
         self.provenance, self.is_old = Provenance.of(first), old_jobs.is_old(first)
         self.manifest = Manifest.read(self.stamp["manifest"]) if "manifest" in self.stamp else None
+        self._predates_manifests = self.is_old and not self.manifest
 
     @classmethod
     def of(cls, record: Mapping[str, Any], before: "Origin | None") -> "Origin":
@@ -80,7 +81,7 @@ class Origin:
 
     def may_differ_today(self, task: Task, engine: TextEngine) -> bool:
         """Whether a fault that no setting brings back may have touched its result. A manifest rules that out."""
-        if self.manifest or not self.is_old:
+        if not self._predates_manifests:
             return False
         is_chat = task.endpoint == CHAT and engine.text.has_chat_template
         return any(
@@ -110,7 +111,7 @@ class Origin:
                 result["response"] = {name: response["body"].get(name) for name in ("choices", "usage", "seed")}
         if self.is_another_release:
             result.pop("error", None)
-        if self.is_old and not self.manifest:
+        if self._predates_manifests:
             old_jobs.drop_parsed_text(result)
         return result
 

@@ -14,7 +14,7 @@ from typing import Any
 from ...errors import ArgumentError
 from ...migrations import jobs as old_jobs
 from ...utils.extras import require_extra
-from .records import choices_of
+from .records import choices_of, has_completion
 from .tasks import digest, folded
 
 RECORD_COLUMN = "sametoken"
@@ -54,7 +54,7 @@ def shows(cells: Mapping[str, Any], record: Mapping[str, Any]) -> bool:
     """Whether a row's cells are as they were written. An old one has no digest, but its record has most values."""
     if DIGEST_COLUMN in cells or not old_jobs.is_old(record):
         return bool(cells.get(DIGEST_COLUMN) == _row_digest(cells))
-    answer = _answer(record) if not record["error"] else {}
+    answer = _answer(record) if has_completion(record) and not record["error"] else {}
     values = {name: value for name, value in answer.items() if name in cells} | record.get("columns", {})
     values = {name: value for name, value in values.items() if name not in (*_LABELS, *_RESULTS)}
     values |= {name: value for (_, name), value in _own_cells(record, record["error"]).items() if name != "id"}

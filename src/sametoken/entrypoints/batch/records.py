@@ -46,10 +46,11 @@ def has_shape(record: Mapping[str, Any]) -> bool:
         return False
     try:
         parts = [record.get("columns", {}), record["sametoken"].get("fields", {}), record["error"] or {}]
-        parts += [each.get("message", each) for each in choices_of(record)] if has_completion(record) else []
-        return all(isinstance(each, dict) for each in parts) and (
-            not has_completion(record) or num_generated(record) >= 0
-        )
+        if has_completion(record):
+            if not choices_of(record) or num_generated(record) < 0:
+                return False
+            parts += [each.get("message", each) for each in choices_of(record)]
+        return all(isinstance(each, dict) for each in parts)
     except (AttributeError, KeyError, TypeError):
         return False
 
