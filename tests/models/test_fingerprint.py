@@ -152,6 +152,15 @@ def test_a_file_that_was_replaced_or_deleted_is_described_as_it_was_loaded(files
         assert llm.manifest["parts"]["weights"] == expected
 
 
+def test_a_file_that_was_renamed_to_make_way_for_another_is_described_as_it_was_loaded(files):
+    model, file, other = files
+    expected = weights_of(model)
+    with LLM(model, quantize="int8") as llm:
+        file.rename(file.with_suffix(".old"))
+        other.rename(file)
+        assert llm.manifest["parts"]["weights"] == expected
+
+
 @pytest.mark.parametrize("keeps_time", [False, True])
 def test_a_file_that_was_overwritten_is_never_described(files, keeps_time):
     model, file, other = files

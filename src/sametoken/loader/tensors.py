@@ -63,7 +63,7 @@ class WeightFile:
 
     def __init__(self, path: Path) -> None:
         self.path, self.file = path, path.open("rb")
-        self._opened = os.fstat(self.file.fileno())
+        self._opened, self._real_path = os.fstat(self.file.fileno()), path.resolve()
         weakref.finalize(self, self.file.close)
 
     def tensor(self, shape: tuple[int, ...], type_name: str, read: Callable[[], NDArray[Any]]) -> StoredTensor:
@@ -83,7 +83,8 @@ class WeightFile:
         """A copy may restore the time of writing, so a change of status counts too, unless it has another cause."""
         then, now = self._opened, os.fstat(self.file.fileno())
         is_written = (then.st_size, then.st_mtime_ns) != (now.st_size, now.st_mtime_ns)
-        has_other_cause = (then.st_nlink, then.st_mode) != (now.st_nlink, now.st_mode)
+        is_renamed = not os.path.exists(self._real_path) or not os.path.samestat(now, self._real_path.stat())
+        has_other_cause = is_renamed or (then.st_nlink, then.st_mode) != (now.st_nlink, now.st_mode)
         return is_written or (then.st_ctime_ns != now.st_ctime_ns and not has_other_cause)
 
 
