@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from ..backends.cache_spec import PAGE_SIZE
 from ..backends.interface import PassResult, Span
-from ..backends.sampling import SampledToken, SamplingMetadata, SamplingSettings
+from ..backends.sampling import SamplingMetadata
 from ..sampling.logits_processor import LogitsRow
 from .alignment import read_queries
 from .beams import BeamState
@@ -233,37 +233,17 @@ class EngineCore:
                     states.append(each.state)
                     metadata.append(sequence.sampler.for_scoring(row, token_id))
                 each.logit_rows = each.logit_rows[num_unscored:]
-        plain = self.runner.sample(result, metadata)
-        for state, score in zip(states, self._as_asked(states, metadata, plain, result), strict=True):
-            state.add_score(score)
-
-    def _as_asked(
-        self,
-        states: list[RequestState],
-        metadata: list[SamplingMetadata],
-        plain: list[SampledToken],
-        result: PassResult,
-    ) -> list[SampledToken]:
-        """The plain scores keep their token, which is the likeliest."""
+        scores = list(self.runner.sample(result, metadata))
+        # A request with its own `scoring` is scored again. It keeps the plain score's token, which is the likeliest.
         asked = {index: state.request.scoring for index, state in enumerate(states) if state.request.scoring}
-        if not asked:
-            return plain
-        settings = (
-            SamplingSettings(
-                temperature=each.temperature,
-                num_top_logprobs=each.num_top_logprobs,
-                processed_logprobs=each.temperature > 0,
-            )
-            for each in asked.values()
-        )
-        batch = [metadata[index]._replace(settings=each) for index, each in zip(asked, settings, strict=True)]
-        scores = list(plain)
-        for index, row, score in zip(asked, batch, self.runner.sample(result, batch), strict=True):
-            scores[index] = score._replace(token_id=plain[index].token_id)
+        again = [metadata[index]._replace(settings=scoring.settings) for index, scoring in asked.items()]
+        for index, sampled, score in zip(asked, again, self.runner.sample(result, again) if again else (), strict=True):
             if asked[index].has_ranks:
-                logits = result.read("logits", row.row)
-                scores[index] = scores[index]._replace(rank=1 + int((logits > logits[row.scored_token]).sum()))
-        return scores
+                logits = result.read("logits", sampled.row)
+                score = score._replace(rank=1 + int((logits > logits[sampled.scored_token]).sum()))
+            scores[index] = score._replace(token_id=scores[index].token_id)
+        for state, score in zip(states, scores, strict=True):
+            state.add_score(score)
 
     def _pause_steered(self, batch: list[_Scheduled], result: PassResult) -> None:
         for each in batch:

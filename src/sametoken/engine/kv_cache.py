@@ -135,11 +135,8 @@ class KVCacheManager:
         """
         encoder_key = _EncoderKey.of(table.sequence) if table.sequence.encoder_input and not table.encoder else None
         needs_encoder_pages = encoder_key is not None and encoder_key not in self._encoder_pages
-        wanted, missing, shared = (
-            pages_for(num_tokens),
-            [],
-            self._shared_groups(table) if table.may_share_last_page else [],
-        )
+        wanted, missing = pages_for(num_tokens), []
+        shared = self._shared_groups(table) if table.may_share_last_page else []
         for group, pages in enumerate(table.pages):
             missing.append(min(wanted, table.num_freed[group] + self._window_pages[group]) - len(pages))
             needed = max(missing[group], 0) + (group in shared)

@@ -82,10 +82,8 @@ def to_score(output: RequestOutput) -> Score:
     """From a whole output."""
     assert output.stats
     request = output.request
-    num_context, num_failed = (
-        len(request.token_ids) - request.num_scored,
-        request.num_scored - len(output.prompt_scores),
-    )
+    num_context = len(request.token_ids) - request.num_scored
+    num_failed = request.num_scored - len(output.prompt_scores)
     scores = [*output.prompt_scores, *[SampledToken(-1, math.nan, {})] * num_failed]
     return Score(
         prompt_token_ids=list(request.prompt_token_ids) if request.encoder_input else request.token_ids[:num_context],

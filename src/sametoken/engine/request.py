@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..backends.sampling import SamplingSettings
 from ..inputs import ResolvedParams
 from ..sampling.beam_search import BeamRules
 from ..sampling.logits_processor import LogitsProcessor
@@ -28,6 +29,14 @@ class Scoring(NamedTuple):
     num_top_logprobs: int
     temperature: float = 0.0  # above 0, the log-probabilities are those that sampling at it reports as processed
     has_ranks: bool = False
+
+    @property
+    def settings(self) -> SamplingSettings:
+        return SamplingSettings(
+            temperature=self.temperature,
+            num_top_logprobs=self.num_top_logprobs,
+            processed_logprobs=self.temperature > 0,
+        )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

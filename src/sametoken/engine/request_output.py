@@ -20,10 +20,10 @@ class RequestOutput:
     """What a request has produced since its last output. One that is not streamed has a single output, at its end."""
 
     request: EngineRequest
-    first_index: int  # how many tokens came in earlier outputs
-    tokens: tuple[SampledToken, ...]
-    text: str
-    prompt_scores: tuple[SampledToken, ...]  # all are in the first output
+    first_index: int = 0  # how many tokens came in earlier outputs
+    tokens: tuple[SampledToken, ...] = ()
+    text: str = ""
+    prompt_scores: tuple[SampledToken, ...] = ()  # all are in the first output
     # These are set in the last output.
     finish_reason: FinishReason | None = None
     stop_string: str | None = None  # the one that cut the text
@@ -38,8 +38,7 @@ class RequestOutput:
     def failure(cls, request: EngineRequest, error: str) -> "RequestOutput":
         """The output of a request that the core cannot report on."""
         stats = Stats(cached_tokens=0, drafted=0, accepted=0, preemptions=0, first_token_seconds=0, total_seconds=0)
-        nothing: dict[str, Any] = {"first_index": 0, "tokens": (), "text": "", "prompt_scores": ()}
-        return cls(request=request, finish_reason="error", error=error, error_kind="aborted", stats=stats, **nothing)
+        return cls(request=request, finish_reason="error", error=error, error_kind="aborted", stats=stats)
 
     @property
     def is_engine_fault(self) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from ..errors import ArgumentError, ContextError
-from ..inputs import CONTINUATION_TOKENS, ResolvedParams, SamplingParams
+from ..inputs import CONTINUATION_TOKENS, SamplingParams
 from ..models.model import Model
 from ..sampling.constraints import Shape
 from ..sampling.defaults import MAX_REPLY_TOKENS, SamplingDefaults, rewrite_limit
@@ -84,13 +84,14 @@ class TextInputProcessor(InputProcessor):
             default_limit = self._default_limit(prompt, params, is_constrained=bool(constraint))
         may_overflow = params.max_tokens == "auto"  # with no limit given, it fails only if it does outgrow the cache
         start = self._decoder_prompt(params) if self.reads_source else prompt
+        num_forced = len(start.token_ids) - 1 if self.reads_source else 0
         if scores_prompt and params.num_beams is None:
             params = replace(params, num_beams=1)
         is_min_tokens_given = params.min_tokens is not None
         params = self.defaults.resolve(
             params,
             num_before=len(start.token_ids),
-            num_forced=len(start.token_ids) - 1 if self.reads_source else 0,
+            num_forced=num_forced,
             is_constrained=bool(constraint),
             limit=default_limit,
         )
@@ -107,16 +108,21 @@ class TextInputProcessor(InputProcessor):
         if params.num_beams > 1 and (constraint or scores_prompt):
             raise ArgumentError(f"num_beams does not work with {'a grammar' if constraint else 'a scored prompt'}")
         if self.reads_source:
-            request = self._sourced_request(prompt, params, stop_ids, scores_prompt, may_overflow)
+            if scores_prompt:
+                raise ArgumentError(_NO_PROMPT_SCORES)
+            source, last = self.source_text(prompt), text.decoder_tokens.forced_last
+            if forbidden := dict.fromkeys(text.decoder_tokens.forbidden, -math.inf):
+                params = replace(params, logit_bias={**forbidden, **(params.logit_bias or {})})
         elif params.forced_bos_token_id is not None:
             raise ArgumentError("forced_bos_token_id is for encoder-decoders. Put the token at the end of the prompt")
         else:
-            request = self.token_request(prompt, params, stop_token_ids=stop_ids, may_overflow=may_overflow)
-        last = (
-            text.decoder_tokens.forced_last if self.reads_source else self.defaults.settings.get("forced_eos_token_id")
+            source, last = None, self.defaults.settings.get("forced_eos_token_id")
+        request = self.token_request(
+            start, params, stop_token_ids=stop_ids, encoder_input=source, may_overflow=may_overflow
         )
         request = replace(
             request,
+            beams=request.beams and Beams(num_forced=num_forced),
             forced_last_token=last if last in stop_ids and not constraint and not request.overflow_error else None,
             num_scored=len(prompt.token_ids) - 1 if scores_prompt else 0,
             decode=text.tokenizer.decoder_showing(shown_tokens),
@@ -178,26 +184,6 @@ class TextInputProcessor(InputProcessor):
         tokens = self._text.decoder_tokens
         first = tokens.forced_first if params.forced_bos_token_id is None else params.forced_bos_token_id
         return TokenizedPrompt([tokens.start] if first is None else [tokens.start, first])
-
-    def _sourced_request(
-        self,
-        prompt: TokenizedPrompt,
-        params: ResolvedParams,
-        stop_ids: set[int],
-        scores_prompt: bool,
-        may_overflow: bool,
-    ) -> EngineRequest:
-        if scores_prompt:
-            raise ArgumentError(_NO_PROMPT_SCORES)
-        tokens, start = self._text.decoder_tokens, self._decoder_prompt(params)
-        if tokens.forbidden:
-            params = replace(
-                params, logit_bias={**dict.fromkeys(tokens.forbidden, -math.inf), **(params.logit_bias or {})}
-            )
-        request = self.token_request(
-            start, params, stop_token_ids=stop_ids, encoder_input=self.source_text(prompt), may_overflow=may_overflow
-        )
-        return replace(request, beams=request.beams and Beams(num_forced=len(start.token_ids) - 1))
 
 
 def _constrained(

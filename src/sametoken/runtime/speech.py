@@ -22,7 +22,7 @@ from ..speech.log_mel import LogMel
 from ..speech.settings import Settings, check_settings
 from ..speech.transcription import Transcription
 from ..speech.vocabulary import Vocabulary
-from ..speech.window import SpeechModel, Steps
+from ..speech.window import SpeechModel, Steps, resume
 from ..text.processor import TextProcessor
 from ..utils.progress import progress_bar
 from .base import Engine
@@ -72,9 +72,9 @@ class SpeechEngine(Engine):
         return check_settings(model, self.text, context_length, self._defaults, **arguments)
 
     def transcription(
-        self, clip: Clip, settings: Settings, on_progress: Callable[[float], None] | None = None
+        self, clip: Clip, settings: Settings, on_progress: Callable[[float], None] = lambda seconds: None
     ) -> Transcription:
-        return Transcription(self._model, settings, clip, on_progress or (lambda seconds: None))
+        return Transcription(self._model, settings, clip, on_progress)
 
     def start(self, transcription: Transcription) -> Steps[Transcript]:
         """For `resume`. Recordings share the windows evenly, and a window starts with two sequences."""
@@ -107,15 +107,6 @@ class SpeechEngine(Engine):
             "alignment": ascii(sorted(Aligner.choices(self.text.generation_config).items())).encode(),
             "speech_tokens": self._model.vocabulary.digest(),
         }
-
-
-def resume(steps: Steps[Transcript], outputs: Sequence[RequestOutput]) -> Sequence[EngineRequest] | Transcript:
-    """Give a transcription the outputs of its last requests, or none at first. Returns its next ones, or its result."""
-    try:
-        return steps.send(outputs) if outputs else next(steps)
-    except StopIteration as stop:
-        transcript: Transcript = stop.value
-        return transcript
 
 
 @dataclass(eq=False)

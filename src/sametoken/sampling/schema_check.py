@@ -129,8 +129,7 @@ _KEYWORDS = {
     "multipleOf": _multiple_of,
     "pattern": _pattern,
     "patternProperties": _pattern_properties,
-    "unevaluatedProperties": lambda *arguments: (
-        None
-    ),  # llguidance refuses it, and jsonschema's uses Python's expressions
+    # llguidance refuses it, and jsonschema's uses Python's expressions.
+    "unevaluatedProperties": lambda *arguments: None,
 }
 _Validator: Any = jsonschema.validators.extend(_STANDARD, {name: _counted(each) for name, each in _KEYWORDS.items()})

@@ -94,11 +94,8 @@ class ModelDrafter:
 
     def _start(self, draft: Draft) -> bool:
         """False if the draft model has no room for the sequence."""
-        sequence, cache, num_positions = (
-            self._as_read(draft.sequence),
-            self.runner.cache,
-            self.runner.model.num_positions,
-        )
+        sequence, cache = self._as_read(draft.sequence), self.runner.cache
+        num_positions = self.runner.model.num_positions
         if not (state := self._states.get(draft.sequence)):
             state = self._states[draft.sequence] = _State(cache.new_table(sequence))
         state.keep_accepted()

@@ -39,7 +39,7 @@ class Clip:
     """Making one reads the start, which finds most faults. A file that can be opened again is not kept open."""
 
     def __init__(self, audio: Any, default_name: str, channel: Any = None) -> None:
-        self._channel = None if channel is None else checks.integer("channel", channel, 0)
+        self._channel = checks.optional_integer("channel", channel, 0)
         path = audio if isinstance(audio, str | os.PathLike) else getattr(audio, "name", None)
         self.name = os.fspath(path) if path and isinstance(path, str | os.PathLike) else default_name
         self.expected_seconds = 0.0  # as the file's header has it

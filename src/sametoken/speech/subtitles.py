@@ -18,7 +18,7 @@ class Layout(NamedTuple):
 
     def checked(self, form: str, names: tuple[str, str] = ("max_line_width", "max_line_count")) -> "Layout":
         for name, value in zip(names, self, strict=True):
-            if value is not None and checks.integer(name, value, 1) and form not in ("srt", "vtt"):
+            if checks.optional_integer(name, value, 1) and form not in ("srt", "vtt"):
                 raise ArgumentError(f"{name} is for the formats srt and vtt")
         if self.max_line_count and not self.max_line_width:
             raise ArgumentError(f"{names[1]} needs {names[0]}, without which a cue has one line")

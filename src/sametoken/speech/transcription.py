@@ -17,7 +17,7 @@ from .listening import Context, Listening
 from .log_mel import SAMPLE_RATE, SAMPLES_PER_ROW
 from .passages import Passage, spliced_passages
 from .settings import Settings
-from .window import COUNTS, SpeechModel, Steps
+from .window import COUNTS, SpeechModel, Steps, resume
 
 
 @dataclass
@@ -28,10 +28,8 @@ class _Running:
     has_ended: bool = False
 
     def resume(self, outputs: Sequence[RequestOutput]) -> None:
-        try:
-            self.requests = self.steps.send(outputs) if outputs else next(self.steps)
-        except StopIteration:
-            self.requests, self.has_ended = (), True
+        requests = resume(self.steps, outputs)
+        self.requests, self.has_ended = requests or (), requests is None
 
 
 def _close_all(queue: Sequence[_Running]) -> None:

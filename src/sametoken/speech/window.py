@@ -35,6 +35,15 @@ _MUSIC_NO_SPEECH = math.log(0.7)  # five seconds of music get more, though thirt
 _NUM_LIKELIEST = 8
 
 
+def resume(steps: Steps[T], outputs: Sequence[RequestOutput]) -> Sequence[EngineRequest] | T:
+    """Give the steps the outputs of their last requests, or none at first. Returns their next ones, or their result."""
+    try:
+        return steps.send(outputs) if outputs else next(steps)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+
+
 @dataclasses.dataclass(frozen=True)
 class SpeechModel:
     vocabulary: Vocabulary

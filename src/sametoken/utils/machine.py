@@ -99,7 +99,4 @@ def format_bytes(count: int) -> str:
 
 
 def _words(name: str) -> list[str]:
-    try:
-        return (_CGROUP / name).read_text().split()
-    except OSError:
-        return []
+    return topology.read_system_file(_CGROUP / name).split()

@@ -78,7 +78,7 @@ def _linux_cores() -> list[Core]:
     }
     fast = _cpu_list(_DEVICES / "cpu_core/cpus")  # only Intel's hybrid CPUs have it
     if not fast:
-        capacities = {cpu: int(_read(folder / "cpu_capacity") or 0) for cpu, folder in folders.items()}
+        capacities = {cpu: int(read_system_file(folder / "cpu_capacity") or 0) for cpu, folder in folders.items()}
         least = _FAST_CAPACITY * max(capacities.values())
         fast = frozenset(cpu for cpu in allowed if capacities[cpu] >= least)
     return list(dict.fromkeys(Core(cpu in fast, nodes.get(cpu, 0), siblings[cpu] & allowed) for cpu in folders))
@@ -94,13 +94,14 @@ def _num_apple_performance_cores() -> int:
 
 def _cpu_list(path: Path) -> Cpus:
     """Such as `0-3,8`."""
-    runs = [run.split("-") for run in _read(path).split(",") if run]
+    runs = [run.split("-") for run in read_system_file(path).split(",") if run]
     with contextlib.suppress(ValueError):
         return frozenset(cpu for run in runs for cpu in range(int(run[0]), int(run[-1]) + 1))
     return frozenset()
 
 
-def _read(path: Path) -> str:
+def read_system_file(path: Path) -> str:
+    """Empty if this system does not have it."""
     try:
         return path.read_text().strip()
     except OSError:

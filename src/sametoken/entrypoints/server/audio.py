@@ -16,10 +16,11 @@ from ...engine.request import EngineRequest
 from ...engine.request_output import RequestOutput
 from ...errors import MissingExtraError
 from ...outputs import Transcript
-from ...runtime.speech import SpeechEngine, resume
+from ...runtime.speech import SpeechEngine
 from ...speech.clip import Clip
 from ...speech.settings import Settings
 from ...speech.subtitles import WRITERS
+from ...speech.window import resume
 from ..protocols.endpoints import OPENAI
 from ..protocols.errors import ApiError, raise_if_failed
 from ..protocols.openai import data_event
