@@ -88,6 +88,7 @@ def test_a_cpu_without_vector_extensions_gives_the_same_bits(folders):
 
 
 @pytest.mark.skipif("+avx512f" not in CPU_FEATURES, reason="needs a CPU that runs AVX2 code but would not choose it")
+@pytest.mark.cross_compile
 def test_avx2_gives_the_same_bits(folders):
     assert digest(folders, **AVX2) == EXPECTED
     # Its 16-bit sums could overflow with extreme codes and inputs, which random ones never are.

@@ -156,4 +156,4 @@ def test_the_output_layer_is_cut_to_the_ids_that_the_target_writes(checkpoint, q
 def test_only_an_output_layer_that_is_not_quantised_is_copied(checkpoint, quantize, bits):
     with LLM(checkpoint("qwen3.5", mtp=True), draft="mtp", quantize=quantize) as llm:
         ours, theirs = (each.weights[each.model.lm_head.weight] for each in reversed(llm._engine.models.all))
-        assert (ours.bits, ours is theirs) == (bits, bool(quantize))
+        assert (ours.matrices[0].bits, ours is theirs) == (bits, bool(quantize))

@@ -20,7 +20,8 @@ from sametoken.utils.weight_types import GGUF_TYPES, GgufType
 
 _LAYOUTS = [*BY_BITS.values(), *map(layout_of, GGUF_TYPES.values())]
 _FACTORY_ARGUMENTS = {GgufType: GGUF_TYPES.values(), Layout: _LAYOUTS, bool: (False, True)}
-_CACHE_DTYPES = [np.dtype(name) for name in typing.get_args(typing.get_type_hints(EngineConfig)["kv_dtype"])]
+_KV_DTYPES = typing.get_args(typing.get_type_hints(EngineConfig)["kv_dtype"])
+_CACHE_DTYPES = [np.dtype(name) for name in _KV_DTYPES if name != "auto"]
 
 
 def all_kernels():
