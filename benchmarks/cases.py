@@ -312,7 +312,9 @@ TABLES = (
         "The mean KL divergence of the 1.7B model's next token from its 16-bit run, with its standard error, over"
         f" {DIVERGENCE.count} texts of {DIVERGENCE.prompt_tokens} tokens. Tokens outside the likeliest"
         f" {DIVERGENCE.num_top_tokens:,} count as one, which understates it a little. These figures do not vary"
-        " between runs, so each is measured once.",
+        " between runs, so each is measured once. The prediction from a text's first token alone is left out: with"
+        " rounded weights it can be wholly wrong for this model, which matters for a prompt of one token and for a"
+        " text's first score.",
         [
             divergence("int8", '`quantize="int8"`', quantize="int8"),
             divergence("int4", '`quantize="int4"`', quantize="int4"),

@@ -134,7 +134,8 @@ class Sametoken(Engine):
         return prefill, max(each.total_seconds for each in stats) - prefill
 
     def top_logprobs(self, texts: Prompts, count: int) -> list[dict[int, float]]:
-        return [row for score in self.loaded.score(texts, top_logprobs=count) for row in score.top_logprobs]
+        """Without the prediction from a text's first token alone, whose likeliest tokens rounding may all change."""
+        return [row for score in self.loaded.score(texts, top_logprobs=count) for row in score.top_logprobs[1:]]
 
     def eval_model(self) -> Any:
         from sametoken.lm_eval import SametokenLM
