@@ -77,7 +77,7 @@ def check_wheel(folder):
 
 def check_git(folder):
     command = install(sys.executable, f"git+{ROOT.as_uri()}", folder)
-    pip(folder, "install", "--no-compile", f"sametoken[audio,vad] @ git+{ROOT.as_uri()}")
+    pip(folder, "install", "--no-compile", f"{ROOT}[audio,vad]")
     pip(folder, "uninstall", "--yes", "torch")
     run("espeak-ng", "-s", "140", "-w", "speech.wav", "The capital of France is Paris.", cwd=folder)
     heard = run(command, "transcribe", "openai/whisper-tiny", "speech.wav", "--language", "en", cwd=folder)
