@@ -233,8 +233,8 @@ def test_a_reply_under_a_tool_grammar_equals_its_run_alone(tmp_path, name):
             bodies = [
                 {"messages": [{"role": "user", "content": "ab" * draw.randrange(9)}], "tools": tools, "max_tokens": 64}
                 | {"tool_choice": draw.choice(["required", "required", "auto"]), "temperature": draw.choice([0, 1])}
-                | {"seed": draw.randrange(9)}
-                for _ in range(5)
+                | {"seed": draw.randrange(9), "cache_salt": "another user" if index == 4 else None}
+                for index in range(5)
             ]
             with vary(llm, drafts=(), prefix_cache=False) as plain:
                 expected = [plain._engine.complete(requests(plain, body))[0] for body in bodies]
@@ -310,6 +310,7 @@ def test_a_transcript_equals_its_run_alone(whisper, shape, options):
                 "seed": draw.randrange(3),
             }
             settings |= {"word_timestamps": round_number % 3 < 2, "vad": round_number in (0, 3, 6, 9)}
+            settings["amplify"] = round_number not in (6, 7)
             settings["vad"] &= "device" not in options  # `make gpu` has neither the detector nor a voice
             settings["multilingual"] = not settings["language"] and not shape and round_number % 8 < 4
             settings["multilingual"] = None if round_number % 3 == 0 and round_number % 2 else settings["multilingual"]
