@@ -1,9 +1,11 @@
 import json
 import re
+import time
 
 import pytest
 
-from sametoken.backends.cpu import limits
+from sametoken.backends.cpu import limits, passes
+from sametoken.entrypoints.measuring import speed
 
 QUICK = ("--max-tokens", 8, "--ignore-eos", "--repeats", 1)
 
@@ -14,13 +16,22 @@ def short_probes(monkeypatch):
     monkeypatch.setattr(limits, "_NUM_ROUNDS", 100)
 
 
-def test_each_batch_size_gets_a_row_whose_figures_agree(run, folder):
+@pytest.fixture
+def passes_of_an_hour(monkeypatch):
+    """Each pass of a measured run moves the clock on so far that the machine's own speed does not show."""
+    hours, clock, run_pass, measure = [], time.perf_counter, passes.CpuBatchPass.__call__, speed.measure
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + 3600 * len(hours))
+    monkeypatch.setattr(passes.CpuBatchPass, "__call__", lambda *given: hours.append(1) or run_pass(*given))
+    monkeypatch.setattr(speed, "measure", lambda *given: hours.clear() or measure(*given))
+
+
+def test_each_batch_size_gets_a_row_whose_figures_agree(run, folder, passes_of_an_hour):
     result = run("bench", folder, *QUICK, "--batch-size", 1, "--batch-size", 11, "--json", "--draft", "none")
     rows = [json.loads(line) for line in result.out.splitlines()]
     assert [(row["batch_size"], row["acceptance"]) for row in rows] == [(1, None), (11, None)]
     single = rows[0]
-    seconds = 7 / single["decode_tokens_per_second"] + single["first_token_seconds"]
-    assert single["tokens_per_second"] >= 8 / seconds * 0.99
+    seconds = (single["first_token_seconds"], 7 / single["decode_tokens_per_second"], 8 / single["tokens_per_second"])
+    assert seconds == pytest.approx((3600, 7 * 3600, 8 * 3600), rel=0.01)
     assert single["bandwidth_share"] * single["bytes_per_second"] / single["decode_tokens_per_second"] == pytest.approx(
         2 * (2 * (128 * 72 + 96 * 72 + 320 * 72 + 96 * 152) + 320 * 72)  # the padded matrices, in bfloat16
     )
