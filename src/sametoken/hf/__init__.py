@@ -2,7 +2,7 @@
 
 from ..utils.extras import require_extra
 
-require_extra("sametoken.hf", "hf", "torch", "transformers", "xxhash")
+require_extra("sametoken.hf", "hf", "torch", "transformers")
 
 from .entry import decode, generate  # noqa: E402
 from .rollouts import grpo_rollout  # noqa: E402

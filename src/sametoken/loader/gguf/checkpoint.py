@@ -23,6 +23,7 @@ class GgufCheckpoint(Checkpoint):
 
     def __init__(self, name: str, path: Path) -> None:
         self.name, self.location, self._file = name, path, GgufFile(path)
+        self.weight_files = self._file.files
         self.config, self._tensors = architectures.convert(self._file)
         stored = {tensor.type_name for tensor in self._file.tensors.values()} & GGUF_TYPES.keys()
         self.quantized_types = sorted(stored | {kind for kind, _ in self._file.widened.values()})

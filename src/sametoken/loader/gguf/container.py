@@ -36,7 +36,8 @@ class GgufFile:
         self.widened: dict[str, tuple[str, int]] = {}
         """The type of each of those, and its bytes in the file."""
         _check_splits(paths, readers)
-        for source, reader in zip(map(WeightFile, paths), readers, strict=True):
+        self.files = list(map(WeightFile, paths))
+        for source, reader in zip(self.files, readers, strict=True):
             for tensor in reader.tensors:
                 if tensor.name in self.tensors:
                     raise ModelError(f"two splits of {path} hold {tensor.name}")
