@@ -16,9 +16,11 @@ from llvmlite import ir
 from numba import types
 
 from ..code_cache import cached_code
+from .contexts import target_context
+from .frontend import translate
 from .memset import MEMSET_IR
 from .pointers import PointerType
-from .primitive import I64, JIT_OPTIONS
+from .primitive import I64, call_llvm
 from .target import CPU_FEATURES, CPU_NAME, IS_X86, TRIPLE
 from .threads import ENTRY_TYPE, YIELD_SYMBOL
 
@@ -72,17 +74,14 @@ def _native_type(annotation: Any, weights: np.dtype[Any] | None) -> Any:
 def _compile(function: Callable[..., None], symbol: str, weights: np.dtype[Any] | None) -> Any:
     hints = typing.get_type_hints(function, include_extras=True)
     parameters = [_native_type(hint, weights) for name, hint in hints.items() if name != "return"]
-    compiled = numba.cfunc(types.void(*parameters), **JIT_OPTIONS)(function)
-    module = llvm.parse_assembly(compiled.inspect_llvm())
-    module.link_in(llvm.parse_assembly(str(_entry(symbol, compiled.native_name, parameters))))
+    descriptor, texts = translate(function, tuple(parameters))
+    module = llvm.parse_assembly(str(_entry(symbol, descriptor)))
+    for text in texts:
+        module.link_in(llvm.parse_assembly(text))
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != symbol:
             value.linkage = "internal"
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_ipsccp_pass()  # finds that no call fails, which makes Numba's error reporting dead code
-    passes.add_simplify_cfg_pass()
-    passes.add_global_dead_code_eliminate_pass()
-    passes.run(module, llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options()))
+    _optimize(module)
     # The code is stored and loaded by itself, so it must not raise, allocate or call a maths library.
     outside = {f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")}
     if outside - {YIELD_SYMBOL}:
@@ -101,20 +100,27 @@ def _add_memset(module: Any) -> None:
         module.get_function(name).linkage = "internal"
 
 
-def _entry(symbol: str, inner_name: str, parameters: list[Any]) -> Any:
+def _optimize(module: Any) -> None:
+    options = llvm.create_pipeline_tuning_options(speed_level=3)
+    options.loop_vectorization, options.slp_vectorization = True, False
+    builder = llvm.create_pass_builder(_machine(), options)
+    builder.getModulePassManager().run(module, builder)
+
+
+def _entry(symbol: str, kernel: Any) -> Any:
     """A module with a function of ENTRY_TYPE that reads the arguments, 8 bytes each, and calls the kernel."""
-    module = ir.Module()
-    module.triple = TRIPLE
-    scalars = {types.int64: I64, types.float64: ir.DoubleType()}
-    kinds = [scalars.get(parameter, I64.as_pointer()) for parameter in parameters]
-    inner = ir.Function(module, ir.FunctionType(ir.VoidType(), kinds), inner_name)
+    context = target_context()
+    module, kinds = context.create_module(symbol), [context.get_value_type(each) for each in kernel.argtypes]
     entry = ir.Function(module, ENTRY_TYPE, symbol)
     builder = ir.IRBuilder(entry.append_basic_block())
     start, stop, part, scratch, arguments = entry.args
     values = [start, stop, part, builder.inttoptr(scratch, kinds[3])]
     for index, kind in enumerate(kinds[4:]):
         values.append(builder.load(builder.inttoptr(builder.add(arguments, I64(8 * index)), kind.as_pointer())))
-    builder.call(inner, values)
+    inner = context.declare_function(module, kernel)
+    status, _ = context.call_conv.call_function(builder, inner, kernel.restype, kernel.argtypes, values)
+    with builder.if_then(status.is_error):  # dead code, unless the kernel can raise
+        call_llvm(builder, "raise_an_exception", ir.VoidType())
     builder.ret_void()
     return module
 

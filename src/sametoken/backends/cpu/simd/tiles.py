@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
 
 from ...floats import BFLOAT16, FLOAT16
 from .pointers import emit_prefetch
-from .primitive import I16, I64, primitive
+from .primitive import I16, I64, intrinsic, primitive
 from .target import HAS_FLOAT16, TILE_ROWS, TILE_VECTORS
 from .vectors import FLOATS, LANES, WORDS, emit_fma, emit_load, emit_splat, emit_store, words
 

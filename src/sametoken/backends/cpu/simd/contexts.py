@@ -1,0 +1,99 @@
+"""Numba's rules for typing and lowering, cut down to what a kernel may use: numbers, tuples, records and `range`.
+
+Numba's own contexts load all of NumPy, strings and containers, and try their rules on every `+`.
+"""
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from numba import types
+from numba.core import cpu, typing
+from numba.core.callconv import create_error_model
+from numba.extending import models, register_model, typeof_impl
+
+BUILTINS: dict[Any, "Callee"] = {}
+"""Python functions that kernels get in a version of ours."""
+
+
+class Callee(types.Dummy, types.Callable):
+    """A function of the kernel language. It is its own Numba type, so kernels can pass it around at no cost."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(f"{function.__name__}.{id(self):x}")
+        self.function = function
+
+    def __init_subclass__(cls) -> None:
+        register_model(cls)(models.OpaqueModel)
+
+    @abc.abstractmethod
+    def emit_call(self, context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        """Write the instructions of a call that `get_call_type` has given this signature."""
+
+    def get_call_signatures(self) -> tuple[list[Any], bool]:
+        return [], True
+
+    def get_impl_key(self, signature: Any) -> Any:
+        return self
+
+
+typeof_impl.register(Callee)(lambda callee, _: callee)
+
+
+class _Operation(types.Function):
+    """One of Numba's functions or operators, which remembers the signature for each set of argument types."""
+
+    def __init__(self, templates: Any) -> None:
+        super().__init__(templates)
+        self._signatures: dict[Any, Any] = {}
+
+    def get_call_type(self, context: Any, arguments: Any, keywords: Any) -> Any:
+        key = (*arguments, *dict(keywords).items())
+        if key not in self._signatures:
+            self._signatures[key] = super().get_call_type(context, arguments, keywords)
+        return self._signatures[key]
+
+    def augment(self, other: Any) -> Any:
+        return _Operation(self.templates + other.templates)
+
+
+register_model(_Operation)(models.OpaqueModel)
+
+
+class _TypingContext(typing.BaseContext):
+    def load_additional_registries(self) -> None:
+        from numba.core.typing import mathdecl, npydecl
+
+        self.install_registry(mathdecl.registry)
+        self.install_registry(npydecl.registry)
+
+    def resolve_value_type(self, value: Any) -> Any:
+        known = (BUILTINS.get(value) or self._lookup_global(value)) if callable(value) else None
+        return known or super().resolve_value_type(value)
+
+    def insert_global(self, value: Any, kind: Any) -> None:
+        super().insert_global(value, _Operation(kind.templates) if type(kind) is types.Function else kind)
+
+
+class _TargetContext(cpu.CPUContext):
+    def load_additional_registries(self) -> None:
+        from numba.cpython import builtins, iterators, mathimpl, numbers, rangeobj, tupleobj  # noqa: F401
+        from numba.np import arrayobj  # noqa: F401 (records)
+
+        self.install_registry(mathimpl.registry)
+
+    def get_function(self, function: Any, signature: Any, _firstcall: bool = True) -> Any:
+        if isinstance(function, Callee):
+            return lambda builder, values, loc=None: function.emit_call(self, builder, signature, values)
+        return super().get_function(function, signature, _firstcall)
+
+    def post_lowering(self, module: Any, library: Any) -> None:
+        """Kernels allocate nothing, so Numba's runtime is not linked in."""
+
+
+@functools.cache
+def target_context() -> Any:
+    """Its `typing_context` is the other half. With NumPy's error model, a division never raises."""
+    context = _TargetContext(_TypingContext())
+    return context.subtarget(enable_nrt=False, error_model=create_error_model("numpy", context))
