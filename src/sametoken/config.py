@@ -37,6 +37,13 @@ def _checked_template(template: Any) -> Any:
     return template
 
 
+def _checked_disk_cache(where: Any) -> Any:
+    is_path = isinstance(where, str | os.PathLike) and isinstance(path := os.fspath(where), str) and "\0" not in path
+    if where is not None and not isinstance(where, bool) and not (is_path and os.fspath(where)):
+        raise ArgumentError(f"disk_cache must be True, False or a folder, not {describe(where)}")
+    return where or False
+
+
 def _checked_device(device: Any) -> str:
     if not isinstance(device, str) or not re.fullmatch(r"cpu|cuda(:[0-9]{1,4})?", device):
         raise ArgumentError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {describe(device)}")
@@ -85,6 +92,18 @@ class EngineConfig:
         ),
     ] = None
     prefix_cache: Annotated[bool, Field(description="Reuse the work on requests that start alike.")] = True
+    disk_cache: Annotated[
+        bool | Location,
+        PlainValidator(_checked_disk_cache),
+        Field(
+            description="Keep packed weights and the KV cache of prompts on disk, for a quick start: in the user's"
+            " cache folder, or in the folder that is given."
+        ),
+    ] = False
+    disk_cache_gb: Annotated[
+        float,
+        Field(gt=0, le=1e9, description="The disk cache's size. What was used least recently is evicted."),
+    ] = 32.0
     threads: Annotated[
         int | None,
         Field(ge=1, le=_MAX_THREADS, description="By default, one for each performance core of one NUMA node."),
@@ -140,9 +159,11 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         validate_fields(self, EngineConfig)
-        for name in ("quantize", "threads") if self.is_on_gpu else ():
-            if getattr(self, name) is not None:
+        for name in ("quantize", "threads", "disk_cache") if self.is_on_gpu else ():
+            if getattr(self, name):
                 raise ArgumentError(f"{name} is for device='cpu'. Leave it out with device={self.device!r}")
+        if self.disk_cache_gb != EngineConfig.disk_cache_gb and not self.disk_cache:
+            raise ArgumentError("disk_cache_gb is the size of the disk cache, which is off. Set disk_cache too")
         if self.is_on_gpu and self.kv_dtype == "int8":
             raise ArgumentError(f"kv_dtype='int8' is for device='cpu'. Use 'float16' with device={self.device!r}")
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
+from ..utils.disk_entry import Bytes, Entry
 from .cache_spec import CacheGroup, CacheLayout, StateSpec
 from .graph import Graph
 from .ops import Param
@@ -164,3 +165,22 @@ class Backend(Protocol):
     def measure_limits(self) -> Limits: ...
 
     def close(self) -> None: ...
+
+
+class ExportingBackend(Backend, Protocol):
+    """A backend whose weights, pages and states can be kept on disk."""
+
+    @property
+    def export_format(self) -> str:
+        """All that the layout of what it exports depends on, besides sametoken's code and the type of the KV cache."""
+
+    def export_weights(self, weights: Sequence[DeviceWeight]) -> Entry: ...
+
+    def import_weights(self, entry: Entry) -> Sequence[DeviceWeight]:
+        """They use the entry's memory, which may be read-only. Then a weight that replaces one takes other memory."""
+
+    def view_page(self, pages: Any, page: int) -> Bytes:
+        """The memory of one page of what `allocate_pages` returned, to read or write between passes."""
+
+    def view_state(self, states: Any, slot: int) -> Bytes:
+        """The same for a slot's state, without its log."""

@@ -314,7 +314,7 @@ class ThreadedClient(EngineClient):
         if not self._fatal_error:
             with self._stopping_on_fault():
                 self._deliver(self._core.abort(list(self._collectors), CLOSED))
-        self._core.runner.backend.close()
+        self._core.close()
         del self._core  # frees the weights and the cache, even if a stream still holds this client
 
     @contextlib.contextmanager

@@ -79,7 +79,7 @@ class EngineCore:
     def __init__(self, runner: ModelRunner, proposer: Proposer) -> None:
         self.runner, self.proposer = runner, proposer
         self._cache = runner.cache
-        self._scheduler = Scheduler(runner.cache, runner.capacity, proposer.release)
+        self._scheduler = Scheduler(runner.cache, runner.capacity, proposer.release, runner.disk)
         self._states: dict[EngineRequest, RequestState] = {}
 
     @property
@@ -150,6 +150,8 @@ class EngineCore:
         self._commit_tokens(batch, result)
         for each, table in zip(batch, tables, strict=True):
             self._cache.trim(table, len(table.sequence) + each.num_undecided)
+            if self.runner.disk:
+                self.runner.disk.save(table)
             self._cache.slide_windows(table)
         self._commit_beams(batch, result)
         return self._report(list(dict.fromkeys(each.state for each in batch if each.state.has_output)))
@@ -181,6 +183,12 @@ class EngineCore:
         for runner in self.model_runners:
             runner.compile()
         self.clear_caches()
+
+    def close(self) -> None:
+        for runner in self.model_runners:
+            if runner.disk:
+                runner.disk.close()
+        self.runner.backend.close()
 
     def stats(self) -> EngineStats:
         capacity, used = max(

@@ -29,6 +29,11 @@ class HiddenStates:
             places += self._places(table, span.start, span.start + len(span.token_ids))
         self._rows[places] = result.read("hidden_states", slice(len(places)))
 
+    def views(self, group: int, page: int) -> list[NDArray[np.uint8]]:
+        """The memory of those that go with a group's page, if any do."""
+        rows = self._rows[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]
+        return [rows.ravel().view(np.uint8)] if group == self._group else []
+
     def follow(self, table: PageTable) -> None:
         """Let a head read the table's sequence, until that is released."""
         self._tables[table.sequence] = table

@@ -6,8 +6,9 @@ Forks share that last page too, until one of them needs to write it and gets a c
 """
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..backends.cache_spec import MAX_LOGGED_TOKENS, PAGE_SIZE, CacheLayout, pages_for
@@ -42,6 +43,17 @@ class EncoderPages:
 
 
 @dataclass(eq=False)
+class DiskProgress:
+    """How far a sequence's prefix has been read from the disk cache, and its prompt written to it."""
+
+    is_restored: bool = False
+    num_missing: int = sys.maxsize  # entries that were still to be read when it last read some
+    num_paged: int = 0  # tokens that have their pages there, with or without a snapshot
+    num_saved: int = 0  # in pages
+    start_ns: int = field(default_factory=time.time_ns)
+
+
+@dataclass(eq=False)
 class PageTable:
     """One sequence's place in one model's cache."""
 
@@ -53,6 +65,7 @@ class PageTable:
     encoder: EncoderPages | None = None
     state: RecurrentState | None = None
     may_share_last_page: bool = False
+    disk: DiskProgress = field(default_factory=DiskProgress)
 
     @property
     def is_empty(self) -> bool:
@@ -68,6 +81,7 @@ class KVCacheManager:
         """A layout with states needs `slots`."""
         self.layout, self.pools, self._prefix_cache = layout, pools, prefix_cache
         self.states = StateCache(slots, takes_snapshots=prefix_cache) if slots else None
+        self._slots = slots
         self.max_draft_tokens = MAX_LOGGED_TOKENS if slots else sys.maxsize
         self._window_pages = [group.window_pages or sys.maxsize for group in layout.groups]
         self._sliding = [number for number, group in enumerate(layout.groups) if group.sliding_window]
@@ -113,18 +127,57 @@ class KVCacheManager:
 
     def num_cached(self, sequence: TokenSequence, max_tokens: int = sys.maxsize) -> int:
         """How many of a sequence's tokens `reuse_prefix` would find in full pages."""
-        return self._longest_hit(sequence, min(len(sequence), max_tokens), 0, self.states)
+        return self.longest_hit(sequence, min(len(sequence), max_tokens), self.pools, self._slots)
+
+    def longest_hit(
+        self,
+        sequence: TokenSequence,
+        max_tokens: int,
+        pools: Sequence[Container[bytes]],
+        snapshots: Container[bytes] | None,
+        max_partial: int = 0,
+    ) -> int:
+        """A hit needs all its pages in the full-attention groups, its last window's in the others, and a snapshot."""
+
+        def has_last_page(length: int) -> bool:
+            key = sequence.key(length)
+            return all(key in pool for pool in pools)
+
+        def has_windows(length: int) -> bool:
+            return all(key in pools[n] for n in self._sliding for key in self.needed_keys(sequence, n, length))
+
+        if not self._prefix_cache:
+            return 0
+        num_pages = max_tokens // PAGE_SIZE
+        for pool in (pool for group, pool in enumerate(pools) if group not in self._sliding):
+            misses = (index for index in range(num_pages) if sequence.key((index + 1) * PAGE_SIZE) not in pool)
+            num_pages = next(misses, num_pages)
+        for start in range(num_pages * PAGE_SIZE, -1, -PAGE_SIZE):
+            if start and not has_last_page(start):
+                continue
+            if snapshots is not None and sequence.key(start) not in snapshots:
+                continue
+            for length in range(min(start + max_partial, max_tokens), max(start - 1, 0), -1):
+                if has_last_page(length) and has_windows(length):
+                    return length
+        return 0
+
+    def needed_keys(self, sequence: TokenSequence, group: int, length: int) -> list[bytes]:
+        """Of the group's pages that a sequence needs to go on after its first `length` tokens."""
+        indices = range(self._first_needed_page(group, length), pages_for(length))
+        return [sequence.key(min((index + 1) * PAGE_SIZE, length)) for index in indices]
 
     def reuse_prefix(self, table: PageTable, max_tokens: int) -> None:
         """Start an empty table with the longest cached prefix of at most `max_tokens` tokens."""
         sequence = table.sequence
-        length = self._longest_hit(sequence, max_tokens, 0 if self.states else PAGE_SIZE - 1, self.states)
+        length = self.longest_hit(sequence, max_tokens, self.pools, self._slots, 0 if self.states else PAGE_SIZE - 1)
         if self.states and table.state:
-            self.states.resume(table.state, length, self._longest_hit(sequence, max_tokens, 0, None), max_tokens)
+            num_paged = max(self.longest_hit(sequence, max_tokens, self.pools, None), table.disk.num_paged)
+            self.states.resume(table.state, length, num_paged, max_tokens)
         table.num_computed, table.num_published = length, length // PAGE_SIZE
         for group, pool in enumerate(self.pools):
             table.num_freed[group] = first = self._first_needed_page(group, length)
-            table.pages[group] = [_FREED] * first + [pool.acquire(key) for key in _page_keys(sequence, first, length)]
+            table.pages[group] = [_FREED] * first + list(map(pool.acquire, self.needed_keys(sequence, group, length)))
             if length % PAGE_SIZE:
                 pool.unpublish(table.pages[group][-1])  # this sequence will write the rest of it
 
@@ -239,37 +292,6 @@ class KVCacheManager:
         window = self.layout.groups[group].sliding_window
         return max(0, num_computed + 1 - window) // PAGE_SIZE if window else 0
 
-    def _longest_hit(
-        self, sequence: TokenSequence, max_tokens: int, max_partial: int, states: StateCache | None
-    ) -> int:
-        """A hit needs all its pages in the full-attention groups, its last window's in the others, and a snapshot."""
-        if not self._prefix_cache:
-            return 0
-        num_pages = max_tokens // PAGE_SIZE
-        for pool in (pool for group, pool in enumerate(self.pools) if group not in self._sliding):
-            misses = (index for index in range(num_pages) if sequence.key((index + 1) * PAGE_SIZE) not in pool)
-            num_pages = next(misses, num_pages)
-        for start in range(num_pages * PAGE_SIZE, -1, -PAGE_SIZE):
-            if start and not self._has_last_page(sequence, start):
-                continue
-            if states and not states.has_snapshot(sequence, start):
-                continue
-            for length in range(min(start + max_partial, max_tokens), max(start - 1, 0), -1):
-                if self._has_last_page(sequence, length) and self._has_windows(sequence, length):
-                    return length
-        return 0
-
-    def _has_last_page(self, sequence: TokenSequence, length: int) -> bool:
-        key = sequence.key(length)
-        return all(key in pool for pool in self.pools)
-
-    def _has_windows(self, sequence: TokenSequence, length: int) -> bool:
-        return all(
-            key in self.pools[group]
-            for group in self._sliding
-            for key in _page_keys(sequence, self._first_needed_page(group, length), length)
-        )
-
     def _publish_last_page(self, table: PageTable, num_tokens: int) -> None:
         if self._prefix_cache:
             key = table.sequence.key(num_tokens)
@@ -308,8 +330,3 @@ class KVCacheManager:
             assert self.layout.encoder_group is not None
             for page in reversed(self._parked.pop(key).pages):
                 self.pools[self.layout.encoder_group].release(page)
-
-
-def _page_keys(sequence: TokenSequence, first_page: int, length: int) -> Iterator[bytes]:
-    """Of the pages from `first_page` on that hold the first `length` tokens."""
-    return (sequence.key(min((index + 1) * PAGE_SIZE, length)) for index in range(first_page, pages_for(length)))

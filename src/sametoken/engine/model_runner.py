@@ -1,14 +1,19 @@
 """A model together with its cache: the target has a runner, and so has each draft model."""
 
+import functools
 from collections import deque
 from collections.abc import Iterable, Sequence
+from typing import cast
 
-from ..backends.interface import Backend, Capacity, KVCache, PassResult, Span
+from ..backends.interface import Backend, Capacity, ExportingBackend, KVCache, PassResult, Span
 from ..backends.sampling import SampledToken, SamplingMetadata
 from ..models.loaded_model import LoadedModel
+from ..utils.disk_entry import Bytes
+from ..utils.disk_store import DiskStore
 from ..utils.faults import FaultLog
 from .alignment import with_queries
 from .cost_model import CostModel, Workload
+from .disk_prefixes import DiskPrefixes, StoredPool
 from .encoder_runner import AudioEncoderRunner, EncoderRunner, TextEncoderRunner
 from .hidden_states import HiddenStates
 from .kv_cache import KVCacheManager, PageTable
@@ -39,7 +44,27 @@ class ModelRunner:
         self._pages = pages = KVCache.allocate(backend, cache.layout, cache.limits.num_pages, cache.limits.num_slots)
         cache.copy_page = lambda group, source, target: backend.copy_page(pages.storage[group], source, target)
         self.hidden_states = HiddenStates(cache, self.model.hidden_size) if keeps_hidden_states else None
+        self.disk: DiskPrefixes | None = None
         self.compile()
+
+    def keep_prefixes_in(self, store: DiskStore, key: bytes) -> None:
+        """`key` stands for all that the contents of its pages depend on, besides their tokens."""
+        backend, cache, pages, loaded = cast(ExportingBackend, self.backend), self.cache, self._pages, self.loaded
+        hidden_states = self.hidden_states
+
+        def views(group: int, page: int) -> list[Bytes]:
+            own = backend.view_page(pages.storage[group], page)
+            return [own, *(hidden_states.views(group, page) if hidden_states else ())]
+
+        key += b"with hidden states" if hidden_states else b""
+        pools = [
+            StoredPool(pool, functools.partial(views, group), store, key + b"group %d:" % group)
+            for group, pool in enumerate(cache.pools)
+        ]
+        if cache.states:
+            prefix = key + b"snapshot:"
+            pools.append(StoredPool(cache.states.pool, lambda n: [backend.view_state(pages.states, n)], store, prefix))
+        self.disk = DiskPrefixes(cache, pools, lambda: loaded.disk_key is not None)
 
     def compile(self) -> None:
         """Bind the model's present weights. What the cache holds from other weights must be forgotten."""

@@ -1,6 +1,7 @@
 """Who uses which page of one cache group, or which slot for a state, and which prefix each holds. It has no tensors."""
 
 from collections import Counter, OrderedDict
+from collections.abc import Iterable
 
 
 class PagePool:
@@ -22,6 +23,13 @@ class PagePool:
     @property
     def num_available(self) -> int:
         return self.num_pages - len(self._num_users)
+
+    def find(self, key: bytes) -> int | None:
+        return self._page_by_key.get(key)
+
+    def num_to_acquire(self, keys: Iterable[bytes]) -> int:
+        """How many of the available pages it takes to hold a page for each key."""
+        return sum(self._page_by_key.get(key) not in self._num_users for key in keys)
 
     def allocate(self) -> int:
         """A page for one user to write. There must be one available."""

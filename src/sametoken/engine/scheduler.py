@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 
 from ..backends.interface import Capacity
+from .disk_prefixes import DiskPrefixes
 from .kv_cache import KVCacheManager
 from .request_state import RequestState, Schedulable
 from .sequence import TokenSequence
@@ -26,11 +27,17 @@ class _Caller:
 
 
 class Scheduler:
-    def __init__(self, cache: KVCacheManager, capacity: Capacity, on_release: Callable[[TokenSequence], None]) -> None:
+    def __init__(
+        self,
+        cache: KVCacheManager,
+        capacity: Capacity,
+        on_release: Callable[[TokenSequence], None],
+        disk: DiskPrefixes | None = None,
+    ) -> None:
         self.running: list[RequestState] = []  # oldest first; only these hold pages
         self.starting: RequestState | None = None  # between steps, it is set only if admitting it has raised
         self._callers: dict[Hashable, _Caller] = {}  # in the order of their turns
-        self._cache, self._capacity, self._on_release = cache, capacity, on_release
+        self._cache, self._capacity, self._on_release, self._disk = cache, capacity, on_release, disk
         self._may_admit = True
         self._held = self._num_encoded = 0  # sequences that run, and rows for the encoder in this step
         self._blocked: list[RequestState] = []  # in this step, for lack of pages
@@ -107,6 +114,9 @@ class Scheduler:
         if any(held > self._held_by(each) or each.num_overtakes >= _MAX_OVERTAKES for each in self._blocked):
             return None
         self.starting = state
+        if self._disk and not self._disk.restore(state.table, state.first_logit_index, may_take_long=not self.running):
+            self.starting = None
+            return None
         is_blocked = 0 < self._held > self._capacity.num_sequences - state.width or not self._start(state)
         self.starting = None
         if is_blocked:

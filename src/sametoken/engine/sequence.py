@@ -77,7 +77,7 @@ class ShiftedSequence(TokenSequence):
 
     def __init__(self, whole: TokenSequence) -> None:
         super().__init__([], None, whole.sampler, cache_salt=whole.cache_salt)
-        self._whole = whole
+        self._whole, self.num_prompt_tokens = whole, whole.num_prompt_tokens - 1
         self._page_keys = [whole.key(1)]
 
     def updated(self) -> "ShiftedSequence":

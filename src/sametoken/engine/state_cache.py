@@ -48,9 +48,6 @@ class StateCache:
         self._left: list[int] = []
         self._outdated: list[bytes] = []
 
-    def has_snapshot(self, sequence: TokenSequence, num_tokens: int) -> bool:
-        return sequence.key(num_tokens) in self.pool
-
     def resume(self, state: RecurrentState, num_tokens: int, num_paged: int, max_tokens: int) -> None:
         """From a snapshot, or from nothing. `num_paged` tokens had cached pages, and `max_tokens` could have."""
         if num_tokens:

@@ -61,10 +61,17 @@ class AdapterCheckpoint(Checkpoint):
         return self._vocabulary.tokenizer_definition()
 
     def open_tensors(self) -> Tensors:
-        return self._base.open_tensors()
+        tensors = self._base.open_tensors()
+        self._note_files()
+        return tensors
 
     def open_adapter(self) -> Tensors:
-        return self._own.open_adapter()
+        tensors = self._own.open_adapter()
+        self._note_files()
+        return tensors
+
+    def _note_files(self) -> None:
+        self.weight_files = [*self._base.weight_files, *self._own.weight_files]
 
     @functools.cached_property
     def _combined_settings(self) -> Config:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from .config import Config
+from .file_version import FileVersion
 from .tensors import Tensors
 
 
@@ -22,6 +23,7 @@ class Checkpoint(abc.ABC):
     adapter_config: Config | None = None  # if it has an adapter to merge
     may_be_merged = False  # if that adapter lies beside the weights, which may then hold it already
     adds_bos_to_chats = False  # if its tokenizer adds one, and its template does not
+    weight_files: Sequence[FileVersion] = ()  # all that its tensors and its adapter's come from, once those are open
 
     @property
     def vocabulary_location(self) -> Path:

@@ -10,6 +10,7 @@ from ..errors import ModelError
 from . import hub
 from .checkpoint import Checkpoint
 from .config import Config
+from .file_version import FileVersion
 from .tensors import Tensors, open_safetensors
 from .torch_files import open_torch_file
 
@@ -54,6 +55,7 @@ class FolderCheckpoint(Checkpoint):
         # Some trainers save the base's config.json with an adapter, and none of its weights.
         self.has_model = has_config and (not self.has_adapter or self.offers_any(LAYOUTS))
         self.config = self.read_json("config.json")
+        self._versions: dict[str, FileVersion] = {}
 
     def has_file(self, name: str) -> bool:
         return (self.location / name).exists()
@@ -93,12 +95,13 @@ class FolderCheckpoint(Checkpoint):
             if self._is_on_hub and not self.has_file(name):
                 hub.download(self.name, self.commit, [name])
             if self.has_file(name):
-                return _reader_of(name)(self.location / name)
+                return _reader_of(name)(self._noted(name))
         raise ModelError(f"{self.name} has no weights: none of {', '.join(ADAPTER_WEIGHTS)}")
 
     def _open(self, layout: str) -> Tensors:
         """A shard may hold a stale copy of a tensor that the index assigns to another. The index decides."""
-        shards = {name: _reader_of(layout)(self.location / name) for name in self._files_of(layout)}
+        self._noted(layout)
+        shards = {name: _reader_of(layout)(self._noted(name)) for name in self._files_of(layout)}
         homes = self.read_json(layout).section("weight_map").values if layout.endswith(".json") else {}
         tensors = {}
         for shard, held in shards.items():
@@ -110,6 +113,12 @@ class FolderCheckpoint(Checkpoint):
                 if homes.get(name, shard) == shard:
                     tensors[name] = tensor
         return tensors
+
+    def _noted(self, name: str) -> Path:
+        """The path of a file that is about to be read, which is now among the `weight_files`."""
+        self._versions.setdefault(name, FileVersion(self.location / name))
+        self.weight_files = list(self._versions.values())
+        return self.location / name
 
     def _download_weights(self) -> None:
         for layout in LAYOUTS:

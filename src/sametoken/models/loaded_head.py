@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from ..backends.interface import Backend
 from ..loader.tensors import StoredTensor, Tensors
 from .layers import Linear
 from .layers.module import Weight
@@ -58,7 +57,7 @@ class LoadedHead(LoadedModel):
                 own[self._head.name] = tensor
         return super()._renamed(own)
 
-    def _load(self, tensors: Tensors, backend: Backend) -> None:
-        super()._load(tensors, backend)
+    def _share_weights(self) -> None:
+        super()._share_weights()
         self.weights |= {weight: self._target.weights[weight] for weight in self._borrowed}
         self.weights |= {self._first_outputs(num_ids).weight: self.weights[self._head] for num_ids in self.cuts}

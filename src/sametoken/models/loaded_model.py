@@ -4,9 +4,9 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,11 @@ _MAX_LISTED = 4
 _MAX_DIGEST_THREADS = 8  # each may hold the tensors of one weight
 
 
+class WeightCache(Protocol):
+    def load(self, model: "LoadedModel", backend: Backend, load_tensors: Callable[[], None]) -> bytes:
+        """Give the model its weights, from the cache or through `load_tensors`. Returns its `disk_key`."""
+
+
 class LoadedModel:
     """A model with its weights. Making one checks every tensor's name, shape and type. Only `load` reads their data."""
 
@@ -34,6 +39,11 @@ class LoadedModel:
     """Set by whoever keeps the weights up to date. While a draft's equals the target's, it skips its own encoder."""
     is_fingerprinted = False
     """Whether `digest` may be asked for, which needs the values of weights from before the backend rounded them."""
+    weight_cache: WeightCache | None = None
+    """Set before `load`, together with `is_fingerprinted`."""
+    disk_key: bytes | None = None
+    """A digest of the architecture and the weights, if they came through a `weight_cache`, until they are updated."""
+    mapped_bytes = 0
 
     def __init__(
         self, name: str, model: Model, tensors: Tensors, bits: int | None = None, *, shares_encoder: bool = False
@@ -75,8 +85,24 @@ class LoadedModel:
         return self.model.cost().weights * self.num_bytes / self.num_values
 
     def load(self, backend: Backend) -> None:
-        self._load(self._unloaded, backend)
+        if self.weight_cache:
+            self.disk_key = self.weight_cache.load(self, backend, lambda: self._load(self._unloaded, backend))
+        else:
+            self._load(self._unloaded, backend)
         self._unloaded = {}  # closes the files that no digest needs
+
+    def packing(self) -> list[tuple[str, tuple[int, ...], int | None]]:
+        """The name, shape and bits of each of `own_weights`."""
+        return [(weight.name, weight.shape, self._bits_of(weight)) for weight in self.own_weights]
+
+    def use_mapped(self, weights: Sequence[DeviceWeight], digests: Sequence[bytes]) -> None:
+        """For a `WeightCache`, with the packed form and the digest of each of `own_weights`."""
+        self.weights |= zip(self.own_weights, weights, strict=True)
+        self._digests |= zip(self.own_weights, digests, strict=True)
+        for weight in self.own_weights:
+            self._is_in_blocks[weight] = any(self._unloaded[name].is_blocks for name in weight.part_names)
+        self.mapped_bytes = self.num_bytes
+        self._share_weights()
 
     def update(self, tensors: Tensors, backend: Backend) -> None:
         """Replace some or all tensors. If one is refused, none is replaced. Graphs must then be compiled again."""
@@ -103,7 +129,10 @@ class LoadedModel:
         return functools.partial(self._load, renamed)
 
     def digest(self, backend: Backend, num_threads: int) -> bytes:
-        """A digest of the source tensors' values, each weight's in the order in which the model uses them.
+        return b"".join(self.weight_digests(backend, num_threads))
+
+    def weight_digests(self, backend: Backend, num_threads: int) -> list[bytes]:
+        """A digest of the source tensors' values for each weight, in the order in which the model uses them.
 
         A weight that the backend holds exactly is read back from it. One that it has rounded is read from its file.
         """
@@ -117,7 +146,7 @@ class LoadedModel:
 
         with ThreadPoolExecutor(min(num_threads, _MAX_DIGEST_THREADS)) as threads:
             list(threads.map(compute, self._in_loading_order()))
-        return b"".join(self._digests[weight] for weight in self.own_weights)
+        return [self._digests[weight] for weight in self.own_weights]
 
     def unloaded_encoder(self) -> list[StoredTensor]:
         """The encoder's tensors. They are there until `load`."""
@@ -193,6 +222,7 @@ class LoadedModel:
             )
 
     def _load(self, tensors: Tensors, backend: Backend) -> None:
+        self.disk_key = None
         for weight in self._in_loading_order():
             if not any(name in tensors for name in weight.part_names):
                 continue
@@ -205,6 +235,9 @@ class LoadedModel:
                 self._is_in_blocks[weight] = any(map(block_type_of, parts))
             self._note_source(weight, tensors, parts, backend, is_update=old is not None)
             del parts  # before the next are read
+        self._share_weights()
+
+    def _share_weights(self) -> None:
         if self.is_tied:
             self.weights[self._head] = self.weights[self._embedding]
 

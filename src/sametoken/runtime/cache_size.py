@@ -38,7 +38,8 @@ class CacheSize:
     ) -> None:
         """The first of the `models` is the target."""
         self._models, self._config, self._backend, self._context_length = models, config, backend, context_length
-        available, slot_bytes = backend.available_bytes(), _slot_bytes(models, backend)
+        mapped = sum(each.mapped_bytes for each in models)  # the system counts a mapped file's memory as available
+        available, slot_bytes = max(backend.available_bytes() - mapped, 0), _slot_bytes(models, backend)
         budget = int(available * _CACHE_SHARE_OF_FREE_MEMORY * memory_share)
         self._max_idle_snapshots = _SNAPSHOTS_EACH * max(config.max_num_seqs, _MIN_CONVERSATIONS)
         useful_slots = MIN_SLOTS * config.max_num_seqs + self._max_idle_snapshots

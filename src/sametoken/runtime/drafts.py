@@ -43,6 +43,7 @@ class Drafts:
             kind = model.model_type
             raise ModelError(f"draft='mtp' needs a multi-token-prediction layer, and {kind} models have none")
         self._checkpoints = {name: open_checkpoint(name) for name in config.drafts if name not in BUILT_IN_DRAFTS}
+        self.checkpoints: dict[LoadedModel, Checkpoint] = {}  # of the draft models, after `load`
         self._models = {name: model_of(each, config) for name, each in self._checkpoints.items()}
         for name, each in self._checkpoints.items():
             mismatch = _token_mismatch(Tokenizer(each), tokenizer, controls)
@@ -69,7 +70,8 @@ class Drafts:
         tensors, bits = tensors_of(checkpoint, model), None if self._config.is_on_gpu else model.draft_bits
         draft = LoadedModel(checkpoint.name, model, tensors, bits)
         if have_same_encoder(draft, target):
-            return LoadedModel(checkpoint.name, model, tensors, bits, shares_encoder=True)
+            draft = LoadedModel(checkpoint.name, model, tensors, bits, shares_encoder=True)
+        self.checkpoints[draft] = checkpoint
         return draft
 
 

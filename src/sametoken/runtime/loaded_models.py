@@ -23,6 +23,7 @@ from ..spec_decode.guarded_proposer import GuardedProposer
 from ..spec_decode.lookup import LookupDrafter
 from ..spec_decode.speculator import Speculator
 from ..text.processor import TextProcessor
+from ..utils.disk_store import DiskStore
 from .cache_size import CacheSize
 
 DraftSource: TypeAlias = LoadedModel | Literal["lookup"]
@@ -45,6 +46,7 @@ class LoadedModels:
     own_drafts: Sequence[LoadedModel] = ()  # those that come from the target's tensors, and are updated with it
     memory_share: float = 1.0  # below 1 if other engines on the machine size their caches at the same time
     checkpoint: Checkpoint | None = None  # the target's, unless its weights came from memory
+    disk_store: DiskStore | None = None  # for the pages of prompts
 
     @property
     def all(self) -> list[LoadedModel]:
@@ -56,8 +58,12 @@ class LoadedModels:
         num_positions = self.target.model.num_positions
         return min(self.config.max_model_len or num_positions, num_positions)
 
-    def varied(self, *, drafts: Sequence[DraftSource] | None = None, **options: Any) -> "LoadedModels":
-        return replace(self, drafts=self.drafts if drafts is None else drafts, config=replace(self.config, **options))
+    def varied(
+        self, *, drafts: Sequence[DraftSource] | None = None, disk_store: DiskStore | None = None, **options: Any
+    ) -> "LoadedModels":
+        """Its cores find no pages on disk, unless it is given a store."""
+        drafts = self.drafts if drafts is None else drafts
+        return replace(self, drafts=drafts, config=replace(self.config, **options), disk_store=disk_store)
 
     def build_core(self, useful_pages: int | None = None) -> EngineCore:
         """Unless `cache_tokens` is set, each layer gets `useful_pages`, or as many of them as memory allows."""
@@ -96,7 +102,12 @@ class LoadedModels:
         length = min(self.context_length, max(cache.limits.max_tokens(), 1))
         capacity = Capacity(min(config.max_num_batched_tokens, num_sequences * length), num_sequences, length)
         has_head = target is None and any(isinstance(draft, LoadedHead) for draft in self.drafts)
-        return ModelRunner(loaded, backend, capacity, cache, target, keeps_hidden_states=has_head)
+        runner = ModelRunner(loaded, backend, capacity, cache, target, keeps_hidden_states=has_head)
+        # Under an encoder, a prefix is of use only for the very same input. A head's pages depend on its target too.
+        if self.disk_store and loaded.disk_key and config.prefix_cache and not cache.layout.encoder_length:
+            read = self.target.disk_key if isinstance(loaded, LoadedHead) else None
+            runner.keep_prefixes_in(self.disk_store, loaded.disk_key + (read or b"") + config.kv_dtype.encode())
+        return runner
 
     def _drafter(self, draft: DraftSource, target: ModelRunner, size: CacheSize) -> Drafter:
         if draft == "lookup":

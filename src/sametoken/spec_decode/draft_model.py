@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 from ..backends.interface import PassResult, Span
 from ..backends.sampling import SampledToken
@@ -41,6 +42,7 @@ class ModelDrafter:
         self._target = target
         self._vocab_size = min(runner.model.vocab_size, target.model.vocab_size)
         self._states: dict[TokenSequence, _State] = {}
+        self._stored: WeakKeyDictionary[TokenSequence, int] = WeakKeyDictionary()
         self._num_passes = 0
         self._sampling_seconds = 0.0  # lately, for one token
 
@@ -56,9 +58,9 @@ class ModelDrafter:
 
     def catch_up_seconds(self, sequence: TokenSequence) -> float:
         state, sequence = self._states.get(sequence), self._as_read(sequence)
-        num_seen = (
-            state.table.num_computed + len(state.draft_tokens) if state else self.runner.cache.num_cached(sequence)
-        )
+        num_seen = state.table.num_computed + len(state.draft_tokens) if state else 0
+        if not state or (self.runner.disk and state.table.is_empty):
+            num_seen = max(self.runner.cache.num_cached(sequence), self._num_stored(sequence))
         num_rows = len(sequence) - 1 - num_seen
         encoder, encoder_input = self.runner.encoder, sequence.encoder_input
         encoding = (
@@ -83,6 +85,12 @@ class ModelDrafter:
         """The tokens that the model reads for a sequence."""
         return sequence
 
+    def _num_stored(self, sequence: TokenSequence) -> int:
+        """Its tokens that have their pages in the disk cache, which is asked once."""
+        if self.runner.disk and sequence not in self._stored:
+            self._stored[sequence] = self.runner.disk.num_stored(sequence, len(sequence))
+        return self._stored.get(sequence, 0)
+
     def _forward(self, spans: dict[Draft, Span]) -> PassResult:
         return self.runner.run(list(spans.values()))
 
@@ -94,7 +102,7 @@ class ModelDrafter:
 
     def _start(self, draft: Draft) -> bool:
         """False if the draft model has no room for the sequence."""
-        sequence, cache = self._as_read(draft.sequence), self.runner.cache
+        sequence, cache, disk = self._as_read(draft.sequence), self.runner.cache, self.runner.disk
         num_positions = self.runner.model.num_positions
         if not (state := self._states.get(draft.sequence)):
             state = self._states[draft.sequence] = _State(cache.new_table(sequence))
@@ -108,6 +116,8 @@ class ModelDrafter:
         )
         draft.limit = min(draft.limit, room) if room > 0 and max(positions) < num_positions else 0
         if sequence.encoder_length > cache.layout.encoder_length:
+            draft.limit = 0
+        if draft.limit and state.table.is_empty and disk and not disk.restore(state.table, len(sequence) - 1):
             draft.limit = 0
         if draft.limit and state.table.is_empty:
             cache.reuse_prefix(state.table, len(sequence) - 1)
@@ -150,8 +160,10 @@ class ModelDrafter:
         if tokens:
             seconds = max(0.0, time.perf_counter() - start - self.runner.pass_seconds)
             self._sampling_seconds += 0.1 * (seconds / len(tokens) - self._sampling_seconds)
-        for draft in spans:
-            self.runner.cache.slide_windows(self._states[draft.sequence].table)
+        for table in (self._states[draft.sequence].table for draft in spans):
+            if self.runner.disk:
+                self.runner.disk.save(table)
+            self.runner.cache.slide_windows(table)
         return dict(zip(caught_up, tokens, strict=True))
 
     def _next_span(self, draft: Draft, max_rows: int) -> Span | None:

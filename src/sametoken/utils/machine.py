@@ -6,6 +6,7 @@ import os
 import sys
 from pathlib import Path
 
+import platformdirs
 import psutil
 
 from . import topology
@@ -92,6 +93,10 @@ def _within_quota(num_threads: int) -> int:
     if len(quota) == 2 and quota[0].isdigit():
         return min(num_threads, math.ceil(int(quota[0]) / int(quota[1])))
     return num_threads
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("SAMETOKEN_CACHE_DIR") or platformdirs.user_cache_dir("sametoken", appauthor=False))
 
 
 def format_bytes(count: int) -> str:

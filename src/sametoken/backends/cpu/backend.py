@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...utils import machine
+from ...utils.disk_entry import Bytes, Entry
 from ...utils.weight_types import GGUF_TYPES, MXFP4, BlockType, block_type_of
 from ..cache_spec import CacheGroup, StateSpec
 from ..graph import Graph
 from ..interface import Capacity, KVCache, Limits, Weights
-from . import limits
+from . import export, limits
 from .cache import Pages, page_bytes
 from .first_touch import SharedArena
 from .gguf_blocks import GgufMatrix
@@ -21,6 +22,7 @@ from .memory import reservable_bytes
 from .mxfp4 import Mxfp4Matrix
 from .passes import CpuBatchPass, CpuFixedPass
 from .quantized import QuantizedMatrix
+from .simd import target
 from .states import States, slot_bytes
 from .thread_pool import ThreadPool
 from .weights import FloatMatrix, PaddedVector, pad_vector
@@ -49,7 +51,8 @@ class CpuBackend:
     def load_matrix(
         self, parts: Sequence[NDArray[Any]], replacing: Stack | None = None, bits: int | None = None
     ) -> Stack:
-        matrices, starts, old = [], [0], replacing.matrices[0] if replacing else None
+        matrices, starts = [], [0]
+        old = replacing.matrices[0] if replacing and replacing.matrices[0].data.flags.writeable else None
         for block_type, group in itertools.groupby(parts, block_type_of):
             kind, run = _BY_BLOCK_TYPE[block_type] if block_type else _BY_BITS[bits], list(group)
             matrices.append(kind.pack(run, bits, self._pool, self._arena, old if type(old) is kind else None))
@@ -57,7 +60,7 @@ class CpuBackend:
         return Stack(tuple(matrices), tuple(itertools.starmap(range, itertools.pairwise(starts))))
 
     def load_vector(self, values: NDArray[Any], replacing: PaddedVector | None = None) -> PaddedVector:
-        return pad_vector(values, self._arena, replacing)
+        return pad_vector(values, self._arena, replacing if replacing and replacing.data.flags.writeable else None)
 
     def read_weight(self, weight: Stack | PaddedVector) -> NDArray[Any]:
         (values,) = self.read_slices(weight, _ALL_ROWS)
@@ -69,6 +72,16 @@ class CpuBackend:
     def is_exact(self, weight: Stack | PaddedVector) -> bool:
         return weight.is_exact
 
+    @property
+    def export_format(self) -> str:
+        return f"{target.TRIPLE} {target.CPU_NAME} {target.CPU_FEATURES}"
+
+    def export_weights(self, weights: Sequence[Stack | PaddedVector]) -> Entry:
+        return export.export_weights(weights)
+
+    def import_weights(self, entry: Entry) -> Sequence[Stack | PaddedVector]:
+        return export.import_weights(entry)
+
     def page_bytes(self, group: CacheGroup) -> int:
         return page_bytes(group, self._kv_dtype)
 
@@ -77,6 +90,12 @@ class CpuBackend:
 
     def copy_page(self, pages: Pages, source: int, target: int) -> None:
         pages.copy(source, target)
+
+    def view_page(self, pages: Pages, page: int) -> Bytes:
+        return pages.view(page)
+
+    def view_state(self, states: States, slot: int) -> Bytes:
+        return states.view(slot)
 
     def slot_bytes(self, specs: Sequence[StateSpec]) -> int:
         return slot_bytes(specs)

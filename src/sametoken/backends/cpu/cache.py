@@ -54,6 +54,10 @@ class Pages:
         data = self._data.reshape(-1, self._page_stride)
         data[target] = data[source]
 
+    def view(self, page: int) -> NDArray[np.uint8]:
+        used = self._group.num_layers * _layer_bytes(self._group, self._data.dtype)
+        return self._data[page * self._page_stride :].view(np.uint8)[:used]
+
     def write_step(self, keys: Strided, values: Strided, layer: int, slots: SlotMapping, num_threads: int) -> Step:
         group, entry = self._group, pages.write_cache.address(self._data.dtype)
         arguments = (keys, values, *slots, *self._layer(layer), keys.count.cell)

@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .. import ops
 from ..batch import ScanPlan
@@ -35,7 +36,11 @@ class States:
             dict(zip(specs, log_starts, strict=True)),
         )
         self._slot_stride, self._entry_stride = slot_bytes(specs) // 4, log_end - log_start
+        self._state_floats = log_start
         self._data = allocate(num_slots * self._slot_stride + scans.VALUE_BLOCK, np.float32)
+
+    def view(self, slot: int) -> NDArray[np.uint8]:
+        return self._data[slot * self._slot_stride :][: self._state_floats].view(np.uint8)
 
     def steps(
         self, op: ops.Scan, view: Callable[[ops.Tensor], Strided], weights: Weights, plan: ScanPlan

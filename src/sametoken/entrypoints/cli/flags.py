@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -31,6 +32,33 @@ _SPELLINGS = {
     "allow_special_tokens": ("--allow-special-tokens",),
     "verbatim_chat": ("--verbatim-chat",),
 }
+_VALUES_IF_LEFT_OUT = {"--ray": "local", "--disk-cache": "true"}
+_BOOLEANS = {"true": True, "false": False}
+
+
+class Command(typer.core.TyperCommand):
+    """Typer has no options whose value may be left out, so those get Click's rule: a flag after one is no value."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        flags = {name: each for each in self.params if each.param_type_name == "option" for name in each.opts}
+        words, is_value = [], False
+        for word, after in itertools.pairwise([*args[:end], "-"]):
+            if not is_value and word in _VALUES_IF_LEFT_OUT and word in flags and after.startswith("-"):
+                word = f"{word}={_VALUES_IF_LEFT_OUT[word]}"
+            elif not is_value and word == "--disk-cache" and not _may_be_cache_folder(after):
+                advice = f"Write --disk-cache={after} if it is one, or else put --disk-cache last"
+                raise ArgumentError(f"{after!r} follows --disk-cache, and does not look like its folder. {advice}")
+            words.append(word)
+            is_value = not is_value and word in flags and not getattr(flags[word], "is_flag", False)
+        return super().parse_args(ctx, [*words, *args[end:]])
+
+
+def _may_be_cache_folder(word: str) -> bool:
+    """A model, a prompt or an input file that follows the flag must not be taken for one."""
+    is_path = os.path.isabs(word) or word.startswith((".", "~")) or os.path.isdir(word)
+    is_input = os.path.isfile(word) or os.path.isfile(os.path.join(word, "config.json"))
+    return word.lower() in _BOOLEANS or (is_path and not is_input)
 
 
 def _flags_of(
@@ -57,10 +85,13 @@ class FlagGroup:
 
 class EngineFlags(FlagGroup):
     flags = _flags_of(EngineConfig, without=("model",), unset=("max_num_seqs",), repeated=("draft",))
+    flags["disk_cache"] = DeclaredField(str | None, None, flags["disk_cache"].description)
 
     def config(self, model: str, **defaults: Any) -> EngineConfig:
         drafts = [draft for draft in self.values.get("draft") or ["auto"] if draft.lower() != "none"]
         options: dict[str, Any] = {**defaults, **self.values, "draft": drafts}
+        if where := self.values.get("disk_cache"):
+            options["disk_cache"] = _BOOLEANS.get(where.lower(), where)
         return EngineConfig(model, **options)
 
     def changed(self) -> dict[str, Any]:
@@ -110,7 +141,7 @@ class SamplingFlags(FlagGroup):
         if (grammar := values.get("grammar")) is not None and (":" not in grammar or os.path.isfile(grammar)):
             values["grammar"] = "\n".join(decode_lines(Path(grammar).read_bytes(), grammar).values())
         if when := values.get("early_stopping"):
-            values["early_stopping"] = {"true": True, "false": False}.get(when.lower(), when)
+            values["early_stopping"] = _BOOLEANS.get(when.lower(), when)
         return SamplingParams(**values)
 
     def changed(self) -> dict[str, Any]:
