@@ -9,6 +9,7 @@ import typer
 from ...errors import SametokenError
 from ...version import __version__
 from . import batch, bench, chat, generate, serve, transcribe, verify
+from .flags import Command
 
 app = typer.Typer(
     help="Batched speculative decoding that never changes a token.",
@@ -26,7 +27,7 @@ for command in (
     verify.verify,
     bench.bench,
 ):
-    app.command(cls=batch.BatchCommand if command is batch.batch else None, no_args_is_help=True)(command)
+    app.command(cls=Command, no_args_is_help=True)(command)
 
 
 def _print_version(is_asked: bool) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import re
 import shutil
 import sys
@@ -10,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -18,15 +17,6 @@ from ...errors import ArgumentError
 from ...utils import checks
 from ...utils.extras import require_extra
 from .flags import EngineFlags, ModelArgument, RawFlag, SamplingFlags, SystemFlag, text_or_file, with_flag_groups
-
-
-class BatchCommand(typer.core.TyperCommand):
-    """Typer has no options whose value may be left out, so `--ray` gets Click's rule: a flag after it is no value."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        pairs = itertools.pairwise([*args, "-"])
-        args = ["--ray=local" if word == "--ray" and after.startswith("-") else word for word, after in pairs]
-        return super().parse_args(ctx, args)
 
 
 @with_flag_groups

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ...errors import ModelError
 from ...utils.weight_types import GGUF_TYPES
 from ..config import Config
+from ..file_version import FileVersion
 from ..tensors import FLOAT_TYPES, StoredTensor, WeightFile, damaged
 from .names import split_names
 
@@ -28,6 +29,7 @@ class GgufFile:
     def __init__(self, path: Path) -> None:
         """`path` is the file, or any of its splits."""
         paths = [path.with_name(name) for name in split_names(path.name)]
+        self.files = list(map(FileVersion, paths))
         readers = [_open(each, path) for each in paths]
         self.metadata = Config(readers[0].values, str(paths[0]))
         """By key, such as "llama.block_count". Arrays are lists. Bytes that are not UTF-8 become surrogates."""
@@ -36,8 +38,7 @@ class GgufFile:
         self.widened: dict[str, tuple[str, int]] = {}
         """The type of each of those, and its bytes in the file."""
         _check_splits(paths, readers)
-        self.files = list(map(WeightFile, paths))
-        for source, reader in zip(self.files, readers, strict=True):
+        for source, reader in zip(map(WeightFile, paths), readers, strict=True):
             for tensor in reader.tensors:
                 if tensor.name in self.tensors:
                     raise ModelError(f"two splits of {path} hold {tensor.name}")
