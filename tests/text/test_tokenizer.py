@@ -1,11 +1,15 @@
 """Text is split as in training. The reference is tokenizer.json itself."""
 
+import json
+
 import pyarrow
 import pytest
 import tokenizers
 
 from sametoken import LLM, SametokenError, SamplingParams
 from sametoken.loader.locate import open_checkpoint
+from sametoken.text.tokenizer import Tokenizer
+from tests.support.calls import count_calls
 from tests.support.checkpoints import BOS, edit_json, write_sentencepiece_tokenizer
 from tests.support.engines import SMOL, exactly
 
@@ -70,3 +74,14 @@ def test_a_table_is_refused_and_its_column_answered(llm):
     with pytest.raises(SametokenError, match=r"not a table \(DataFrame\). Pass one of its columns"):
         llm.generate(frame, exactly(1))
     assert llm.generate(frame["prompt"], exactly(1)) == llm.generate(["a", "b"], exactly(1))
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "added_tokens.json"])
+def test_many_added_tokens_rebuild_the_matcher_only_a_few_times(folder, monkeypatch, file):
+    first = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
+    ids = {f"<unused{number}>": first + number for number in range(200)}
+    described = {"added_tokens_decoder": {token_id: {"content": token} for token, token_id in ids.items()}}
+    (folder / file).write_text(json.dumps(ids if file == "added_tokens.json" else described))
+    calls = count_calls(monkeypatch, tokenizers.Tokenizer, "add_tokens")
+    assert Tokenizer(open_checkpoint(folder)).encode("".join(ids), add_special_tokens=False) == list(ids.values())
+    assert len(calls) <= 2

@@ -206,10 +206,9 @@ class Tokenizer:
 
     def _configure(self, settings: Config, special_tokens: list[Any]) -> None:
         core = self._core
-        described = settings.section("added_tokens_decoder").values
-        for _, token in sorted(described.items(), key=lambda item: int(item[0])):
-            options = {name: token[name] for name in _TOKEN_OPTIONS if name in token}
-            core.add_tokens([tokenizers.AddedToken(token["content"], **options)])
+        described = sorted(settings.section("added_tokens_decoder").values.items(), key=lambda item: int(item[0]))
+        # Each call builds the matcher of all added tokens anew, and there may be thousands.
+        core.add_tokens([_added_token(token) for _, token in described])
         known = {token.content for token in core.get_added_tokens_decoder().values() if token.special}
         core.add_special_tokens([text for text in map(_text_of, special_tokens) if text and text not in known])
 
@@ -280,6 +279,11 @@ def any_of(words: Iterable[str]) -> re.Pattern[str]:
         return options[0] if len(options) == 1 else f"(?:{'|'.join(options)})"
 
     return re.compile(branches(unique) if (unique := set(words) - {""}) else "(?!)")
+
+
+def _added_token(described: dict[str, Any]) -> tokenizers.AddedToken:
+    options = {name: described[name] for name in _TOKEN_OPTIONS if name in described}
+    return tokenizers.AddedToken(described["content"], **options)
 
 
 def _text_of(token: Any) -> str | None:

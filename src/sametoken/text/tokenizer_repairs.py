@@ -39,10 +39,11 @@ def _add_listed_tokens(core: tokenizers.Tokenizer, checkpoint: Checkpoint) -> No
     """A slow tokenizer saves its new tokens in added_tokens.json, and leaves any tokenizer.json as it was."""
     described = checkpoint.read_json("tokenizer_config.json").section("added_tokens_decoder").values
     listed = {str(token_id): token for token, token_id in checkpoint.read_json("added_tokens.json").values.items()}
-    token_id = core.get_vocab_size()
+    token_id, new = core.get_vocab_size(), list[str]()
     while (key := str(token_id)) in listed and key not in described and core.token_to_id(listed[key]) is None:
         token_id += 1
-        core.add_tokens([listed[key]])
+        new.append(listed[key])
+    core.add_tokens(new)
 
 
 def _is_tekken(core: tokenizers.Tokenizer, model_type: str) -> bool:
