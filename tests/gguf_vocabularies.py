@@ -10,8 +10,8 @@ from pathlib import Path
 from sametoken.errors import ModelError
 from sametoken.loader.checkpoint import Checkpoint
 from sametoken.loader.config import Config
-from sametoken.loader.gguf import vocabulary
 from sametoken.loader.gguf.container import GgufFile
+from sametoken.loader.gguf.vocabulary import TokenizerFiles
 from sametoken.text.processor import TextProcessor
 
 SEPARATOR = "\n__ggml_vocab_test__\n"
@@ -23,14 +23,14 @@ class VocabularyCheckpoint(Checkpoint):
 
     def __init__(self, path):
         self.name, self.location, self.metadata = str(path), path, GgufFile(path).metadata
-        self.config = Config({}, self.name)
+        self.config, self.files = Config({}, self.name), TokenizerFiles(self.metadata)
 
     def read_json(self, name):
-        read = {"tokenizer_config.json": vocabulary.settings, "generation_config.json": vocabulary.generation_config}
-        return Config(read[name](self.metadata) if name in read else {}, self.name)
+        read = {"tokenizer_config.json": self.files.settings, "generation_config.json": self.files.generation_config}
+        return Config(read[name]() if name in read else {}, self.name)
 
     def tokenizer_definition(self):
-        return vocabulary.definition(self.metadata)
+        return self.files.definition()
 
     def open_tensors(self):
         raise NotImplementedError

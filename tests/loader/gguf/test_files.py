@@ -12,8 +12,10 @@ import pytest
 from sametoken import LLM
 from sametoken.errors import ArgumentError, ModelError
 from sametoken.loader.gguf.names import choose
+from sametoken.loader.gguf.vocabulary import special_tokens
 from sametoken.loader.locate import absolute_name
 from sametoken.utils.weight_types import GGUF_TYPES
+from tests.support.calls import count_calls
 from tests.support.checkpoints import BOS
 from tests.support.engines import alone, exactly, random_prompt
 from tests.support.gguf_blocks import write_quantized, write_splits
@@ -285,3 +287,9 @@ def test_the_command_line_takes_a_file(run, file, flags, kv_dtype):
         (completion,) = llm.chat([{"role": "user", "content": "hello"}], exactly(5))
     printed = json.loads(result.out)
     assert (printed["token_ids"], printed["logprobs"]) == (completion.token_ids, completion.logprobs)
+
+
+def test_a_vocabulary_is_searched_for_added_tokens_once(tmp_path, monkeypatch):
+    calls = count_calls(monkeypatch, special_tokens, "added_tokens")
+    answer(write_gguf(tmp_path / "model.gguf", "llama"))
+    assert len(calls) == 1

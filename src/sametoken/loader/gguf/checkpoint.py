@@ -1,6 +1,8 @@
 """A GGUF file in the place of a checkpoint's folder."""
 
+import functools
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +11,10 @@ from ...utils.weight_types import GGUF_TYPES
 from ..checkpoint import Checkpoint
 from ..config import Config
 from ..tensors import Tensors
-from . import architectures, vocabulary
+from . import architectures
 from .container import GgufFile
 from .sampling import sampling_settings
+from .vocabulary import TokenizerFiles
 
 _log = logging.getLogger("sametoken")
 
@@ -29,11 +32,15 @@ class GgufCheckpoint(Checkpoint):
         self.quantized_types = sorted(stored | {kind for kind, _ in self._file.widened.values()})
 
     def read_json(self, name: str) -> Config:
-        read = {"tokenizer_config.json": vocabulary.settings, "generation_config.json": _generation_config}
-        return Config(read[name](self._file.metadata) if name in read else {}, self._file.metadata.source)
+        metadata = self._file.metadata
+        read: dict[str, Callable[[], dict[str, Any]]] = {
+            "tokenizer_config.json": lambda: self._tokenizer_files.settings(),
+            "generation_config.json": lambda: self._tokenizer_files.generation_config() | sampling_settings(metadata),
+        }
+        return Config(read[name]() if name in read else {}, metadata.source)
 
     def tokenizer_definition(self) -> str:
-        return vocabulary.definition(self._file.metadata)
+        return self._tokenizer_files.definition()
 
     def open_tensors(self) -> Tensors:
         if widened := self._file.widened:
@@ -49,6 +56,6 @@ class GgufCheckpoint(Checkpoint):
             )
         return self._tensors
 
-
-def _generation_config(metadata: Config) -> dict[str, Any]:
-    return vocabulary.generation_config(metadata) | sampling_settings(metadata)
+    @functools.cached_property
+    def _tokenizer_files(self) -> TokenizerFiles:
+        return TokenizerFiles(self._file.metadata)

@@ -100,13 +100,14 @@ class _Reader(gguf.GGUFReader):
 
     def _get_strings(self, offset: int, count: int) -> tuple[list[str], int]:
         self._get(offset, np.uint64, count)
-        data, strings = self.data.data, []
+        data: Any = self.data.base  # the mapping itself, whose slices are bytes and quicker to make than views
+        size, read_length, prefix, strings = len(data), _LENGTH.unpack_from, _LENGTH.size, []
         for _ in range(count):
-            start = offset + _LENGTH.size
-            offset = start + _LENGTH.unpack_from(data, offset)[0]
-            if offset > len(data):
-                raise ValueError(f"a string ends at byte {offset}, and the file has {len(data)}")
-            strings.append(str(data[start:offset], "utf-8", "surrogateescape"))
+            start = offset + prefix
+            offset = start + read_length(data, offset)[0]
+            if offset > size:
+                raise ValueError(f"a string ends at byte {offset}, and the file has {size}")
+            strings.append(data[start:offset].decode("utf-8", "surrogateescape"))
         return strings, offset
 
     def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:

@@ -1,6 +1,18 @@
 """A GGUF file's tokenizer, chat templates and end tokens, in the form of transformers' files."""
 
-from .pipeline import definition
-from .special_tokens import generation_config, settings
+import functools
 
-__all__ = ["definition", "generation_config", "settings"]
+from ...config import Config
+from . import pipeline, special_tokens
+from .metadata import Vocabulary
+
+
+class TokenizerFiles:
+    """The vocabulary is checked and searched for added tokens once, however often its files are read."""
+
+    def __init__(self, metadata: Config) -> None:
+        vocabulary = Vocabulary(metadata)
+        added = special_tokens.added_tokens(vocabulary)
+        self.definition = functools.partial(pipeline.definition, vocabulary, added)
+        self.settings = functools.partial(special_tokens.settings, vocabulary, added)
+        self.generation_config = functools.partial(special_tokens.generation_config, vocabulary, added)

@@ -1,15 +1,15 @@
 """Writes a file's vocabulary as a pipeline of the `tokenizers` library."""
 
-import json
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import pydantic_core
 from gguf import TokenType
 
 from ...config import Config
 from .metadata import PREFIX, Vocabulary, is_unicode
 from .pre_tokenizers import pre_tokenizer_of
-from .special_tokens import added_tokens
 
 _SPACE = "▁"
 _NOT_TEXT = "\ufdd0"  # a noncharacter, which keeps a prompt that says "[PAD7]" from being that token
@@ -32,16 +32,15 @@ class _Stages(NamedTuple):
     nfc: bool = False
 
 
-def definition(metadata: Config) -> str:
+def definition(vocabulary: Vocabulary, added: Mapping[int, bool]) -> str:
     """As tokenizer.json."""
-    vocabulary = Vocabulary(metadata)
+    metadata = vocabulary.metadata
     for key in _UNSUPPORTED_FLAGS:
         if vocabulary.flag(key, False):
             metadata.refuse(f"{PREFIX}{key} is not supported")
-    added = added_tokens(vocabulary)
     tokens, gaps = _without_padding(vocabulary)
     ids = _ids_by_token(metadata, tokens)
-    added |= dict.fromkeys(gaps, True)
+    added = {**added, **dict.fromkeys(gaps, True)}
     stages = _byte_level(vocabulary, ids) if vocabulary.model == "gpt2" else _sentencepiece(vocabulary, ids, added)
     normalizers = [{"type": "NFC"}] * vocabulary.flag("normalizer.nfc", stages.nfc) + stages.normalizers
     strips_spaces = _strips_spaces_after_added_tokens(vocabulary)
@@ -63,7 +62,7 @@ def definition(metadata: Config) -> str:
         "decoder": stages.decoder,
         "model": {"type": "BPE", "vocab": ids, **stages.model},
     }
-    return json.dumps(pipeline, separators=(",", ":"))
+    return pydantic_core.to_json(pipeline).decode()  # many times as fast as `json`
 
 
 def _without_padding(vocabulary: Vocabulary) -> tuple[list[str], list[int]]:

@@ -1,11 +1,11 @@
 """Which tokens are markup rather than text, and which of them end a reply."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from gguf import TokenType
 
-from ...config import Config
 from .metadata import PREFIX, Vocabulary
 
 _NAMES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad", "seperator": "sep", "mask": "mask"}
@@ -40,20 +40,17 @@ def added_tokens(vocabulary: Vocabulary) -> dict[int, bool]:
     return dict(sorted(added.items()))
 
 
-def settings(metadata: Config) -> dict[str, Any]:
+def settings(vocabulary: Vocabulary, added: Mapping[int, bool]) -> dict[str, Any]:
     """As tokenizer_config.json. The definition adds the BOS."""
-    vocabulary = Vocabulary(metadata)
-    added, ids = added_tokens(vocabulary), {name: vocabulary.id_for(role) for role, name in _NAMES.items()}
+    ids = {name: vocabulary.id_for(role) for role, name in _NAMES.items()}
     # A name makes a token special, and a stale id from config.json may point at ordinary text.
     named = {f"{name}_token": vocabulary.tokens[each] for name, each in ids.items() if each in added}
     templates = [{"name": name, "template": source} for name, source in vocabulary.templates().items()]
     return {**named, "chat_template": templates}
 
 
-def generation_config(metadata: Config) -> dict[str, Any]:
+def generation_config(vocabulary: Vocabulary, added: Mapping[int, bool]) -> dict[str, Any]:
     """The part of generation_config.json that names tokens."""
-    vocabulary = Vocabulary(metadata)
-    added = added_tokens(vocabulary)
     special = {vocabulary.tokens[token_id]: token_id for token_id, is_special in added.items() if is_special}
     ends = {special[text] for text in special.keys() & (_ENDS | _ENDS_IF_SPECIAL)}
     ends |= {each for each in map(vocabulary.id_for, _END_ROLES) if each in added}
@@ -61,6 +58,6 @@ def generation_config(metadata: Config) -> dict[str, Any]:
         ends.discard(special["<|end|>"])
     if (eos_id := vocabulary.id_for("eos")) is not None:
         ends.add(eos_id)
-    listed = metadata.items(PREFIX + "suppress_tokens")
+    listed = vocabulary.metadata.items(PREFIX + "suppress_tokens")
     suppressed = [each for each in listed if type(each) is not int or 0 <= each < len(vocabulary.tokens)]
     return {"eos_token_id": sorted(ends)} | ({"suppress_tokens": suppressed} if suppressed else {})
