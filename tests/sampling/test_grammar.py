@@ -1,11 +1,13 @@
 import json
 
 import jsonschema
+import llguidance
 import pydantic
 import pytest
 
 from sametoken import LLM, SametokenError, SamplingParams
-from tests.support.checkpoints import SCHEMA, write_sentencepiece_tokenizer
+from tests.support.calls import count_calls
+from tests.support.checkpoints import SCHEMA, VOCAB_SIZE, write_checkpoint, write_sentencepiece_tokenizer
 from tests.support.engines import ScriptedDrafter, alone, assert_idle, with_drafter
 
 
@@ -57,3 +59,10 @@ def test_a_schema_that_cannot_be_kept_is_refused_before_generation(llm, options,
     with pytest.raises(SametokenError, match=message):
         llm.generate(["a", "b"], [SamplingParams(), SamplingParams(**options)])
     assert_idle(llm)
+
+
+def test_the_grammars_vocabulary_is_built_once_for_a_model_with_more_rows_than_tokens(tmp_path, monkeypatch):
+    calls = count_calls(monkeypatch, llguidance, "LLTokenizer")
+    with LLM(write_checkpoint(tmp_path, "llama", vocab_size=VOCAB_SIZE + 64)) as llm:
+        assert llm.generate("a", SamplingParams(choice=["yes", "no"]))[0].text in ("yes", "no")
+    assert len(calls) == 1

@@ -16,6 +16,7 @@ ERRORS = {
     BAD_LOGITS: "the model's logits are NaN or infinite",
     NO_TOKEN_LEFT: "no token can be chosen: the bias, penalties and masks leave no finite score",
 }
+_MINUS_INFINITY_BITS = np.float32(-np.inf).view(np.uint32)
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,12 @@ def penalty_counts(metadata: SamplingMetadata) -> dict[int, int]:
 
 def restricted(metadata: SamplingMetadata, logits: NDArray[np.float32]) -> NDArray[np.float32]:
     """The scores that a logits processor leaves, by steps that are exact on every CPU."""
-    scores = logits if metadata.adjusted is None else metadata.adjusted
-    scores = np.where(True if metadata.allowed is None else metadata.allowed, scores, np.float32(-np.inf))
+    scores = np.array(logits if metadata.adjusted is None else metadata.adjusted, np.float32)
+    if metadata.allowed is not None:  # `np.where` branches on each token, which takes far longer for a scattered mask
+        bits = scores.view(np.uint32)
+        bits ^= _MINUS_INFINITY_BITS
+        bits *= metadata.allowed
+        bits ^= _MINUS_INFINITY_BITS
     if 0 < metadata.tail < len(scores) and _outweigh(scores[metadata.tail :], float(scores[: metadata.tail].max())):
         scores[: metadata.tail] = -np.inf
     return scores

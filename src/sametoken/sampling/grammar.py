@@ -91,16 +91,14 @@ class GrammarCompiler:
     """Compiles grammars for one vocabulary."""
 
     def __init__(self, tokenizer_json: str, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
+        """`vocab_size` is the larger of the tokenizer's and the model's."""
         import llguidance
 
         self._new_matcher = functools.partial(llguidance.LLMatcher, log_level=0)
         try:
-            whole = llguidance.LLTokenizer(tokenizer_json, eos_token=sorted(eos_token_ids) or None)
-            if whole.vocab_size < vocab_size:
-                whole = llguidance.LLTokenizer(tokenizer_json, vocab_size, sorted(eos_token_ids) or None)
+            self._tokenizer = llguidance.LLTokenizer(tokenizer_json, vocab_size, sorted(eos_token_ids) or None)
         except ValueError as error:
             raise ArgumentError(f"the model's tokenizer does not support structured output: {error}") from None
-        self._tokenizer = whole
         self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     def special_token(self, token_id: int | None) -> str | None:

@@ -74,7 +74,8 @@ class TextProcessor:
 
     @functools.cached_property
     def grammars(self) -> GrammarCompiler:
-        return GrammarCompiler(self.tokenizer.definition(), self._vocab_size, self.eos_token_ids)
+        vocab_size = max(self._vocab_size, self.tokenizer.vocab_size)
+        return GrammarCompiler(self.tokenizer.definition(), vocab_size, self.eos_token_ids)
 
     @functools.cached_property
     def decoder_tokens(self) -> DecoderTokens:
