@@ -21,6 +21,10 @@ class ModelError(SametokenError, ValueError):
     """A model cannot be found, is damaged, or needs something that sametoken does not have."""
 
 
+class SpeechModelError(ModelError):
+    """A speech model was given where a text model is needed."""
+
+
 class ResourceError(SametokenError):
     """The machine has too little memory or disk space."""
 
