@@ -132,6 +132,8 @@ class EngineCore:
 
     def step(self) -> list[RequestOutput]:
         batch = [_Scheduled(item.owner, item, count) for item, count in self._scheduler.schedule().items()]
+        if not batch:
+            return []
         tables = [each.item.table for each in batch]
         self.runner.run_encoder(tables)
         self._draft(batch)

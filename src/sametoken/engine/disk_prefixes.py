@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from .page_pool import PagePool
 from .sequence import TokenSequence
 
 _MAX_UNWRITTEN_BYTES = 512 << 20
-_READ_SECONDS = 0.03  # between two steps, while other requests run
+_READ_SECONDS, _IDLE_READ_SECONDS = 0.03, 0.25  # in one step, if other requests run and if none does
 _PAGE_AGE_NS = 1000  # a page counts as used this much earlier than the one before it, without which it is useless
 
 
@@ -59,7 +59,7 @@ class DiskPrefixes:
         """`pools` are the cache groups', and then the slots' if there are any. `is_valid` until the weights change."""
         self._cache, self._pools, self._is_valid = cache, pools, is_valid
         self._groups, self._snapshots = pools[: len(cache.pools)], pools[-1] if cache.states else None
-        self._writes: dict[bytes, _Write] = {}  # the oldest first
+        self._writes: dict[bytes, _Write] = {}
         self._unwritten_bytes = 0
         self._writer, self._process = ThreadPoolExecutor(1, "sametoken-disk"), os.getpid()
 
@@ -69,26 +69,30 @@ class DiskPrefixes:
             return 0
         return self._cache.longest_hit(sequence, max_tokens, self._groups, self._snapshots)
 
-    def restore(self, table: PageTable, max_tokens: int, *, may_take_long: bool = False) -> bool:
+    def deadline(self, *, is_idle: bool = False) -> float:
+        """When reading that starts now must pause."""
+        return time.perf_counter() + (_IDLE_READ_SECONDS if is_idle else _READ_SECONDS)
+
+    def restore(self, table: PageTable, max_tokens: int, deadline: float) -> bool:
         """Read the longest stored prefix of an empty table's sequence. False if the rest must wait for a step."""
         sequence, progress = table.sequence, table.disk
-        deadline = None if may_take_long else time.perf_counter() + _READ_SECONDS
         while not progress.is_restored and self._is_valid():
-            length = self.num_stored(sequence, max_tokens)
-            if self._snapshots:  # where the pages end, this sequence will leave a snapshot for the next
-                progress.num_paged = self._cache.longest_hit(sequence, max_tokens, self._groups, None)
-            wanted = {each: self._cache.needed_keys(sequence, n, length) for n, each in enumerate(self._groups)}
-            if self._snapshots and length:
-                wanted[self._snapshots] = [sequence.key(length)]
+            if progress.num_stored is None:
+                progress.num_stored = self.num_stored(sequence, max_tokens)
+                if self._snapshots:  # where the pages end, this sequence will leave a snapshot for the next
+                    progress.num_paged = self._cache.longest_hit(sequence, max_tokens, self._groups, None)
+            wanted = self._needed_keys(sequence, progress.num_stored)
             if any(each.pool.num_to_acquire(keys) > each.pool.num_available for each, keys in wanted.items()):
                 break  # nor can the sequence start now
             num_missing = sum(key not in each.pool for each, keys in wanted.items() for key in keys)
-            if not 0 < num_missing < progress.num_missing:  # if it has not fallen, others evict as fast as this reads
-                progress.is_restored = True
-                break
-            progress.num_missing = num_missing
-            if not self._read(wanted, deadline):
-                return False
+            # If the number has not fallen, an entry cannot be read, or others evict pages as fast as they come.
+            progress.is_restored, progress.num_missing = not 0 < num_missing < progress.num_missing, num_missing
+            if not progress.is_restored:
+                outcome = self._read(wanted, deadline)
+                if outcome == "late":
+                    return False
+                if outcome == "damaged":
+                    progress.num_stored = None
         return True
 
     def save(self, table: PageTable) -> None:
@@ -109,19 +113,23 @@ class DiskPrefixes:
         self._forget_finished_writes()
         self._writer.shutdown()
 
-    def _read(self, wanted: dict[StoredPool, list[bytes]], deadline: float | None) -> bool:
-        """Up to the first entry that is damaged. False if the time ran out. The pages are held until the end."""
+    def _needed_keys(self, sequence: TokenSequence, length: int) -> dict[StoredPool, list[bytes]]:
+        keys = {each: self._cache.needed_keys(sequence, group, length) for group, each in enumerate(self._groups)}
+        return keys | {self._snapshots: [sequence.key(length)]} if self._snapshots and length else keys
+
+    def _read(self, wanted: dict[StoredPool, list[bytes]], deadline: float) -> Literal["done", "late", "damaged"]:
+        """Reads at least one entry. The pages are held until the end, so that none evicts another."""
         held = {
             (each, key): each.pool.acquire(key) for each, keys in wanted.items() for key in keys if key in each.pool
         }
         try:
             for each, key in ((each, key) for each, keys in wanted.items() for key in keys if key not in each.pool):
                 if (page := each.read(key)) is None:
-                    break
+                    return "damaged"
                 held[each, key] = page
-                if deadline and time.perf_counter() > deadline:
-                    return False
-            return True
+                if time.perf_counter() > deadline:
+                    return "late"
+            return "done"
         finally:
             for (each, _), page in reversed(held.items()):
                 each.pool.release(page)
@@ -130,11 +138,12 @@ class DiskPrefixes:
         name, page = stored.prefix + key, stored.pool.find(key)
         if name in self._writes or stored.store.touch(name, used_ns) or page is None:
             return
-        entry = Entry(list(map(np.copy, stored.views(page))))
-        with contextlib.suppress(RuntimeError):  # the interpreter is shutting down
-            done = self._writer.submit(stored.store.write, name, entry, used_ns)
-            self._writes[name] = write = _Write(done, sum(map(len, entry.arrays)))
-            self._unwritten_bytes += write.num_bytes
+        views = stored.views(page)
+        if stored.store.may_take(num_bytes := sum(map(len, views))):
+            with contextlib.suppress(RuntimeError):  # the interpreter is shutting down
+                done = self._writer.submit(stored.store.write, name, Entry(list(map(np.copy, views))), used_ns)
+                self._writes[name] = _Write(done, num_bytes)
+                self._unwritten_bytes += num_bytes
 
     def _forget_finished_writes(self) -> None:
         if self._process != os.getpid():  # a forked child has none of its parent's threads

@@ -7,9 +7,9 @@ Forks share that last page too, until one of them needs to write it and gets a c
 
 import sys
 import time
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ..backends.cache_spec import MAX_LOGGED_TOKENS, PAGE_SIZE, CacheLayout, pages_for
 from ..backends.interface import Span
@@ -21,6 +21,12 @@ from .state_cache import RecurrentState, StateCache
 
 _FREED = 0  # stands in a page table for a page that has left the window. Kernels need a valid number, and ignore it
 _MAX_PARKED_TEXTS = 16
+
+
+class Keys(Protocol):
+    """Those of the pages or snapshots that can be had."""
+
+    def __contains__(self, key: bytes) -> bool: ...
 
 
 class _EncoderKey(NamedTuple):
@@ -47,6 +53,7 @@ class DiskProgress:
     """How far a sequence's prefix has been read from the disk cache, and its prompt written to it."""
 
     is_restored: bool = False
+    num_stored: int | None = None  # tokens that it is reading, once it has looked
     num_missing: int = sys.maxsize  # entries that were still to be read when it last read some
     num_paged: int = 0  # tokens that have their pages there, with or without a snapshot
     num_saved: int = 0  # in pages
@@ -133,8 +140,8 @@ class KVCacheManager:
         self,
         sequence: TokenSequence,
         max_tokens: int,
-        pools: Sequence[Container[bytes]],
-        snapshots: Container[bytes] | None,
+        pools: Sequence[Keys],
+        snapshots: Keys | None,
         max_partial: int = 0,
     ) -> int:
         """A hit needs all its pages in the full-attention groups, its last window's in the others, and a snapshot."""

@@ -38,7 +38,7 @@ class Scheduler:
         self.starting: RequestState | None = None  # between steps, it is set only if admitting it has raised
         self._callers: dict[Hashable, _Caller] = {}  # in the order of their turns
         self._cache, self._capacity, self._on_release, self._disk = cache, capacity, on_release, disk
-        self._may_admit = True
+        self._may_admit, self._read_deadline = True, 0.0
         self._held = self._num_encoded = 0  # sequences that run, and rows for the encoder in this step
         self._blocked: list[RequestState] = []  # in this step, for lack of pages
 
@@ -46,8 +46,13 @@ class Scheduler:
         self._callers.setdefault(state.caller, _Caller()).waiting.append(state)
 
     def schedule(self) -> dict[Schedulable, int]:
-        """How many tokens each sequence computes in this step. Their pages are reserved."""
+        """How many tokens each sequence computes in this step. Their pages are reserved.
+
+        There are none if all that wait are still being read from the disk cache.
+        """
         self._make_room()
+        if self._disk:
+            self._read_deadline = self._disk.deadline(is_idle=not self.running)
         counts = {
             item: self._take(item, 1)
             for item in self._pending(self.running)
@@ -114,7 +119,7 @@ class Scheduler:
         if any(held > self._held_by(each) or each.num_overtakes >= _MAX_OVERTAKES for each in self._blocked):
             return None
         self.starting = state
-        if self._disk and not self._disk.restore(state.table, state.first_logit_index, may_take_long=not self.running):
+        if self._disk and not self._disk.restore(state.table, state.first_logit_index, self._read_deadline):
             self.starting = None
             return None
         is_blocked = 0 < self._held > self._capacity.num_sequences - state.width or not self._start(state)

@@ -13,7 +13,7 @@ from ..engine.state_cache import MIN_SLOTS
 from ..errors import ResourceError
 from ..models.loaded_head import LoadedHead
 from ..models.loaded_model import LoadedModel
-from ..utils.machine import format_bytes
+from ..utils.machine import available_bytes, format_bytes
 
 _CACHE_SHARE_OF_FREE_MEMORY = 0.5
 _IDLE_SHARE_OF_CACHE = 0.25
@@ -38,8 +38,9 @@ class CacheSize:
     ) -> None:
         """The first of the `models` is the target."""
         self._models, self._config, self._backend, self._context_length = models, config, backend, context_length
-        mapped = sum(each.mapped_bytes for each in models)  # the system counts a mapped file's memory as available
-        available, slot_bytes = max(backend.available_bytes() - mapped, 0), _slot_bytes(models, backend)
+        available, slot_bytes = backend.available_bytes(), _slot_bytes(models, backend)
+        if mapped_bytes := sum(each.mapped_bytes for each in models):
+            available = min(available, available_bytes(mapped_bytes))
         budget = int(available * _CACHE_SHARE_OF_FREE_MEMORY * memory_share)
         self._max_idle_snapshots = _SNAPSHOTS_EACH * max(config.max_num_seqs, _MIN_CONVERSATIONS)
         useful_slots = MIN_SLOTS * config.max_num_seqs + self._max_idle_snapshots

@@ -105,8 +105,9 @@ class LoadedModels:
         runner = ModelRunner(loaded, backend, capacity, cache, target, keeps_hidden_states=has_head)
         # Under an encoder, a prefix is of use only for the very same input. A head's pages depend on its target too.
         if self.disk_store and loaded.disk_key and config.prefix_cache and not cache.layout.encoder_length:
-            read = self.target.disk_key if isinstance(loaded, LoadedHead) else None
-            runner.keep_prefixes_in(self.disk_store, loaded.disk_key + (read or b"") + config.kv_dtype.encode())
+            target_key = self.target.disk_key if isinstance(loaded, LoadedHead) else None
+            key = (loaded.disk_key, target_key, config.kv_dtype, self.context_length)
+            runner.keep_prefixes_in(self.disk_store, ascii(key).encode())
         return runner
 
     def _drafter(self, draft: DraftSource, target: ModelRunner, size: CacheSize) -> Drafter:

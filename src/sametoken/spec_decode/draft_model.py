@@ -117,8 +117,8 @@ class ModelDrafter:
         draft.limit = min(draft.limit, room) if room > 0 and max(positions) < num_positions else 0
         if sequence.encoder_length > cache.layout.encoder_length:
             draft.limit = 0
-        if draft.limit and state.table.is_empty and disk and not disk.restore(state.table, len(sequence) - 1):
-            draft.limit = 0
+        if disk and draft.limit and state.table.is_empty:
+            draft.limit = draft.limit if disk.restore(state.table, len(sequence) - 1, disk.deadline()) else 0
         if draft.limit and state.table.is_empty:
             cache.reuse_prefix(state.table, len(sequence) - 1)
         if draft.limit and not cache.reserve(state.table, len(sequence) + draft.limit - 1):

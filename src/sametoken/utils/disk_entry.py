@@ -62,7 +62,7 @@ def _pieces(entry: Entry) -> Iterator[Bytes]:
 
 
 def _chunks(pieces: Iterable[Bytes]) -> Iterator[Bytes]:
-    held, room = [], _CHUNK_BYTES
+    held, room = list[Bytes](), _CHUNK_BYTES
     for piece in pieces:
         while len(piece) >= room:
             yield np.concatenate([*held, piece[:room]]) if held else piece[:room]

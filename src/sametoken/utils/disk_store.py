@@ -31,6 +31,7 @@ from .machine import format_bytes
 _NAME = re.compile(r"[0-9a-f]{64}(-(?P<writer>[0-9]{1,9})-\w+\.tmp)?")  # no other file is ever deleted
 _SCANS_PER_FILL = 32  # listing the folder is slow, so each time makes room for this share of it
 _MAX_KEPT_FREE, _KEPT_FREE_SHARE = 10**9, 0.05  # of the disk
+_RETRY_SECONDS = 60
 _USER = 0 if sys.platform == "win32" else os.geteuid()
 
 _log = logging.getLogger("sametoken")
@@ -42,6 +43,7 @@ class DiskStore:
         self.folder, self._max_bytes = root.absolute() / f"disk-cache-{_USER}", max_bytes
         self._room = 0  # in bytes that may be written before the folder is listed again
         self._kept: set[str] = set()
+        self._failed_bytes, self._retry_time = 0, 0.0  # of the last write that failed
         self._has_warned = False
 
     def read(self, key: bytes) -> Entry | None:
@@ -70,6 +72,10 @@ class DiskStore:
             return key in self
         return True
 
+    def may_take(self, num_bytes: int) -> bool:
+        """False for a while after arrays of this size could not be written, so that a full disk wastes little time."""
+        return num_bytes < self._failed_bytes or time.monotonic() >= self._retry_time
+
     def write(self, key: bytes, entry: Entry, used_ns: int | None = None) -> bool:
         """Whether it was stored."""
         name, temporary = _name(key), None
@@ -82,7 +88,8 @@ class DiskStore:
             with contextlib.suppress(FileNotFoundError):  # another process has evicted it already
                 os.replace(temporary, self.folder / name)
         except OSError as error:
-            self._room = 0
+            self._room, self._failed_bytes = 0, sum(map(len, entry.arrays))
+            self._retry_time = time.monotonic() + _RETRY_SECONDS
             self._warn(error.strerror or str(error))
             return False
         finally:

@@ -21,13 +21,15 @@ _MEMORY_FILES = (
 _MIN_FAST_SHARE = 1 / 3  # of the cores. Beside fewer than that, the efficient ones have most of the arithmetic
 
 
-def available_bytes() -> int:
+def available_bytes(mapped_bytes: int = 0) -> int:
+    """Without the `mapped_bytes` of files that must stay in memory, which Linux counts as available."""
     available = psutil.virtual_memory().available
     for limit_file, usage_file, stat_file, droppable_key in _MEMORY_FILES:
         limit, usage, stat = _words(limit_file), _words(usage_file), _words(stat_file)
         if limit and limit[0].isdigit() and usage:
             droppable = int(stat[stat.index(droppable_key) + 1]) if droppable_key in stat else 0
             available = min(available, int(limit[0]) - int(usage[0]) + droppable)
+    available -= mapped_bytes if sys.platform == "linux" else 0
     return max(min(available, _unused_limit_bytes()), 0)
 
 
