@@ -12,7 +12,7 @@ from ..engine.output_processor import DeltaBuilder, to_completion
 from ..engine.prompts import TokenizedPrompt
 from ..engine.request import EngineRequest, Scoring
 from ..engine.request_output import RequestOutput
-from ..errors import ArgumentError, ModelError
+from ..errors import ArgumentError, SpeechModelError
 from ..inputs import SamplingParams
 from ..models.model import Model
 from ..outputs import Completion, Delta
@@ -145,4 +145,4 @@ class TextEngine(Engine):
 
 def _check_is_text(name: str, model: Model) -> None:
     if model.modality == "audio":
-        raise ModelError(f"{name} is a speech model. Use Transcriber, or `sametoken transcribe`")
+        raise SpeechModelError(f"{name} is a speech model. Use Transcriber, or `sametoken transcribe`")
