@@ -1,7 +1,6 @@
 """Compiles every CPU kernel as another system would. It runs as a process, which can then run no kernel."""
 
 import argparse
-import gc
 import os
 import sys
 from pathlib import Path
@@ -9,28 +8,13 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 
-def pretend_to_be(triple, cpu, features, exactly):
-    """Numba and sametoken both ask llvmlite where they are, so one answer turns both, with all their optimisations.
-
-    Numba would also make machine code of each function and load it. Kernels use none of that code, but making
-    it rewrites the loops of their modules. So it is made only for `exactly` that system's instructions.
-    """
+def pretend_to_be(triple, cpu, features):
+    """Numba and sametoken both ask llvmlite where they are, so one answer turns both."""
     assert "numba" not in sys.modules, "Numba has chosen its target already"
     os.environ.update(NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.get_process_triple = lambda: triple
-
-    from numba.core import codegen
-
-    def finalize(library):
-        if exactly:
-            library.codegen._tm.emit_object(library._final_module)
-
-    codegen.JITCPUCodegen._add_module = lambda self, module: None
-    codegen.JITCPUCodegen.set_env = lambda self, name, environment: None
-    codegen.JITCodeLibrary._finalize_specific = finalize
-    codegen.JITCodeLibrary.get_pointer_to_function = lambda self, name: self._ensure_finalized() or 0
 
 
 def emit_for(module, triple, cpu):
@@ -51,8 +35,7 @@ def main():
     choices.add_argument("--also", nargs=2, metavar=("TRIPLE", "CPU"), help="A second system with those instructions")
     choices.add_argument("--cached", action="store_true", help="Use the code cache, and fill it")
     options = parser.parse_args()
-    pretend_to_be(options.triple, options.cpu, options.features, exactly=options.cached)
-    gc.set_threshold(100_000)  # Numba makes many objects, and collecting them would take a tenth of the time
+    pretend_to_be(options.triple, options.cpu, options.features)
 
     from tests.support.cpu_kernels import all_kernels
 

@@ -1,10 +1,13 @@
 """Which backend runs."""
 
+from contextlib import AbstractContextManager
+
 import numpy as np
 from numpy.typing import NDArray
 
 from ..utils.extras import require_extra
 from .cpu.backend import CpuBackend
+from .cpu.simd.compile_queue import QUEUE
 from .interface import Backend
 from .sampling import SampledToken, SamplingMetadata
 
@@ -16,6 +19,15 @@ def create_backend(device: str = "cpu", kv_dtype: str = "float32", threads: int 
     from .cuda.backend import CudaBackend
 
     return CudaBackend(device, kv_dtype)
+
+
+def guessing_kernels() -> AbstractContextManager[None]:
+    """Within it, this thread's CPU backends run nothing. They only start to compile the kernels that they would run."""
+    return QUEUE.guessing()
+
+
+def is_code_cache_cold() -> bool:
+    return QUEUE.has_compiled
 
 
 def sample_on_host(logits: NDArray[np.float32], metadata: SamplingMetadata) -> SampledToken:

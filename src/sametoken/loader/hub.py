@@ -3,12 +3,24 @@
 import contextlib
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 
 from ..errors import ModelError
 
 _log = logging.getLogger("sametoken")
+_listener: ContextVar[Callable[[Sequence[str]], None] | None] = ContextVar("listener", default=None)
+
+
+@contextlib.contextmanager
+def before_downloads(listener: Callable[[Sequence[str]], None]) -> Iterator[None]:
+    """Within it, `listener` gets the files' names before each download, to start work that can go on meanwhile."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 def download(repo_id: str, revision: str | None, names: Sequence[str]) -> Path:
@@ -21,6 +33,8 @@ def download(repo_id: str, revision: str | None, names: Sequence[str]) -> Path:
 
     if (folder := _cached(repo_id, revision, names)) and _stored_listing(repo_id, folder.name):
         return folder
+    if listener := _listener.get():
+        listener(names)
     partial = _cached(repo_id, revision, [])
     with _explaining(repo_id, revision):
         commit = partial.name if partial else revision

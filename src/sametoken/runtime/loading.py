@@ -1,13 +1,15 @@
 """Loads a model and its drafts. The cheapest checks come first, so that a fault shows before a long download."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..backends.devices import create_backend
+from ..backends.devices import create_backend, is_code_cache_cold
 from ..config import EngineConfig
 from ..engine import self_check
 from ..errors import ArgumentError, ResourceError
+from ..loader.hub import before_downloads
 from ..loader.locate import open_checkpoint
 from ..models.loaded_model import LoadedModel
 from ..models.model import Model
@@ -16,8 +18,10 @@ from ..text.processor import TextProcessor
 from ..utils.machine import format_bytes
 from .cache_size import least_bytes
 from .checkpoints import already_quantized, model_of, tensors_of
+from .disk_cache import with_disk_cache
 from .drafts import Drafts
 from .loaded_models import LoadedModels, backend_for
+from .rehearsal import rehearse, rehearse_gguf
 
 
 def load_models(
@@ -29,9 +33,10 @@ def load_models(
     """`check_model` and `check_use` may refuse the model. Drafts must agree with it on `control_tokens`."""
     backend_for(config).close()  # only to find a missing GPU or extra before any download
     verbatim = config.tokenizer_mode == "verbatim"
-    checkpoint = open_checkpoint(
-        config.model, config.revision, embedded_adapter=config.embedded_adapter, verbatim=verbatim
-    )
+    with before_downloads(functools.partial(rehearse_gguf, config=config)):
+        checkpoint = open_checkpoint(
+            config.model, config.revision, embedded_adapter=config.embedded_adapter, verbatim=verbatim
+        )
     if config.kv_dtype == "auto":
         config = replace(config, kv_dtype=checkpoint.default_kv_dtype)
     model = model_of(checkpoint, config)
@@ -46,6 +51,9 @@ def load_models(
     if template is not None and model.modality == "audio":
         raise ArgumentError(f"chat_template is for text models, and {checkpoint.name} is a speech model")
     config = replace(config, chat_template=template)  # another machine need not have the file
+    start_compiling = functools.cache(functools.partial(rehearse, checkpoint, model, config))
+    if is_code_cache_cold():
+        start_compiling()
     text = TextProcessor(checkpoint, model.vocab_size, config.tokenizer_mode, template)
     if check_use:
         check_use(model, text)
@@ -53,11 +61,13 @@ def load_models(
         text.decoder_tokens  # noqa: B018 (a fault in them shows now)
     drafts = Drafts(checkpoint, model, config, text.tokenizer, control_tokens)
 
-    tensors = tensors_of(checkpoint, model)
+    with before_downloads(lambda _: start_compiling()):
+        tensors = tensors_of(checkpoint, model)
     target = LoadedModel(checkpoint.name, model, tensors, config.weight_bits)
     target.is_fingerprinted = True
     sources, own_drafts = drafts.load(target, tensors)
     models = LoadedModels(target, sources, config, own_drafts, checkpoint=checkpoint)
+    models = with_disk_cache(models, drafts.checkpoints)
     load_weights(models.all, config)
     return models, text
 

@@ -1,4 +1,4 @@
-"""A progress bar on standard error, shown on a terminal once a batch has taken a while."""
+"""A progress bar on standard error, shown on a terminal once the work has taken a while."""
 
 import contextlib
 import sys
@@ -9,10 +9,16 @@ _DELAY_SECONDS = 1.0
 _one_bar = threading.Lock()  # a terminal has room for one
 
 
+def is_terminal() -> bool:
+    return bool(sys.stderr and sys.stderr.isatty())
+
+
 @contextlib.contextmanager
-def progress_bar(total: int, description: str, num_done: int = 0) -> Iterator[Callable[[float], None]]:
-    """Yields a function to call with each amount that is finished."""
-    if total < 2 or not (sys.stderr and sys.stderr.isatty()) or not _one_bar.acquire(blocking=False):
+def progress_bar(
+    total: int, description: str, num_done: int = 0, delay: float | None = None
+) -> Iterator[Callable[[float], None]]:
+    """Yields a function to call with each amount that is finished. The bar appears after `delay` seconds, or one."""
+    if total < 2 or not is_terminal() or not _one_bar.acquire(blocking=False):
         yield lambda amount: None
         return
     with contextlib.ExitStack() as cleanup:
@@ -22,7 +28,7 @@ def progress_bar(total: int, description: str, num_done: int = 0) -> Iterator[Ca
         columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
         bar = progress.Progress(*columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False)
         task = bar.add_task(description, total=total, completed=num_done)
-        timer = threading.Timer(_DELAY_SECONDS, bar.start)
+        timer = threading.Timer(_DELAY_SECONDS if delay is None else delay, bar.start)
         timer.start()
         try:
             yield lambda amount: bar.advance(task, amount)

@@ -1,3 +1,6 @@
+import errno
+import os
+
 import pytest
 
 from sametoken.backends.cpu import code_cache
@@ -6,25 +9,24 @@ from sametoken.backends.cpu import code_cache
 @pytest.fixture(autouse=True)
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("SAMETOKEN_CACHE_DIR", str(tmp_path))
-    code_cache._say_once.cache_clear()
+    code_cache.say_once.cache_clear()
 
 
-def get(code, toolchain="cpu"):
-    return code_cache.cached_code("kernel", toolchain, lambda: code)
+def test_an_entry_is_read_back_only_with_the_same_cpu_and_compiler(monkeypatch):
+    assert code_cache.read("kernel") is None
+    code_cache.write("kernel", b"code")
+    assert code_cache.read("kernel") == b"code"
+    monkeypatch.setattr(code_cache, "TOOLCHAIN", "another cpu")
+    assert code_cache.read("kernel") is None
 
 
-def test_the_first_run_says_that_it_compiles_and_later_ones_do_not_compile(caplog):
-    assert get(b"first") == b"first"
-    assert "compiling" in caplog.text
-    assert get(b"second") == b"first"
-    assert get(b"second", "another cpu") == b"second"
-
-
-def test_damaged_code_is_compiled_again(tmp_path):
-    get(b"first")
+def test_a_damaged_entry_is_missing_until_it_is_written_again(tmp_path):
+    code_cache.write("kernel", b"first")
     (path,) = tmp_path.rglob("kernel")
     path.write_bytes(path.read_bytes()[:-1])
-    assert get(b"second") == b"second"
+    assert code_cache.read("kernel") is None
+    code_cache.write("kernel", b"second")
+    assert code_cache.read("kernel") == b"second"
 
 
 def test_an_edit_to_any_kernel_source_discards_the_code(tmp_path, monkeypatch):
@@ -34,11 +36,22 @@ def test_an_edit_to_any_kernel_source_discards_the_code(tmp_path, monkeypatch):
     for text in (b"old", b"new"):
         source.write_bytes(text)
         code_cache._version.cache_clear()
-        assert get(text) == text
+        assert code_cache.read("kernel") is None
+        code_cache.write("kernel", text)
     code_cache._version.cache_clear()
 
 
 def test_an_unwritable_cache_is_reported_and_does_no_harm(tmp_path, caplog):
     (tmp_path / "kernels").write_text("a file where the folder should be")
-    assert get(b"code") == b"code"
+    code_cache.write("kernel", b"code")
     assert "SAMETOKEN_CACHE_DIR" in caplog.text
+
+
+def test_a_full_disk_is_reported_and_keeps_no_part_of_the_entry(monkeypatch, caplog):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "replace", full)
+    code_cache.write("kernel", b"code")
+    assert os.strerror(errno.ENOSPC) in caplog.text
+    assert list(code_cache.folder().iterdir()) == []

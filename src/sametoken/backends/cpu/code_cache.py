@@ -1,46 +1,54 @@
-"""Keeps compiled kernels in the user's cache folder."""
+"""Keeps compiled kernels, and what else holds only for this CPU and this source, in the user's cache folder."""
 
+import contextlib
 import functools
 import hashlib
 import logging
 import os
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
-import platformdirs
-
-from ...utils import weight_types
+from ...utils import machine, weight_types
+from .simd.toolchain import TOOLCHAIN
 
 _log = logging.getLogger("sametoken")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
-def cached_code(name: str, toolchain: str, compile_code: Callable[[], bytes]) -> bytes:
-    """The machine code called `name`: from disk if it is there and whole, else compiled now and stored."""
-    root = os.environ.get("SAMETOKEN_CACHE_DIR") or platformdirs.user_cache_dir("sametoken", appauthor=False)
-    folder = Path(root, "kernels", _version(toolchain))
+def folder() -> Path:
+    return Path(machine.cache_folder(), "kernels", _version(TOOLCHAIN))
+
+
+def read(name: str) -> bytes | None:
+    """The entry, if it is there and whole."""
     try:
-        stored = (folder / name).read_bytes()
+        stored = (folder() / name).read_bytes()
     except OSError:
-        stored = b""
-    checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-    if hashlib.sha256(code).digest() == checksum:
-        return code
-    _say_once("sametoken: compiling kernels for this CPU. Later runs reuse them.")
-    code = compile_code()
+        return None
+    checksum, data = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+    return data if hashlib.sha256(data).digest() == checksum else None
+
+
+def write(name: str, data: bytes) -> None:
+    """Replaces the entry in one step. If the folder is read-only or full, that is reported and nothing is left."""
+    place = folder()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-            file.write(hashlib.sha256(code).digest() + code)
-        os.chmod(file.name, 0o644)  # a cache filled while an image is built is often read by another user
-        os.replace(file.name, folder / name)
+        place.mkdir(parents=True, exist_ok=True)
+        descriptor, temporary = tempfile.mkstemp(dir=place)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(hashlib.sha256(data).digest() + data)
+            os.chmod(temporary, 0o644)  # a cache filled while an image is built is often read by another user
+            os.replace(temporary, place / name)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(temporary)
     except OSError as error:
-        _say_once(
-            f"sametoken: cannot store compiled kernels in {folder} ({error.strerror}), so every run compiles them."
-            " Set SAMETOKEN_CACHE_DIR to a writable folder."
-        )
-    return code
+        if read(name) is None:  # Windows cannot replace a file that another process is reading
+            say_once(
+                f"sametoken: cannot store compiled kernels in {place} ({error.strerror}), so every run compiles them."
+                " Set SAMETOKEN_CACHE_DIR to a writable folder."
+            )
 
 
 @functools.cache
@@ -54,5 +62,5 @@ def _version(toolchain: str) -> str:
 
 
 @functools.cache
-def _say_once(message: str) -> None:
+def say_once(message: str) -> None:
     _log.warning(message)

@@ -22,12 +22,13 @@ class CpuBatchPass:
     def __init__(self, graph: Graph, weights: Weights, cache: KVCache, capacity: Capacity, pool: ThreadPool) -> None:
         self._pool, self._batch = pool, RaggedBatch(graph, cache, capacity, QUERY_TILE, shares_prefixes=True)
         lowering = Lowering(graph, weights, cache, self._batch, pool.num_threads)
-        self._program = lowering.program()
         self._outputs = {name: lowering.view(tensor) for name, tensor in graph.outputs.items()}
         self._input = lowering.view(graph.input) if graph.input else None
         self._seconds = 0.0
         if "logits" in self._outputs:  # an encoder has none
             self._sampler = Sampler(pool, self._outputs["logits"])
+        self._program = lowering.program()
+        pool.prepare(self._program)
 
     def __call__(self, spans: Sequence[Span]) -> "CpuBatchPass":
         start = time.perf_counter()
@@ -56,6 +57,7 @@ class CpuFixedPass:
         self._pool, self._cache, self._program = pool, cache, lowering.program()
         self._input, self._encoder_pages = lowering.view(graph.input), lowering.encoder_pages
         self._outputs = {name: lowering.view(tensor) for name, tensor in graph.outputs.items()}
+        pool.prepare(self._program)
 
     def __call__(self, values: NDArray[Any], encoder_pages: Sequence[int] = ()) -> dict[str, NDArray[Any]]:
         check_encoder_pages(encoder_pages, self._cache)

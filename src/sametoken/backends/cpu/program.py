@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from .kernels.dispatch import STEP_WORDS
 from .memory import address_of
+from .simd.compile_queue import QUEUE
 from .simd.compiler import Kernel
 
 _FLOATS_PER_TASK = 8192  # less work than this is not worth handing to another thread
@@ -78,6 +79,8 @@ def grain_for(floats_per_row: int) -> int:
 class Program:
     def __init__(self, steps: Sequence[Step]) -> None:
         self._steps = steps  # they own the memory that the table points to
+        self.pending = QUEUE.pending()
+        """Kernels that it may call, and that were still being compiled when it was made."""
         self.table = np.zeros((len(steps), STEP_WORDS), np.int64)
         self.address = address_of(self.table)
         self.scratch_floats = max(step.scratch_floats for step in steps)

@@ -12,6 +12,7 @@ from ...utils import machine, topology
 from .kernels import dispatch
 from .memory import address_of, allocate, round_up
 from .program import Program
+from .simd.compile_queue import QUEUE
 
 _Entry = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)  # ctypes releases the GIL during the call
 _STAY = contextlib.nullcontext()
@@ -23,8 +24,10 @@ class ThreadPool:
     def __init__(self, num_threads: int | None = None) -> None:
         self._affinities, self._first_process = machine.thread_affinities(num_threads), os.getpid()
         self.num_threads = len(self._affinities)
+        QUEUE.allow_cores(self.num_threads)
         self._lead = _Entry(dispatch.lead.address())
         self._assist = _Entry(dispatch.assist.address())
+        self._pending = QUEUE.pending()
         self._control = allocate(dispatch.QUEUES + self.num_threads * dispatch.LINE_WORDS, np.int64)
         self._control[dispatch.NUM_THREADS] = self.num_threads
         self._control_address = address_of(self._control)
@@ -33,7 +36,22 @@ class ThreadPool:
         self._helpers_process: int | None = None
         self._asleep: deque[threading.Event] = deque()
 
+    @property
+    def is_dry(self) -> bool:
+        """Whether this thread only wants to learn which kernels will be needed. Then `run` does nothing."""
+        return QUEUE.is_guessing
+
+    def prepare(self, program: Program) -> None:
+        """Wait for any kernels that are still being compiled, so that the first `run` need not."""
+        QUEUE.wait_for([*self._pending, *program.pending])
+        if not self.is_dry:
+            self._pending, program.pending = [], []
+
     def run(self, program: Program) -> None:
+        if self.is_dry:
+            return
+        if self._pending or program.pending:
+            self.prepare(program)
         control = self._control
         if self._helpers_process != os.getpid():  # the first run, or the first after a fork
             self._start_helpers()

@@ -35,6 +35,10 @@ class Weight(Param):
     def stored_as(cls, name: str, *shape: int, **options: Any) -> "Weight":
         return cls(name, shape, parts=((name, shape),), **options)
 
+    def bits_for(self, wanted: int | None) -> int | None:
+        """What it is quantised to in a model of so many bits."""
+        return max(wanted, self.min_bits) if wanted and self.min_bits else None
+
     @property
     def part_names(self) -> list[str]:
         return [name for name, _ in self.parts]

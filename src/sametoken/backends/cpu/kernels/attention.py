@@ -17,7 +17,7 @@ from typing import Any
 from ...cache_spec import PAGE_SIZE
 from ..simd.compiler import Kernel
 from ..simd.pointers import Floats, Ints, Longs, Weights, as_address, as_longs, if_int8, is_int8, prefetch_far
-from ..simd.primitive import inline
+from ..simd.primitive import inline, subroutine
 from ..simd.target import IS_XEON, TILE_VECTORS
 from ..simd.tiles import TILE_COLUMNS, with_tile
 from ..simd.vectors import LANES, load, store
@@ -104,7 +104,7 @@ def _ahead(keys: Pages, number: int, lowest: int) -> Weights:
     return cache + (pages[min(lowest // PAGE_SIZE + number - last - 1, last)] * stride + PAGE_SIZE * head_dim)
 
 
-@inline
+@subroutine
 def _score_piece(
     queries: Floats, scores: Floats, height: int, count: int, keys: Pages, view: View, split: int, num_splits: int
 ) -> None:

@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from ..simd.pointers import Floats
-from ..simd.primitive import inline
+from ..simd.primitive import inline, subroutine
 from ..simd.vectors import LANES, any_lane, bits_of, from_bits, lane, lane_max, lane_sum, load, select, splat, store
 from .functions import maximum
 from .reductions import row_max
@@ -103,7 +103,7 @@ def _find_cut(scores: Floats, masses: Floats, room: Floats, width: int, wanted: 
     return _float_of_rank(low), above
 
 
-@inline
+@subroutine
 def keep_mass(scores: Floats, masses: Floats, room: Floats, width: int, wanted: float) -> None:
     """Keep the fewest highest scores whose masses reach `wanted`, and set the rest to -inf. `room` holds two rows."""
     cut, above = _find_cut(scores, masses, room, width, wanted)

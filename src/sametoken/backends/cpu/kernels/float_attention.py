@@ -5,7 +5,7 @@ Order: a score is one chain of fused multiply-adds over `head_dim`. An output is
 
 from ...cache_spec import PAGE_SIZE
 from ..simd.pointers import Floats, Weights, prefetch_far
-from ..simd.primitive import inline
+from ..simd.primitive import inline, subroutine
 from ..simd.target import TILE_VECTORS
 from ..simd.tiles import TILE_COLUMNS, Tile, add_outer, load_row, load_tile, store_tile, with_tile
 from ..simd.vectors import LANES
@@ -44,7 +44,7 @@ def _seen_by_all(view: View, query: int, count: int) -> tuple[int, int]:
     return low, max(low, visible(view, query)[1])
 
 
-@inline
+@subroutine
 def _mix(
     like: Tile,
     mixed: Floats,
@@ -74,7 +74,7 @@ def _mix(
         store_tile(cell_of(mixed, height, column), TILE_COLUMNS, sums)
 
 
-@inline
+@subroutine
 def mix_piece(
     mixed: Floats, weights: Floats, height: int, count: int, keys: Pages, view: View, columns: tuple[int, int]
 ) -> None:

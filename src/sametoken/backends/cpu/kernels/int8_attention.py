@@ -9,7 +9,7 @@ from ...cache_spec import PAGE_SIZE
 from ..simd.integers import as_row, scaled_sum
 from ..simd.pairs import add_pair_dots, load_byte_pairs
 from ..simd.pointers import Floats, Weights, prefetch_far
-from ..simd.primitive import inline
+from ..simd.primitive import inline, subroutine
 from ..simd.shorts import store_shorts
 from ..simd.target import TILE_VECTORS
 from ..simd.tiles import TILE_COLUMNS, Tile, load_tile, store_tile, with_tile
@@ -105,7 +105,7 @@ def _mix(
         store_tile(target, TILE_COLUMNS, sums)
 
 
-@inline
+@subroutine
 def mix_piece(
     mixed: Floats, weights: Floats, height: int, count: int, keys: Pages, view: View, columns: tuple[int, int]
 ) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from ...sampling import BAD_LOGITS, NO_TOKEN_LEFT
 from ..simd.compiler import Kernel
 from ..simd.pointers import Doubles, Floats, Ints, Longs, PointerType
-from ..simd.primitive import inline
+from ..simd.primitive import inline, subroutine
 from ..simd.vectors import LANES, any_lane, lane, lane_max, lane_numbers, load, select, splat, store
 from .cuts import keep_mass, keep_top
 from .functions import exp, log, maximum
@@ -78,7 +78,7 @@ def _has_top_k(task: Task, width: int) -> bool:
     return bool(0 < task.top_k < width)
 
 
-@inline
+@subroutine
 def _penalize(task: Task, scores: Floats, counts: Floats, tokens: Ints, values: Doubles, start: int, stop: int) -> None:
     """Repetition counts the prompt and the output; presence and frequency count the output.
 
@@ -113,7 +113,7 @@ def _copy(source: Floats, target: Floats, width: int) -> float:
     return lane_max(largest)
 
 
-@inline
+@subroutine
 def _exponentiate(source: Floats, target: Floats, width: int, largest: float) -> None:
     for first in range(0, width, LANES):
         values = load_or(source, first, width, -math.inf)
@@ -149,7 +149,7 @@ def _first_equal(values: Floats, width: int, value: float) -> int:
     return 0
 
 
-@inline
+@subroutine
 def _draw(task: Task, scores: Floats, noisy: Floats, start: int, stop: int) -> tuple[float, int]:
     """Applies min-p. Returns the highest score with its noise, and its column within the part."""
     largest = splat(-math.inf)
@@ -188,7 +188,7 @@ def _list_likeliest(task: Task, logprobs: Floats, width: int, tokens: Ints, valu
     task.top_stop = index
 
 
-@inline
+@subroutine
 def _finish(
     task: Task, raw: Floats, work: Floats, room: Floats, width: int, num_parts: int, tokens: Ints, values: Doubles
 ) -> int:
@@ -278,7 +278,7 @@ def sample(
     `tokens` and `values` are parallel lists that hold histories, biases and room for the likeliest tokens.
     """
     num_parts = parts_per_row[0]
-    items_per_row = 1 if phase in (CUT, FINISH) else num_parts
+    items_per_row = 1 if (phase == CUT) | (phase == FINISH) else num_parts
     for item in range(start, stop):
         row, row_part = item // items_per_row, item % items_per_row
         work = workspaces + row * workspace_stride if num_parts > 1 else scratch + 2 * _padded(width)

@@ -4,17 +4,20 @@ Numba's own contexts load all of NumPy, strings and containers, and try their ru
 """
 
 import abc
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
 
+from llvmlite import ir
 from numba import types
-from numba.core import cpu, typing
-from numba.core.callconv import create_error_model
+from numba.core import callconv, cgutils, cpu, typing
 from numba.extending import models, register_model, typeof_impl
 
 BUILTINS: dict[Any, "Callee"] = {}
 """Python functions that kernels get in a version of ours."""
+
+_SIZES: dict[str, int] = {}
 
 
 class Callee(types.Dummy, types.Callable):
@@ -68,6 +71,9 @@ class _TypingContext(typing.BaseContext):
         self.install_registry(mathdecl.registry)
         self.install_registry(npydecl.registry)
 
+    def install_registry(self, registry: Any) -> None:
+        super().install_registry(_without_methods(registry))
+
     def resolve_value_type(self, value: Any) -> Any:
         known = (BUILTINS.get(value) or self._lookup_global(value)) if callable(value) else None
         return known or super().resolve_value_type(value)
@@ -76,7 +82,33 @@ class _TypingContext(typing.BaseContext):
         super().insert_global(value, _Operation(kind.templates) if type(kind) is types.Function else kind)
 
 
+@functools.cache
+def _without_methods(registry: Any) -> Any:
+    """The methods of arrays, lists and strings. Installing one would load Numba's own contexts."""
+    view = copy.copy(registry)
+    view.attributes = [each for each in registry.attributes if not hasattr(each, "_overload_func")]
+    return view
+
+
+class _CallConvention(callconv.CPUCallConv):
+    """Raising becomes a call of an outside function, for which a kernel is refused unless that code is dead.
+
+    So no caller needs to check a status.
+    """
+
+    def return_user_exc(self, builder: Any, *_: Any, **__: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "raise_an_exception"), [])
+        builder.unreachable()
+
+    return_status_propagate = return_user_exc
+
+
 class _TargetContext(cpu.CPUContext):
+    @property
+    def call_conv(self) -> Any:
+        return _CallConvention(self)
+
     def load_additional_registries(self) -> None:
         from numba.cpython import builtins, iterators, mathimpl, numbers, rangeobj, tupleobj  # noqa: F401
         from numba.np import arrayobj  # noqa: F401 (records)
@@ -88,6 +120,12 @@ class _TargetContext(cpu.CPUContext):
             return lambda builder, values, loc=None: function.emit_call(self, builder, signature, values)
         return super().get_function(function, signature, _firstcall)
 
+    def get_abi_sizeof(self, kind: Any) -> int:
+        """It is asked for every variable, and LLVM would parse a module for each answer."""
+        if (name := str(kind)) not in _SIZES:
+            _SIZES[name] = super().get_abi_sizeof(kind)
+        return _SIZES[name]
+
     def post_lowering(self, module: Any, library: Any) -> None:
         """Kernels allocate nothing, so Numba's runtime is not linked in."""
 
@@ -96,4 +134,4 @@ class _TargetContext(cpu.CPUContext):
 def target_context() -> Any:
     """Its `typing_context` is the other half. With NumPy's error model, a division never raises."""
     context = _TargetContext(_TypingContext())
-    return context.subtarget(enable_nrt=False, error_model=create_error_model("numpy", context))
+    return context.subtarget(enable_nrt=False, error_model=callconv.create_error_model("numpy", context))

@@ -5,20 +5,23 @@ optimised again. Here a function's bytecode is read once, however many types it 
 that are called in the end are lowered.
 """
 
+import contextlib
 import copy
 import functools
+import gc
 import itertools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from numba import types
-from numba.core import analysis, compiler, errors, funcdesc, ir_utils, lowering, postproc, rewrites, ssa, typed_passes
+from numba.core import analysis, compiler, errors, funcdesc, ir_utils, lowering, rewrites, ssa, typed_passes, typeinfer
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.imputils import user_function
 from numba.core.targetconfig import ConfigStack
 
 from .contexts import Callee, target_context
 
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 _numbers = itertools.count()
 
 
@@ -54,28 +57,63 @@ class Function(Callee):
     def emit_call(self, context: Any, builder: Any, signature: Any, values: Any) -> Any:
         unit = self.version(signature.args).unit
         context.add_linking_libs([unit])
-        return user_function(unit.descriptor, ())(context, builder, signature, values)
+        return emit_call(builder, unit.descriptor, values)
+
+
+class _PlainWarnings:
+    """In place of Numba's, which swaps the warning filters of all threads while it types each statement."""
+
+    def catch_warnings(self, **_: Any) -> Any:
+        return contextlib.nullcontext()
 
 
 class Version:
+    """A function whose variables have been typed."""
+
     def __init__(self, function: Function, arguments: tuple[Any, ...], code: Any, code_without_phis: Any) -> None:
         context = target_context()
         self._function, self._code = function, code_without_phis
-        self._typed = typed_passes.type_inference_stage(context.typing_context, context, code, arguments, None)
-        self.signature = self._typed.return_type(*arguments)
+        inferer = typeinfer.TypeInferer(context.typing_context, code, _PlainWarnings())
+        with context.typing_context.callstack.register(context.target, inferer, code.func_id, arguments):
+            for index, (name, kind) in enumerate(zip(code.arg_names, arguments, strict=True)):
+                inferer.seed_argument(name, index, kind)
+            inferer.build_constraint()
+            inferer.propagate()
+            self._variable_types, result, self._call_types = inferer.unify()
+        self.signature = result(*arguments)
 
     @functools.cached_property
     def unit(self) -> "Unit":
-        context, typed = target_context(), self._typed
+        context = target_context()
         descriptor = funcdesc.PythonFunctionDescriptor.from_specialized_function(
-            self._code, typed.typemap, typed.return_type, typed.calltypes,
+            self._code, self._variable_types, self.signature.return_type, self._call_types,
             mangler=lambda name, *_, **__: f"{name}.{next(_numbers)}",
             inline=self._function.is_inlined, noalias=False, abi_tags=(),
         )  # fmt: skip
         unit = Unit(descriptor)
         with context.push_code_library(unit):
-            lowering.Lower(context, unit, descriptor, self._code, metadata={}).lower()
+            _Lower(context, unit, descriptor, self._code, metadata={}).lower()
         return unit
+
+
+class _Lower(lowering.Lower):
+    def pre_lower(self) -> None:
+        super().pre_lower()
+        if not self.fndesc.inline:
+            self.function.attributes.add("noinline")
+
+    def lower_binop(self, result_type: Any, expression: Any, operation: Any) -> Any:
+        """Numba looks for a rule for constant operands in three slow ways, and has one only for powers."""
+        if operation in (operator.pow, operator.ipow):
+            return super().lower_binop(result_type, expression, operation)
+        context, signature = self.context, self.fndesc.calltypes[expression]
+        operands = [
+            context.cast(self.builder, self.loadvar(variable.name), self.typeof(variable.name), kind)
+            for variable, kind in zip((expression.lhs, expression.rhs), signature.args, strict=True)
+        ]
+        function = context.typing_context.resolve_value_type(operation)
+        emit = context.get_function(function, function.get_call_type(context.typing_context, signature.args, {}))
+        return context.cast(self.builder, emit(self.builder, operands), signature.return_type, result_type)
 
 
 class Unit:
@@ -92,24 +130,51 @@ class Unit:
         self._text = str(module)
 
     def add_linking_library(self, library: Any) -> None:
-        if not isinstance(library, Unit):
-            library._ensure_finalized()  # which links in what it calls
         self.callees[library] = None
+        for each in getattr(library, "_linking_libraries", ()):
+            self.add_linking_library(each)
 
     def get_llvm_str(self) -> str:
         return self._text
+
+
+def emit_call(builder: Any, descriptor: Any, values: Any) -> Any:
+    context = target_context()
+    function = context.declare_function(builder.module, descriptor)
+    return context.call_conv.call_function(builder, function, descriptor.restype, descriptor.argtypes, values)[1]
+
+
+def code_size(function: Callable[..., Any]) -> int:
+    """The bytes of its bytecode and of all that it names, which is a guess at how long it takes to compile."""
+    functions = [function]
+    for each in functions:
+        named = [each.__globals__.get(name) for name in each.__code__.co_names]
+        named += [cell.cell_contents for cell in each.__closure__ or ()]
+        functions += {one.function for one in named if isinstance(one, Function)}.difference(functions)
+    return sum(len(each.__code__.co_code) for each in functions)
 
 
 def translate(function: Callable[..., Any], parameters: tuple[Any, ...]) -> tuple[Any, list[str]]:
     """Returns Numba's descriptor of the function, and the IR of it and of all that it calls."""
     flags = compiler.Flags()
     flags.nrt, flags.error_model = False, "numpy"
-    with global_compiler_lock, ConfigStack().enter(flags):
+    with global_compiler_lock, ConfigStack().enter(flags), _collecting_rarely():
         target_context().refresh()
         units = [Function(function).version(parameters).unit]
     for unit in units:
         units += [callee for callee in getattr(unit, "callees", ()) if callee not in units]
     return units[0].descriptor, [unit.get_llvm_str() for unit in units]
+
+
+@contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Numba makes so many objects that full collections would take a third of the time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], _OBJECTS_BETWEEN_COLLECTIONS))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _read(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Any]:
@@ -120,7 +185,7 @@ def _read(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any
     analysis.dead_branch_prune(state.func_ir, arguments)
     rewrites.rewrite_registry.apply("before-inference", state)
     code = ssa.reconstruct_ssa(state.func_ir)
-    code._definitions = ir_utils.build_definitions(code.blocks)
+    code._definitions = ir_utils.build_definitions(code.blocks)  # noqa: SLF001
     state.func_ir = copy.copy(code)
     typed_passes.PreLowerStripPhis().run_pass(state)
     return code, state.func_ir

@@ -24,7 +24,7 @@ def inline(function: Function) -> Function:
 
 
 def subroutine(function: Function) -> Function:
-    """Like `inline`, but a kernel holds one copy of it, which is quicker to compile if it is long and called often."""
+    """Like `inline`, but it stays a function. That compiles quicker where it is long or deep inside loops."""
     return cast(Function, frontend.Function(function, is_inlined=False))
 
 
