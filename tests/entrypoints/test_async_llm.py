@@ -6,6 +6,7 @@ import time
 import pytest
 
 from sametoken import LLM, AsyncLLM, SametokenError
+from tests.support.calls import count_calls
 from tests.support.checkpoints import build_model
 from tests.support.engines import assert_idle, exactly, random_prompt, record_spans
 
@@ -124,3 +125,16 @@ def test_bad_input_and_a_closed_model_are_errors(checkpoint):
 def test_one_model_serves_one_event_loop_after_another(checkpoint):
     with AsyncLLM(checkpoint("llama")) as llm:
         assert asyncio.run(llm.generate(PROMPT, SAMPLED)) == asyncio.run(llm.generate(PROMPT, SAMPLED))
+
+
+def test_a_step_wakes_the_event_loop_once_for_all_its_streams(within, monkeypatch):
+    async def scenario(llm):
+        async def read(seed):
+            return [delta async for delta in llm.stream(random_prompt(20, seed), exactly(40))]
+
+        steps = count_calls(monkeypatch, llm._engine.client, "_step")
+        wakes = count_calls(monkeypatch, asyncio.get_running_loop(), "call_soon_threadsafe")
+        await asyncio.gather(*map(read, range(8)))
+        assert 0 < len(wakes) <= len(steps) + 8  # each prompt is also prepared on another thread
+
+    within(scenario)

@@ -7,7 +7,6 @@ import abc
 import asyncio
 import atexit
 import contextlib
-import functools
 import logging
 import os
 import sys
@@ -44,7 +43,8 @@ class Collector:
         self._client = client
         self._unfinished: set[EngineRequest] = set()
         self._outputs: SimpleQueue[list[RequestOutput]] = SimpleQueue()
-        self._wake_reader: Callable[[], object] | None = None
+        self.async_reader: tuple[asyncio.AbstractEventLoop, asyncio.Event] | None = None
+        """The event that the client sets after it has delivered outputs, and the loop that waits for it."""
         self._num_delivered = self._num_read = 0  # each is written by one thread
 
     @property
@@ -75,7 +75,7 @@ class Collector:
 
     async def get_async(self) -> list[RequestOutput]:
         is_ready = asyncio.Event()
-        self._wake_reader = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, is_ready.set)
+        self.async_reader = asyncio.get_running_loop(), is_ready
         while self._outputs.empty():
             await is_ready.wait()
             is_ready.clear()
@@ -85,9 +85,6 @@ class Collector:
         """For the client, on the thread that steps the core."""
         self._num_delivered += sum(output.num_values for output in outputs)
         self._outputs.put(outputs)
-        if self._wake_reader:
-            with contextlib.suppress(RuntimeError):  # the reader's event loop has closed
-                self._wake_reader()
 
     def close(self) -> None:
         if self._unfinished:
@@ -193,6 +190,22 @@ class EngineClient(abc.ABC):
                         self.on_finish(output)
         for collector, each in by_collector.items():
             collector.deliver(each)
+        _wake_async_readers(by_collector)
+
+
+def _wake_async_readers(collectors: Iterable[Collector]) -> None:
+    """Each event loop is woken once, since every wake-up is a system call that gives the interpreter's lock away."""
+
+    def set_all(events: list[asyncio.Event]) -> None:
+        for event in events:
+            event.set()
+
+    by_loop: dict[asyncio.AbstractEventLoop, list[asyncio.Event]] = defaultdict(list)
+    for loop, event in filter(None, (collector.async_reader for collector in collectors)):
+        by_loop[loop].append(event)
+    for loop, events in by_loop.items():
+        with contextlib.suppress(RuntimeError):  # the readers' event loop has closed
+            loop.call_soon_threadsafe(set_all, events)
 
 
 class InlineClient(EngineClient):
