@@ -156,7 +156,7 @@ class LoadedModel:
         return weight.name not in self._skipped and not (self.is_tied and weight == self._head)
 
     def _bits_of(self, weight: Weight) -> int | None:
-        return max(self.bits, weight.min_bits) if self.bits and weight.min_bits else None
+        return weight.bits_for(self.bits)
 
     def _loaded_bytes(self, weight: Weight) -> int:
         def of_part(tensor: StoredTensor) -> int:
