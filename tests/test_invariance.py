@@ -9,6 +9,8 @@ import pytest
 
 from sametoken import LLM, Prompt, SamplingParams, Transcriber
 from sametoken.backends.interface import NO_SLOT
+from sametoken.engine import disk_prefixes
+from sametoken.engine.disk_prefixes import StoredPool
 from sametoken.engine.output_processor import to_completion
 from tests.support.checkpoints import (
     GPU_VARIANTS,
@@ -51,6 +53,8 @@ CASES = [
     *((variant, {}) for variant in ("t5", "mt5", "bart", "mbart", "marian")),
     ("flan-t5", {"quantize": "int8", "kv_dtype": "float16", "draft": "self"}),
     ("bart-untied", {"quantize": "int4"}),
+    ("gemma3", {"disk_cache": True, "kv_dtype": "int8"}),
+    ("qwen3.5", {"disk_cache": True, "draft": "mtp"}),
     ("llama", {"gguf": True}),  # every quantised type
     ("qwen3.5-moe", {"gguf": True, "draft": "mtp", "kv_dtype": "float32"}),
     ("gpt-oss", {"gguf": True}),
@@ -129,6 +133,7 @@ def draw_engine(draw, llm, drafter, expected, teams, more_cache=0):
         "prefix_cache": draw.random() < 0.7,
         **threads(llm, draw.choice(teams)),
         "draft_tokens": draw.choice([None, 1, 3, 7]),
+        "disk_store": llm._engine.models.disk_store,
     }
     if drafter in ("none", "lookup", "model"):
         return vary(llm, drafts={"none": (), "lookup": ["lookup"], "model": None}[drafter], **options)
@@ -172,9 +177,16 @@ def write_file(folder, variant, **options):
 
 
 @pytest.mark.parametrize(("variant", "options"), CASES, ids=str)
-def test_a_request_equals_its_run_alone(checkpoint, tmp_path, variant, options):
+def test_a_request_equals_its_run_alone(checkpoint, tmp_path, monkeypatch, variant, options):
     draw, seen, options = random.Random(f"{variant} {options}"), Counter(), dict(options)
     teams = options.pop("teams", (1, 2, 3))
+    if has_disk := "disk_cache" in options:
+        options["disk_cache"] = tmp_path
+        monkeypatch.setattr(disk_prefixes, "_READ_SECONDS", 0)
+        monkeypatch.setattr(disk_prefixes, "_IDLE_READ_SECONDS", 0)
+        monkeypatch.setattr(
+            StoredPool, "read", lambda *given, read=StoredPool.read: seen.update(reads=1) or read(*given)
+        )
     write = functools.partial(write_file, tmp_path) if options.pop("gguf", False) else checkpoint
     model = write(variant, mtp=True) if options.get("draft") == "mtp" else write(variant)
     with LLM(model, **{"draft": write(variant, noise=0.08), **options}) as llm:
@@ -186,6 +198,9 @@ def test_a_request_equals_its_run_alone(checkpoint, tmp_path, variant, options):
             params.append(SamplingParams(max_tokens=12, temperature=9, seed=0, logit_bias={2: 99, 3: 99}))
             expected = alone(llm, prompts, params)
             drafter = DRAFTERS[round_number % len(DRAFTERS)]
+            if has_disk:  # an earlier engine has stored some of the prompts
+                with draw_engine(draw, llm, drafter, expected, teams) as earlier:
+                    assert earlier.generate(prompts[::2], params[::2]) == alone(llm, prompts[::2], params[::2])
             with draw_engine(draw, llm, drafter, expected, teams) as engine:
                 passes = record_spans(engine)
                 requests = engine._engine.prompt_requests([pad(draw, prompt) for prompt in prompts], params)
@@ -202,6 +217,7 @@ def test_a_request_equals_its_run_alone(checkpoint, tmp_path, variant, options):
     wanted = ["preemptions", "beams", "right accepted", "wrong rejected", "lookup rejected"]
     wanted += ["cache_hits"] if variant not in SEQ2SEQ_VARIANTS else []
     wanted += [f"{drafter} {fate}" for drafter in ("model", "partly right") for fate in ("accepted", "rejected")]
+    wanted += ["reads"] if has_disk else []
     wanted += ["snapshot resumed", "draft cut short"] if variant in RECURRENT_VARIANTS else []
     assert [event for event in wanted if not seen[event]] == []
 
