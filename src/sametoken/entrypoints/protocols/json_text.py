@@ -38,9 +38,9 @@ def parse_json(data: bytes | str) -> Any:
     level = [value]
     for _ in range(MAX_NESTING + 1):
         level = [child for parent in level for child in _children(parent) if isinstance(child, dict | list)]
-    if level:
-        raise _too_deep()
-    return value
+        if not level:
+            return value
+    raise _too_deep()
 
 
 def json_pieces(value: Any) -> Iterator[str]:

@@ -2,4 +2,4 @@
 
 from ...utils.extras import require_extra
 
-require_extra("the server", "server", "fastapi", "uvicorn", "prometheus_client", "python_multipart")
+require_extra("the server", "server", "starlette", "uvicorn", "prometheus_client", "python_multipart")

@@ -1,14 +1,15 @@
 """Puts the routes together."""
 
+import functools
 import time
-from importlib.metadata import version
 from typing import Any
 
-import fastapi
-import pydantic
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from ...engine.core import EngineCore
@@ -20,6 +21,7 @@ from ..protocols.errors import ApiError
 from ..protocols.openai.audio import AudioForm
 from . import audio, text, tokens
 from .guards import Guard
+from .openapi import PostRoute, describe_routes
 from .origins import OriginGuard, OriginPolicy
 from .service import Service, error_response, json_response
 
@@ -36,60 +38,54 @@ def create_app(
     max_reply_values: int,
     origins: OriginPolicy,
 ) -> ASGIApp:
-    service, schemas = Service(engine, name, max_queue, max_reply_values), dict[str, Any]()
-    app = fastapi.FastAPI(title="sametoken", version=version("sametoken"), docs_url=None, redoc_url=None)
-
-    def post(path: str, handler: Any, media_type: str, body: type[pydantic.BaseModel]) -> None:
-        """Handlers read their own bodies, to bound the work and to answer in their API's shape."""
-        schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
-        schemas.update(schema.pop("$defs", {}))
-        described = {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}
-        app.add_api_route(path, handler, methods=["POST"], openapi_extra=described)
-
+    service, routes = Service(engine, name, max_queue, max_reply_values), list[Route]()
     if isinstance(engine, TextEngine):
-        for path, endpoint in ENDPOINTS.items():
-            post(path, text.route(path, service, engine), "application/json", endpoint.body)
+        routes += [PostRoute(path, text.route(path, service, engine), each.body) for path, each in ENDPOINTS.items()]
         token_routes = tokens.TokenRoutes(service, engine)
-        post("/tokenize", token_routes.tokenize, "application/json", tokens.TokenizeBody)
-        post("/detokenize", token_routes.detokenize, "application/json", tokens.DetokenizeBody)
-        app.add_api_route("/tokenizer_info", token_routes.tokenizer_info)
+        routes += [
+            PostRoute("/tokenize", token_routes.tokenize, tokens.TokenizeBody),
+            PostRoute("/detokenize", token_routes.detokenize, tokens.DetokenizeBody),
+            Route("/tokenizer_info", token_routes.tokenizer_info),
+        ]
     else:
-        routes = audio.AudioRoutes(service, engine)
-        for path in audio.TASKS:
-            post(path, routes.transcribe, "multipart/form-data", AudioForm)
-    _add_status_routes(app, service)
-    for kind in (SametokenError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _error_response)
-    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas)
+        transcribe = audio.AudioRoutes(service, engine).transcribe
+        routes += [PostRoute(path, transcribe, AudioForm, "multipart/form-data") for path in audio.TASKS]
+    routes += _status_routes(service)
+    description = functools.cache(functools.partial(describe_routes, routes))  # a start need not wait for it
+
+    async def openapi(_: Request) -> Response:
+        return json_response(await service.workers.run("large", description))
+
+    handlers = dict.fromkeys((SametokenError, HTTPException, ClientDisconnect, Exception), _error_response)
+    app = Starlette(routes=[*routes, Route("/openapi.json", openapi)], exception_handlers=handlers)
     # These stand outside the app, so that they see its 500s too. A preflight has no key, so CORS comes before that.
     return service.metrics.counting(OriginGuard(Guard(app, api_key, max_body_bytes), origins))
 
 
-def _add_status_routes(app: fastapi.FastAPI, service: Service) -> None:
+def _status_routes(service: Service) -> list[Route]:
     card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "sametoken"}
 
-    @app.get("/v1/models")
-    async def models() -> fastapi.Response:
+    async def models(_: Request) -> Response:
         return json_response({"object": "list", "data": [card]})
 
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> fastapi.Response:
-        service.check_model(name)
+    async def model(request: Request) -> Response:
+        service.check_model(request.path_params["name"])
         return json_response(card)
 
-    @app.get("/health")
-    async def health() -> fastapi.Response:
+    async def health(_: Request) -> Response:
         problem = service.health.problem()
         return json_response({"status": problem or "ok"}, 503 if problem else 200)
 
-    @app.get("/metrics")
-    async def metrics() -> fastapi.Response:
+    async def metrics(_: Request) -> Response:
         if service.client.is_alive:
             service.metrics.observe(await service.client.call_async(EngineCore.stats))
-        return fastapi.Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    handlers = {"/v1/models": models, "/v1/models/{name:path}": model, "/health": health, "/metrics": metrics}
+    return [Route(path, handler) for path, handler in handlers.items()]
 
 
-async def _error_response(request: fastapi.Request, cause: Exception) -> fastapi.Response:
+async def _error_response(request: Request, cause: Exception) -> Response:
     headers: Any = None
     if isinstance(cause, SametokenError):
         error = ApiError.of(cause)

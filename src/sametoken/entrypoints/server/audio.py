@@ -8,8 +8,9 @@ import json
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import fastapi
 from starlette.datastructures import UploadFile
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import Send
 
 from ...engine.request import EngineRequest
@@ -64,7 +65,7 @@ class AudioRoutes:
         self._service, self._engine = service, engine
         self._turns = asyncio.Semaphore(engine.max_open)
 
-    async def transcribe(self, request: fastapi.Request) -> fastapi.Response:
+    async def transcribe(self, request: Request) -> Response:
         async with contextlib.AsyncExitStack() as held:
             held.enter_context(self._service.admit())
             fields = await held.enter_async_context(request.form(max_files=1, max_fields=32))
@@ -81,10 +82,10 @@ class AudioRoutes:
         notices = [dataclasses.asdict(each) for each in transcript.notices[:_MAX_NOTICES_IN_HEADER]]
         write = WRITERS.get(form.response_format)
         text = write(transcript, form.layout) if write else f"{transcript.text}\n"
-        return fastapi.Response(text, 200, {"x-notices": json.dumps(notices)} if notices else None, "text/plain")
+        return Response(text, 200, {"x-notices": json.dumps(notices)} if notices else None, "text/plain")
 
     async def _stream(
-        self, request: fastapi.Request, upload: _Upload, reply: AudioReply, held: contextlib.AsyncExitStack, send: Send
+        self, request: Request, upload: _Upload, reply: AudioReply, held: contextlib.AsyncExitStack, send: Send
     ) -> None:
         """Sends one event for each segment as it is settled."""
 

@@ -5,9 +5,8 @@ import hmac
 from collections.abc import Awaitable
 from typing import TypeVar
 
-import fastapi
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..protocols.endpoints import api_of
@@ -63,7 +62,7 @@ class Guard:
         return ApiError(f"the body is larger than {self._max_bytes} bytes", status=413, code="request_too_large")
 
 
-async def while_connected(request: fastapi.Request, work: Awaitable[T]) -> T:
+async def while_connected(request: Request, work: Awaitable[T]) -> T:
     """Cancels the work if the client leaves. The body must have been read."""
 
     async def leaving() -> None:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
-import fastapi
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ...engine.request import EngineRequest
@@ -25,7 +25,7 @@ from .workers import Workers
 _SPARE_SHARE = 16
 
 
-class RunningResponse(fastapi.Response):
+class RunningResponse(Response):
     """It runs the requests as it is sent. Starlette's own would notice a client's leaving only at the next token."""
 
     def __init__(self, run: Callable[[Send], Awaitable[None]]) -> None:
@@ -40,12 +40,12 @@ def stream_headers(api: Api) -> list[tuple[bytes, bytes]]:
     return [(b"content-type", api.stream_type), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
-def json_response(body: Any, status: int = 200, headers: Any = None) -> fastapi.Response:
+def json_response(body: Any, status: int = 200, headers: Any = None) -> Response:
     """In ASCII, because a message may quote a lone surrogate."""
-    return fastapi.Response(json.dumps(body), status, headers, "application/json")
+    return Response(json.dumps(body), status, headers, "application/json")
 
 
-def error_response(path: str, error: ApiError, headers: Any = None) -> fastapi.Response:
+def error_response(path: str, error: ApiError, headers: Any = None) -> Response:
     return json_response(api_of(path).error_body(error), error.status, headers)
 
 

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
-import fastapi
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import Send
 
 from ...engine.client import Collector
@@ -27,7 +28,7 @@ T = TypeVar("T")
 _INLINE_VALUES = 64
 
 
-def route(path: str, service: Service, engine: TextEngine) -> Callable[[fastapi.Request], Awaitable[fastapi.Response]]:
+def route(path: str, service: Service, engine: TextEngine) -> Callable[[Request], Awaitable[Response]]:
     def handle(asked: ApiRequest) -> Handler:
         return ENDPOINTS[path].handler(engine, asked, service.serving)
 
@@ -44,7 +45,7 @@ def route(path: str, service: Service, engine: TextEngine) -> Callable[[fastapi.
             return prepared
         return await service.workers.run("grammar" if is_small else "large grammar", handle, prepared)
 
-    async def generate(request: fastapi.Request) -> fastapi.Response:
+    async def generate(request: Request) -> Response:
         data = await request.body()
         with service.admit():
             handler = await while_connected(request, prepare_in_lanes(data))
@@ -57,7 +58,7 @@ def route(path: str, service: Service, engine: TextEngine) -> Callable[[fastapi.
 class _Reply:
     """Runs one handler's requests, and sends what it writes of their outputs."""
 
-    def __init__(self, service: Service, handler: Handler, request: fastapi.Request) -> None:
+    def __init__(self, service: Service, handler: Handler, request: Request) -> None:
         self._service, self._handler, self._request = service, handler, request
 
     async def send_whole(self, send: Send) -> None:
@@ -112,7 +113,8 @@ class _Reply:
             is_few = self._size(outputs) <= _INLINE_VALUES and not is_whole
             data, error = encode(outputs) if is_few else await self._in_lane(encode, outputs)
             await reader.send(data)
-            await asyncio.sleep(0)  # with outputs waiting, nothing above lets other tasks run
+            if collector.has_outputs:  # then nothing above would let other tasks run
+                await asyncio.sleep(0)
         await reader.send(self._handler.last_events(error))
 
     def _size(self, outputs: Sequence[RequestOutput]) -> int:

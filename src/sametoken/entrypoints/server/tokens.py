@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import fastapi
 import pydantic
+from starlette.requests import Request
+from starlette.responses import Response
 
 from ...runtime.text import TextEngine
 from ..protocols.endpoints import CHAT
@@ -53,13 +54,13 @@ class TokenRoutes:
     def __init__(self, service: Service, engine: TextEngine) -> None:
         self._service, self._engine, self._tokenizer = service, engine, engine.text.tokenizer
 
-    async def tokenize(self, request: fastapi.Request) -> fastapi.Response:
+    async def tokenize(self, request: Request) -> Response:
         return await self._answer(request, TokenizeBody, self._tokens)
 
-    async def detokenize(self, request: fastapi.Request) -> fastapi.Response:
+    async def detokenize(self, request: Request) -> Response:
         return await self._answer(request, DetokenizeBody, self._text)
 
-    async def tokenizer_info(self) -> fastapi.Response:
+    async def tokenizer_info(self, _: Request) -> Response:
         text = self._engine.text
         info = {
             "tokenizer_class": text.settings.get("tokenizer_class") or "PreTrainedTokenizerFast",
@@ -70,7 +71,7 @@ class TokenRoutes:
             info | dict.fromkeys(("bos_token", "eos_token", "pad_token")) | text.tokenizer.named_tokens
         )
 
-    async def _answer(self, request: fastapi.Request, kind: Any, work: Callable[[Any], Any]) -> fastapi.Response:
+    async def _answer(self, request: Request, kind: Any, work: Callable[[Any], Any]) -> Response:
         def run(data: bytes) -> str:
             body = validate(kind, parse_body(data))
             self._service.check_model(body.model)
@@ -79,7 +80,7 @@ class TokenRoutes:
         data = await request.body()
         with self._service.admit():
             running = self._service.workers.run("small" if len(data) <= SMALL_BYTES else "large", run, data)
-            return fastapi.Response(await while_connected(request, running), media_type="application/json")
+            return Response(await while_connected(request, running), media_type="application/json")
 
     def _tokens(self, body: TokenizeBody) -> dict[str, Any]:
         """Those that the same prompt or messages get in a completion or a chat."""
