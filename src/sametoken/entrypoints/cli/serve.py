@@ -1,12 +1,13 @@
 """`sametoken serve`."""
 
+import contextlib
 from typing import Annotated
 
 import typer
 
-from ...errors import ArgumentError
-from ...loader.locate import open_checkpoint
-from ...models.families import build_model
+from ...errors import ArgumentError, SpeechModelError
+from ...runtime.speech import SpeechEngine
+from ...runtime.text import TextEngine
 from ...utils import checks
 from ...utils.extras import require_extra
 from .flags import EngineFlags, ModelArgument, with_flag_groups
@@ -47,20 +48,25 @@ def serve(
         raise ArgumentError("--api-key is empty")
     policy = origins.OriginPolicy.of(allow_origin or (), allow_host or (), host)
     workers.share_heaps()
-    with listening.bind(host, checks.integer("--port", port, 0, 65535)) as bound:
-        is_speech = build_model(open_checkpoint(model, engine_flags.config(model).revision).config).modality == "audio"
-        if is_speech:
-            require_extra("serving Whisper", "audio", "av")
-        loaded = engine_flags.load_speech(model) if is_speech else engine_flags.load(model)
-        with loaded:
-            name, limit = served_model_name or model, max_body_bytes or (_AUDIO_BYTES if is_speech else _TEXT_BYTES)
-            routes = app.create_app(
-                loaded,
-                name=name,
-                api_key=api_key,
-                max_queue=max_queue,
-                max_body_bytes=limit,
-                max_reply_values=max_reply_values,
-                origins=policy,
-            )
-            listening.serve(routes, bound, name)
+    port = checks.integer("--port", port, 0, 65535)
+    with listening.bind(host, port) as bound, _load(model, engine_flags) as loaded:
+        is_speech = isinstance(loaded, SpeechEngine)
+        name, limit = served_model_name or model, max_body_bytes or (_AUDIO_BYTES if is_speech else _TEXT_BYTES)
+        routes = app.create_app(
+            loaded,
+            name=name,
+            api_key=api_key,
+            max_queue=max_queue,
+            max_body_bytes=limit,
+            max_reply_values=max_reply_values,
+            origins=policy,
+        )
+        listening.serve(routes, bound, name)
+
+
+def _load(model: str, engine_flags: EngineFlags) -> TextEngine | SpeechEngine:
+    """A speech model is refused before any of its weights are fetched or read."""
+    with contextlib.suppress(SpeechModelError):
+        return engine_flags.load(model)
+    require_extra("serving Whisper", "audio", "av")
+    return engine_flags.load_speech(model)
