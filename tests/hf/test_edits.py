@@ -10,6 +10,8 @@ import transformers
 from transformers.models.llama import modeling_llama
 
 from sametoken import SametokenError, hf
+from sametoken.hf import converted
+from tests.support.calls import count_calls
 from tests.support.checkpoints import build_model
 from tests.support.engines import random_prompt
 from tests.support.whisper import build_whisper, features, noise
@@ -149,3 +151,12 @@ def test_a_merged_adapter_counts_once():
     with model.disable_adapter():
         base = logits(hf.generate, model, IDS, fallback=False)
     torch.testing.assert_close(base, logits(hf.generate, build_model("llama"), IDS), atol=1e-3, rtol=0)
+
+
+def test_a_config_is_read_again_only_when_it_has_changed(monkeypatch):
+    model, calls = build_model("llama").float(), count_calls(monkeypatch, converted, "build_model")
+    assert torch.equal(logits(hf.generate, model, IDS), logits(hf.generate, model, IDS))
+    assert len(calls) == 1
+    model.config.pad_token_id = 5
+    logits(hf.generate, model, IDS)
+    assert len(calls) == 2

@@ -1,6 +1,7 @@
 """sametoken's copy of a transformers model, kept in step with it for as long as the model lives."""
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Iterator
@@ -37,10 +38,16 @@ class ConvertedModel:
     model: Model
     config: EngineConfig
     blueprint: Blueprint
+    settings: str = ""  # the torch model's config, as it was when `model` was last built from it
     loaded: LoadedModel | None = None
     checksums: dict[str, bytes] = field(default_factory=dict)
     version: int = 0  # counts changes of the weights
     idle_cores: dict[Any, tuple[EngineCore, int]] = field(default_factory=dict)  # the last one used, and its pages
+
+    @functools.cached_property
+    def vectors(self) -> set[str]:
+        """The names of the weights that are vectors, which a torch model may keep as buffers."""
+        return {name for weight in self.model.weights() if weight.is_vector for name in weight.part_names}
 
 
 class Lease(NamedTuple):
@@ -71,20 +78,23 @@ def device_of(model: Any) -> str:
 def convert(torch_model: Any, device: str, quantize: Any = None) -> ConvertedModel:
     """Converts the model, or those of its tensors that have changed since the last call."""
     name = type(torch_model).__name__
-    model = build_model(Config({**torch_model.config.to_dict(), "architectures": None}, name))
+    values = {**torch_model.config.to_dict(), "architectures": None}
+    known, settings = _converted.get(torch_model), repr(values)
+    model = known.model if known and known.settings == settings else build_model(Config(values, name))
     config = EngineConfig(name, device=device, quantize=quantize)
     with _lock:
         converted = _converted.pop(torch_model, None)  # it stays out if it is interrupted half updated
         if converted is None or (converted.model, converted.config) != (model, config):
             check_kernels(name, model, config)
             converted = ConvertedModel(model, config, Blueprint.of(torch_model))
+        converted.settings = settings
         _synchronize(converted, torch_model, name)
         _converted[torch_model] = converted
     return converted
 
 
 def _synchronize(converted: ConvertedModel, torch_model: Any, name: str) -> None:
-    model, tensors = converted.model, live_tensors(torch_model, converted.blueprint, converted.model)
+    model, tensors = converted.model, live_tensors(torch_model, converted.blueprint, converted.model, converted.vectors)
     head = next(key for key in ("lm_head.weight", model.lm_head.weight.name) if key in tensors)
     embedding = next(key for key in tensors if model.own_name(key) == model.embed_tokens.weight.name)
     is_tied = tensors[head].checksum == tensors[embedding].checksum

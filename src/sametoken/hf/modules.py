@@ -22,10 +22,9 @@ class LiveTensor:
     stored: StoredTensor
 
 
-def live_tensors(model: Any, blueprint: Blueprint, ours: Model) -> dict[str, LiveTensor]:
+def live_tensors(model: Any, blueprint: Blueprint, ours: Model, vectors: set[str]) -> dict[str, LiveTensor]:
     """Those that `ours` reads. Checksums are of the contents: fused optimisers and `p.data` leave no other trace."""
     checksums: dict[int, bytes] = {}
-    vectors = {name for weight in ours.weights() if weight.is_vector for name in weight.part_names}
 
     def checksum(name: str, tensor: Any) -> bytes:
         if id(tensor) not in checksums:
