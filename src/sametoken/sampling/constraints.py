@@ -21,7 +21,7 @@ class Shape(NamedTuple):
         if params.regex is not None:
             return cls("regex", regex_terminal(params.regex))
         if params.choice is not None:
-            return cls("choice", " | ".join(json.dumps(each, ensure_ascii=False) for each in params.choice))
+            return cls("choice", json.dumps(params.choice, ensure_ascii=False, separators=(" | ", ""))[1:-1])
         if params.grammar is None:
             return None
         if "::=" in params.grammar and "start" not in params.grammar:

@@ -18,6 +18,7 @@ LARGEST_NUMBER = 1e30
 
 _Integers = Annotated[list[int], pydantic.Field(fail_fast=True)]
 _adapter = functools.cache(pydantic.TypeAdapter)
+_integer_type = functools.cache(pydantic.conint)
 
 
 def valid(name: str, value: Any, kind: Any) -> Any:
@@ -33,7 +34,7 @@ def valid(name: str, value: Any, kind: Any) -> Any:
 
 
 def integer(name: str, value: Any, lowest: int | None = None, highest: int | None = None) -> int:
-    return int(valid(name, value, pydantic.conint(ge=lowest, le=highest)))
+    return int(valid(name, value, _integer_type(ge=lowest, le=highest)))
 
 
 def optional_integer(name: str, value: Any, lowest: int) -> int | None:

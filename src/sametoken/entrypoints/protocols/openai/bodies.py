@@ -25,7 +25,12 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+_SHARED_DEFAULT = pydantic.ConfigDict(frozen=True)  # or every body would get a deep copy of the default
+
+
 class StreamOptions(StrictModel):
+    model_config = _SHARED_DEFAULT
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
     include_obfuscation: bool = False
@@ -45,6 +50,8 @@ class ResponseFormat(StrictModel):
 
 class StructuredOutputs(StrictModel):
     """vLLM's."""
+
+    model_config = _SHARED_DEFAULT
 
     json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
     json_object: bool = False
