@@ -1,6 +1,5 @@
 """Writes a file's vocabulary as a pipeline of the `tokenizers` library."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +31,7 @@ class _Stages(NamedTuple):
     nfc: bool = False
 
 
-def definition(vocabulary: Vocabulary, added: Mapping[int, bool]) -> str:
+def definition(vocabulary: Vocabulary, added: dict[int, bool]) -> str:
     """As tokenizer.json."""
     metadata = vocabulary.metadata
     for key in _UNSUPPORTED_FLAGS:
@@ -40,7 +39,7 @@ def definition(vocabulary: Vocabulary, added: Mapping[int, bool]) -> str:
             metadata.refuse(f"{PREFIX}{key} is not supported")
     tokens, gaps = _without_padding(vocabulary)
     ids = _ids_by_token(metadata, tokens)
-    added = {**added, **dict.fromkeys(gaps, True)}
+    added = added | dict.fromkeys(gaps, True)
     stages = _byte_level(vocabulary, ids) if vocabulary.model == "gpt2" else _sentencepiece(vocabulary, ids, added)
     normalizers = [{"type": "NFC"}] * vocabulary.flag("normalizer.nfc", stages.nfc) + stages.normalizers
     strips_spaces = _strips_spaces_after_added_tokens(vocabulary)

@@ -1,7 +1,6 @@
 """Which tokens are markup rather than text, and which of them end a reply."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from gguf import TokenType
@@ -40,7 +39,7 @@ def added_tokens(vocabulary: Vocabulary) -> dict[int, bool]:
     return dict(sorted(added.items()))
 
 
-def settings(vocabulary: Vocabulary, added: Mapping[int, bool]) -> dict[str, Any]:
+def settings(vocabulary: Vocabulary, added: dict[int, bool]) -> dict[str, Any]:
     """As tokenizer_config.json. The definition adds the BOS."""
     ids = {name: vocabulary.id_for(role) for role, name in _NAMES.items()}
     # A name makes a token special, and a stale id from config.json may point at ordinary text.
@@ -49,7 +48,7 @@ def settings(vocabulary: Vocabulary, added: Mapping[int, bool]) -> dict[str, Any
     return {**named, "chat_template": templates}
 
 
-def generation_config(vocabulary: Vocabulary, added: Mapping[int, bool]) -> dict[str, Any]:
+def generation_config(vocabulary: Vocabulary, added: dict[int, bool]) -> dict[str, Any]:
     """The part of generation_config.json that names tokens."""
     special = {vocabulary.tokens[token_id]: token_id for token_id, is_special in added.items() if is_special}
     ends = {special[text] for text in special.keys() & (_ENDS | _ENDS_IF_SPECIAL)}
