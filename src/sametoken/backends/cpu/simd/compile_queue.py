@@ -13,6 +13,7 @@ import contextlib
 import ctypes
 import logging
 import os
+import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -37,7 +38,7 @@ class Job:
     is_needed: bool = False  # or else only guessed
     is_taken: bool = False
     source: machine_code.Source | None = None
-    error: BaseException | None = None
+    error: Exception | None = None
 
 
 class _Guessing(threading.local):
@@ -84,11 +85,11 @@ class CompileQueue:
     @contextlib.contextmanager
     def guessing(self) -> Iterator[None]:
         """Kernels that this thread names meanwhile are compiled after the others, and must not be called."""
-        self._guessing.is_on = True
+        was_on, self._guessing.is_on = self._guessing.is_on, True
         try:
             yield
         finally:
-            self._guessing.is_on = False
+            self._guessing.is_on = was_on
 
     @property
     def has_compiled(self) -> bool:
@@ -101,50 +102,51 @@ class CompileQueue:
             return [job for job in self._queue if job.is_needed]
 
     def wait_for(self, jobs: Sequence[Job]) -> None:
-        if self.is_guessing or all(job.slot.value for job in jobs):
-            return
-        if not progress.is_terminal():
-            code_cache.say_once("sametoken: compiling kernels for this CPU. Later runs reuse them.")
-        with self._changed:
-            self._enqueue(jobs)
-            total, num_shown = 2 * (self._num_finished + len(self._queue)), self._num_steps_done()
-        description = "Compiling kernels for this CPU, once"
-        with progress.progress_bar(total, description, num_shown, _BAR_DELAY_SECONDS) as advance:
-            while not self._wait_for_step(jobs):
-                amount = min(self._num_steps_done(), total) - num_shown
-                if amount > 0:
-                    advance(amount)
-                    num_shown += amount
+        """Raises the error of one that cannot be compiled."""
+
+        def are_done() -> bool:
+            for job in jobs:
+                if error := job.error:
+                    job.error = None
+                    self._queue.remove(job)
+                    raise error
+            self._enqueue(jobs)  # again, after a fork or a failure
+            return all(job.slot.value for job in jobs)
+
+        self._wait(are_done)
 
     def wait_until_idle(self) -> None:
-        """Until every kernel is compiled that can be, and no worker is left."""
+        """Until the guessed kernels are compiled too, and no worker is left."""
         self.wait_for(self.pending())
+        self._wait(lambda: not self._threads)
+
+    def _wait(self, is_done: Callable[[], bool]) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self._threads)
+            if self.is_guessing or is_done():
+                return
+            total, num_shown = 2 * (self._num_finished + len(self._queue)), self._num_steps_done()
+        if not progress.is_terminal():
+            code_cache.say_once("sametoken: compiling kernels for this CPU. Later runs reuse them.")
+        with progress.progress_bar(total, "Compiling kernels for this CPU", num_shown, _BAR_DELAY_SECONDS) as advance:
+            while True:
+                with self._changed:
+                    if is_done():
+                        return
+                    # There are no threads if the interpreter is exiting, or if the system allows no more.
+                    if not (job := None if self._threads else self._take()):
+                        self._changed.wait(1)  # on Windows, Ctrl-C does not interrupt it
+                    amount = max(min(self._num_steps_done(), total) - num_shown, 0)
+                advance(amount)
+                num_shown += amount
+                if job:
+                    self._step(job)
 
     def _num_steps_done(self) -> int:
-        return 2 * self._num_finished + sum(job.source is not None for job in list(self._queue))
-
-    def _wait_for_step(self, jobs: Sequence[Job]) -> bool:
-        """Returns whether the jobs are done."""
-        with self._changed:
-            if failed := next((job for job in jobs if job.error), None):
-                error, failed.error = failed.error, None
-                self._queue.remove(failed)
-                assert error
-                raise error
-            if all(job.slot.value for job in jobs):
-                return True
-            self._enqueue(jobs)
-            if self._threads or not (job := self._take()):
-                self._changed.wait(1)  # on Windows, Ctrl-C does not interrupt it
-                return False
-        self._step(job)  # the interpreter is exiting, or the system allows no more threads
-        return False
+        return 2 * self._num_finished + sum(job.source is not None for job in self._queue)
 
     def _enqueue(self, jobs: Sequence[Job]) -> None:
         if not self._queue:
-            self._num_finished = 0
+            self._num_finished, self._workers_fail = 0, False
         self._queue += [job for job in dict.fromkeys(jobs) if not job.slot.value and job not in self._queue]
         self._start_thread()
 
@@ -168,6 +170,8 @@ class CompileQueue:
 
     def _work(self) -> None:
         thread = threading.current_thread()
+        if hasattr(signal, "SIGPIPE"):  # some programs let it kill them, and writing to a dead worker sends it
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         while True:
             with self._changed:
                 # While a kernel is being translated, this thread's worker may soon be needed again.
@@ -182,26 +186,27 @@ class CompileQueue:
             self._step(job)
 
     def _step(self, job: Job) -> None:
-        source, code, error = job.source, None, None
         try:
             if not (code := code_cache.read(job.name)):  # another process may have stored it by now
-                if not source:
+                if not job.source:
                     with self._compiling:
-                        source = job.translate()
-                elif code := self._generate(source):
+                        job.source = job.translate()
+                elif code := self._generate(job.source):
                     code_cache.write(job.name, code)
-        except BaseException as caught:
-            error = caught
-        with self._changed:
-            job.is_taken, job.source, job.error = False, None if code or error else source, error
             if code:
-                job.slot.value = linker.link(job.symbol, code)
-                self._queue.remove(job)
-                self._num_finished += 1
-            elif error and not job.is_needed:  # it is raised if the kernel is needed after all, and fails again
-                job.error = None
-                self._queue.remove(job)
-            self._changed.notify_all()
+                with self._changed:
+                    job.slot.value, job.source = linker.link(job.symbol, code), None
+                    self._queue.remove(job)
+                    self._num_finished += 1
+        except Exception as error:
+            with self._changed:
+                job.source, job.error = None, error if job.is_needed else None
+                if not job.is_needed:  # if it is needed after all, it will fail again
+                    self._queue.remove(job)
+        finally:
+            with self._changed:
+                job.is_taken = False
+                self._changed.notify_all()
 
     def _generate(self, source: machine_code.Source) -> bytes | None:
         """Returns None if the interpreter's exit stopped it."""
