@@ -1,6 +1,7 @@
 """The kernel language, where sametoken takes a shorter way through Numba than `njit` does."""
 
 import gc
+import itertools
 import math
 import warnings
 
@@ -42,6 +43,31 @@ def test_scalars_have_the_types_and_values_that_njit_gives_them():
         ThreadPool(1).run(Program([Step(scalars.address(), (*operands, actual), Count(1))]))
         reference(*operands, expected)
         assert list(map(repr, actual)) == list(map(repr, expected))
+
+
+def loops(bounds, out):
+    low, high, count = bounds[0], bounds[1], 0
+    for index in range(low, high):
+        out[count], count = index // 4 + index % 8 / 8, count + 1
+    for index in range(low, high, 3):
+        out[count], count = index // 3 + index % 6 / 8, count + 1
+    for index in range(high, low, -4):
+        out[count], count = index // 1 + index % -2 / 8, count + 1
+    out[count] = math.inf
+
+
+def test_ranges_and_divisions_are_pythons():
+    called = subroutine(loops)
+
+    @Kernel
+    def looping(start: int, stop: int, part: int, scratch: Floats, bounds: Ints, out: Doubles) -> None:
+        called(bounds, out)
+
+    for bounds in itertools.product((-9, -1, 0, 3, 4, 12), repeat=2):
+        actual, expected = np.zeros((2, 40))
+        ThreadPool(1).run(Program([Step(looping.address(), (np.int32(bounds), actual), Count(1))]))
+        loops(bounds, expected)
+        assert actual.tolist() == expected.tolist()
 
 
 def test_a_function_is_read_once_and_a_constant_gets_a_version_only_if_it_must(monkeypatch):

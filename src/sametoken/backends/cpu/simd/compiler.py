@@ -13,6 +13,7 @@ from .. import code_cache
 from . import frontend, machine_code
 from .compile_queue import QUEUE
 from .contexts import target_context
+from .instructions import emit_call
 from .memset import MEMSET_IR
 from .pointers import PointerType
 from .primitive import I64
@@ -89,7 +90,7 @@ def _entry(symbol: str, kernel: Any) -> Any:
     values = [start, stop, part, builder.inttoptr(scratch, kinds[3])]
     for index, kind in enumerate(kinds[4:]):
         values.append(builder.load(builder.inttoptr(builder.add(arguments, I64(8 * index)), kind.as_pointer())))
-    frontend.emit_call(builder, kernel, values)
+    emit_call(builder, kernel, values)
     builder.ret_void()
     return module
 

@@ -10,16 +10,16 @@ import copy
 import functools
 import gc
 import itertools
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from numba import types
-from numba.core import analysis, compiler, errors, funcdesc, ir_utils, lowering, rewrites, ssa, typed_passes, typeinfer
+from numba.core import analysis, compiler, errors, funcdesc, ir_utils, rewrites, ssa, typed_passes, typeinfer
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.targetconfig import ConfigStack
 
 from .contexts import Callee, target_context
+from .instructions import Lower, emit_call
 
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 _numbers = itertools.count()
@@ -92,28 +92,8 @@ class Version:
         )  # fmt: skip
         unit = Unit(descriptor)
         with context.push_code_library(unit):
-            _Lower(context, unit, descriptor, self._code, metadata={}).lower()
+            Lower(context, unit, descriptor, self._code, metadata={}).lower()
         return unit
-
-
-class _Lower(lowering.Lower):
-    def pre_lower(self) -> None:
-        super().pre_lower()
-        if not self.fndesc.inline:
-            self.function.attributes.add("noinline")
-
-    def lower_binop(self, result_type: Any, expression: Any, operation: Any) -> Any:
-        """Numba looks for a rule for constant operands in three slow ways, and has one only for powers."""
-        if operation in (operator.pow, operator.ipow):
-            return super().lower_binop(result_type, expression, operation)
-        context, signature = self.context, self.fndesc.calltypes[expression]
-        operands = [
-            context.cast(self.builder, self.loadvar(variable.name), self.typeof(variable.name), kind)
-            for variable, kind in zip((expression.lhs, expression.rhs), signature.args, strict=True)
-        ]
-        function = context.typing_context.resolve_value_type(operation)
-        emit = context.get_function(function, function.get_call_type(context.typing_context, signature.args, {}))
-        return context.cast(self.builder, emit(self.builder, operands), signature.return_type, result_type)
 
 
 class Unit:
@@ -136,12 +116,6 @@ class Unit:
 
     def get_llvm_str(self) -> str:
         return self._text
-
-
-def emit_call(builder: Any, descriptor: Any, values: Any) -> Any:
-    context = target_context()
-    function = context.declare_function(builder.module, descriptor)
-    return context.call_conv.call_function(builder, function, descriptor.restype, descriptor.argtypes, values)[1]
 
 
 def code_size(function: Callable[..., Any]) -> int:
