@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sametoken.backends.cpu.simd.target import CPU_FEATURES, IS_X86, NUM_STREAMS
+from sametoken.backends.cpu.simd.target import CPU_FEATURES, IS_X86, TILE_VECTORS
 from sametoken.backends.interface import NUMERICS_VERSION
 from tests.support.checkpoints import edit_tensors
 from tests.support.gguf_blocks import write_quantized
@@ -84,24 +84,25 @@ def digest(folders, *flags, **environment):
 
 @pytest.mark.cross_compile
 def test_a_cpu_without_vector_extensions_gives_the_same_bits(folders):
-    assert digest(folders, NUMBA_CPU_NAME="generic") == EXPECTED
+    assert digest(folders, "--candidates", NUMBA_CPU_NAME="generic") == EXPECTED
 
 
 @pytest.mark.skipif("+avx512f" not in CPU_FEATURES, reason="needs a CPU that runs AVX2 code but would not choose it")
 @pytest.mark.cross_compile
 def test_avx2_gives_the_same_bits(folders):
     assert digest(folders, **AVX2) == EXPECTED
+    assert digest(folders, "--candidates", **AVX2) == EXPECTED
     # Its 16-bit sums could overflow with extreme codes and inputs, which random ones never are.
-    tests = Path(__file__).parent / "backends/cpu/test_gguf_matmul.py"
-    command = [sys.executable, "-m", "pytest", "--noconftest", tests]
+    tests = [Path(__file__).parent / f"backends/cpu/test_{name}.py" for name in ("gguf_matmul", "candidates")]
+    command = [sys.executable, "-m", "pytest", "--noconftest", *tests]
     result = subprocess.run(command, env=os.environ | AVX2, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 
 
-@pytest.mark.skipif(NUM_STREAMS > 1, reason="this CPU uses those tiles and streams anyway")
+@pytest.mark.skipif(TILE_VECTORS == 2, reason="this CPU uses those tiles anyway")
 @pytest.mark.cross_compile
-def test_the_tiles_of_a_xeon_give_the_same_bits(folders, tmp_path):
-    assert digest(folders, "--wide-tiles", SAMETOKEN_CACHE_DIR=str(tmp_path)) == EXPECTED
+def test_the_tiles_of_avx512_give_the_same_bits(folders, tmp_path):
+    assert digest(folders, "--wide-tiles", "--candidates", SAMETOKEN_CACHE_DIR=str(tmp_path)) == EXPECTED
 
 
 @pytest.mark.skipif(not IS_X86, reason="it compiles for x86")
@@ -110,7 +111,7 @@ def test_the_tiles_of_a_xeon_give_the_same_bits(folders, tmp_path):
 def test_the_integer_kernel_compiles_for_vnni(features, tmp_path):
     code = (
         "from sametoken.backends.cpu.kernels import integer_matmul, layouts;"
-        "assert integer_matmul.matmul_kernel(layouts.BY_BITS[8]).address()"
+        "assert integer_matmul.integer_methods(layouts.BY_BITS[8])[0].kernel.object_code()"
     )
     environment = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features, "SAMETOKEN_CACHE_DIR": str(tmp_path)}
     result = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
@@ -120,6 +121,10 @@ def test_the_integer_kernel_compiles_for_vnni(features, tmp_path):
 # These come last: by then the other worker has compiled this CPU's kernels.
 def test_outputs_are_those_recorded_for_this_numerics_version(folders):
     assert digest(folders) == EXPECTED
+
+
+def test_the_tuners_candidates_and_twelve_bits_change_no_bit(folders):
+    assert digest(folders, "--candidates") == EXPECTED
 
 
 def test_flush_to_zero_changes_no_bit(folders):

@@ -12,6 +12,7 @@ import numpy as np
 from sametoken.backends import cpu
 from sametoken.backends.cpu.kernels.gguf_layouts import layout_of
 from sametoken.backends.cpu.kernels.layouts import BY_BITS, Layout
+from sametoken.backends.cpu.kernels.walk import Method
 from sametoken.backends.cpu.simd.compiler import Kernel
 from sametoken.backends.cpu.simd.pointers import Weights
 from sametoken.backends.floats import BFLOAT16, FLOAT16, FLOAT32
@@ -19,7 +20,13 @@ from sametoken.config import EngineConfig
 from sametoken.utils.weight_types import GGUF_TYPES, GgufType
 
 _LAYOUTS = [*BY_BITS.values(), *map(layout_of, GGUF_TYPES.values())]
-_FACTORY_ARGUMENTS = {GgufType: GGUF_TYPES.values(), Layout: _LAYOUTS, bool: (False, True)}
+_FLOATS = [BFLOAT16, FLOAT16, FLOAT32]
+_FACTORY_ARGUMENTS = {
+    GgufType: GGUF_TYPES.values(),
+    Layout: _LAYOUTS,
+    bool: (False, True),
+    np.dtype[typing.Any]: _FLOATS,
+}
 _KV_DTYPES = typing.get_args(typing.get_type_hints(EngineConfig)["kv_dtype"])
 _CACHE_DTYPES = [np.dtype(name) for name in _KV_DTYPES if name != "auto"]
 
@@ -27,8 +34,9 @@ _CACHE_DTYPES = [np.dtype(name) for name in _KV_DTYPES if name != "auto"]
 def all_kernels():
     """Each variant's name, with its kernel and the type of its `Weights`."""
     modules = [importlib.import_module(each.name) for each in pkgutil.walk_packages(cpu.__path__, f"{cpu.__name__}.")]
-    made = [kernel for module in modules for kernel in _from_factories(module)]
-    kernels = {*made, *(each for each in gc.get_objects() if type(each) is Kernel)}
+    for module in modules:
+        _run_factories(module)
+    kernels = [each for each in gc.get_objects() if type(each) is Kernel]
     variants = [(kernel, dtype) for kernel in kernels for dtype in _dtypes(kernel)]
     by_name = {kernel.name(dtype): (kernel, dtype) for kernel, dtype in variants}
     files = {name.casefold() for name in by_name}  # macOS and Windows ignore a file name's case
@@ -36,13 +44,18 @@ def all_kernels():
     return dict(sorted(by_name.items()))
 
 
-def _from_factories(module):
-    """A private factory runs when its module is imported. A public one runs on demand, so it is called here."""
+def _run_factories(module):
+    """A private factory runs when its module is imported. A public one runs on demand, and keeps what it makes."""
     for name, function in inspect.getmembers(module, lambda member: inspect.isfunction(inspect.unwrap(member))):
         kinds = dict(function.__annotations__)
-        if not name.startswith("_") and kinds.pop("return", None) is Kernel:
+        if (
+            not name.startswith("_")
+            and kinds.pop("return", None) in (Kernel, Method, tuple[Method, ...])
+            and name != "method"
+        ):
             assert set(kinds.values()) <= set(_FACTORY_ARGUMENTS), f"list the values that {name} takes in {__file__}"
-            yield from itertools.starmap(function, itertools.product(*map(_FACTORY_ARGUMENTS.get, kinds.values())))
+            for arguments in itertools.product(*map(_FACTORY_ARGUMENTS.get, kinds.values())):
+                function(*arguments)
 
 
 def _dtypes(kernel):
@@ -50,4 +63,4 @@ def _dtypes(kernel):
     names = [name for name, kind in kernel._function.__annotations__.items() if kind == Weights]
     if not names:
         return [None]
-    return _CACHE_DTYPES if any("cache" in name for name in names) else [BFLOAT16, FLOAT16, FLOAT32]
+    return _CACHE_DTYPES if any("cache" in name for name in names) else _FLOATS

@@ -13,16 +13,23 @@ if "--flush-to-zero" in sys.argv:
     assert torch.set_flush_denormal(True)  # threads started later inherit the mode
     assert np.float32(1e-30) * np.float32(1e-10) == 0
 
-if "--wide-tiles" in sys.argv:  # A Xeon's, set before any kernel is defined. They need a code cache of their own.
+if "--wide-tiles" in sys.argv:  # AVX-512's, set before any kernel is defined. They need a code cache of their own.
     name, package = "sametoken.backends.cpu.simd.target", Path(importlib.util.find_spec("sametoken").origin).parent
     spec = importlib.util.spec_from_file_location(name, package / "backends/cpu/simd/target.py")
     target = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(target)
-    target.TILE_ROWS, target.TILE_VECTORS, target.NUM_STREAMS = 12, 2, 4
+    target.TILE_ROWS, target.TILE_VECTORS = 12, 2
 
 import numpy as np
 
 from sametoken import LLM, SamplingParams, Transcriber
+
+if "--candidates" in sys.argv:
+    sys.path.append(str(Path(__file__).parents[2]))
+    from tests.support import candidates
+
+    candidates.use_twelve_bits()
+    candidates.use_every_plan_in_turn()
 
 SETTINGS = [{}, {"quantize": "int8"}, {"quantize": "int4", "kv_dtype": "float16"}]
 PARAMS = [

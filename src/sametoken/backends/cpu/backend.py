@@ -11,12 +11,14 @@ from ...utils import machine
 from ...utils.disk_entry import Bytes, Entry
 from ...utils.weight_types import GGUF_TYPES, MXFP4, BlockType, block_type_of
 from ..cache_spec import CacheGroup, StateSpec
+from ..floats import BFLOAT16, narrowest
 from ..graph import Graph
 from ..interface import Capacity, KVCache, Limits, Weights
 from . import export, limits
 from .cache import Pages, page_bytes
 from .first_touch import SharedArena
 from .gguf_blocks import GgufMatrix
+from .kernels.walk import PANEL
 from .matrix import Matrix, Stack
 from .memory import reservable_bytes
 from .mxfp4 import Mxfp4Matrix
@@ -25,11 +27,12 @@ from .quantized import QuantizedMatrix
 from .simd import target
 from .states import States, slot_bytes
 from .thread_pool import ThreadPool
+from .tuning import tuner
 from .weights import FloatMatrix, PaddedVector, pad_vector
 
 _ALL_ROWS = 1 << 40
 _BY_BLOCK_TYPE: dict[BlockType, type[Matrix]] = {MXFP4: Mxfp4Matrix, **dict.fromkeys(GGUF_TYPES.values(), GgufMatrix)}
-_BY_BITS: dict[int | None, type[Matrix]] = {None: FloatMatrix, 32: FloatMatrix, 8: QuantizedMatrix, 4: QuantizedMatrix}
+_BY_BITS: dict[int, type[Matrix]] = {32: FloatMatrix, 8: QuantizedMatrix, 4: QuantizedMatrix}
 
 
 class CpuBackend:
@@ -41,6 +44,7 @@ class CpuBackend:
         self._kv_dtype = np.dtype(kv_dtype)
         self._pool = ThreadPool(num_threads)
         self._arena = SharedArena(self._pool)
+        self._bfloat16_packing: type[Matrix] | None = None
 
     def available_bytes(self) -> int:
         return min(machine.available_bytes(), reservable_bytes())
@@ -54,10 +58,18 @@ class CpuBackend:
         matrices, starts = [], [0]
         old = replacing.matrices[0] if replacing and replacing.matrices[0].data.flags.writeable else None
         for block_type, group in itertools.groupby(parts, block_type_of):
-            kind, run = _BY_BLOCK_TYPE[block_type] if block_type else _BY_BITS[bits], list(group)
-            matrices.append(kind.pack(run, bits, self._pool, self._arena, old if type(old) is kind else None))
+            run = list(group)
+            kind = _BY_BLOCK_TYPE[block_type] if block_type else _BY_BITS[bits] if bits else self._float_packing(run)
+            matrices.append(kind.pack(run, bits, self._pool, self._arena, old))
             starts.append(starts[-1] + sum(map(len, run)))
         return Stack(tuple(matrices), tuple(itertools.starmap(range, itertools.pairwise(starts))))
+
+    def _float_packing(self, parts: Sequence[NDArray[Any]]) -> type[Matrix]:
+        """The first large matrix decides for all. Models load their largest first."""
+        is_large = 2 * sum(part.size for part in parts) >= tuner.MIN_BYTES or self._pool.is_dry
+        if not self._bfloat16_packing and is_large and narrowest([parts[0][:PANEL]]) == BFLOAT16:
+            self._bfloat16_packing = tuner.bfloat16_packing(self._pool)
+        return self._bfloat16_packing or FloatMatrix
 
     def load_vector(self, values: NDArray[Any], replacing: PaddedVector | None = None) -> PaddedVector:
         return pad_vector(values, self._arena, replacing if replacing and replacing.data.flags.writeable else None)
@@ -104,10 +116,16 @@ class CpuBackend:
         return States(specs, num_slots)
 
     def compile(self, graph: Graph, weights: Weights, cache: KVCache, capacity: Capacity) -> CpuBatchPass:
+        self._tune_for(weights)
         return CpuBatchPass(graph, weights, cache, capacity, self._pool)
 
     def compile_fixed(self, graph: Graph, weights: Weights, cache: KVCache | None = None) -> CpuFixedPass:
+        self._tune_for(weights)
         return CpuFixedPass(graph, weights, cache, self._pool)
+
+    def _tune_for(self, weights: Weights) -> None:
+        stacks = (each for each in weights.values() if isinstance(each, Stack))
+        tuner.tune_for({matrix for stack in stacks for matrix in stack.matrices}, self._pool)
 
     def measure_limits(self) -> Limits:
         probes = limits.Probes(self._pool)

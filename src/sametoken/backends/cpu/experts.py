@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from .. import ops
 from ..interface import Weights
 from .kernels import experts, rowwise
-from .kernels.matmul import ROWS_PER_TASK
+from .kernels.walk import ROWS_PER_TASK
 from .memory import address_of, round_up
 from .products import WEIGHTS_ARGUMENT, products_of, row_stride
 from .program import Count, Step, Strided, as_words, by_row

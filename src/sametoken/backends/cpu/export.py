@@ -12,9 +12,10 @@ from .gguf_blocks import GgufMatrix
 from .matrix import Stack
 from .mxfp4 import Mxfp4Matrix
 from .quantized import QuantizedMatrix
+from .twelve_bits import TwelveBitMatrix
 from .weights import FloatMatrix, PaddedVector
 
-_CLASSES = [Stack, PaddedVector, FloatMatrix, QuantizedMatrix, GgufMatrix, Mxfp4Matrix]
+_CLASSES = [Stack, PaddedVector, FloatMatrix, TwelveBitMatrix, QuantizedMatrix, GgufMatrix, Mxfp4Matrix]
 _BY_NAME = {each.__name__: each for each in _CLASSES}
 
 

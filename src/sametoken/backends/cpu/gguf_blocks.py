@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from ...utils.weight_types import GgufType, block_type_of
 from .kernels import gguf_packing, gguf_staging, integer_matmul
 from .kernels.gguf_layouts import layout_of, packing_of
-from .kernels.matmul import PANEL
-from .kernels.quantize import GROUP, INPUT_WORDS
+from .kernels.walk import GROUP, PANEL
 from .matrix import Matrix, Multiplier, Staging
 from .memory import Arena
 from .program import Count, Program, Step
@@ -29,7 +28,7 @@ class GgufMatrix(Matrix):
 
     @classmethod
     def pack(
-        cls, parts: Sequence[NDArray[Any]], bits: int | None, pool: ThreadPool, arena: Arena, replacing: Self | None
+        cls, parts: Sequence[NDArray[Any]], bits: int | None, pool: ThreadPool, arena: Arena, replacing: Matrix | None
     ) -> Self:
         kind, num_outputs, num_blocks = block_type_of(parts[0]), sum(map(len, parts)), parts[0].shape[1]
         assert isinstance(kind, GgufType)
@@ -54,11 +53,12 @@ class GgufMatrix(Matrix):
 
     def staging(self) -> Staging:
         options = gguf_staging.staging_arguments(layout_of(self.kind))
-        return Staging(gguf_staging.stage_gguf, options, GROUP, INPUT_WORDS)
+        return Staging(gguf_staging.stage_gguf, options, integer_matmul.STAGED_BYTES)
 
     def multiplier(self) -> Multiplier:
-        entry = integer_matmul.matmul_kernel(layout_of(self.kind)).address()
-        return Multiplier(entry, self.num_inputs // GROUP, integer_matmul.SCRATCH_FLOATS)
+        return Multiplier(
+            self.kind.name, integer_matmul.integer_methods(layout_of(self.kind)), self.num_inputs, is_integer=True
+        )
 
     def lookup_step(self, ids: NDArray[np.int32], count: Count, *target: Any) -> Step:
         arguments = (ids, self.data, self.num_inputs // GROUP, *target)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from .. import ops
 from ..interface import Weights
 from .kernels import fused, rowwise
-from .kernels.matmul import PANEL
+from .kernels.walk import PANEL
 from .memory import round_up
 from .products import Product, products_of
 from .program import Step, Strided, as_words, grain_for

@@ -1,34 +1,38 @@
 """What the backend asks of a matrix, whatever the type of its weights."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, Self
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .kernels.matmul import PANEL, SUM_BLOCK
+from .kernels.matmul import STAGED
+from .kernels.walk import PANEL, Method, Staged
 from .memory import Arena
 from .program import Count, Step
 from .simd.compiler import Kernel
 from .thread_pool import ThreadPool
 
+SAMPLE_PANELS = 16
+
 
 class Staging(NamedTuple):
-    """How the inputs of a product are laid out for its kernel: as [block of inputs][row][floats]."""
+    """How the inputs of a product are laid out for its kernels."""
 
     kernel: Kernel
     options: tuple[Any, ...] = ()  # its last arguments
-    block_inputs: int = SUM_BLOCK
-    block_floats: int = SUM_BLOCK  # for each row
+    layout: Staged = STAGED
 
 
 class Multiplier(NamedTuple):
-    """The kernel of a product. All take the arguments of `kernels.matmul.matmul`."""
+    """What `kernels.walk` needs for a product. All matrices of one `type_name` have the same methods."""
 
-    entry: int
-    depth: int  # the inputs, in the kernel's own unit
-    scratch_floats: int = 0
+    type_name: str
+    methods: tuple[Method, ...]  # the first needs no unpacker
+    depth: int  # the inputs, with any that pad them
+    is_integer: bool = False
+    side: NDArray[Any] | int = 0
 
 
 class Matrix(Protocol):
@@ -40,8 +44,8 @@ class Matrix(Protocol):
 
     @classmethod
     def pack(
-        cls, parts: Sequence[NDArray[Any]], bits: int | None, pool: ThreadPool, arena: Arena, replacing: Self | None
-    ) -> Self:
+        cls, parts: Sequence[NDArray[Any]], bits: int | None, pool: ThreadPool, arena: Arena, replacing: "Matrix | None"
+    ) -> "Matrix":
         """Stacks the parts along their outputs. It may take the memory of the matrix that it replaces."""
 
     def unpack(self, panels: slice, pool: ThreadPool) -> NDArray[Any]:
@@ -53,6 +57,11 @@ class Matrix(Protocol):
 
     def lookup_step(self, ids: NDArray[np.int32], count: Count, *target: Any) -> Step:
         """Writes the rows that `ids` names as floats, for an embedding."""
+
+    def sample(self, num_inputs: int, pool: ThreadPool) -> "Matrix":
+        """A few panels of this type, filled with its first weights, for the tuner to time."""
+        shape = (SAMPLE_PANELS, self.data.shape[1] * num_inputs // self.multiplier().depth, *self.data.shape[2:])
+        return replace(self, data=np.resize(self.data[:SAMPLE_PANELS], shape), num_inputs=num_inputs)  # type: ignore[type-var]
 
 
 @dataclass(frozen=True, eq=False)

@@ -62,15 +62,21 @@ class Arena:
     """Lays arrays end to end, so that small ones share huge pages too."""
 
     def __init__(self) -> None:
-        self._free = np.empty(0, np.uint8)
+        self._free = self._before = np.empty(0, np.uint8)
 
     def take(self, shape: tuple[int, ...], dtype: DTypeLike, heights: Sequence[int] = ()) -> NDArray[Any]:
         """`heights` are those of the matrices that are stacked in it."""
         num_bytes = math.prod(shape) * np.dtype(dtype).itemsize
         if num_bytes + _LINE_BYTES > len(self._free):  # a kernel may read one vector past the end
             self._free = allocate(max(num_bytes + _LINE_BYTES, _ARENA_BYTES), np.uint8)
+        self._before = self._free
         taken, self._free = self._free[:num_bytes], self._free[round_up(num_bytes, _LINE_BYTES) :]
         return taken.view(dtype).reshape(shape)
+
+    def give_back(self, array: NDArray[Any]) -> None:
+        """If it is the last that was taken, its memory is used again."""
+        if address_of(array) == address_of(self._before):
+            array[:], self._free = 0, self._before
 
 
 def round_up(count: int, multiple: int) -> int:

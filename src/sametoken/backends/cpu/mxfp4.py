@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from ...utils.weight_types import MXFP4
 from .kernels import matmul
-from .kernels.matmul import PANEL
-from .kernels.mxfp4_matmul import GROUP_WORDS, SCALE_WORDS, matmul_mxfp4
+from .kernels.mxfp4_matmul import GROUP_WORDS, MXFP4_METHOD, SCALE_WORDS
+from .kernels.walk import PANEL
 from .matrix import Matrix, Multiplier, Staging
 from .memory import Arena
 from .program import Count, Step
@@ -30,11 +30,15 @@ class Mxfp4Matrix(Matrix):
 
     @classmethod
     def pack(
-        cls, parts: Sequence[NDArray[Any]], bits: int | None, pool: ThreadPool, arena: Arena, replacing: Self | None
+        cls, parts: Sequence[NDArray[Any]], bits: int | None, pool: ThreadPool, arena: Arena, replacing: Matrix | None
     ) -> Self:
         num_groups = parts[0].shape[1]
         blocks = np.concatenate(parts).view(_BLOCK).reshape(-1, PANEL, num_groups)
-        data = replacing.data if replacing else arena.take((len(blocks), num_groups, GROUP_WORDS), np.int32)
+        data = (
+            replacing.data
+            if isinstance(replacing, cls)
+            else arena.take((len(blocks), num_groups, GROUP_WORDS), np.int32)
+        )
         scales, codes = _fields(data)
         scales[:], codes[:] = blocks["scale"].reshape(scales.shape), blocks["codes"]
         return cls(data, num_groups * MXFP4.num_weights)
@@ -49,7 +53,7 @@ class Mxfp4Matrix(Matrix):
         return Staging(matmul.stage)
 
     def multiplier(self) -> Multiplier:
-        return Multiplier(matmul_mxfp4.address(), self.data.shape[1])
+        return Multiplier("widened_mxfp4", (MXFP4_METHOD,), self.num_inputs)
 
     def lookup_step(self, ids: NDArray[np.int32], count: Count, *target: Any) -> Step:
         raise NotImplementedError("only experts are read as MXFP4 from safetensors files")

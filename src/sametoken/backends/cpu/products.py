@@ -3,20 +3,21 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from .kernels import matmul
+from .kernels import matmul, walk
+from .kernels.walk import PANEL, ROWS_PER_TASK
 from .matrix import Matrix, Stack
 from .memory import round_up
 from .program import Count, Step, Strided, grain_for
 from .simd.vectors import LANES
+from .tuning.plans import Plan, plan_for, table_of
 
-_TASKS_PER_THREAD = 8
-_MAX_PART_WIDTH = 128
 _MIN_ROWS_PER_TASK = 24
+_TASKS_PER_THREAD = 8  # rows are cut only as far as it takes to have half as many
 
 
 def row_stride(width: int) -> int:
     """Kernels read and write whole vectors and panels past a row's width, from wherever a part of a stack starts."""
-    return round_up(width, matmul.PANEL) + matmul.PANEL + LANES
+    return round_up(width, PANEL) + PANEL + LANES
 
 
 def products_of(stack: Stack, width: int, max_rows: int) -> list["Product"]:
@@ -29,12 +30,13 @@ def products_of(stack: Stack, width: int, max_rows: int) -> list["Product"]:
 
 
 class Product:
-    def __init__(self, matrix: Matrix, outputs: range, max_rows: int) -> None:
-        """The matrix's first rows give these `outputs`."""
+    def __init__(self, matrix: Matrix, outputs: range, max_rows: int, plan: Plan | None = None) -> None:
+        """The matrix's first rows give these `outputs`. Without a `plan`, it follows the tuner's."""
+        self._multiplier, self._plan = matrix.multiplier(), plan
         self._matrix, self.outputs, self._staging = matrix, outputs, matrix.staging()
         # An odd number of rows keeps the blocks out of each other's cache sets.
-        self._block_floats = (max_rows | 1) * self._staging.block_floats
-        self.staging_floats = -(-matrix.num_inputs // self._staging.block_inputs) * self._block_floats
+        self._block_floats = (max_rows | 1) * self._staging.layout.row_floats
+        self.staging_floats = -(-matrix.num_inputs // self._staging.layout.block_inputs) * self._block_floats
 
     def stage_step(self, x: Strided, rows: NDArray[np.int32], count: Count, staged: NDArray[np.float32]) -> Step:
         """Stages `count` rows: those of `x` that `rows` names."""
@@ -44,27 +46,33 @@ class Product:
 
     def multiply_step(self, staged: NDArray[np.float32], y: Strided, num_threads: int, num_shares: int = 1) -> Step:
         """`num_shares` such products keep the threads busy together."""
-        return self.step_in_parts(staged, y, self.part_width(num_threads / num_shares), num_threads)
+        return self.step_in_parts(staged, y, self.part_width(num_threads, num_shares=num_shares), num_threads)
 
-    def part_width(self, num_threads: float, num_halves: int = 1) -> int:
+    def part_width(self, num_threads: int, num_halves: int = 1, num_shares: int = 1) -> int:
         """With two halves, a task takes a part of each, so they must be whole parts."""
-        width = len(self.outputs) // num_halves
-        share = int(width / (_TASKS_PER_THREAD * num_threads))
-        widths = range(matmul.PANEL, min(max(share, matmul.PANEL), _MAX_PART_WIDTH) + 1, matmul.PANEL)
+        width, split = len(self.outputs) // num_halves, self._plan_for(num_threads).split
+        share = width * num_shares // (split.tasks_per_thread * num_threads)
+        widths = range(PANEL, min(max(share, PANEL), split.max_part_width) + 1, PANEL)
         return max(each for each in widths if num_halves == 1 or width % each == 0)
 
     def step_in_parts(
         self, staged: NDArray[np.float32], y: Strided, part_width: int, num_threads: int, num_halves: int = 1
     ) -> Step:
         """A product with too few parts for the threads has its rows cut finer."""
-        entry, depth, scratch_floats = self._matrix.multiplier()
+        multiplier, data, plan = self._multiplier, self._matrix.data, self._plan_for(num_threads)
         width, target = len(self.outputs), y.from_column(self.outputs.start)
-        arguments = (staged, self._block_floats, self._matrix.data, depth, width, part_width, target)
+        arguments = (
+            *(table_of(multiplier, plan.schedules), multiplier.side, data.strides[0], staged, self._block_floats),
+            *(data, multiplier.depth, width, part_width, target),
+        )
         num_parts = -(-width // part_width)
-        num_rows = 2 * matmul.ROWS_PER_TASK * num_parts // (num_halves * _TASKS_PER_THREAD * num_threads)
-        grain = min(max(num_rows, _MIN_ROWS_PER_TASK), matmul.ROWS_PER_TASK)
-        return Step(entry, arguments, y.count, grain, num_parts, scratch_floats)
+        num_rows = 2 * ROWS_PER_TASK * num_parts // (num_halves * _TASKS_PER_THREAD * num_threads)
+        grain = min(max(num_rows, _MIN_ROWS_PER_TASK), ROWS_PER_TASK)
+        return Step(walk.run_schedule.address(), arguments, y.count, grain, num_parts, walk.SCRATCH_FLOATS)
+
+    def _plan_for(self, num_threads: int) -> Plan:
+        return self._plan or plan_for(self._multiplier, num_threads)
 
 
-WEIGHTS_ARGUMENT = 2
+WEIGHTS_ARGUMENT = 5
 """Where the matrix's address is among the words of a `multiply_step`'s arguments."""

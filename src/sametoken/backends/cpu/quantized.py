@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..floats import slices_of
 from .first_touch import SharedArena
 from .kernels import integer_matmul, layouts, quantize
-from .kernels.matmul import PANEL
+from .kernels.walk import GROUP, PANEL
 from .matrix import Matrix, Multiplier, Staging
 from .memory import Arena, round_up
 from .program import Count, Program, Step
@@ -32,33 +32,35 @@ class QuantizedMatrix(Matrix):
 
     @classmethod
     def pack(
-        cls, parts: Sequence[NDArray[Any]], bits: int | None, pool: ThreadPool, arena: Arena, replacing: Self | None
+        cls, parts: Sequence[NDArray[Any]], bits: int | None, pool: ThreadPool, arena: Arena, replacing: Matrix | None
     ) -> Self:
         """A slice of rows is packed at a time, so that a large table needs no second copy."""
         assert bits
         heights, num_inputs, words = list(map(len, parts)), parts[0].shape[1], quantize.group_words(bits)
-        shape = (-(-sum(heights) // PANEL), -(-num_inputs // quantize.GROUP), words)
-        data = replacing.data if replacing else arena.take(shape, np.int32, heights)
+        shape = (-(-sum(heights) // PANEL), -(-num_inputs // GROUP), words)
+        data = replacing.data if isinstance(replacing, cls) else arena.take(shape, np.int32, heights)
         num_panels = _SLICE_VALUES // (num_inputs * PANEL) + 1
         for number, pieces in enumerate(slices_of(parts, num_panels * PANEL)):
             source = FloatMatrix.pack(pieces, None, pool, SharedArena(pool), None)
             entry = quantize.quantize_weights.address(source.data.dtype)
             arguments = (source.data, source.depth, data[number * num_panels :], words, bits)
-            pool.run(Program([Step(entry, arguments, Count(len(source.data)), scratch_floats=quantize.GROUP * LANES)]))
+            pool.run(Program([Step(entry, arguments, Count(len(source.data)), scratch_floats=GROUP * LANES)]))
         return cls(data, num_inputs, bits)
 
     def unpack(self, panels: slice, pool: ThreadPool) -> NDArray[np.float32]:
         ids = np.arange(len(self.data) * PANEL, dtype=np.int32).reshape(-1, PANEL)[panels].ravel()
-        values = np.empty((len(ids), round_up(self.num_inputs, quantize.GROUP)), np.float32)
+        values = np.empty((len(ids), round_up(self.num_inputs, GROUP)), np.float32)
         pool.run(Program([self.lookup_step(ids, Count(len(ids)), values, values.shape[1])]))
         return values[:, : self.num_inputs]
 
     def staging(self) -> Staging:
-        return Staging(quantize.stage_quantized, (self.bits,), quantize.GROUP, quantize.INPUT_WORDS)
+        return Staging(quantize.stage_quantized, (self.bits,), integer_matmul.STAGED_BYTES)
 
     def multiplier(self) -> Multiplier:
-        entry = integer_matmul.matmul_kernel(layouts.BY_BITS[self.bits]).address()
-        return Multiplier(entry, self.data.shape[1], integer_matmul.SCRATCH_FLOATS)
+        layout = layouts.BY_BITS[self.bits]
+        return Multiplier(
+            layout.name, integer_matmul.integer_methods(layout), self.data.shape[1] * GROUP, is_integer=True
+        )
 
     def lookup_step(self, ids: NDArray[np.int32], count: Count, *target: Any) -> Step:
         arguments = (ids, self.data, self.num_inputs, *target, self.data.shape[2], self.bits)

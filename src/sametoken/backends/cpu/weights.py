@@ -7,14 +7,16 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ..floats import FLOAT16, FLOAT32, chunks, narrowest
-from .kernels import matmul
-from .kernels.matmul import PANEL
+from ..floats import BFLOAT16, FLOAT16, FLOAT32, chunks, narrowest
+from .kernels import float_packing, matmul
+from .kernels.walk import LINE_BYTES, PANEL
 from .matrix import Matrix, Multiplier, Staging
 from .memory import Arena, round_up
-from .program import Count, Step
+from .program import Count, Program, Step
 from .simd.vectors import LANES
 from .thread_pool import ThreadPool
+
+_FORMS = {BFLOAT16: float_packing.AS_PAIRS, FLOAT16: float_packing.AS_SHORTS, FLOAT32: float_packing.AS_WORDS}
 
 
 @dataclass(eq=False)
@@ -31,22 +33,18 @@ class FloatMatrix(Matrix):
 
     @classmethod
     def pack(
-        cls, parts: Sequence[NDArray[Any]], bits: int | None, pool: ThreadPool, arena: Arena, replacing: Self | None
+        cls, parts: Sequence[NDArray[Any]], bits: int | None, pool: ThreadPool, arena: Arena, replacing: Matrix | None
     ) -> Self:
         dtype, heights, num_inputs = narrowest(parts), list(map(len, parts)), parts[0].shape[1]
         depth = round_up(num_inputs, 2)
         shape = (round_up(sum(heights), PANEL) // PANEL, depth * PANEL)
         data = replacing.data if replacing and replacing.data.dtype == dtype else arena.take(shape, dtype, heights)
-        if any(len(part) % PANEL for part in parts[:-1]):
-            parts = [np.concatenate([part.astype(dtype) for part in parts])]
-        panels, panel = _panels(data), 0
-        for chunk in chunks(parts, PANEL):
-            if len(chunk) % PANEL or num_inputs < depth:
-                chunk = np.pad(chunk, ((0, -len(chunk) % PANEL), (0, depth - num_inputs)))
-            words = np.ascontiguousarray(chunk, dtype).view(panels.dtype)
-            rows = words.reshape(len(chunk) // PANEL, 2, LANES, depth // 2, -1)
-            panels[panel : panel + len(rows)] = rows.transpose(0, 3, 1, 4, 2)
-            panel += len(rows)
+        for panel, rows in runs_of_panels(parts, dtype):
+            arguments = (rows, rows.strides[0], data[panel:], depth * dtype.itemsize // 4, _FORMS[dtype])
+            count, scratch_floats = Count(len(rows) // PANEL), float_packing.SCRATCH_FLOATS
+            pool.run(
+                Program([Step(float_packing.pack_floats.address(), arguments, count, scratch_floats=scratch_floats)])
+            )
         return cls(data, num_inputs)
 
     def unpack(self, panels: slice, pool: ThreadPool) -> NDArray[Any]:
@@ -57,10 +55,26 @@ class FloatMatrix(Matrix):
         return Staging(matmul.stage)
 
     def multiplier(self) -> Multiplier:
-        return Multiplier(matmul.matmul.address(self.data.dtype), self.depth)
+        return Multiplier(self.data.dtype.name, (matmul.float_method(self.data.dtype),), self.depth)
 
     def lookup_step(self, ids: NDArray[np.int32], count: Count, *target: Any) -> Step:
         return Step(matmul.embed.address(self.data.dtype), (ids, self.data, self.depth, *target), count)
+
+
+def runs_of_panels(parts: Sequence[NDArray[Any]], dtype: np.dtype[Any]) -> Iterator[tuple[int, NDArray[Any]]]:
+    """Each run's first panel and its rows, contiguous and padded to whole vectors. Any copies are small."""
+    if any(len(part) % PANEL for part in parts[:-1]):
+        parts = [np.concatenate([part.astype(dtype) for part in parts])]
+    panel, padding = 0, -parts[0].shape[1] % (LINE_BYTES // dtype.itemsize)
+    for part in parts:
+        num_ready = len(part) // PANEL * PANEL * (part.dtype == dtype and part.flags.c_contiguous and not padding)
+        for rows in filter(
+            len, [part[:num_ready], *(chunks([part[num_ready:]], PANEL) if num_ready < len(part) else ())]
+        ):
+            if len(rows) % PANEL or padding:
+                rows = np.pad(rows, ((0, -len(rows) % PANEL), (0, padding)))
+            yield panel, np.ascontiguousarray(rows, dtype)
+            panel += len(rows) // PANEL
 
 
 @dataclass(frozen=True, eq=False)

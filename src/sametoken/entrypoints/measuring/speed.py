@@ -99,7 +99,7 @@ def _has_integer_products(loaded: LoadedModel) -> bool:
     """By the largest of its layers' matrices."""
     products = [op for op in loaded.model.graph.ops if isinstance(op, ops.Linear) and op.x.rows == "tokens"]
     weight = loaded.weights[max(products, key=lambda op: op.x.width * op.out.width).weight]
-    return all(each.data.dtype == "int32" for each in getattr(weight, "matrices", [weight]))
+    return hasattr(weight, "matrices") and all(each.multiplier().is_integer for each in weight.matrices)
 
 
 def _num_bytes(weight: DeviceWeight) -> int:

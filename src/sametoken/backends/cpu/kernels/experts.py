@@ -13,8 +13,8 @@ from ..simd.primitive import inline
 from ..simd.threads import call_entry
 from ..simd.vectors import LANES, any_lane, fma, lane, load, select, splat, store
 from .functions import clamp, exp, maximum, sigmoid
-from .matmul import ROWS_PER_TASK
 from .reductions import load_or, row_max, row_sum
+from .walk import ROWS_PER_TASK
 
 
 @inline

@@ -15,8 +15,7 @@ from ..simd.primitive import inline
 from ..simd.shorts import load_float16, load_shorts
 from ..simd.vectors import LANES, Vec, bits_of, from_bits, select, to_floats
 from .layouts import STEPS, Layout, Reader, word
-from .matmul import PANEL
-from .quantize import GROUP
+from .walk import GROUP, PANEL
 
 _EACH_BYTE = 0x01010101
 _SHORT_SPANS = [(GROUP, 4, 16), (GROUP, 2, 8), (GROUP, 1, 4), (GROUP, 1, 1)]  # a block's weights, a width and a span
@@ -123,7 +122,8 @@ def _bits_reader(bits: Bits, packing: Packing) -> Reader:
     def by_whole_groups(block: Ints, half: int, group: int, step: int) -> Vec:
         span = group >> log_groups
         line = (span >> log_spans) * span_groups + (group & (span_groups - 1))
-        return (word(block + shift, half, first + line * STEPS + step) >> (span & (spans_per_byte - 1)) * width) & mask
+        lines = block + (shift + line * STEPS * PANEL)
+        return (word(lines, half, first + step) >> (span & (spans_per_byte - 1)) * width) & mask
 
     return by_whole_groups if bits.span >= GROUP else within_one_group
 

@@ -15,8 +15,7 @@ from ..simd.shorts import gather_words, store_shorts
 from ..simd.vectors import LANES, Vec, lane, splat, to_floats
 from .gguf_layouts import layout_of, packing_of
 from .layouts import STEPS
-from .matmul import PANEL
-from .quantize import GROUP
+from .walk import GROUP, PANEL
 
 
 @inline

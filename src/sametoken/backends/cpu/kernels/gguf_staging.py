@@ -13,7 +13,8 @@ from ..simd.vectors import LANES, lane, lane_max, lane_sum, load, select, splat
 from .functions import maximum
 from .layouts import Layout
 from .matmul import STAGED_PART
-from .quantize import GROUP, INPUT_OFFSETS, INPUT_SCALE, INPUT_WORDS, first_term, integers, magnitude, rounded
+from .quantize import INPUT_OFFSETS, INPUT_SCALE, INPUT_WORDS, first_term, integers, magnitude, rounded
+from .walk import GROUP
 
 NEGATED_SUM = INPUT_OFFSETS + 1
 

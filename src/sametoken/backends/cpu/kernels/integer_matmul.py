@@ -4,14 +4,15 @@ Order: the dot product of a run, which is a group or in Q6_K half of one, is an 
 over the runs, ascending, of `fma(dot product, weight scale * input scale, sum)`. In a type with minima, each such link
 is followed by `fma(negated sum of the group's inputs, minimum, sum)`.
 
-A panel is taken a chunk of groups at a time, while a later chunk is fetched. One tile of rows unpacks the weights in
-registers, and may take several panels in turn. For several tiles, a chunk that is not bytes already is first unpacked
-to bytes and floats, in the nearest cache.
+A tile unpacks the weights in registers. For several tiles, a chunk that is not bytes already may first be unpacked to
+bytes and floats.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from ..simd.compiler import Kernel
 from ..simd.integers import (
@@ -27,25 +28,26 @@ from ..simd.integers import (
     store_words,
     total_dots,
 )
-from ..simd.pointers import Floats, Ints, prefetch
+from ..simd.pointers import Floats, Ints, plus_bytes, prefetch
 from ..simd.primitive import inline
-from ..simd.target import NUM_STREAMS, TILE_VECTORS
-from ..simd.tiles import Tile, add_outer, load_tile, store_tile, tile_caller
+from ..simd.target import TILE_VECTORS
+from ..simd.tiles import Tile, add_outer, count_columns, count_rows, load_tile, store_tile
 from ..simd.vectors import LANES, Vec, bits_of, from_bits
 from .gguf_staging import NEGATED_SUM
 from .layouts import STEPS, Layout
-from .matmul import PANEL, tile_rows
 from .quantize import INPUT_OFFSETS, INPUT_SCALE, INPUT_WORDS
+from .walk import GROUP, PANEL, Fetch, Method, Staged, method
 
-_CHUNK_GROUPS, _GROUPS_AHEAD = 8, 16
-_TURN_WORDS, _TURNS_AHEAD = 256, 8  # about what a panel reads before the next has its turn
+STAGED_BYTES = Staged(GROUP, INPUT_WORDS)
 _UNPACKED_WORDS = (2 + STEPS) * PANEL  # a group: its scale, its second scale or its minimum, and its codes
-SCRATCH_FLOATS = _CHUNK_GROUPS * _UNPACKED_WORDS
 
-# Each of several tiles keeps both its dot products and its sums in registers. A lone one gains more from its height.
-_MAX_LONE_ROWS, _MAX_ROWS = (8, 6) if TILE_VECTORS == 2 else (3, 3)
-_with_lone_tile = tile_caller(_MAX_LONE_ROWS)
-_with_tile = tile_caller(_MAX_ROWS, min_rows=(_MAX_LONE_ROWS + 1) // 2)
+# A taller tile has registers only for its dot products, and keeps its sums in memory.
+_TILE_HEIGHTS, _MAX_ROWS_WITH_SUMS = ((6, 4, 8), 6) if TILE_VECTORS == 2 else ((4, 3, 6, 2), 3)
+
+
+@inline
+def _is_tall(tile: Tile) -> bool:
+    return count_rows(tile) > _MAX_ROWS_WITH_SUMS
 
 
 @inline
@@ -63,40 +65,41 @@ def _unpacked_minimum(block: Ints, half: int, group: int, run: int) -> Vec:
     return _unpacked_scale(block, half, group, 1)
 
 
-def _unpacker(kind: Layout) -> Callable[[Ints, int, Ints], None]:
+def _unpacker(kind: Layout) -> Kernel:
     codes, scale, second = kind.codes, kind.scale, kind.minimum or kind.scale
     block_groups, block_words, has_second = kind.num_groups, kind.num_words, bool(kind.minimum) or kind.num_runs == 2
 
-    @inline
-    def unpack(blocks: Ints, num_groups: int, target: Ints) -> None:
-        for number in range(num_groups):
-            block, group = blocks + number // block_groups * block_words, number % block_groups
+    def unpack(start: int, stop: int, part: int, target: Ints, panel: Ints) -> None:
+        for number in range(start // GROUP, stop // GROUP):
+            block, group = panel + number // block_groups * block_words, number % block_groups
             for half in range(2):
-                lines = target + (number * _UNPACKED_WORDS + half * LANES)
+                lines = target + half * LANES
                 store_words(lines, bits_of(scale(block, half, group, 0)))
                 if has_second:
                     store_words(lines + PANEL, bits_of(second(block, half, group, 1)))
                 for step in range(STEPS):
                     store_words(lines + (2 + step) * PANEL, codes(block, half, group, step))
+            target = target + _UNPACKED_WORDS
 
-    return unpack
+    unpack.__name__ = f"unpack_{kind.name}"
+    return Kernel(unpack)
 
 
 def _multiplier(kind: Layout, num_fetches: int) -> Callable[..., None]:
-    """For each group that it multiplies, it fetches `share` words from `ahead` on, in `num_fetches` pieces."""
+    """For each group that it multiplies, it fetches its share in `num_fetches` pieces."""
     codes, scale, minimum, has_minimum = kind.codes, kind.scale, kind.minimum or kind.scale, bool(kind.minimum)
     block_groups, block_words, num_runs, is_wide = kind.num_groups, kind.num_words, kind.num_runs, not kind.short_steps
     add, has_first_term = add_wide_dots if is_wide else add_dots, bool(kind.offset or DOT_BIAS)
     is_halved = HAS_SHORT_SUMS and 0 < kind.short_steps < STEPS
-    chain_steps = STEPS // (2 if is_halved else num_runs)
-    tile_fetches = -(-num_fetches * TILE_VECTORS // 2)
-    step_fetches = -(-tile_fetches // STEPS)
+    chain_steps, step_fetches = STEPS // (2 if is_halved else num_runs), -(-num_fetches // STEPS)
+    has_two_runs = num_runs == 2
 
     @inline
     def link(dots: Tile, step: int, x: Floats, block: Ints, half: int, group: int, ahead: Ints, piece: int) -> Tile:
-        for fetch in range(step_fetches):
-            if step * step_fetches + fetch < tile_fetches:
-                prefetch(ahead + (step * step_fetches + fetch) * piece)
+        tile_fetches = -(-num_fetches * count_columns(dots) // PANEL)
+        for later in range(step_fetches):
+            if step + later * STEPS < tile_fetches:
+                prefetch(plus_bytes(ahead, (step + later * STEPS) * piece))
         row = as_row(codes(block, half, group, step), codes(block, 1, group, step))
         return in_order(add(dots, x + step, INPUT_WORDS, row))
 
@@ -112,110 +115,61 @@ def _multiplier(kind: Layout, num_fetches: int) -> Callable[..., None]:
         return four_links(dots, first + 4, operands) if chain_steps == STEPS else dots
 
     @inline
+    def first_terms(zeros: Tile, x: Floats, index: int) -> Tile:
+        return splat_rows(zeros, x + (INPUT_OFFSETS + index), INPUT_WORDS) if has_first_term else zeros
+
+    @inline
+    def add_run(sums: Tile, zeros: Tile, run: int, operands: Any, y: Floats, stride: int) -> Tile:
+        x, block, half, group = operands[0], operands[1], operands[2], operands[3]
+        dots = chain(first_terms(zeros, x, run), run * chain_steps, operands)
+        if is_halved:
+            dots = total_dots(dots, chain(first_terms(zeros, x, 1), chain_steps, operands))
+        elif not is_wide:
+            dots = total_dots(dots, zeros)
+        scales = as_row(scale(block, half, group, run), scale(block, 1, group, run))
+        sums = load_tile(zeros, y, stride) if _is_tall(zeros) else sums
+        sums = scaled_sum(sums, dots, x + INPUT_SCALE, INPUT_WORDS, scales)
+        if has_minimum:
+            minima = as_row(minimum(block, half, group, 0), minimum(block, 1, group, 0))
+            sums = add_outer(sums, x + NEGATED_SUM, INPUT_WORDS, minima)
+        if _is_tall(zeros):
+            store_tile(y, stride, sums)
+        return sums
+
+    @inline
     def multiply(
-        zeros: Tile,
-        staged: Floats,
-        x_stride: int,
-        blocks: Ints,
-        first: int,
-        end: int,
-        y: Floats,
-        stride: int,
-        is_first: bool,
-        ahead: Ints,
-        share: int,
+        zeros: Tile, x: Floats, x_stride: int, panel: Any, first: int, end: int, y: Floats, stride: int, fetch: Fetch
     ) -> None:
-        piece = (share + num_fetches - 1) // num_fetches
-        for half in range(0, 2, TILE_VECTORS):
-            sums = zeros if is_first else load_tile(zeros, y + half * LANES, stride)
-            for number in range(first, end):
-                block, group = blocks + number // block_groups * block_words, number % block_groups
-                x, fetched = staged + number * x_stride, ahead + (number * share + half * tile_fetches * piece)
-                operands = (x, block, half, group, fetched, piece)
-                for run in range(num_runs):
-                    dots = splat_rows(zeros, x + (INPUT_OFFSETS + run), INPUT_WORDS) if has_first_term else zeros
-                    dots = chain(dots, run * chain_steps, operands)
-                    if is_halved:
-                        second = splat_rows(zeros, x + (INPUT_OFFSETS + 1), INPUT_WORDS) if has_first_term else zeros
-                        dots = total_dots(dots, chain(second, chain_steps, operands))
-                    elif not is_wide:
-                        dots = total_dots(dots, zeros)
-                    scales = as_row(scale(block, half, group, run), scale(block, 1, group, run))
-                    sums = scaled_sum(sums, dots, x + INPUT_SCALE, INPUT_WORDS, scales)
-                if has_minimum:
-                    minima = as_row(minimum(block, half, group, 0), minimum(block, 1, group, 0))
-                    sums = add_outer(sums, x + NEGATED_SUM, INPUT_WORDS, minima)
-            store_tile(y + half * LANES, stride, sums)
+        ahead, share = fetch[0], -(-fetch[1] * count_columns(zeros) // PANEL)
+        piece = -(-share // -(-num_fetches * count_columns(zeros) // PANEL))
+        for half in range(0, 2, count_columns(zeros) // LANES):
+            inputs, out = x, y + half * LANES
+            sums = load_tile(zeros, out, stride) if first and not _is_tall(zeros) else zeros
+            if _is_tall(zeros) and not first:
+                store_tile(out, stride, zeros)
+            for number in range(first // GROUP, end // GROUP):
+                block, group = panel[0] + number // block_groups * block_words, number % block_groups
+                operands = (inputs, block, half, group, ahead, piece)
+                sums = add_run(sums, zeros, 0, operands, out, stride)
+                if has_two_runs:  # not in a loop, so that the steps are constants
+                    sums = add_run(sums, zeros, 1, operands, out, stride)
+                inputs, ahead = inputs + x_stride, plus_bytes(ahead, share)
+            if not _is_tall(zeros):
+                store_tile(out, stride, sums)
 
     return multiply
 
 
-def _lone_multiplier(kind: Layout) -> Callable[..., None]:
-    group_words = kind.num_words // kind.num_groups
-    multiply = _multiplier(kind, -(-group_words // LANES))
-    turn_groups = max(1, round(_TURN_WORDS / group_words)) if NUM_STREAMS > 1 else _CHUNK_GROUPS
-
-    @inline
-    def multiply_panels(
-        num_rows: int, x: Floats, x_stride: int, panels: Ints, num_panels: int, num_groups: int, y: Floats, stride: int
-    ) -> None:
-        """They take turns. Near its end, each fetches the start of the panel that will take its place."""
-        distance = min(_TURNS_AHEAD * turn_groups, _GROUPS_AHEAD) // num_panels
-        for first in range(0, num_groups, turn_groups):
-            ahead = distance + (first + distance >= num_groups) * (num_panels - 1) * num_groups
-            for number in range(num_panels):
-                panel, end = panels + number * num_groups * group_words, min(first + turn_groups, num_groups)
-                operands = (x, x_stride, panel, first, end, y + number * PANEL, stride, first == 0)
-                _with_lone_tile(num_rows, multiply, (*operands, panel + ahead * group_words, group_words))
-
-    return multiply_panels
+def _method(name: str, kind: Layout, num_fetches: int) -> Method:
+    group_bytes = 4 * kind.num_words // kind.num_groups
+    return method(name, np.int32, _multiplier(kind, num_fetches), _TILE_HEIGHTS, 1, STAGED_BYTES, group_bytes)
 
 
 @functools.cache
-def matmul_kernel(kind: Layout) -> Kernel:
-    group_words, unpack, is_bytes = kind.num_words // kind.num_groups, _unpacker(kind), kind.is_bytes
+def integer_methods(kind: Layout) -> tuple[Method, ...]:
+    direct = _method(f"integer_matmul_{kind.name}", kind, -(-kind.num_words // (kind.num_groups * LANES)))
+    if kind.is_bytes:
+        return (direct,)
     unpacked = kind._replace(codes=_unpacked_codes, scale=_unpacked_scale, minimum=kind.minimum and _unpacked_minimum)
     unpacked = unpacked._replace(num_groups=1, num_words=_UNPACKED_WORDS)
-    multiply_panels = _lone_multiplier(kind)
-    multiply_in_turn = _multiplier(kind, STEPS + 1) if is_bytes else _multiplier(unpacked, STEPS)
-
-    def matmul(
-        start: int,
-        stop: int,
-        part: int,
-        scratch: Ints,
-        staged: Floats,
-        x_stride: int,
-        weights: Ints,
-        num_groups: int,
-        width: int,
-        part_width: int,
-        y: Floats,
-        stride: int,
-    ) -> None:
-        """A part is `part_width` of the outputs."""
-        low, high = part * part_width, min((part + 1) * part_width, width)
-        if stop - start <= _MAX_LONE_ROWS:
-            for left in range(low, high, NUM_STREAMS * PANEL):
-                num_panels = min(NUM_STREAMS, (high - left + PANEL - 1) // PANEL)
-                x, out = staged + start * INPUT_WORDS, y + (start * stride + left)
-                panels = weights + left // PANEL * num_groups * group_words
-                multiply_panels(stop - start, x, x_stride, panels, num_panels, num_groups, out, stride)
-            return
-        num_tiles = (stop - start + _MAX_ROWS - 1) // _MAX_ROWS
-        share = (group_words + num_tiles - 1) // num_tiles
-        for column in range(low, high, PANEL):
-            for first in range(0, num_groups, _CHUNK_GROUPS):
-                chunk = weights + (column // PANEL * num_groups + first) * group_words
-                count, x = min(_CHUNK_GROUPS, num_groups - first), staged + first * x_stride
-                ahead = chunk + _GROUPS_AHEAD * group_words
-                if not is_bytes:
-                    unpack(chunk, count, scratch)
-                    chunk = scratch
-                for tile in range(num_tiles):
-                    row, num_rows = tile_rows(start, stop, tile, _MAX_ROWS)
-                    operands = (x + row * INPUT_WORDS, x_stride, chunk, 0, count, y + (row * stride + column), stride)
-                    _with_tile(num_rows, multiply_in_turn, (*operands, first == 0, ahead + tile * count * share, share))
-
-    matmul.__name__ = f"integer_matmul_{kind.name}"
-    return Kernel(matmul)
+    return direct, _method(f"unpacked_matmul_{kind.name}", unpacked, STEPS)._replace(unpacker=_unpacker(kind))

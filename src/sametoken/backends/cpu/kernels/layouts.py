@@ -11,8 +11,8 @@ from ..simd.integers import load_words
 from ..simd.pointers import Ints
 from ..simd.primitive import inline
 from ..simd.vectors import LANES, Vec, from_bits
-from .matmul import PANEL
-from .quantize import GROUP, group_words
+from .quantize import group_words
+from .walk import GROUP, PANEL
 
 STEPS = GROUP // 4
 _NIBBLES = 0x0F0F0F0F

@@ -7,34 +7,38 @@ Weights lie as [panel of 32 outputs][pair of inputs][half of the panel][32], so 
 Activations are first staged as [block][row][SUM_BLOCK], which puts a tile's operands at constant offsets.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
 from ..simd.compiler import Kernel
-from ..simd.pointers import Floats, Ints, Weights, as_address, plus_bytes, prefetch
+from ..simd.integers import in_order
+from ..simd.pointers import Floats, Ints, Weights, as_address, item_bytes, plus_bytes, prefetch
 from ..simd.primitive import inline
-from ..simd.target import CPU_NAME, NUM_STREAMS, TILE_ROWS
+from ..simd.target import TILE_ROWS
 from ..simd.tiles import (
-    TILE_COLUMNS,
     Tile,
     add_outer,
     add_to_memory,
+    count_columns,
     count_rows,
     load_weight_pair,
     load_weight_rows,
-    prefetch_weight_rows,
     store_tile,
-    with_tile,
 )
 from ..simd.vectors import LANES, lane, store
 from .reductions import load_or
+from .walk import GROUP, LINE_BYTES, PANEL, Fetch, Method, Staged, method
 
 SUM_BLOCK = 128
-PANEL = 2 * LANES
-ROWS_PER_TASK = 256
+STAGED = Staged(SUM_BLOCK, SUM_BLOCK)
 STAGED_PART = 2048  # the columns in a part of any staging kernel
-_PREFETCH_WEIGHTS = 2048
-_TURN_BYTES, _STREAM_BYTES = 256, 4096
-# With few rows, and reads that are strictly in order, the CPU's own prefetcher does better alone. Zen 5's does not.
-MAX_ROWS_UNAIDED = 2 if TILE_COLUMNS == PANEL and CPU_NAME != "znver5" else 0
-# A taller tile is probably one of many, whose inputs do not stay in a near cache: its next block is fetched ahead.
+TILE_HEIGHTS = (TILE_ROWS, TILE_ROWS * 2 // 3)
+MAX_WIDE_ROWS = 2  # so few rows need the whole panel, or each multiply-add waits for the one before
+_TURN_BYTES, _PAGE_BYTES = 256, 4096
+# A taller tile is probably one of many, whose inputs do not stay in a near cache: the next are fetched ahead.
 _MAX_ROWS_NEARBY = TILE_ROWS - 2
 
 
@@ -59,88 +63,66 @@ def stage(
 
 
 @inline
-def tile_rows(start: int, stop: int, tile: int, max_rows: int) -> tuple[int, int]:
-    """A tile's first row and its number of rows, when the rows are shared evenly among as few tiles as can be."""
-    num_tiles = (stop - start + max_rows - 1) // max_rows
-    first, end = tile * (stop - start) // num_tiles, (tile + 1) * (stop - start) // num_tiles
-    return start + first, end - first
+def _in_pages(ahead: Any, log_pages: int) -> Any:
+    """As `ahead` runs through some pages of memory in order, this takes turns among as many pages further on."""
+    offset = as_address(ahead) & ((_PAGE_BYTES << log_pages) - 1)
+    turn, rest, last = offset // _TURN_BYTES, offset % _TURN_BYTES, (1 << log_pages) - 1
+    return plus_bytes(ahead, (last + (turn & last)) * _PAGE_BYTES + (turn >> log_pages) * _TURN_BYTES + rest - offset)
 
 
-@inline
-def _in_streams(ahead: Weights) -> Weights:
-    """As `ahead` runs through NUM_STREAMS pages of memory in order, this takes turns among the next such pages."""
-    offset = as_address(ahead) % (NUM_STREAMS * _STREAM_BYTES)
-    turn, rest = offset // _TURN_BYTES, offset % _TURN_BYTES
-    moved = turn % NUM_STREAMS * _STREAM_BYTES + turn // NUM_STREAMS * _TURN_BYTES + rest
-    return plus_bytes(ahead, (NUM_STREAMS - 1) * _STREAM_BYTES + moved - offset)
+def tile_multiplier(open_block: Callable[..., Any], read_pair: Callable[..., Any]) -> Callable[..., None]:
+    """`read_pair(cursor, column)` gives the weights of two inputs, and the cursor for the next two."""
 
-
-@inline
-def _multiply(
-    zeros: Tile,
-    x: Floats,
-    block_size: int,
-    panel: Weights,
-    depth: int,
-    y: Floats,
-    stride: int,
-    ahead: Weights,
-    band: int,
-    is_in_streams: bool,
-) -> None:
-    share = 2 * TILE_COLUMNS // (band if count_rows(zeros) < TILE_ROWS else 1)
-    for first in range(0, depth, SUM_BLOCK):
-        for column in range(0, PANEL, TILE_COLUMNS):
-            sums = zeros
-            for k in range(0, min(SUM_BLOCK, depth - first), 2):
-                if is_in_streams:
-                    prefetch_weight_rows(_in_streams(ahead))
-                elif count_rows(zeros) > MAX_ROWS_UNAIDED:
-                    prefetch_weight_rows(ahead)
-                if count_rows(zeros) > _MAX_ROWS_NEARBY:
-                    prefetch(x + (block_size + k * count_rows(zeros)))
-                    prefetch(x + (block_size + k * count_rows(zeros) + LANES))
-                ahead = ahead + share
-                even, odd = load_weight_rows(panel + ((first + k) * PANEL + 2 * column))
-                sums = add_outer(sums, x + k, SUM_BLOCK, even)
-                sums = add_outer(sums, x + k + 1, SUM_BLOCK, odd)
-            if first == 0:
-                store_tile(y + column, stride, sums)
-            else:
-                add_to_memory(y + column, stride, sums)
-        x = x + block_size
-
-
-@Kernel
-def matmul(
-    start: int,
-    stop: int,
-    part: int,
-    scratch: Floats,
-    staged: Floats,
-    block_size: int,
-    weights: Weights,
-    depth: int,
-    width: int,
-    part_width: int,
-    y: Floats,
-    stride: int,
-) -> None:
-    """A part is `part_width` of the outputs. `depth` is even: both operands are padded with a zero if need be."""
-    num_tiles = (stop - start + TILE_ROWS - 1) // TILE_ROWS
-    # Two short tiles take turns on each panel, and each fetches half of the next, so that memory never idles.
-    band = 2 if num_tiles == 2 and stop - start <= 2 * (TILE_ROWS - 1) else 1
-    for first_tile in range(num_tiles // band):
-        for column in range(part * part_width, min((part + 1) * part_width, width), PANEL):
-            for tile in range(first_tile, first_tile + band):
-                row, num_rows = tile_rows(start, stop, tile, TILE_ROWS)
-                x, panel, out = staged + row * SUM_BLOCK, weights + column * depth, y + (row * stride + column)
-                ahead = panel + (_PREFETCH_WEIGHTS if band == 1 else (2 + tile) * LANES * depth)
-                operands = (x, block_size, panel, depth, out, stride, ahead, band)
-                if NUM_STREAMS > 1 and stop - start <= _MAX_ROWS_NEARBY:  # two calls keep the test out of the loop
-                    with_tile(num_rows, _multiply, (*operands, True))
+    @inline
+    def multiply(
+        zeros: Tile, x: Floats, x_stride: int, panel: Any, first: int, end: int, y: Floats, stride: int, fetch: Fetch
+    ) -> None:
+        ahead, share, log_pages, next_x = fetch
+        pair_bytes = 2 * count_columns(zeros) * item_bytes(panel[0])
+        share = -(-share * count_columns(zeros) // (PANEL * GROUP // 2))
+        for block in range(first, end, SUM_BLOCK):
+            following = x + x_stride if block + SUM_BLOCK < end else next_x
+            for column in range(0, PANEL, count_columns(zeros)):
+                sums, cursor = zeros, open_block(panel, block)
+                for k in range(0, min(SUM_BLOCK, end - block), 2):
+                    fetched = ahead
+                    if count_rows(zeros) > _MAX_ROWS_NEARBY:
+                        prefetch(following + k * count_rows(zeros))
+                        prefetch(following + (k * count_rows(zeros) + LANES))
+                    elif log_pages:
+                        fetched = _in_pages(ahead, log_pages)
+                    for offset in range(0, pair_bytes, LINE_BYTES):
+                        prefetch(plus_bytes(fetched, offset))
+                    ahead = plus_bytes(ahead, share)
+                    (even, odd), cursor = read_pair(cursor, column)
+                    sums = in_order(add_outer(sums, x + k, SUM_BLOCK, even))
+                    sums = in_order(add_outer(sums, x + k + 1, SUM_BLOCK, odd))
+                if block == 0:
+                    store_tile(y + column, stride, sums)
                 else:
-                    with_tile(num_rows, _multiply, (*operands, False))
+                    add_to_memory(y + column, stride, sums)
+            x = x + x_stride
+
+    return multiply
+
+
+@inline
+def _open_block(panel: Any, block: int) -> Weights:
+    return panel[0] + block * PANEL
+
+
+@inline
+def _read_pair(weights: Weights, column: int) -> Any:
+    return load_weight_rows(weights + 2 * column), weights + 2 * PANEL
+
+
+@functools.cache
+def float_method(dtype: np.dtype[Any]) -> Method:
+    """The depth is even: both operands are padded with a zero if need be."""
+    multiply = tile_multiplier(_open_block, _read_pair)
+    return method(
+        f"matmul_{dtype}", dtype, multiply, TILE_HEIGHTS, MAX_WIDE_ROWS, STAGED, PANEL * GROUP * dtype.itemsize
+    )
 
 
 @Kernel

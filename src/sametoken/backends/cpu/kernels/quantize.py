@@ -39,10 +39,10 @@ from ..simd.vectors import (
     swap_lanes,
 )
 from .functions import maximum
-from .matmul import PANEL, STAGED_PART
+from .matmul import STAGED_PART
 from .reductions import load_or
+from .walk import GROUP, PANEL
 
-GROUP = 32
 INPUT_SCALE, INPUT_OFFSETS, INPUT_WORDS = 8, 9, 11
 
 _INPUT_NORM, _WEIGHT_NORM = 160.0, 201.0  # rounding adds at most the root of 2 to each; the product stays below 2**15

@@ -6,8 +6,8 @@ from llvmlite import ir
 from numba import types
 
 from .primitive import I8, I16, call_llvm, primitive
-from .target import FEATURES, IS_ARM, IS_X86, TILE_VECTORS
-from .tiles import TileType, emit_pack, emit_strided, emit_unpack
+from .target import FEATURES, IS_ARM, IS_X86
+from .tiles import WIDE_ROW, TileType, emit_pack, emit_strided, emit_unpack
 from .vectors import FLOATS, LANES, WORDS, emit_fma, emit_load, emit_splat, emit_store, words
 
 _HAS_VNNI = bool({"avx512vnni", "avxvnni"} & FEATURES)
@@ -93,12 +93,12 @@ def _emit_dot(builder: Any, is_wide: bool, *vectors: Any) -> Any:
 
 @primitive
 def as_row(_: Any, low: Any, high: Any) -> Any:
-    """A tile of one row with these bits. Where tiles are one vector wide, `high` is dropped, and never computed."""
+    """A wide row with these bits."""
 
     def emit(builder: Any, *vectors: Any) -> Any:
-        return emit_pack(builder, [builder.bitcast(vector, FLOATS.ir) for vector in vectors[:TILE_VECTORS]])
+        return emit_pack(builder, [builder.bitcast(vector, FLOATS.ir) for vector in vectors])
 
-    return TileType(1)(low, high), emit
+    return WIDE_ROW(low, high), emit
 
 
 @primitive
@@ -107,17 +107,17 @@ def splat_rows(_: Any, like: Any, column: Any, stride: Any) -> Any:
 
     def emit(builder: Any, _: Any, address: Any, stride: Any) -> Any:
         rows = [emit_splat(builder, builder.load(at)) for at in emit_strided(builder, address, stride, like.num_rows)]
-        return emit_pack(builder, [row for row in rows for _ in range(TILE_VECTORS)])
+        return emit_pack(builder, [row for row in rows for _ in range(like.num_vectors)])
 
     return like(like, column, types.int64), emit
 
 
 def _dots_emitter(tile: TileType, is_wide: bool) -> Any:
     def emit(builder: Any, sums: Any, address: Any, stride: Any, row: Any) -> Any:
-        old, new = iter(emit_unpack(builder, sums)), []
+        old, new, vectors = iter(emit_unpack(builder, sums)), [], emit_unpack(builder, row)[: tile.num_vectors]
         for at in emit_strided(builder, address, stride, tile.num_rows):
             inputs = emit_splat(builder, builder.load(at))
-            new += [_emit_dot(builder, is_wide, next(old), weights, inputs) for weights in emit_unpack(builder, row)]
+            new += [_emit_dot(builder, is_wide, next(old), weights, inputs) for weights in vectors]
         return emit_pack(builder, new)
 
     return emit
@@ -129,13 +129,13 @@ def add_dots(_: Any, tile: Any, column: Any, stride: Any, row: Any) -> Any:
 
     The row's are unsigned. The column's are signed, and neither pair of products may leave 16 bits.
     """
-    return tile(tile, column, types.int64, TileType(1)), _dots_emitter(tile, is_wide=False)
+    return tile(tile, column, types.int64, row), _dots_emitter(tile, is_wide=False)
 
 
 @primitive
 def add_wide_dots(_: Any, tile: Any, column: Any, stride: Any, row: Any) -> Any:
     """The same for any row and a column without -128, always in 32 bits."""
-    return tile(tile, column, types.int64, TileType(1)), _dots_emitter(tile, is_wide=True)
+    return tile(tile, column, types.int64, row), _dots_emitter(tile, is_wide=True)
 
 
 @primitive
@@ -200,12 +200,12 @@ def scaled_sum(_: Any, sums: Any, tile: Any, column: Any, stride: Any, row: Any)
         cells, new = zip(emit_unpack(builder, sums), emit_unpack(builder, dots), strict=True), []
         for at in emit_strided(builder, address, stride, tile.num_rows):
             factor = emit_splat(builder, builder.load(at))
-            for scales, (old, dot) in zip(emit_unpack(builder, row), cells, strict=False):
+            for scales, (old, dot) in zip(emit_unpack(builder, row)[: tile.num_vectors], cells, strict=False):
                 value = builder.sitofp(builder.bitcast(dot, WORDS.ir), FLOATS.ir)
                 new.append(emit_fma(builder, value, builder.fmul(scales, factor), old))
         return emit_pack(builder, new)
 
-    return tile(tile, tile, column, types.int64, TileType(1)), emit
+    return tile(tile, tile, column, types.int64, row), emit
 
 
 @primitive

@@ -1,4 +1,4 @@
-"""Widens 4-bit floats. It is exact, so each CPU may use whatever instruction it has."""
+"""Widens 4-bit codes. It is exact, so each CPU may use whatever instruction it has."""
 
 from typing import Any
 
@@ -12,6 +12,12 @@ from .vectors import FLOATS, LANES, WORDS, words
 _MAGNITUDES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 E2M1_OFFSET = 12
 _BYTES = [E2M1_OFFSET + sign * int(2 * each) for sign in (1, -1) for each in _MAGNITUDES]
+_LOOK_UPS = (
+    ("avx512bw" in FEATURES, "llvm.x86.avx512.pshuf.b.512", 16),
+    ("avx2" in FEATURES, "llvm.x86.avx2.pshuf.b", 8),
+    (IS_ARM, "llvm.aarch64.neon.tbl1.v16i8", 4),
+)
+_LOOK_UP = next(((name, num_lanes) for is_there, name, num_lanes in _LOOK_UPS if is_there), None)
 
 
 def _by_avx512(builder: Any, codes: Any) -> Any:
@@ -47,29 +53,23 @@ def widen_e2m1(_: Any, codes: Any) -> Any:
     return FLOATS(WORDS), emit
 
 
-def _bytes_by_table(builder: Any, codes: Any, name: str, num_lanes: int) -> Any:
-    kind = ir.VectorType(I8, 4 * num_lanes)
-    table = ir.Constant(kind, _BYTES * (num_lanes // 4))
-    pieces = emit_pieces(builder, codes, num_lanes)
+def _look_up_by_comparing(builder: Any, table: Any, codes: Any) -> Any:
+    kind = ir.VectorType(I8, 4 * LANES)
+    found = table = builder.bitcast(table, kind)
+    for code in range(16):
+        is_it = builder.icmp_unsigned("==", builder.bitcast(codes, kind), ir.Constant(kind, [code] * kind.count))
+        found = builder.select(is_it, builder.shuffle_vector(table, table, words([code] * kind.count)), found)
+    return builder.bitcast(found, WORDS.ir)
+
+
+def _emit_look_up(builder: Any, table: Any, codes: Any) -> Any:
+    if not _LOOK_UP:
+        return _look_up_by_comparing(builder, table, codes)
+    name, num_lanes = _LOOK_UP
+    kind, pieces = ir.VectorType(I8, 4 * num_lanes), emit_pieces(builder, codes, num_lanes)
+    table = builder.bitcast(emit_pieces(builder, table, num_lanes)[0], kind)
     found = [call_llvm(builder, name, kind, table, builder.bitcast(piece, kind)) for piece in pieces]
     return emit_joined(builder, [builder.bitcast(each, pieces[0].type) for each in found])
-
-
-def _bytes_by_arithmetic(builder: Any, codes: Any) -> Any:
-    """From code 5 on a magnitude grows by 2, and at the last by 4. No byte carries into the next."""
-
-    def from_code(code: int) -> Any:
-        return builder.and_(builder.lshr(builder.add(low, each_byte(8 - code)), words(3)), each_byte(1))
-
-    def each_byte(value: int) -> Any:
-        return words(value * 0x01010101)
-
-    magnitudes = low = builder.and_(codes, each_byte(7))
-    for code, extra in ((5, 1), (6, 1), (7, 3)):
-        magnitudes = builder.add(magnitudes, builder.mul(from_code(code), words(extra)))
-    is_negative = builder.mul(builder.and_(builder.lshr(codes, words(3)), each_byte(1)), words(0xFF))
-    taken = builder.shl(builder.and_(magnitudes, is_negative), words(1))
-    return builder.sub(builder.add(magnitudes, each_byte(E2M1_OFFSET)), taken)
 
 
 @primitive
@@ -77,12 +77,13 @@ def e2m1_bytes(_: Any, codes: Any) -> Any:
     """For a code in each byte, twice the float that it stands for, plus E2M1_OFFSET."""
 
     def emit(builder: Any, codes: Any) -> Any:
-        if "avx512bw" in FEATURES:
-            return _bytes_by_table(builder, codes, "llvm.x86.avx512.pshuf.b.512", 16)
-        if "avx2" in FEATURES:
-            return _bytes_by_table(builder, codes, "llvm.x86.avx2.pshuf.b", 8)
-        if IS_ARM:
-            return _bytes_by_table(builder, codes, "llvm.aarch64.neon.tbl1.v16i8", 4)
-        return _bytes_by_arithmetic(builder, codes)
+        table = ir.Constant(ir.VectorType(I8, 4 * LANES), _BYTES * 4)
+        return _emit_look_up(builder, builder.bitcast(table, WORDS.ir), codes)
 
     return WORDS(WORDS), emit
+
+
+@primitive
+def look_up(_: Any, table: Any, codes: Any) -> Any:
+    """For a nibble in each byte, that byte of a table that repeats every 16."""
+    return WORDS(WORDS, WORDS), _emit_look_up

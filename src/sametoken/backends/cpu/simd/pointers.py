@@ -74,6 +74,11 @@ def as_longs(_: Any, address: Any) -> Any:
 
 
 @primitive
+def as_ints(_: Any, pointer: Any) -> Any:
+    return PointerType(np.int32)(pointer), lambda builder, address: builder.bitcast(address, I32.as_pointer())
+
+
+@primitive
 def as_floats(_: Any, pointer: Any) -> Any:
     floats = ir.FloatType().as_pointer()
     return PointerType(np.float32)(pointer), lambda builder, address: builder.bitcast(address, floats)
@@ -96,6 +101,18 @@ def plus_bytes(_: Any, pointer: Any, num_bytes: Any) -> Any:
         return builder.inttoptr(builder.add(builder.ptrtoint(address, num_bytes.type), num_bytes), address.type)
 
     return pointer(pointer, types.int64), emit
+
+
+@primitive
+def item_bytes(_: Any, pointer: Any) -> Any:
+    """A constant."""
+    return types.int64(pointer), lambda builder, address: ir.IntType(64)(pointer.stored.itemsize)
+
+
+@primitive
+def cast_like(_: Any, like: Any, address: Any) -> Any:
+    """The pointer of the same type as `like` at an address."""
+    return like(like, types.int64), lambda builder, like, address: builder.inttoptr(address, like.type)
 
 
 @primitive

@@ -13,23 +13,25 @@ from numba.core import cgutils
 from numba.extending import models, register_model
 
 from ...floats import BFLOAT16, FLOAT16
-from .pointers import emit_prefetch
-from .primitive import I16, I64, intrinsic, primitive
+from .primitive import I16, I64, call_llvm, intrinsic, primitive
 from .target import HAS_FLOAT16, TILE_ROWS, TILE_VECTORS
 from .vectors import FLOATS, LANES, WORDS, emit_fma, emit_load, emit_splat, emit_store, words
 
 TILE_COLUMNS = TILE_VECTORS * LANES
-_LINE_BYTES = 64
 
 Tile: TypeAlias = Any
-"""In annotations: up to TILE_ROWS rows of TILE_COLUMNS floats."""
+"""In annotations: up to TILE_ROWS rows of one or two vectors. Where nothing else is said, of TILE_COLUMNS floats."""
 
 
 class TileType(types.Type):
-    def __init__(self, num_rows: int) -> None:
-        self.num_rows = num_rows
-        self.ir = ir.ArrayType(FLOATS.ir, num_rows * TILE_VECTORS)
-        super().__init__(f"Tile[{num_rows}]")
+    def __init__(self, num_rows: int, num_vectors: int = TILE_VECTORS) -> None:
+        self.num_rows, self.num_vectors = num_rows, num_vectors
+        self.ir = ir.ArrayType(FLOATS.ir, num_rows * num_vectors)
+        super().__init__(f"Tile[{num_rows}x{num_vectors}]")
+
+
+WIDE_ROW = TileType(1, 2)
+"""An operand for any tile. Beside a tile that is one vector wide, its second is never computed."""
 
 
 @register_model(TileType)
@@ -55,15 +57,18 @@ def emit_strided(builder: Any, address: Any, stride: Any, count: int) -> list[An
 
 def emit_addresses(builder: Any, tile: TileType, address: Any, stride: Any) -> Iterator[Any]:
     for row in emit_strided(builder, address, stride, tile.num_rows):
-        yield from emit_strided(builder, row, I64(LANES), TILE_VECTORS)
+        yield from emit_strided(builder, row, I64(LANES), tile.num_vectors)
 
 
-def tile_caller(max_rows: int, min_rows: int = 1) -> Any:
-    """Makes `call(num_rows, function, arguments)`, which calls `function(a tile of zeros, *arguments)`."""
+def tile_caller(max_rows: int, min_rows: int = 1, max_wide_rows: int = 0) -> Any:
+    """Makes `call(num_rows, function, arguments)`, which calls `function(a tile of zeros, *arguments)`.
+
+    Up to `max_wide_rows`, a tile is two vectors wide on every CPU.
+    """
 
     @intrinsic
     def call(typing: Any, num_rows: Any, function: Any, arguments: Any) -> Any:
-        tiles = [TileType(count) for count in range(min_rows, max_rows + 1)]
+        tiles = [TileType(rows, 2 if rows <= max_wide_rows else TILE_VECTORS) for rows in range(min_rows, max_rows + 1)]
         signatures = [typing.resolve_function_type(function, (tile, *arguments), {}) for tile in tiles]
 
         def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
@@ -91,6 +96,12 @@ with_tile = tile_caller(TILE_ROWS)
 def count_rows(_: Any, tile: Any) -> Any:
     """A constant."""
     return types.int64(tile), lambda builder, values: I64(tile.num_rows)
+
+
+@primitive
+def count_columns(_: Any, tile: Any) -> Any:
+    """A constant."""
+    return types.int64(tile), lambda builder, values: I64(tile.num_vectors * LANES)
 
 
 @primitive
@@ -132,13 +143,13 @@ def add_outer(_: Any, tile: Any, column: Any, stride: Any, row: Any) -> Any:
     """`fma(column[i * stride], row[j], tile[i, j])` for all i and j: one more link in every element's chain."""
 
     def emit(builder: Any, sums: Any, address: Any, stride: Any, row: Any) -> Any:
-        old, new = iter(emit_unpack(builder, sums)), []
+        old, new, vectors = iter(emit_unpack(builder, sums)), [], emit_unpack(builder, row)[: tile.num_vectors]
         for at in emit_strided(builder, address, stride, tile.num_rows):
             factor = emit_splat(builder, builder.load(at))
-            new += [emit_fma(builder, factor, vector, next(old)) for vector in emit_unpack(builder, row)]
+            new += [emit_fma(builder, factor, vector, next(old)) for vector in vectors]
         return emit_pack(builder, new)
 
-    return tile(tile, column, types.int64, TileType(1)), emit
+    return tile(tile, column, types.int64, row), emit
 
 
 def emit_widen_float16(builder: Any, address: Any) -> Any:
@@ -165,41 +176,32 @@ def load_row(_: Any, pointer: Any, stride: Any) -> Any:
     return TileType(1)(pointer, types.int64), emit
 
 
+def emit_split_pair(builder: Any, both: Any) -> list[Any]:
+    halves = builder.shl(both, words(16)), builder.and_(both, words(-0x10000))
+    return [builder.bitcast(half, FLOATS.ir) for half in halves]
+
+
 def _load_pair(builder: Any, stored: Any, address: Any) -> list[Any]:
     """16 outputs' weights for an even input and the next.
 
     They lie as 16 and 16, but interleaved in bfloat16, where a shift widens the even ones and a mask the odd.
     """
     if stored == BFLOAT16:
-        both = emit_load(builder, address, WORDS.ir)
-        halves = builder.shl(both, words(16)), builder.and_(both, words(-0x10000))
-        return [builder.bitcast(half, FLOATS.ir) for half in halves]
+        return emit_split_pair(builder, emit_load(builder, address, WORDS.ir))
     widen = emit_widen_float16 if stored == FLOAT16 else emit_load
     return [widen(builder, at) for at in emit_strided(builder, address, I64(LANES), 2)]
 
 
 @primitive
 def load_weight_rows(_: Any, pointer: Any) -> Any:
-    """Two tiles of one row, for an even input and the next, from 2 * TILE_COLUMNS packed weights."""
+    """Two wide rows, for an even input and the next, from packed weights."""
 
     def emit(builder: Any, address: Any) -> Any:
-        addresses = emit_strided(builder, address, I64(2 * LANES), TILE_VECTORS)
+        addresses = emit_strided(builder, address, I64(2 * LANES), 2)
         pairs = [_load_pair(builder, pointer.stored, at) for at in addresses]
         return cgutils.pack_array(builder, [emit_pack(builder, list(row)) for row in zip(*pairs, strict=True)])
 
-    return types.UniTuple(TileType(1), 2)(pointer), emit
-
-
-@primitive
-def prefetch_weight_rows(_: Any, pointer: Any) -> Any:
-    """Ask for as many weights as `load_weight_rows` reads."""
-
-    def emit(builder: Any, address: Any) -> None:
-        per_line = _LINE_BYTES // pointer.stored.itemsize
-        for line in emit_strided(builder, address, I64(per_line), 2 * TILE_COLUMNS // per_line):
-            emit_prefetch(builder, line)
-
-    return types.none(pointer), emit
+    return types.UniTuple(WIDE_ROW, 2)(pointer), emit
 
 
 @primitive
@@ -222,3 +224,14 @@ def square_and_add(_: Any, tile: Any) -> Any:
         )
 
     return tile(tile), emit
+
+
+@primitive
+def rarely(_: Any, value: Any) -> Any:
+    """Whether an integer is not zero, which the compiler takes to be rare."""
+
+    def emit(builder: Any, value: Any) -> Any:
+        truth = builder.icmp_signed("!=", value, I64(0))
+        return call_llvm(builder, "llvm.expect.i1", truth.type, truth, truth.type(0))
+
+    return types.boolean(types.int64), emit

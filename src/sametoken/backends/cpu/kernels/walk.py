@@ -1,0 +1,181 @@
+"""The order in which a task goes through its part of a matrix product, whatever the type of the weights.
+
+Rows are taken a *band* at a time. A few panels, the *streams*, take turns at a *chunk* of their inputs, and the band's
+tiles take turns on each chunk. Meanwhile each tile fetches its share of a later chunk, so memory never idles. A chunk
+may first be unpacked into the nearest cache, so that its tiles need not each do that.
+
+Every output keeps its own chain, so none of this can change a bit. `tuning` measures which `Schedule` is fastest.
+"""
+
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+from numpy.typing import DTypeLike
+
+from ..simd.compiler import Kernel
+from ..simd.pointers import Floats, Longs, PointerType, as_address, cast_like, plus_bytes
+from ..simd.primitive import inline
+from ..simd.threads import call_entry
+from ..simd.tiles import tile_caller
+from ..simd.vectors import LANES
+
+PANEL = 2 * LANES
+GROUP = 32  # of inputs. Sizes in bytes are for a group of one panel
+LINE_BYTES = 64
+ROWS_PER_TASK = 256
+
+# A product's table has a row of these words for each range of rows, in ascending order.
+MAX_ROWS, ENTRY, UNPACK_ENTRY, TILE_ROWS, IS_EVEN, BAND, NUM_STREAMS, CHUNK, DISTANCE, LOG_PAGES = range(10)
+SCHEDULE_WORDS = LOG_PAGES + 1
+
+MAX_UNPACKED_CHUNK = 512
+_HEAD_WORDS = 2 * LANES  # of the scratch: the arguments of the kernel, and those of its unpacker
+_UNPACKER_WORDS = LANES
+SCRATCH_FLOATS = 2 * _HEAD_WORDS + MAX_UNPACKED_CHUNK * PANEL // 2
+
+Fetch: TypeAlias = tuple[Any, int, int, Floats]
+"""What a tile fetches: where it starts, its bytes for each group, the LOG_PAGES, and the next tile's inputs."""
+
+
+class Staged(NamedTuple):
+    """Inputs lie as [block of inputs][row][floats]."""
+
+    block_inputs: int
+    row_floats: int
+
+
+class Method(NamedTuple):
+    """A way to multiply by weights of some type.
+
+    An `unpacker`'s items are inputs, and its scratch is its target. Its arguments are a panel, the side and the depth.
+    """
+
+    kernel: Kernel  # for `run_schedule` to call
+    group_bytes: int  # that it reads
+    tile_heights: tuple[int, ...]  # worth trying, the likeliest first. None if it keeps to an order of its own
+    unpacker: Kernel | None = None
+
+
+@Kernel
+def run_schedule(
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Longs,
+    schedules: Longs,
+    side: int,
+    panel_bytes: int,
+    staged: int,
+    x_stride: int,
+    weights: int,
+    depth: int,
+    width: int,
+    part_width: int,
+    y: int,
+    stride: int,
+) -> None:
+    """Calls the kernel that is scheduled for this many rows. A part is `part_width` of the outputs.
+
+    `depth` counts inputs. `side` is the address of whatever a type keeps outside its panels.
+    """
+    while schedules[MAX_ROWS] < stop - start:
+        schedules = schedules + SCHEDULE_WORDS
+    scratch[0], scratch[1], scratch[2], scratch[3], scratch[4] = (
+        as_address(schedules),
+        side,
+        panel_bytes,
+        staged,
+        x_stride,
+    )
+    scratch[5], scratch[6], scratch[7], scratch[8], scratch[9], scratch[10] = (
+        weights,
+        depth,
+        width,
+        part_width,
+        y,
+        stride,
+    )
+    call_entry(schedules[ENTRY], start, stop, part, as_address(scratch), scratch)
+
+
+@inline
+def tile_rows(start: int, stop: int, tile: int, max_rows: int) -> tuple[int, int]:
+    """A tile's first row and its number of rows, when the rows are shared evenly among as few tiles as can be."""
+    num_tiles = (stop - start + max_rows - 1) // max_rows
+    first, end = tile * (stop - start) // num_tiles, (tile + 1) * (stop - start) // num_tiles
+    return start + first, end - first
+
+
+def method(
+    name: str,
+    dtype: DTypeLike,
+    multiply_tile: Callable[..., None],
+    tile_heights: tuple[int, ...],
+    max_wide_rows: int,
+    inputs_layout: Staged,
+    group_bytes: int,
+) -> Method:
+    """`multiply_tile(zeros, x, x_stride, panel, first, end, y, stride, fetch)` takes the inputs from `first` to `end`.
+
+    Its `panel` is a pointer to `dtype`, the side and the depth. It reads `group_bytes` for each group of inputs.
+    """
+    with_tile, (block_inputs, row_floats) = tile_caller(max(tile_heights), max_wide_rows=max_wide_rows), inputs_layout
+
+    def walk(
+        start: int,
+        stop: int,
+        part: int,
+        scratch: Longs,
+        schedule: Longs,
+        side: Longs,
+        panel_bytes: int,
+        staged: Floats,
+        x_stride: int,
+        weights: Any,
+        depth: int,
+        width: int,
+        part_width: int,
+        y: Floats,
+        stride: int,
+    ) -> None:
+        unpack, distance = schedule[UNPACK_ENTRY], schedule[DISTANCE]
+        num_streams, chunk = max(schedule[NUM_STREAMS], 1), max(schedule[CHUNK], 1)  # so that no `range` can raise
+        low, high = part * part_width // PANEL, (min((part + 1) * part_width, width) + PANEL - 1) // PANEL
+        stored_bytes = -(-panel_bytes * GROUP // depth)
+        words, unpacked = scratch + _UNPACKER_WORDS, as_address(scratch + _HEAD_WORDS)
+        words[1], words[2] = as_address(side), depth
+        for band in range(-(-(stop - start) // schedule[BAND])):
+            top, band_rows = tile_rows(start, stop, band, schedule[BAND])
+            num_tiles = -(-band_rows // schedule[TILE_ROWS])
+            height, num_taller = divmod(band_rows, num_tiles) if schedule[IS_EVEN] else (schedule[TILE_ROWS], 0)
+            share = -(-stored_bytes // num_tiles)
+            for left in range(low, high, num_streams):
+                right = min(left + num_streams, high)
+                for first in range(0, depth, chunk):
+                    end, inputs = min(first + chunk, depth), staged + first // block_inputs * x_stride
+                    # Near its end, a stream fetches the start of the panel that will take its place.
+                    later = (first + distance) // GROUP * stored_bytes
+                    later += (first + distance >= depth) * (right - left - 1) * panel_bytes
+                    for number in range(left, right):
+                        panel = plus_bytes(weights, number * panel_bytes)
+                        ahead, row = plus_bytes(panel, later), top
+                        if unpack:
+                            words[0] = as_address(panel)
+                            call_entry(unpack, first, end, 0, unpacked, words)
+                            panel = cast_like(weights, unpacked - first // GROUP * group_bytes)
+                        for tile in range(num_tiles):
+                            num_rows, x = (
+                                min(height + (tile < num_taller), top + band_rows - row),
+                                inputs + row * row_floats,
+                            )
+                            fetch = (ahead, share, schedule[LOG_PAGES], x + num_rows * row_floats)
+                            out = y + (row * stride + number * PANEL)
+                            with_tile(
+                                num_rows,
+                                multiply_tile,
+                                (x, x_stride, (panel, side, depth), first, end, out, stride, fetch),
+                            )
+                            ahead, row = plus_bytes(ahead, (end - first) // GROUP * share), row + num_rows
+
+    walk.__name__, walk.__annotations__["weights"] = name, Annotated[Any, PointerType(dtype)]
+    return Method(Kernel(walk), group_bytes, tile_heights)

@@ -1,0 +1,43 @@
+"""Finds the fastest of some candidates with a noisy clock.
+
+Candidates take turns, and each time is compared with the others of its round. So a machine that speeds up or slows down
+misleads nothing, and the median drops the rounds in which something else ran.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+Trial = Callable[[], float]
+"""Runs once, and returns the seconds that it took."""
+
+_HEATS = ((2, 6), (4, 3), (7, 1))  # the rounds of each, and how many candidates go on
+_LEAST_GAIN = 0.01
+_MAX_SECONDS = 0.4  # after which no heat starts, so that a slow machine is not kept waiting
+
+
+def fastest(trials: Sequence[Trial]) -> int:
+    """The first is the default. It runs in every heat, and stays unless another is clearly faster."""
+    left, seconds = list(range(len(trials))), np.empty((0, len(trials)))
+    deadline = time.perf_counter() + _MAX_SECONDS
+    for num_rounds, num_going_on in _HEATS:
+        seconds = np.vstack([seconds, _rounds([trials[each] for each in left], num_rounds)])
+        relative = seconds / np.median(seconds, axis=1, keepdims=True)
+        scores = np.quantile(relative, 0.5, axis=0, method="lower")  # of two times, the one that was not disturbed
+        is_last = time.perf_counter() > deadline
+        kept = sorted({0, *np.argsort(scores)[: 1 if is_last else num_going_on]})
+        left, seconds = [left[each] for each in kept], seconds[:, kept]
+        if is_last:
+            break
+    return left[-1] if np.median(seconds[:, -1] / seconds[:, 0]) < 1 - _LEAST_GAIN else 0
+
+
+def time_ratio(trial: Trial, other: Trial, num_rounds: int) -> float:
+    seconds = _rounds([trial, other], num_rounds)
+    return float(np.median(seconds[:, 0] / seconds[:, 1]))
+
+
+def _rounds(trials: Sequence[Trial], num_rounds: int) -> np.ndarray:
+    """[round, trial]. Every other round runs backwards, so that no trial always follows the same one."""
+    return np.array([[each() for each in trials[::way]][::way] for way in np.resize([1, -1], num_rounds)])

@@ -1,0 +1,112 @@
+"""Decides when to measure, and turns trials into plans."""
+
+import collections
+import time
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from ....utils import machine
+from ....utils.progress import progress_bar
+from ...floats import BFLOAT16
+from ..kernels import walk
+from ..kernels.walk import GROUP, PANEL
+from ..matrix import Matrix
+from ..memory import Arena
+from ..simd.compiler import wait_until_compiled
+from ..thread_pool import ThreadPool
+from ..twelve_bits import TwelveBitMatrix
+from ..weights import FloatMatrix
+from . import plans, race
+from .candidates import RANGES, SPLITS, schedules
+from .plans import Plan
+from .trials import Trials, sample_bytes
+
+MIN_BYTES = 16 << 20
+"""Less of a type than this takes too little time to be worth measuring."""
+
+_PACKINGS: tuple[type[Matrix], ...] = (FloatMatrix, TwelveBitMatrix)
+_MAX_LOSS, _MIN_GAIN = 1.03, 0.95  # of another packing: the most time in any range, and with one row
+_NUM_PACKING_ROUNDS = 21
+_SPLIT_RANGES = (1, 8, 32)
+_MIN_QUIET_SHARE = 0.9  # of the threads' time. They never sleep between trials, so any less went to other processes
+_BAR_DELAY_SECONDS = 0.2
+
+
+def tune_for(matrices: Iterable[Matrix], pool: ThreadPool) -> None:
+    """Measures each type that these have much of, unless it has a current plan."""
+    by_type = collections.defaultdict(list)
+    for matrix in matrices:
+        by_type[matrix.multiplier().type_name].append(matrix)
+    for same in by_type.values():
+        if (pool.is_dry or sum(each.data.nbytes for each in same) >= MIN_BYTES) and _take_on(same[0], pool):
+            _tune([max(same, key=lambda each: each.data.nbytes)], pool)
+
+
+def bfloat16_packing(pool: ThreadPool) -> type[Matrix]:
+    """Twelve bits, if they are faster with one row and no range of rows loses more than 3%."""
+    plain, narrow = (kind.pack([np.ones((PANEL, GROUP), BFLOAT16)], None, pool, Arena(), None) for kind in _PACKINGS)
+    if _take_on(narrow, pool):
+        _tune([plain, narrow], pool)
+    plan = plans.plan_for(narrow.multiplier(), pool.num_threads)
+    return _PACKINGS[plan.is_preferred or (pool.is_dry and not plan.is_current)]
+
+
+def _take_on(matrix: Matrix, pool: ThreadPool) -> bool:
+    """Whether to measure now. If so, processes that start meanwhile leave it to this one, and do not disturb it.
+
+    A result that could not be kept would be measured again at every start.
+    """
+    multiplier = matrix.multiplier()
+    plan = plans.plan_for(multiplier, pool.num_threads)
+    if plan.is_current or machine.available_bytes() < 4 * sample_bytes(pool.num_threads):
+        return False
+    for method in multiplier.methods:  # they are compiled together, and in a rehearsal ahead of time
+        for kernel in filter(None, (method.kernel, method.unpacker)):
+            kernel.address()
+    return not pool.is_dry and plans.keep(
+        multiplier, pool.num_threads, plan._replace(measured_at=time.time(), was_quiet=False)
+    )
+
+
+def _tune(matrices: list[Matrix], pool: ThreadPool) -> None:
+    """One type, or the plain packing and another."""
+    every = [Trials(matrix, pool) for matrix in matrices]
+    walk.run_schedule.address()
+    wait_until_compiled()
+    total, start, cpu_start = len(every) * (len(RANGES) + 1), time.perf_counter(), time.process_time()
+    with progress_bar(total, "Tuning kernels for this machine", delay=_BAR_DELAY_SECONDS) as advance:
+        found = [_measure(trials, advance) for trials in every]
+        if len(every) > 1:
+            found[1] = found[1]._replace(is_preferred=_is_better(*zip(every, found, strict=True)))
+    share = (time.process_time() - cpu_start) / (time.perf_counter() - start) / pool.num_threads
+    for trials, plan in zip(every, found, strict=True):
+        measured = plan._replace(measured_at=time.time(), was_quiet=share >= _MIN_QUIET_SHARE)
+        plans.keep(trials.multiplier, pool.num_threads, measured)
+
+
+def _measure(trials: Trials, advance: Callable[[float], None]) -> Plan:
+    chosen, sizes = {}, {}
+    for num_rows in RANGES:
+        candidates = schedules(trials.multiplier, num_rows)
+        size = sizes[num_rows] = trials.size_for(num_rows, candidates[0])
+        chosen[num_rows] = candidates[race.fastest([trials.of(size, each, SPLITS[0]) for each in candidates])]
+        advance(1)
+    splits = [_in_all([trials.of(sizes[rows], chosen[rows], split) for rows in _SPLIT_RANGES]) for split in SPLITS]
+    split = SPLITS[race.fastest(splits)]
+    advance(1)
+    return Plan(tuple(chosen.values()), split)
+
+
+def _in_all(trials: list[race.Trial]) -> race.Trial:
+    """Each counts the same, however long it is."""
+    return lambda: float(np.prod([each() for each in trials]) ** (1 / len(trials)))
+
+
+def _is_better(plain: tuple[Trials, Plan], other: tuple[Trials, Plan]) -> bool:
+    for index, num_rows in enumerate(RANGES):
+        size = plain[0].size_for(num_rows, plain[1].schedules[index])
+        trial, plain_trial = [trials.of(size, plan.schedules[index], plan.split) for trials, plan in (other, plain)]
+        if race.time_ratio(trial, plain_trial, _NUM_PACKING_ROUNDS) > (_MAX_LOSS if index else _MIN_GAIN):
+            return False
+    return True

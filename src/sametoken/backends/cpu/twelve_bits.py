@@ -1,0 +1,79 @@
+"""bfloat16 weights that are kept in 12 bits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..floats import BFLOAT16, narrowest
+from .kernels import matmul, twelve_bits
+from .kernels.walk import PANEL
+from .matrix import SAMPLE_PANELS, Matrix, Multiplier, Staging
+from .memory import Arena, round_up
+from .program import Count, Program, Step
+from .simd.vectors import LANES
+from .thread_pool import ThreadPool
+from .weights import FloatMatrix, runs_of_panels
+
+_MAX_EXCEPTIONS = 1 / 8  # of the lines. Each zero makes one, so a pruned matrix has more
+
+
+@dataclass(eq=False)
+class TwelveBitMatrix(Matrix):
+    """`data` is [panel, word], and `side` holds the exceptions, laid out as `kernels.twelve_bits` describes."""
+
+    is_exact = True
+    data: NDArray[np.uint32]
+    side: NDArray[np.int32]
+    num_inputs: int
+
+    @property
+    def depth(self) -> int:
+        return round_up(self.num_inputs, 2)
+
+    @classmethod
+    def pack(
+        cls, parts: Sequence[NDArray[Any]], bits: int | None, pool: ThreadPool, arena: Arena, replacing: Matrix | None
+    ) -> Matrix:
+        """Weights that would gain nothing stay floats, and so do those that replace floats."""
+        if isinstance(replacing, FloatMatrix) or narrowest(parts) != BFLOAT16:
+            return FloatMatrix.pack(parts, bits, pool, arena, replacing)
+        heights, depth = list(map(len, parts)), round_up(parts[0].shape[1], 2)
+        shape = (round_up(sum(heights), PANEL) // PANEL, twelve_bits.panel_words(depth))
+        data = replacing.data if isinstance(replacing, cls) else arena.take(shape, np.uint32, heights)
+        num_lines, num_used = len(data) * depth // 2, np.zeros(1, np.int64)
+        exceptions = np.empty(num_lines * LANES, np.int32)  # only the start of it is ever touched
+        for panel, rows in runs_of_panels(parts, BFLOAT16):
+            arguments = (rows, rows.strides[0], data[panel:], depth, exceptions, num_used)
+            count, scratch_floats = Count(len(rows) // PANEL), twelve_bits.PACKING_SCRATCH_FLOATS
+            step = Step(twelve_bits.pack_twelve_bits.address(), arguments, count, scratch_floats=scratch_floats)
+            pool.run(Program([step]))
+        if num_used[0] > _MAX_EXCEPTIONS * num_lines:
+            arena.give_back(data)
+            return FloatMatrix.pack(parts, bits, pool, arena, None)
+        side = arena.take((int(num_used[0]) * LANES,), np.int32)
+        side[:] = exceptions[: len(side)]
+        return cls(data, side, parts[0].shape[1])
+
+    def unpack(self, panels: slice, pool: ThreadPool) -> NDArray[Any]:
+        data = self.data[panels]
+        floats = FloatMatrix(np.empty((len(data), self.depth * PANEL), BFLOAT16), self.num_inputs)
+        arguments = (data, self.side, self.depth, floats.data)
+        pool.run(Program([Step(twelve_bits.widen_twelve_bits.address(), arguments, Count(len(data)))]))
+        return floats.unpack(slice(None), pool)
+
+    def staging(self) -> Staging:
+        return Staging(matmul.stage)
+
+    def multiplier(self) -> Multiplier:
+        return Multiplier("twelve_bits", twelve_bits.twelve_bit_methods(), self.depth, side=self.side)
+
+    def lookup_step(self, ids: NDArray[np.int32], count: Count, *target: Any) -> Step:
+        return Step(twelve_bits.embed_twelve_bits.address(), (ids, self.data, self.side, self.depth, *target), count)
+
+    def sample(self, num_inputs: int, pool: ThreadPool) -> Matrix:
+        """Normal values have about as many exceptions as trained weights."""
+        values = np.random.default_rng(0).standard_normal((SAMPLE_PANELS * PANEL, num_inputs), np.float32)
+        return self.pack([values.astype(BFLOAT16)], None, pool, Arena(), None)
