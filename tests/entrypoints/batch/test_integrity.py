@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from sametoken import SametokenError
-from sametoken.entrypoints.batch import answers, job, job_input, tasks
+from sametoken.entrypoints.batch import answers, job, job_input, origins, tasks
 from sametoken.entrypoints.batch.output import open_output
 from sametoken.entrypoints.batch.records import result_of
 
@@ -177,3 +177,17 @@ def test_a_job_goes_on_in_a_copy_that_replaces_its_output(disturbed, suffix):
 def test_a_job_stops_if_its_output_is_changed_in_another_way(disturbed, suffix, disturb, cause):
     with pytest.raises(SametokenError, match=f"{cause}.* while the job ran"):
         disturbed(f"out.{suffix}", disturb)
+
+
+def test_a_replay_computes_its_rows_and_reads_no_pages_from_disk(batch, run, tmp_path, monkeypatch):
+    cache = f"--disk-cache={tmp_path / 'cache'}"
+    batch(output := tmp_path / "out.jsonl", cache)
+    stores = []
+
+    def answer(engine, items):
+        stores.append(engine.models.disk_store)
+        return answers.answer(engine, items)
+
+    monkeypatch.setattr(origins, "answer", answer)
+    assert run("verify", "--replay", output, cache).code == 0
+    assert stores == [None]

@@ -73,11 +73,11 @@ class Origin:
         return {}
 
     def engine(self, today: TextEngine) -> contextlib.AbstractContextManager[TextEngine]:
-        """An engine on the same weights, with the settings that reproduce these records."""
+        """An engine on the same weights, with the settings that reproduce these records and no pages from disk."""
         settings = self.manifest.settings if self.manifest else old_jobs.SETTINGS_WITHOUT_MANIFEST
         changes = {name: settings[name] for name in _SWITCHES if name in settings}
         is_same = all(getattr(today.config, name) == value for name, value in changes.items())
-        return contextlib.nullcontext(today) if is_same else today.variant(**changes)
+        return contextlib.nullcontext(today) if is_same and not today.models.disk_store else today.variant(**changes)
 
     def may_differ_today(self, task: Task, engine: TextEngine) -> bool:
         """Whether a fault that no setting brings back may have touched its result. A manifest rules that out."""
