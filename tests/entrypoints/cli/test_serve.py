@@ -1,5 +1,7 @@
 """The work of a server's start."""
 
+import gc
+
 import pydantic
 import pytest
 
@@ -12,6 +14,7 @@ from tests.support.gguf_files import write_gguf
 @pytest.fixture
 def start(run, monkeypatch, tmp_path):
     """Runs `serve` until it would listen."""
+    monkeypatch.setattr(gc, "freeze", lambda: None)
     monkeypatch.setattr(workers, "share_heaps", lambda: None)
     monkeypatch.setattr(listening, "serve", lambda *_: None)
     file = write_gguf(tmp_path / "model.gguf", "llama")

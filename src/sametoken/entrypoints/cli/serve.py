@@ -1,6 +1,7 @@
 """`sametoken serve`."""
 
 import contextlib
+import gc
 from typing import Annotated
 
 import typer
@@ -39,6 +40,7 @@ def serve(
     engine_flags: EngineFlags,
 ) -> None:
     """Serve a text or Whisper model with OpenAI's API."""
+    gc.freeze()  # or each full collection during the start would walk all that has been imported
     from ..server import app, listening, origins, workers  # they need an extra, and are slow to import
 
     checks.integer("--max-queue", max_queue, 1)
