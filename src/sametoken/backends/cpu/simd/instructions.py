@@ -44,8 +44,8 @@ class Lower(lowering.Lower):
             context.cast(builder, self.loadvar(variable.name), self.typeof(variable.name), kind)
             for variable, kind in zip((expression.lhs, expression.rhs), signature.args, strict=True)
         )
-        divisor = getattr(self.typeof(expression.rhs.name), "literal_value", None)
-        is_shift = signature.args == (types.int64,) * 2 and divisor and divisor > 0 and divisor.bit_count() == 1
+        divisor = getattr(self.typeof(expression.rhs.name), "literal_value", 0)
+        is_shift = signature.args == (types.int64,) * 2 and divisor > 0 and divisor.bit_count() == 1
         if is_shift and operation is operator.floordiv:
             result = builder.ashr(left, left.type(divisor.bit_length() - 1))
         elif is_shift and operation is operator.mod:
