@@ -62,7 +62,7 @@ class Pages:
         group, entry = self._group, pages.write_cache.address(self._data.dtype)
         arguments = (keys, values, *slots, *self._layer(layer), keys.count.cell)
         grain = max(1, PAGE_SIZE * group.num_kv_heads // (2 * num_threads))
-        return Step(entry, arguments, keys.count, grain, group.num_kv_heads, group.head_dim)
+        return Step(entry, arguments, keys.count, grain, group.num_kv_heads, round_up(group.head_dim, TILE_COLUMNS))
 
     def attend_steps(
         self,

@@ -16,14 +16,26 @@ from typing import Any
 
 from ...cache_spec import PAGE_SIZE
 from ..simd.compiler import Kernel
-from ..simd.pointers import Floats, Ints, Longs, Weights, as_address, as_longs, if_int8, is_int8, prefetch_far
+from ..simd.pointers import Floats, Ints, Longs, Weights, as_address, as_longs, if_int8, is_int8, prefetch
 from ..simd.primitive import inline, subroutine
-from ..simd.target import IS_XEON, TILE_VECTORS
+from ..simd.target import TILE_VECTORS
 from ..simd.tiles import TILE_COLUMNS, with_tile
 from ..simd.vectors import LANES, load, store
 from . import float_attention, int8_attention
-from .pages import head_of, scales_of
-from .query_tiles import BLOCK_KEYS, BLOCK_PAGES, QUERY_TILE, Pages, View, cell_of, register_tiles, visible
+from .pages import head_of, head_size, scales_of
+from .query_tiles import (
+    BLOCK_KEYS,
+    BLOCK_PAGES,
+    MAX_PAGES_AHEAD,
+    QUERY_TILE,
+    Pages,
+    View,
+    cell_of,
+    later_page,
+    pages_ahead,
+    register_tiles,
+    visible,
+)
 from .softmax import add_bias, exponentiate
 
 assert PAGE_SIZE == LANES
@@ -33,10 +45,10 @@ WHOLE, SCORES, OUTPUTS = range(3)
 """What a step of `attend` computes."""
 
 _MIN_KEYS_TO_SPLIT = 128
-_INT8_PAGES_AHEAD, _FLOAT_PAGES_AHEAD = 16, 4 if IS_XEON else 2
 _PIECE_WORDS = 4  # its first query, its number of queries, and the bounds of its keys
-_HEADER_FLOATS = 16 * LANES  # the pieces, and each query's index and total
-assert 2 * _PIECE_WORDS * (QUERY_TILE + 1) + 2 * QUERY_TILE <= _HEADER_FLOATS
+_FOLLOWING = _PIECE_WORDS * (QUERY_TILE + 1)
+_HEADER_FLOATS = 18 * LANES  # the pieces, the pages that follow one, and each query's index and total
+assert 2 * (_FOLLOWING + MAX_PAGES_AHEAD + 1) + 2 * QUERY_TILE <= _HEADER_FLOATS
 
 
 def score_floats(sequence_length: int) -> int:
@@ -95,31 +107,22 @@ def _list_pieces(pieces: Longs, first: int, count: int, queries_per_kv: int, tab
     return num_pieces
 
 
-@inline
-def _ahead(keys: Pages, number: int, lowest: int) -> Weights:
-    """A page's keys. Past the last page come the values that are read first."""
-    cache, pages, last, stride, head_dim = keys
-    if number <= last:
-        return cache + pages[number] * stride
-    return cache + (pages[min(lowest // PAGE_SIZE + number - last - 1, last)] * stride + PAGE_SIZE * head_dim)
-
-
 @subroutine
 def _score_piece(
     queries: Floats, scores: Floats, height: int, count: int, keys: Pages, view: View, split: int, num_splits: int
 ) -> None:
-    cache, pages, last, stride, head_dim = keys
+    cache, pages, last, stride, head_dim, _ = keys
     (num_tiles, rows), lowest = register_tiles(count), visible(view, 0)[0]
     low, high = _share(lowest, visible(view, count - 1)[1], split, num_splits)
     for key in range(low, high, TILE_COLUMNS):
         number = key // PAGE_SIZE
         page, apart = cache + pages[number] * stride, (pages[min(number + 1, last)] - pages[number]) * stride
-        later = number + (_INT8_PAGES_AHEAD if is_int8(cache) else _FLOAT_PAGES_AHEAD)
-        ahead, further = _ahead(keys, later, lowest), _ahead(keys, later + 1, lowest)
+        later = number + pages_ahead(cache)
+        ahead, further = later_page(keys, later), later_page(keys, later + 1)
         if is_int8(cache):
             for line in range(2 * TILE_VECTORS):
                 scales = scales_of(cache + pages[min(later + line // 2, last)] * stride, head_dim)
-                prefetch_far(scales + line % 2 * PAGE_SIZE)
+                prefetch(scales + line % 2 * PAGE_SIZE)
         for tile in range(num_tiles):
             target = cell_of(scores, height, key) + tile * rows * TILE_COLUMNS
             arguments = (queries + tile * rows, target, page, apart, ahead, further, head_dim)
@@ -131,10 +134,19 @@ def _score_piece(
 @inline
 def _piece(piece: Longs, indices: Floats, window: int, head: Pages, tables: Any) -> tuple[Pages, View]:
     """`head` has all the page tables. `tables` is their starts, the tile's first query and `queries_per_kv`."""
-    (cache, page_tables, _, stride, head_dim), (table_starts, first, queries_per_kv) = head, tables
+    (cache, page_tables, _, stride, head_dim, following), (table_starts, first, queries_per_kv) = head, tables
     view = (indices + piece[0], window, piece[2], piece[3])
     pages, last = page_tables + table_starts[(first + piece[0]) // queries_per_kv], visible(view, piece[1] - 1)[1] - 1
-    return (cache, pages, last // PAGE_SIZE, stride, head_dim), view
+    return (cache, pages, last // PAGE_SIZE, stride, head_dim, following), view
+
+
+@inline
+def _note_following(piece: tuple[Pages, View], offset: int) -> None:
+    """The first pages of this piece are read next, from `offset` on."""
+    (cache, pages, last, stride, _, following), view = piece
+    first = visible(view, 0)[0] // PAGE_SIZE
+    for index in range(pages_ahead(cache) + 1):
+        following[index] = as_address(cache + (pages[min(first + index, last)] * stride + offset))
 
 
 @Kernel
@@ -172,7 +184,8 @@ def attend(
     head, split = part // num_splits, part % num_splits
     indices, totals, queries, mixed, weights = _regions(scratch, head_dim)
     pieces, cache = as_longs(as_address(scratch)), head_of(layer_cache, head, head_dim)
-    all_pages, first_head = (cache, page_tables, 0, stride, head_dim), head * queries_per_kv
+    all_pages, first_head = (cache, page_tables, 0, stride, head_dim, pieces + _FOLLOWING), head * queries_per_kv
+    to_values, to_next_head = PAGE_SIZE * head_dim, head_size(cache, head_dim)
     load_query = if_int8(cache, int8_attention.load_query, float_attention.load_query)
     mix_piece = if_int8(cache, int8_attention.mix_piece, float_attention.mix_piece)
     for query_tile in range(start, stop):
@@ -191,6 +204,8 @@ def attend(
         for number in range(0 if stage == OUTPUTS else num_pieces):
             piece = pieces + number * _PIECE_WORDS
             keys, view = _piece(piece, indices, window, all_pages, tables)
+            following = _piece(pieces + (number + 1) % num_pieces * _PIECE_WORDS, indices, window, all_pages, tables)
+            _note_following(following, 0 if number + 1 < num_pieces else to_values)
             own = scores + piece[0] * TILE_COLUMNS
             _score_piece(queries + piece[0], own, height, piece[1], keys, view, split, num_splits)
         if stage == SCORES:
@@ -210,6 +225,8 @@ def attend(
         for number in range(num_pieces):
             piece = pieces + number * _PIECE_WORDS
             (keys, view), offset = _piece(piece, indices, window, all_pages, tables), piece[0] * TILE_COLUMNS
+            following = _piece(pieces + (number + 1) % num_pieces * _PIECE_WORDS, indices, window, all_pages, tables)
+            _note_following(following, to_values if number + 1 < num_pieces else to_next_head)
             mix_piece(mixed + offset, weights + offset, height, piece[1], keys, view, columns)
         for query in range(count):
             row, member = (first + query) // queries_per_kv, (first + query) % queries_per_kv

@@ -4,12 +4,12 @@ Order: a score is one chain of fused multiply-adds over `head_dim`. An output is
 """
 
 from ...cache_spec import PAGE_SIZE
-from ..simd.pointers import Floats, Weights, prefetch_far
+from ..simd.pointers import Floats, Weights, prefetch
 from ..simd.primitive import inline, subroutine
 from ..simd.target import TILE_VECTORS
 from ..simd.tiles import TILE_COLUMNS, Tile, add_outer, load_row, load_tile, store_tile, with_tile
 from ..simd.vectors import LANES
-from .query_tiles import BLOCK_KEYS, BLOCK_PAGES, QUERY_TILE, Pages, View, cell_of, register_tiles, visible
+from .query_tiles import BLOCK_KEYS, QUERY_TILE, Pages, View, cell_of, later_page, pages_ahead, register_tiles, visible
 
 
 @inline
@@ -31,9 +31,9 @@ def score(
 ) -> None:
     sums = zeros
     for k in range(head_dim):
-        prefetch_far(ahead + k * PAGE_SIZE)
+        prefetch(ahead + k * PAGE_SIZE)
         if TILE_VECTORS == 2:
-            prefetch_far(further + k * PAGE_SIZE)
+            prefetch(further + k * PAGE_SIZE)
         sums = add_outer(sums, queries + k * QUERY_TILE, 1, load_row(keys + k * PAGE_SIZE, apart))
     store_tile(scores, TILE_COLUMNS, sums)
 
@@ -59,17 +59,17 @@ def _mix(
 
     With all the columns, their blocks take turns to fetch a later page in order. With some, each fetches its own.
     """
-    cache, pages, last, stride, head_dim = values
+    cache, pages, _, stride, head_dim, _ = values
     column_step, slot_step = (PAGE_SIZE, TILE_COLUMNS) if columns[1] - columns[0] >= head_dim else (1, head_dim)
     for column in range(columns[0], columns[1] if low < high else 0, TILE_COLUMNS):
         sums = load_tile(like, cell_of(mixed, height, column), TILE_COLUMNS)
         for number in range(low // PAGE_SIZE, (high - 1) // PAGE_SIZE + 1):
             first, page = number * PAGE_SIZE, cache + (pages[number] * stride + column)
-            later = pages[min(number + BLOCK_PAGES, last)]
-            ahead, page_weights = cache + (later * stride + column * column_step), cell_of(weights, height, first)
+            ahead = later_page(values, number + pages_ahead(cache)) + column * column_step
+            page_weights = cell_of(weights, height, first)
             for slot in range(max(low - first, 0), min(high - first, PAGE_SIZE)):
                 for vector in range(TILE_VECTORS):
-                    prefetch_far(ahead + (slot * slot_step + vector * LANES))
+                    prefetch(ahead + (slot * slot_step + vector * LANES))
                 sums = add_outer(sums, page_weights + slot, TILE_COLUMNS, load_row(page + slot * head_dim, LANES))
         store_tile(cell_of(mixed, height, column), TILE_COLUMNS, sums)
 
@@ -79,8 +79,8 @@ def mix_piece(
     mixed: Floats, weights: Floats, height: int, count: int, keys: Pages, view: View, columns: tuple[int, int]
 ) -> None:
     """The keys that a whole tile sees are mixed as a tile; those before and after them, query by query."""
-    cache, pages, last, stride, head_dim = keys
-    values, one_row = (cache + PAGE_SIZE * head_dim, pages, last, stride, head_dim), load_row(mixed, LANES)
+    cache, pages, last, stride, head_dim, following = keys
+    values, one_row = (cache + PAGE_SIZE * head_dim, pages, last, stride, head_dim, following), load_row(mixed, LANES)
     num_tiles, rows = register_tiles(count)
     lowest, highest = visible(view, 0)[0], visible(view, count - 1)[1]
     for query in range(count):

@@ -8,7 +8,7 @@ scale for each 64 keys of the sequence. An output is one chain over those blocks
 from ...cache_spec import PAGE_SIZE
 from ..simd.integers import as_row, scaled_sum
 from ..simd.pairs import add_pair_dots, load_byte_pairs
-from ..simd.pointers import Floats, Weights, prefetch_far
+from ..simd.pointers import Floats, Weights, prefetch
 from ..simd.primitive import inline, subroutine
 from ..simd.shorts import store_shorts
 from ..simd.target import TILE_VECTORS
@@ -18,12 +18,22 @@ from .functions import maximum
 from .int8_cache import rotated, scales_for
 from .pages import scales_of
 from .quantize import integers, rounded
-from .query_tiles import BLOCK_KEYS, BLOCK_PAGES, QUERY_TILE, Pages, View, cell_of, register_tiles, visible
+from .query_tiles import (
+    BLOCK_KEYS,
+    BLOCK_PAGES,
+    QUERY_TILE,
+    Pages,
+    View,
+    cell_of,
+    later_page,
+    pages_ahead,
+    register_tiles,
+    visible,
+)
 
 MAX_HEAD_DIM = 1024  # so that a score stays within 32 bits
 _LARGEST_QUERY, _LARGEST_WEIGHT = 16383.0, 32767.0
 _PAIRS = LANES // 2  # a page's rounded weights take so many of its scores' words. The block's scale is in the next
-_BLOCKS_AHEAD = 4
 
 
 @inline
@@ -51,9 +61,9 @@ def score(
 ) -> None:
     dots = zeros
     for pair in range(head_dim // 2):
-        prefetch_far(ahead + pair * 2 * PAGE_SIZE)
+        prefetch(ahead + pair * 2 * PAGE_SIZE)
         if TILE_VECTORS == 2:
-            prefetch_far(further + pair * 2 * PAGE_SIZE)
+            prefetch(further + pair * 2 * PAGE_SIZE)
         dots = add_pair_dots(dots, queries + pair * QUERY_TILE, 1, load_byte_pairs(keys + pair * 2 * PAGE_SIZE, apart))
     scales = as_row(load(scales_of(keys, head_dim)), load(scales_of(keys + apart, head_dim)))
     store_tile(scores, TILE_COLUMNS, scaled_sum(zeros, dots, queries + head_dim // 2 * QUERY_TILE, 1, scales))
@@ -62,7 +72,7 @@ def score(
 @inline
 def _round_weights(weights: Floats, height: int, keys: Pages, first: int, low: int, high: int) -> None:
     """One query's for one block, in place. Those of keys that it does not see become zero."""
-    cache, pages, last, stride, head_dim = keys
+    cache, pages, last, stride, head_dim, _ = keys
     peak, total = splat(0.0), splat(0.0)
     for number in range(BLOCK_PAGES):
         key = first + number * PAGE_SIZE
@@ -88,16 +98,17 @@ def _mix(
     zeros: Tile, mixed: Floats, weights: Floats, height: int, keys: Pages, first: int, columns: tuple[int, int]
 ) -> None:
     """One block. With all the columns, they take turns to fetch a later page in order, and with some, their own."""
-    cache, pages, last, stride, head_dim = keys
+    cache, pages, last, stride, head_dim, following = keys
     values, ones = cache + PAGE_SIZE * head_dim, as_row(splat(1.0), splat(1.0))
     column_step, pair_step = (PAGE_SIZE, 2 * TILE_COLUMNS) if columns[1] - columns[0] >= head_dim else (2, 2 * head_dim)
     for column in range(columns[0], columns[1], TILE_COLUMNS):
         dots = zeros
         for number in range(first // PAGE_SIZE, min(first // PAGE_SIZE + BLOCK_PAGES, last + 1)):
             page, cell = values + (pages[number] * stride + 2 * column), cell_of(weights, height, number * PAGE_SIZE)
-            ahead = values + (pages[min(number + _BLOCKS_AHEAD * BLOCK_PAGES, last)] * stride + column * column_step)
+            later = later_page((values, pages, last, stride, head_dim, following), number + pages_ahead(cache))
+            ahead = later + column * column_step
             for pair in range(_PAIRS):
-                prefetch_far(ahead + pair * pair_step)
+                prefetch(ahead + pair * pair_step)
                 row = load_byte_pairs(page + pair * 2 * head_dim, 2 * LANES)
                 dots = add_pair_dots(dots, cell + pair, TILE_COLUMNS, row)
         target, scales = cell_of(mixed, height, column), cell_of(weights, height, first) + _PAIRS

@@ -2,16 +2,22 @@
 
 from ...cache_spec import PAGE_SIZE
 from ..simd.compiler import Kernel
-from ..simd.pointers import Floats, Ints, Longs, Weights, as_floats, is_float16, is_int8
+from ..simd.pointers import Floats, Ints, Longs, Weights, as_address, as_floats, cast_like, is_float16, is_int8
 from ..simd.primitive import inline
-from ..simd.vectors import LANES, lane, load
+from ..simd.shorts import store_shorts
+from ..simd.vectors import LANES, load
 from .functions import float16_bits
 from .int8_cache import SCALE_BYTES, rotated, write_int8
 
 
 @inline
+def head_size(cache: Weights, head_dim: int) -> int:
+    return int(2 * PAGE_SIZE * head_dim + SCALE_BYTES * is_int8(cache))
+
+
+@inline
 def head_of(layer_cache: Weights, head: int, head_dim: int) -> Weights:
-    return layer_cache + head * (2 * PAGE_SIZE * head_dim + SCALE_BYTES * is_int8(layer_cache))
+    return layer_cache + head * head_size(layer_cache, head_dim)
 
 
 @inline
@@ -21,12 +27,13 @@ def scales_of(page: Weights, head_dim: int) -> Floats:
 
 
 @inline
-def _write(target: Weights, stride: int, source: Floats, head_dim: int) -> None:
+def _write(target: Weights, stride: int, source: Floats, head_dim: int, scratch: Floats) -> None:
     if is_float16(target):
+        rounded = cast_like(target, as_address(scratch))
         for first in range(0, head_dim, LANES):
-            bits = float16_bits(load(source + first))
-            for k in range(min(LANES, head_dim - first)):
-                target[(first + k) * stride] = lane(bits, k)
+            store_shorts(rounded + first, float16_bits(load(source + first)))
+        for k in range(head_dim):
+            target[k * stride] = rounded[k]
     else:
         for k in range(head_dim):
             target[k * stride] = source[k]
@@ -70,5 +77,5 @@ def write_cache(
                 block + ((PAGE_SIZE + slot - slot % 2) * head_dim + slot % 2), 4, 2, value, head_dim
             )
         else:
-            _write(block + slot, PAGE_SIZE, key, head_dim)
-            _write(block + (PAGE_SIZE + slot) * head_dim, 1, value, head_dim)
+            _write(block + slot, PAGE_SIZE, key, head_dim, scratch)
+            _write(block + (PAGE_SIZE + slot) * head_dim, 1, value, head_dim, scratch)

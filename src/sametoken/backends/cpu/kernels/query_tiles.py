@@ -3,17 +3,19 @@
 from typing import Any, TypeAlias
 
 from ...cache_spec import PAGE_SIZE
-from ..simd.pointers import Floats
+from ..simd.pointers import Floats, Weights, cast_like, is_int8
 from ..simd.primitive import inline
 from ..simd.target import TILE_ROWS
 from ..simd.tiles import TILE_COLUMNS
 
 QUERY_TILE = 24
 BLOCK_PAGES = 4  # whose values stay in the nearest cache while the register tiles take their turns
+MAX_PAGES_AHEAD = 2 * BLOCK_PAGES
 BLOCK_KEYS = BLOCK_PAGES * PAGE_SIZE
 
 Pages: TypeAlias = Any
-"""One head's keys or values in page 0, a page table, its last entry, the page stride, `head_dim`."""
+"""One head's keys or values in page 0, a page table, its last entry, the page stride, `head_dim`, and
+the addresses of the pages that are read after the last."""
 
 View: TypeAlias = Any
 """What a piece's queries see: their indices, the window, and the bounds of the piece's keys."""
@@ -23,6 +25,19 @@ View: TypeAlias = Any
 def cell_of(table: Floats, height: int, column: int) -> Floats:
     """Scores and outputs lie as [block of TILE_COLUMNS columns][`height` queries][column]."""
     return table + (column // TILE_COLUMNS * TILE_COLUMNS * height + column % TILE_COLUMNS)
+
+
+@inline
+def pages_ahead(cache: Weights) -> int:
+    """How far ahead pages are fetched."""
+    return MAX_PAGES_AHEAD if is_int8(cache) else BLOCK_PAGES
+
+
+@inline
+def later_page(run: Pages, number: int) -> Weights:
+    """A page to fetch. Short sequences are read one after the other, so it may be another's."""
+    cache, pages, last, stride, _, following = run
+    return cache + pages[number] * stride if number <= last else cast_like(cache, following[number - last - 1])
 
 
 @inline

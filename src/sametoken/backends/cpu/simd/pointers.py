@@ -10,7 +10,6 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 from ...floats import BFLOAT16, FLOAT16
 from .primitive import I8, I32, call_llvm, primitive
-from .target import IS_XEON
 
 
 class PointerType(types.Type):
@@ -89,12 +88,6 @@ def as_address(_: Any, pointer: Any) -> Any:
     return types.int64(pointer), lambda builder, address: builder.ptrtoint(address, ir.IntType(64))
 
 
-def emit_prefetch(builder: Any, address: Any, locality: int = 3) -> None:
-    read, data = I32(0), I32(1)
-    address = builder.bitcast(address, I8.as_pointer())
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, I32(locality), data)
-
-
 @primitive
 def plus_bytes(_: Any, pointer: Any, num_bytes: Any) -> Any:
     def emit(builder: Any, address: Any, num_bytes: Any) -> Any:
@@ -118,16 +111,13 @@ def cast_like(_: Any, like: Any, address: Any) -> Any:
 @primitive
 def prefetch(_: Any, pointer: Any) -> Any:
     """Ask for a cache line. Any address is safe."""
-    return types.none(pointer), emit_prefetch
 
+    def emit(builder: Any, address: Any) -> None:
+        read, nearest_cache, data = I32(0), I32(3), I32(1)
+        address = builder.bitcast(address, I8.as_pointer())
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, nearest_cache, data)
 
-@primitive
-def prefetch_far(_: Any, pointer: Any) -> Any:
-    """The same, into the second-level cache. That can wait for more lines at once, which scattered reads need.
-
-    A Xeon's cannot, so there this is `prefetch`.
-    """
-    return types.none(pointer), lambda builder, address: emit_prefetch(builder, address, 3 if IS_XEON else 2)
+    return types.none(pointer), emit
 
 
 @primitive

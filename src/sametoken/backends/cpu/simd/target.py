@@ -49,5 +49,3 @@ HAS_FLOAT16 = IS_ARM or "f16c" in FEATURES
 # The largest tile of accumulators that leaves registers for its operands: 24 of AVX-512's 32
 # registers, 12 of AVX2's 16, 24 of NEON's 32. Whatever else differs between CPUs is measured, in `tuning`.
 TILE_ROWS, TILE_VECTORS = (12, 2) if "avx512f" in FEATURES else (6, 1)
-
-IS_XEON = "avx512f" in FEATURES and not CPU_NAME.startswith("znver")

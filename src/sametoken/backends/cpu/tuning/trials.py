@@ -21,7 +21,7 @@ from .race import Trial
 DEPTH = 2048
 # For each thread: the outputs of a product at least, and in a layer of a model that suits so many threads.
 _MIN_OUTPUTS, _LAYER_OUTPUTS = 256, 1024
-_TRIAL_SECONDS = 3e-4
+_TRIAL_SECONDS = 8e-4
 _MAX_SAMPLE_SHARE = 1 / 4  # of one trial
 
 
