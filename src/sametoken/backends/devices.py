@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from ..utils.extras import require_extra
 from .cpu.backend import CpuBackend
 from .cpu.simd.compile_queue import QUEUE
+from .cpu.tuning import plans, tuner
 from .interface import Backend
 from .sampling import SampledToken, SamplingMetadata
 
@@ -28,6 +29,15 @@ def guessing_kernels() -> AbstractContextManager[None]:
 
 def is_code_cache_cold() -> bool:
     return QUEUE.has_compiled
+
+
+def forget_tuning() -> None:
+    """Each type of weights is measured again when a model next needs it."""
+    plans.forget_all()
+
+
+def describe_tuning() -> str:
+    return tuner.describe()
 
 
 def sample_on_host(logits: NDArray[np.float32], metadata: SamplingMetadata) -> SampledToken:

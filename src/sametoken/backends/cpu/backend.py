@@ -86,7 +86,7 @@ class CpuBackend:
 
     @property
     def export_format(self) -> str:
-        return f"{target.TRIPLE} {target.CPU_NAME} {target.CPU_FEATURES}"
+        return f"{target.TRIPLE} {target.CPU_NAME} {target.CPU_FEATURES} {tuner.prefers_twelve_bits(self._pool)}"
 
     def export_weights(self, weights: Sequence[Stack | PaddedVector]) -> Entry:
         return export.export_weights(weights)

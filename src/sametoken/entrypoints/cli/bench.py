@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from ...backends import devices
 from ...errors import ArgumentError
 from ...utils import checks, machine
 from ..measuring import speed, workloads
@@ -39,6 +40,7 @@ def bench(
     ] = "chat",
     batch_size: Annotated[list[int] | None, typer.Option(help="May be repeated. By default 1, 2, 4 and 8.")] = None,
     repeats: Annotated[int, typer.Option(help="The run with the median total speed is shown.")] = 3,
+    tune: Annotated[bool, typer.Option("--tune", help="First measure again which kernels suit this machine.")] = False,
     raw: RawFlag = False,
     as_json: JsonFlag = False,
     engine_flags: EngineFlags,
@@ -51,7 +53,11 @@ def bench(
     if params.n != 1:
         raise ArgumentError("n must be 1 here. Use --batch-size")
     conversations = workloads.load_conversations(prompts)
+    if tune:
+        devices.forget_tuning()
     with engine_flags.load(model) as engine:
+        if tune:
+            print(devices.describe_tuning(), file=sys.stderr)
         encoded = [prompt.token_ids for prompt in encode_prompts(engine, conversations[: max(sizes)], raw=raw)]
         batches = [list(itertools.islice(itertools.cycle(encoded), size)) for size in sizes]
         warm_up = dataclasses.replace(params, max_tokens=2, min_tokens=0)

@@ -1,12 +1,14 @@
 """What the tuner chose for each type of weights, kept with the code cache."""
 
 import json
+import os
 import time
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ....errors import ResourceError
 from .. import code_cache
 from ..matrix import Multiplier
 from .candidates import RANGES, SPLITS, Schedule, Split, schedules
@@ -28,29 +30,50 @@ class Plan(NamedTuple):
         return 0 <= time.time() - self.measured_at < (_QUIET_SECONDS if self.was_quiet else _NOISY_SECONDS)
 
 
-_plans: dict[str, Plan] = {}
+class _Key(NamedTuple):
+    type_name: str
+    num_methods: int  # one process may be refused an instruction that another has
+    num_threads: int
+
+    @property
+    def file_name(self) -> str:
+        return _PREFIX + "_".join(map(str, self))
+
+
+_plans: dict[_Key, Plan] = {}
 
 
 def plan_for(multiplier: Multiplier, num_threads: int) -> Plan:
     """The latest that was measured, or else the first candidates."""
-    name = _name(multiplier, num_threads)
-    if name not in _plans:
-        _plans[name] = _read(name) or Plan(tuple(schedules(multiplier, each)[0] for each in RANGES), SPLITS[0])
-    return _plans[name]
+    key = _Key(multiplier.type_name, len(multiplier.methods), num_threads)
+    if key not in _plans:
+        _plans[key] = _read(key) or Plan(tuple(schedules(multiplier, each)[0] for each in RANGES), SPLITS[0])
+    return _plans[key]
 
 
 def keep(multiplier: Multiplier, num_threads: int, plan: Plan) -> bool:
     """Returns whether later processes will find it."""
-    name = _name(multiplier, num_threads)
-    _plans[name] = plan
-    code_cache.write(name, json.dumps(plan).encode())
-    return _read(name) is not None
+    key, folder = _Key(multiplier.type_name, len(multiplier.methods), num_threads), code_cache.folder()
+    _plans[key] = plan
+    if os.access(folder, os.W_OK) or not folder.exists():
+        code_cache.write(key.file_name, json.dumps(plan).encode())
+    return _read(key) == plan
+
+
+def stored() -> dict[str, Plan]:
+    """Those that this process uses and that are in the code cache, by their type's name."""
+    return {key.type_name: plan for key, plan in _plans.items() if _read(key) == plan}
 
 
 def forget_all() -> None:
     _plans.clear()
     for path in code_cache.folder().glob(f"{_PREFIX}*"):
-        path.unlink(missing_ok=True)
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise ResourceError(
+                f"cannot replace {path} ({error.strerror}). Set SAMETOKEN_CACHE_DIR to a writable folder"
+            ) from None
 
 
 def table_of(multiplier: Multiplier, chosen: tuple[Schedule, ...]) -> NDArray[np.int64]:
@@ -62,13 +85,8 @@ def table_of(multiplier: Multiplier, chosen: tuple[Schedule, ...]) -> NDArray[np
     return np.array(rows, np.int64)
 
 
-def _name(multiplier: Multiplier, num_threads: int) -> str:
-    """One process may be refused a method that another has."""
-    return f"{_PREFIX}{multiplier.type_name}_{len(multiplier.methods)}_methods_{num_threads}_threads"
-
-
-def _read(name: str) -> Plan | None:
-    if not (stored := code_cache.read(name)):
+def _read(key: _Key) -> Plan | None:
+    if not (text := code_cache.read(key.file_name)):
         return None
-    chosen, split, *rest = json.loads(stored)
+    chosen, split, *rest = json.loads(text)
     return Plan(tuple(Schedule(*each) for each in chosen), Split(*split), *rest)

@@ -13,6 +13,7 @@ Trial = Callable[[], float]
 """Runs once, and returns the seconds that it took."""
 
 _HEATS = ((2, 6), (4, 3), (7, 1))  # the rounds of each, and how many candidates go on
+_PAIRED_ROUNDS, _MAX_PAIRED_ROUNDS = 12, 96
 _LEAST_GAIN = 0.01
 _MAX_SECONDS = 0.4  # after which no heat starts, so that a slow machine is not kept waiting
 
@@ -33,9 +34,14 @@ def fastest(trials: Sequence[Trial]) -> int:
     return left[-1] if np.median(seconds[:, -1] / seconds[:, 0]) < 1 - _LEAST_GAIN else 0
 
 
-def time_ratio(trial: Trial, other: Trial, num_rounds: int) -> float:
-    seconds = _rounds([trial, other], num_rounds)
-    return float(np.median(seconds[:, 0] / seconds[:, 1]))
+def is_within(trial: Trial, other: Trial, max_ratio: float) -> bool:
+    """Whether one takes at most this share of the other's time. The closer that is, the more rounds it runs."""
+    ratios, deadline = np.empty(0), time.perf_counter() + _MAX_SECONDS
+    while len(ratios) < _MAX_PAIRED_ROUNDS and (not len(ratios) or time.perf_counter() < deadline):
+        ratios = np.append(ratios, np.divide(*_rounds([trial, other], _PAIRED_ROUNDS).T))
+        if abs(np.mean(ratios <= max_ratio) - 0.5) > 1.25 / np.sqrt(len(ratios)):  # a sign test, at 2.5 deviations
+            break
+    return bool(np.median(ratios) <= max_ratio)
 
 
 def _rounds(trials: Sequence[Trial], num_rounds: int) -> np.ndarray:

@@ -12,7 +12,6 @@ from ...floats import BFLOAT16
 from ..kernels import walk
 from ..kernels.walk import GROUP, PANEL
 from ..matrix import Matrix
-from ..memory import Arena
 from ..simd.compiler import wait_until_compiled
 from ..thread_pool import ThreadPool
 from ..twelve_bits import TwelveBitMatrix
@@ -25,9 +24,8 @@ from .trials import Trials, sample_bytes
 MIN_BYTES = 16 << 20
 """Less of a type than this takes too little time to be worth measuring."""
 
-_PACKINGS: tuple[type[Matrix], ...] = (FloatMatrix, TwelveBitMatrix)
+_TWELVE_BITS = TwelveBitMatrix(np.empty((0, 0), np.uint32), np.empty(0, np.int32), 0)  # it stands for its type
 _MAX_LOSS, _MIN_GAIN = 1.03, 0.95  # of another packing: the most time in any range, and with one row
-_NUM_PACKING_ROUNDS = 21
 _SPLIT_RANGES = (1, 8, 32)
 _MIN_QUIET_SHARE = 0.9  # of the threads' time. They never sleep between trials, so any less went to other processes
 _BAR_DELAY_SECONDS = 0.2
@@ -38,18 +36,37 @@ def tune_for(matrices: Iterable[Matrix], pool: ThreadPool) -> None:
     by_type = collections.defaultdict(list)
     for matrix in matrices:
         by_type[matrix.multiplier().type_name].append(matrix)
-    for same in by_type.values():
-        if (pool.is_dry or sum(each.data.nbytes for each in same) >= MIN_BYTES) and _take_on(same[0], pool):
-            _tune([max(same, key=lambda each: each.data.nbytes)], pool)
+    for name, same in by_type.items():
+        if sum(each.data.nbytes for each in same) < MIN_BYTES and not pool.is_dry:
+            continue
+        if name in (BFLOAT16.name, _TWELVE_BITS.multiplier().type_name):
+            bfloat16_packing(pool)
+        elif _take_on(same[0], pool):
+            _tune([same[0]], pool)
 
 
 def bfloat16_packing(pool: ThreadPool) -> type[Matrix]:
     """Twelve bits, if they are faster with one row and no range of rows loses more than 3%."""
-    plain, narrow = (kind.pack([np.ones((PANEL, GROUP), BFLOAT16)], None, pool, Arena(), None) for kind in _PACKINGS)
-    if _take_on(narrow, pool):
-        _tune([plain, narrow], pool)
-    plan = plans.plan_for(narrow.multiplier(), pool.num_threads)
-    return _PACKINGS[plan.is_preferred or (pool.is_dry and not plan.is_current)]
+    if _take_on(_TWELVE_BITS, pool):
+        _tune([FloatMatrix(np.ones((1, PANEL * GROUP), BFLOAT16), GROUP), _TWELVE_BITS], pool)
+    is_undecided = not plans.plan_for(_TWELVE_BITS.multiplier(), pool.num_threads).is_current
+    return TwelveBitMatrix if prefers_twelve_bits(pool) or (pool.is_dry and is_undecided) else FloatMatrix
+
+
+def prefers_twelve_bits(pool: ThreadPool) -> bool:
+    """By the latest measurement, however old."""
+    return plans.plan_for(_TWELVE_BITS.multiplier(), pool.num_threads).is_preferred
+
+
+def describe() -> str:
+    """What has been measured for the models that this process has loaded."""
+    stored = plans.stored()
+    narrow, is_quiet = stored.pop(_TWELVE_BITS.multiplier().type_name, None), all(p.was_quiet for p in stored.values())
+    if not stored:
+        return "Nothing was tuned. That takes a model of some size on the CPU, 1 GB free and a writable cache folder."
+    packing = f" bfloat16 is kept in {12 if narrow.is_preferred else 16} bits." if narrow else ""
+    noise = "" if is_quiet else " Other work was running, so a start after an hour measures again."
+    return f"Tuned for {', '.join(stored)}.{packing}{noise}"
 
 
 def _take_on(matrix: Matrix, pool: ThreadPool) -> bool:
@@ -64,9 +81,8 @@ def _take_on(matrix: Matrix, pool: ThreadPool) -> bool:
     for method in multiplier.methods:  # they are compiled together, and in a rehearsal ahead of time
         for kernel in filter(None, (method.kernel, method.unpacker)):
             kernel.address()
-    return not pool.is_dry and plans.keep(
-        multiplier, pool.num_threads, plan._replace(measured_at=time.time(), was_quiet=False)
-    )
+    claim = plan._replace(measured_at=time.time(), was_quiet=False)
+    return not pool.is_dry and plans.keep(multiplier, pool.num_threads, claim)
 
 
 def _tune(matrices: list[Matrix], pool: ThreadPool) -> None:
@@ -107,6 +123,6 @@ def _is_better(plain: tuple[Trials, Plan], other: tuple[Trials, Plan]) -> bool:
     for index, num_rows in enumerate(RANGES):
         size = plain[0].size_for(num_rows, plain[1].schedules[index])
         trial, plain_trial = [trials.of(size, plan.schedules[index], plan.split) for trials, plan in (other, plain)]
-        if race.time_ratio(trial, plain_trial, _NUM_PACKING_ROUNDS) > (_MAX_LOSS if index else _MIN_GAIN):
+        if not race.is_within(trial, plain_trial, _MAX_LOSS if index else _MIN_GAIN):
             return False
     return True
