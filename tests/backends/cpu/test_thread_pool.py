@@ -1,6 +1,7 @@
 import contextlib
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -32,6 +33,13 @@ def test_every_task_runs_once(num_threads):
             pool.run(program)
     expected = [30 * sum(count > row for count in counts) for row in range(len(totals))]
     assert (totals == np.c_[expected]).all()
+
+
+def test_threads_that_share_a_pool_take_turns():
+    jobs = [chained_sums([200] * 50) for _ in range(4)]
+    with contextlib.closing(ThreadPool(2)) as pool, ThreadPoolExecutor(len(jobs)) as threads:
+        list(threads.map(lambda job: [pool.run(job[1]) for _ in range(50)], jobs))
+    assert all((totals == 50 * 50).all() for totals, _ in jobs)
 
 
 def test_the_leader_does_the_work_of_helpers_that_never_come(monkeypatch):

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import os
 import threading
-from collections import deque
+from collections import defaultdict, deque
 
 import numpy as np
 
@@ -26,7 +26,7 @@ def run_here(step: Step) -> None:
 
 
 class ThreadPool:
-    """The calling thread and `num_threads - 1` helpers. One thread at a time may call `run`."""
+    """The calling thread and `num_threads - 1` helpers."""
 
     def __init__(self, num_threads: int | None = None) -> None:
         self._affinities, self._first_process = machine.thread_affinities(num_threads), os.getpid()
@@ -42,6 +42,7 @@ class ThreadPool:
         self._helpers: list[tuple[threading.Thread, threading.Event]] = []
         self._helpers_process: int | None = None
         self._asleep: deque[threading.Event] = deque()
+        self._locks = defaultdict[int, threading.Lock](threading.Lock)  # by process, since a fork may copy a held one
 
     @property
     def is_dry(self) -> bool:
@@ -55,8 +56,21 @@ class ThreadPool:
             self._pending, program.pending = [], []
 
     def run(self, program: Program) -> None:
-        if self.is_dry:
-            return
+        """Threads that call it at the same time take turns."""
+        if not self.is_dry:
+            with self._locks[os.getpid()]:
+                self._run(program)
+
+    def close(self) -> None:
+        """Stop the helpers. A later `run` starts new ones."""
+        helpers, self._helpers, self._helpers_process = self._helpers, [], None
+        for _, awake in helpers:
+            awake.set()
+        for thread, _ in helpers:
+            if thread is not threading.current_thread():
+                thread.join()
+
+    def _run(self, program: Program) -> None:
         if self._pending or program.pending:
             self.prepare(program)
         control = self._control
@@ -78,15 +92,6 @@ class ThreadPool:
                 self._lead(0, 0, 0, self._control_address, 0)
         finally:
             control[dispatch.RUNNING] = 0
-
-    def close(self) -> None:
-        """Stop the helpers. A later `run` starts new ones."""
-        helpers, self._helpers, self._helpers_process = self._helpers, [], None
-        for _, awake in helpers:
-            awake.set()
-        for thread, _ in helpers:
-            if thread is not threading.current_thread():
-                thread.join()
 
     def _start_helpers(self) -> None:
         self._helpers, self._helpers_process, self._asleep = [], os.getpid(), deque()
