@@ -1,10 +1,13 @@
 """Runs every case, and writes docs/performance.md's tables, docs/race.svg and the README's headline.
 
-    python -m benchmarks --llama-bin DIR --ik-bin DIR --files DIR
+    python -m benchmarks --llama-bin DIR --ik-bin DIR --files DIR [--avx2-llama-bin DIR --avx2-ik-bin DIR]
 
 Run it from the checkout's root, on an idle machine. It needs the `dev` extra, ctranslate2, faster-whisper and
 matplotlib. Each finished case is kept in the results file, so the same command resumes. The documents are written
 once every case has a result. A ratio is printed with its range over the rounds, or for many rounds with a 95% interval.
+
+Engines load one at a time, and the run has a temporary code cache and disk cache. So kernels are tuned on the idle
+machine, and your own caches stay as they are.
 """
 
 import argparse
@@ -30,8 +33,8 @@ from typing import Any
 import psutil
 
 from . import report
-from .cases import TABLES, Case, baseline_cases
-from .engines import IK, LLAMA, Machine, Setup
+from .cases import CASES, TABLES, Case, baseline_cases
+from .engines import IK, LLAMA, Machine, Setup, build_name, processor_facts
 from .turns import Worker, take_turns
 from .workloads import Sources, Turn, Workload, run_turn
 
@@ -128,9 +131,8 @@ class ResultsFile:
 
 def processor_name() -> str:
     """With its family and model on Linux, since a virtual machine's name for it can be as vague as "AMD EPYC"."""
-    with contextlib.suppress(OSError, KeyError):
-        lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-        facts = {name.strip(): value.strip() for name, _, value in lines}
+    with contextlib.suppress(KeyError):
+        facts = processor_facts()
         return f"{facts['model name']}, family {facts['cpu family']}, model {facts['model']}"
     return platform.processor() or platform.machine()
 
@@ -165,7 +167,9 @@ def program_folder(text: str) -> Path:
 
 def run(arguments: argparse.Namespace, cases: list[Case]) -> bool:
     """Returns whether every case that it tried has a result."""
-    binaries = {name: folder for name, folder in ((LLAMA, arguments.llama_bin), (IK, arguments.ik_bin)) if folder}
+    folders = {LLAMA: arguments.llama_bin, build_name(LLAMA, True): arguments.avx2_llama_bin}
+    folders |= {IK: arguments.ik_bin, build_name(IK, True): arguments.avx2_ik_bin}
+    binaries = {name: folder for name, folder in folders.items() if folder}
     machine = Machine(arguments.threads, arguments.files.resolve(), binaries)
     runner = Runner(machine, Sources(arguments.prompts, arguments.long_prompts, arguments.audio))
     stored, results, failed = ResultsFile(arguments.results, machine), {}, []
@@ -198,13 +202,15 @@ def run(arguments: argparse.Namespace, cases: list[Case]) -> bool:
 
 
 def parse_arguments() -> argparse.Namespace:
-    names = ", ".join(case.name for table in TABLES for case in table.cases)
+    names = ", ".join(case.name for case in CASES)
     parser = argparse.ArgumentParser(
         "python -m benchmarks", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
     add("--llama-bin", type=program_folder, metavar="DIR", help="llama.cpp's llama-server and llama-batched-bench")
     add("--ik-bin", type=program_folder, metavar="DIR", help="the same of ik_llama.cpp")
+    add("--avx2-llama-bin", type=program_folder, metavar="DIR", help="on a CPU with AVX-512: llama.cpp for AVX2 only")
+    add("--avx2-ik-bin", type=program_folder, metavar="DIR", help="the same of ik_llama.cpp")
     add(
         "--files",
         type=Path,
@@ -231,7 +237,8 @@ def main() -> None:
     sys.path.insert(0, str(SOURCE))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SOURCE), os.environ.get("PYTHONPATH")]))
     with contextlib.ExitStack() as stack:
-        cases = [case for table in TABLES for case in table.cases]
+        os.environ["SAMETOKEN_CACHE_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())
+        cases = list(CASES)
         if arguments.baseline:
             cases = baseline_cases(*stack.enter_context(checked_out(arguments.baseline))) + cases
         if unknown := [each for each in arguments.only or () if not fnmatch.filter([c.name for c in cases], each)]:

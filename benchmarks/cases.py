@@ -11,15 +11,21 @@ from typing import Any
 from . import engines
 from .engines import IK, LLAMA, Setup
 from .workloads import (
+    BANDWIDTH_SHARE,
     FIRST_TOKEN,
+    GOOD_RUNS,
+    STEP_COSTS,
     Articles,
     Chats,
+    CommandStart,
     Divergence,
     Phases,
     Questions,
     ShortRequests,
     Speech,
     Start,
+    Steps,
+    Tuning,
     Workload,
 )
 
@@ -28,6 +34,7 @@ EXPERTS, T5 = "ibm-granite/granite-3.1-1b-a400m-instruct", "google/flan-t5-base"
 WHISPER, WHISPER_DRAFT = "openai/whisper-small", "openai/whisper-tiny"
 OURS = "sametoken"
 GOAL = 2.0  # times the fastest peer, for every speed
+CPU_FLAGS = {flag for name in ("flags", "Features") for flag in engines.processor_facts().get(name, "").split()}
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,9 @@ class Case:
         name: What `--only` calls it.
         label: What its rows say.
         setups: Ours comes first.
-        bars: For a figure, the least ratio to the best peer's that is acceptable.
+        bars: For a figure, the least ratio to the best peer's that is acceptable. If no peer has the figure, the
+            ratio is to 1.
+        either: Figures of which only one has to meet its bar.
         repeats: The turns that each engine takes after a start.
         starts: How often the engines get new processes. Where its memory lies can sway a process by a few percent.
         outputs_must_agree: Whether it is an error for two engines' outputs to differ.
@@ -49,6 +58,7 @@ class Case:
     workload: Workload
     setups: Sequence[Setup]
     bars: Mapping[str, float] = field(default_factory=dict)
+    either: Sequence[str] = ()
     repeats: int = 3
     starts: int = 1
     outputs_must_agree: bool = False
@@ -61,12 +71,14 @@ class Table:
     Attributes:
         method: The paragraph above the table.
         headline: The README's row for a figure, with `{label}` or `{figure}`. Figures that share a row give a range.
+        columns: The figures to show that no peer has.
     """
 
     title: str
     method: str
     cases: Sequence[Case]
     headline: str | None = None
+    columns: Sequence[str] = ()
 
 
 def ours(model: str, file_type: str | None = None, draft_model: str | None = None, **options: Any) -> Setup:
@@ -100,28 +112,71 @@ def ik(model: str, file_type: str, draft_flags: str = "", draft_model: str | Non
 PHASES = Phases(prompt_tokens=64, new_tokens=16)
 
 
-def phases(label: str, file_type: str, prefill: float, one: float, eight: float) -> Case:
+PHASE_BARS = {  # for prefill, and for decoding one sequence and eight
+    "BF16": (1.2, 1.35, 1.6),
+    "Q8_0": (1.6, 1.15, 2.0),
+    "Q4_0": (2.0, 1.25, 2.2),
+    "Q4_K_M": (1.8, 1.35, 2.0),
+}
+STEPS = Steps(prompt_tokens=64, num_rounds=3)
+
+
+def undrafted(file_type: str) -> Setup:
     """sametoken reads 16 bits from the checkpoint, and other types from the peers' file."""
+    return ours(LARGE, None if file_type == "BF16" else file_type, draft=None)
+
+
+def label_of(file_type: str) -> str:
+    return f"1.7B {file_type.replace('BF16', '16 bits')}"
+
+
+def phases(file_type: str, is_avx2: bool = False) -> Case:
+    """Peers that multiply in bfloat16 round their inputs, so against them only decoding one sequence has a bar."""
     peers = [replace(peer(LARGE, file_type), engine=engines.LlamaBench) for peer in (llama, ik)]
-    setups = [ours(LARGE, None if file_type == "BF16" else file_type, draft=None), *peers]
+    bars = dict(zip(("Prefill", "Decoding 1", "Decoding 8"), PHASE_BARS[file_type], strict=True))
+    if file_type == "BF16" and not is_avx2 and CPU_FLAGS & {"avx512_bf16", "amx_bf16", "bf16"}:
+        del bars["Prefill"], bars["Decoding 8"]
     return Case(
-        f"phases-{file_type}", label, PHASES, setups, {"Prefill": prefill, "Decoding 1": one, "Decoding 8": eight}
+        f"phases-{file_type}{'-avx2' * is_avx2}",
+        label_of(file_type) + ", AVX2" * is_avx2,
+        PHASES,
+        [replace(setup, is_avx2=is_avx2) for setup in (undrafted(file_type), *peers)],
+        bars | {BANDWIDTH_SHARE: 0.9},
+        either=("Decoding 1", BANDWIDTH_SHARE),
     )
+
+
+def steps(file_type: str) -> Case:
+    bars = dict.fromkeys(STEP_COSTS.values(), 1 / 1.2)
+    return Case(f"steps-{file_type}", label_of(file_type), STEPS, [undrafted(file_type)], bars)
+
+
+def tuning(file_type: str) -> Case:
+    workload = Tuning(num_runs=10, num_rounds=10)
+    return Case(f"tuner-{file_type}", label_of(file_type), workload, [undrafted(file_type)], {GOOD_RUNS: 9}, repeats=1)
 
 
 def requests(name: str, label: str, workload: Workload, bar: float, *setups: Setup) -> Case:
     return Case(name, label, workload, setups, {"Tokens/s": bar})
 
 
-def start(label: str, model: str, file_type: str) -> Case:
+def start(file_type: str, flags: str = "") -> Case:
     """llama-server starts fastest when it maps the file and does not warm up."""
     setups = [
-        Setup(OURS, engines.SametokenServer, model, file_type),
-        Setup(LLAMA, engines.LlamaServer, model, file_type, flags="--no-warmup"),
+        Setup(OURS, engines.SametokenServer, LARGE, file_type, flags=flags),
+        Setup(LLAMA, engines.LlamaServer, LARGE, file_type, flags="--no-warmup"),
     ]
-    return Case(f"start-{label.replace(' ', '-')}", label, Start(pause_seconds=2), setups, {FIRST_TOKEN: 1 / 1.5})
+    label = label_of(file_type) + (flags and f", `{flags}`")
+    return Case(f"start-1.7B-{file_type}{flags[1:]}", label, Start(pause_seconds=2), setups, {FIRST_TOKEN: 1 / 1.5})
 
 
+def first_run(name: str, label: str, bar: float, setup: Setup, *later: Setup) -> Case:
+    setups = [replace(setup, name="This start"), *later]
+    return Case(f"first-{name}", label, CommandStart(pause_seconds=1), setups, {FIRST_TOKEN: 1 / bar})
+
+
+LATER_RUN = Setup("A later start of the 135M model", engines.SametokenCommand, SMALL)
+CACHED_RUN = replace(LATER_RUN, file_type="Q8_0", flags="--disk-cache")
 DIVERGENCE = Divergence(count=4, prompt_tokens=256, num_top_tokens=1000)
 
 
@@ -145,12 +200,10 @@ TABLES = (
         f"Tokens a second for SmolLM2-1.7B, without drafts. A prompt has {PHASES.prompt_tokens} random tokens and gets"
         f" {PHASES.new_tokens} more. Prefill is of eight prompts at once, and decoding is of one sequence or of eight."
         " A GGUF type means the same file for every engine. llama.cpp and ik_llama.cpp run in llama-batched-bench,"
-        " which leaves sampling out.",
+        " which leaves sampling out. In the AVX2 rows, every engine is built for AVX2 only. The last column is how fast"
+        " sametoken reads its weights when it decodes one sequence, over the best of several loops that only read.",
         [
-            phases("1.7B 16 bits", "BF16", 1.2, 1.35, 1.6),
-            phases("1.7B Q8_0", "Q8_0", 1.6, 1.15, 2.0),
-            phases("1.7B Q4_0", "Q4_0", 2.0, 1.25, 2.2),
-            phases("1.7B Q4_K_M", "Q4_K_M", 1.8, 1.35, 2.0),
+            *map(phases, PHASE_BARS),
             Case(
                 "phases-int8",
                 '1.7B `quantize="int8"`',
@@ -161,8 +214,17 @@ TABLES = (
                 ],
                 {"Prefill": 1.4},
             ),
+            *(phases(file_type, is_avx2=True) for file_type in PHASE_BARS if "avx512f" in CPU_FLAGS),
         ],
         headline="{figure}, 1.7B model in 4 to 16 bits",
+        columns=[BANDWIDTH_SHARE],
+    ),
+    Table(
+        "Checking drafts",
+        f"A forward pass over a few rows of one sequence after {STEPS.prompt_tokens} tokens, with logits for each. Its"
+        " cost is its time over the larger of one row's and that of as many rows of prefill.",
+        [steps(file_type) for file_type in ("BF16", "Q8_0", "Q4_K_M")],
+        columns=["A row of prefill, ms", "1 row, ms", *STEP_COSTS.values()],
     ),
     Table(
         "Whole requests",
@@ -302,10 +364,20 @@ TABLES = (
     Table(
         "Start and memory",
         "From a new server's process until its first token, imports included, with the file in the page cache and"
-        " sametoken's kernels compiled. Memory is the resident peak by then, mapped files included. sametoken repacks"
-        " every weight as it loads, where llama.cpp can map some types as they are.",
-        [start("1.7B Q4_K_M", LARGE, "Q4_K_M"), start("1.7B Q8_0", LARGE, "Q8_0")],
+        " sametoken's kernels compiled. Memory is the resident peak by then, mapped files included. Without"
+        " [the disk cache](disk-cache.md), sametoken repacks every weight as it loads.",
+        [start("Q4_K_M"), start("Q8_0"), start("Q8_0", "--disk-cache")],
         headline="Starting a server",
+    ),
+    Table(
+        "First runs",
+        "The same for `sametoken generate`. With an empty code cache, it compiles and tunes its kernels first.",
+        [
+            first_run("cold", "135M, empty code cache", 8, replace(LATER_RUN, options={"is_cold": True}), LATER_RUN),
+            first_run(
+                "disk-cache", "1.7B Q8_0, `--disk-cache`", 1.5, replace(CACHED_RUN, model=LARGE), LATER_RUN, CACHED_RUN
+            ),
+        ],
     ),
     Table(
         "Quantisation",
@@ -323,6 +395,8 @@ TABLES = (
         ],
     ),
 )
+# The tuner's cases are printed, and are not on the page.
+CASES = (*(case for table in TABLES for case in table.cases), *map(tuning, ("BF16", "Q8_0", "Q4_K_M")))
 
 
 def baseline_cases(commit: str, source: str) -> list[Case]:

@@ -3,10 +3,11 @@
 An engine has `load`, `clear` and `close`, and those of these that its workloads call:
 
 - `generate(prompts, num_tokens)`: that many greedy tokens for each list of ids, as one comparable output each.
-- `time_phases(batches, num_tokens)`: for each batch, the seconds of prefill and of that many decoding steps.
-- `transcribe(samples)`, `eval_model()` and `top_logprobs(texts, count)`.
+- `time_phases(batches, num_tokens)`: for each batch, the `Timing` of prefill and of that many decoding steps.
+- `transcribe(samples)`, `eval_model()`, `top_logprobs(texts, count)` and `time_first_token()`.
 """
 
+import contextlib
 import functools
 import http.client
 import json
@@ -21,7 +22,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Prompts = Sequence[list[int]]
 
@@ -29,11 +30,30 @@ CONTEXT_TOKENS = 512  # for each sequence in llama-server
 START_SECONDS = 120
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # sametoken asks for them too
 LLAMA, IK = "llama.cpp", "ik_llama.cpp"
+AVX2_ONLY = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi,+bmi2"}
+
+
+def processor_facts() -> dict[str, str]:
+    """What Linux lists about the CPU. Elsewhere it is empty."""
+    with contextlib.suppress(OSError):
+        lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+        return {name.strip(): value.strip() for name, _, value in lines}
+    return {}
+
+
+def build_name(name: str, is_avx2: bool) -> str:
+    return f"{name} for AVX2" if is_avx2 else name
+
+
+class Timing(NamedTuple):
+    prefill_seconds: float
+    decoding_seconds: float
+    bandwidth_share: float | None = None
 
 
 @dataclass(frozen=True)
 class Machine:
-    """What all engines of a run share. `binaries` has a folder for each of `LLAMA` and `IK`."""
+    """What all engines of a run share. `binaries` has a folder for each `build_name` of `LLAMA` and `IK`."""
 
     threads: int
     files: Path
@@ -53,6 +73,7 @@ class Setup:
         draft_model: Its name on the hub.
         draft_flags: How llama-server drafts.
         source: A folder with another version of sametoken.
+        is_avx2: Whether its kernels are built for AVX2 only, whatever else the CPU has.
     """
 
     name: str
@@ -64,6 +85,7 @@ class Setup:
     draft_model: str | None = None
     draft_flags: str = ""
     source: str | None = None
+    is_avx2: bool = False
 
 
 class Engine:
@@ -84,10 +106,10 @@ class Engine:
     def close(self) -> None:
         """Ends any process that it started."""
 
-    def time_phases(self, batches: Sequence[Prompts], num_tokens: int) -> list[tuple[float, float]]:
+    def time_phases(self, batches: Sequence[Prompts], num_tokens: int) -> list[Timing]:
         return [self._time_batch(prompts, num_tokens) for prompts in batches]
 
-    def _time_batch(self, prompts: Prompts, num_tokens: int) -> tuple[float, float]:
+    def _time_batch(self, prompts: Prompts, num_tokens: int) -> Timing:
         raise NotImplementedError
 
     def gguf(self, model: str, file_type: str) -> str:
@@ -107,12 +129,21 @@ class Engine:
 
 
 class Sametoken(Engine):
-    """`LLM`. Only `clear` goes past the public API, which an earlier commit must be able to run too."""
+    """`LLM`. An earlier commit must be able to run `clear` and `generate` too."""
 
     def load(self) -> None:
+        os.environ |= AVX2_ONLY if self.setup.is_avx2 else {}
         import sametoken
 
         self.loaded = sametoken.LLM(self.model, **self._options())
+        if not self.setup.source:
+            self.inspect("finish_loading", self.setup.is_avx2)
+
+    def inspect(self, name: str, *arguments: Any) -> Any:
+        """Calls that function of `internals` with the engine's core."""
+        from . import internals
+
+        return self.loaded._engine.client.call(lambda core: getattr(internals, name)(core, *arguments))
 
     def _options(self) -> dict[str, Any]:
         return {"threads": self.machine.threads, "draft": self.draft_model or "auto", **self.setup.options}
@@ -125,13 +156,17 @@ class Sametoken(Engine):
         """An output includes its log-probabilities."""
         return [(each.token_ids, each.logprobs) for each in self._complete(prompts, num_tokens)]
 
-    def _time_batch(self, prompts: Prompts, num_tokens: int) -> tuple[float, float]:
+    def _time_batch(self, prompts: Prompts, num_tokens: int) -> Timing:
+        """The probes run right before and after, since a shared machine's bandwidth can jump within seconds."""
+        before = self.inspect("bandwidths")
         stats = [each.stats for each in self._complete(prompts, num_tokens + 1)]
+        probed = [before, self.inspect("bandwidths")]
         first_tokens = [each.first_token_seconds for each in stats]
         prefill = max(first_tokens)
         if min(first_tokens) < 0.8 * prefill:
             raise RuntimeError("the prompts took more than one step, so prefill and decoding overlap")
-        return prefill, max(each.total_seconds for each in stats) - prefill
+        decoding = max(each.total_seconds for each in stats) - prefill
+        return Timing(prefill, decoding, self.inspect("bandwidth_share", decoding / num_tokens, probed))
 
     def top_logprobs(self, texts: Prompts, count: int) -> list[dict[int, float]]:
         """Without the prediction from a text's first token alone, whose likeliest tokens rounding may all change."""
@@ -156,9 +191,30 @@ class SametokenWhisper(Sametoken):
         import sametoken
 
         self.loaded = sametoken.Transcriber(self.model, **self._options())
+        self.inspect("finish_loading", self.setup.is_avx2)
 
     def transcribe(self, samples: Any) -> str:
         return self.loaded.transcribe([samples], language="en", temperatures=0)[0].text
+
+
+class SametokenCommand(Engine):
+    """`sametoken generate`. Every turn is a new process, with an empty code cache if the option `is_cold` is set."""
+
+    def time_first_token(self) -> float:
+        command = [sys.executable, "-m", "sametoken", "generate", self.model, "Hello", "--max-tokens", "1"]
+        command += ["--threads", str(self.machine.threads), *self.setup.flags.split()]
+        with tempfile.TemporaryDirectory() as empty, tempfile.TemporaryFile() as log:
+            environment = os.environ | ({"SAMETOKEN_CACHE_DIR": empty} if self.setup.options.get("is_cold") else {})
+            start = time.perf_counter()
+            with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, env=environment) as process:
+                assert process.stdout
+                process.stdout.read(1)
+                seconds = time.perf_counter() - start
+                process.stdout.read()
+            if process.returncode:
+                log.seek(0)
+                raise RuntimeError(f"{' '.join(command)} failed: {log.read()[-500:].decode(errors='replace')}")
+        return seconds
 
 
 class Transformers(Engine):
@@ -208,7 +264,7 @@ class CTranslate2(Engine):
 
         self._loaded = ctranslate2.Generator(self._converted(), **self._options())
 
-    def _time_batch(self, prompts: Prompts, num_tokens: int) -> tuple[float, float]:
+    def _time_batch(self, prompts: Prompts, num_tokens: int) -> Timing:
         """Only without the prompt in the result does it read a prompt in one pass."""
         tokens, step_ends = self._tokens(prompts), dict[int, float]()
         options = {"max_length": num_tokens + 1, "min_length": num_tokens + 1, "include_prompt_in_result": False}
@@ -218,7 +274,7 @@ class CTranslate2(Engine):
         )
         first, *later = step_ends.values()
         _check_lengths([len(later)], num_tokens)
-        return first - start, later[-1] - first
+        return Timing(first - start, later[-1] - first)
 
     def _options(self) -> dict[str, Any]:
         return {"intra_threads": self.machine.threads, **self.setup.options}
@@ -381,7 +437,7 @@ class LlamaBench(Engine):
 
     needs_warm_up = False
 
-    def time_phases(self, batches: Sequence[Prompts], num_tokens: int) -> list[tuple[float, float]]:
+    def time_phases(self, batches: Sequence[Prompts], num_tokens: int) -> list[Timing]:
         batch_sizes, prompt_tokens = list(map(len, batches)), len(batches[0][0])
         command = [_program(self, "llama-batched-bench"), "--model", self.model, "--threads", self.machine.threads]
         command += ["--ctx-size", 2048, "-npp", prompt_tokens, "-ntg", num_tokens]
@@ -392,12 +448,13 @@ class LlamaBench(Engine):
         rows = [row.split("|") for row in re.findall(r"^\| +\d.*", result.stdout, re.MULTILINE)]
         if len(rows) != len(batch_sizes):
             raise RuntimeError(f"{self.setup.name} failed: {result.stdout[-500:]}")
-        return [(float(row[5]), float(row[7])) for row in rows]
+        return [Timing(float(row[5]), float(row[7])) for row in rows]
 
 
 def _program(engine: Engine, name: str) -> Path:
-    if not (folder := engine.machine.binaries.get(engine.setup.name)):
-        raise FileNotFoundError(f"give the folder of {engine.setup.name}'s programs, as --help shows")
+    build = build_name(engine.setup.name, engine.setup.is_avx2)
+    if not (folder := engine.machine.binaries.get(build)):
+        raise FileNotFoundError(f"give the folder with the programs of {build}, as --help shows")
     return folder / name
 
 

@@ -39,9 +39,10 @@ class Row:
 
     @property
     def ratios(self) -> list[float]:
-        """For each round, how many times better ours was than the best peer, in order of size."""
+        """For each round, how many times better ours was than the best peer, or than 1, in order of size."""
         ours, *peers = ([_merit(self.figure, value) for value in each] for each in self.values.values())
-        return sorted(own / theirs for own, theirs in zip(ours, max(peers, key=statistics.median), strict=True))
+        best = max(peers, key=statistics.median, default=[1] * len(ours))
+        return sorted(own / theirs for own, theirs in zip(ours, best, strict=True))
 
     @property
     def ratio(self) -> float:
@@ -62,8 +63,8 @@ def rows_of(case: Case, result: Result) -> Iterator[Row]:
     for figure in result[0]["turns"][0]:
         values, checks, merits = {}, {}, dict[str, float]()
         for setup, entry in zip(case.setups, result, strict=True):
-            own = [turn[figure] for turn in entry["turns"]]
-            if (merit := _merit(figure, statistics.median(own))) > merits.get(setup.name, 0):
+            own = [turn[figure] for turn in entry["turns"] if figure in turn]
+            if own and (merit := _merit(figure, statistics.median(own))) > merits.get(setup.name, -1):
                 values[setup.name], checks[setup.name], merits[setup.name] = own, entry["checks"], merit
         yield Row(case, figure, values, checks)
 
@@ -72,18 +73,25 @@ def describe(case: Case, result: Result) -> Iterator[str]:
     """The lines that are printed for a case."""
     if isinstance(case.workload, Divergence):
         yield "divergence {}, the same top token for {}".format(*_divergence_cells(result))
-    for row in rows_of(case, result):
-        (low, high), bar = median_interval(row.ratios), case.bars.get(row.figure)
-        judged = verdict(f"{bar:.3g}x", not row.misses_bar) if bar else ""
-        figures = ", ".join(f"{name} {row.cell(name)}" for name in row.values)
-        yield f"{row.figure}: {figures}. {row.ratio:.3f}x ({low:.3f} to {high:.3f}) {judged}"
+    rows = list(rows_of(case, result))
+    for row in rows:
+        if row.peers:
+            figures = ", ".join(f"{name} {row.cell(name)}" for name in row.values)
+            interval = " to ".join(f"{each:.3f}" for each in median_interval(row.ratios))
+            line = f"{row.figure}: {figures}. {row.ratio:.3f}x ({interval})"
+        else:
+            line = f"{row.figure}: {row.cell(OURS)} (turns: {', '.join(map(_number, row.values[OURS]))})"
+        yield f"{line} {verdict(_against_bar(row), not row.misses_bar)}" if row.figure in case.bars else line
+    if case.either and case.bars:
+        yield f"{' or '.join(case.either)}: {verdict('either', _meets_either(rows))}"
 
 
 def summarize(cases: Sequence[Case], results: Results) -> Iterator[str]:
     """The lines that end a run: the bars that were missed, and how many speeds reach the goal."""
-    for row in _rows(cases, results):
-        if row.misses_bar:
-            yield f"MISSED: {row.case.name}, {row.figure}: {row.ratio:.2f}x, bar {row.case.bars[row.figure]:.3g}x"
+    for case in cases:
+        for row in (rows := _rows([case], results)):
+            if row.misses_bar and not (row.figure in case.either and _meets_either(rows)):
+                yield f"MISSED: {case.name}, {row.figure}, bar {_against_bar(row)}"
     if speeds := [row for _, row in _speeds(results)]:
         yield f"{sum(row.ratio >= GOAL for row in speeds)} of {len(speeds)} speeds are {GOAL:g}x the fastest peer's"
 
@@ -99,7 +107,7 @@ def write_tables(root: Path, conditions: str, results: Results) -> None:
     blocks = [_wrapped(conditions)]
     for table in TABLES:
         if cases := [case for case in table.cases if case.name in results]:
-            blocks += [f"## {table.title}", _wrapped(table.method), _table(cases, results)]
+            blocks += [f"## {table.title}", _wrapped(table.method), _table(cases, table.columns, results)]
     _replace_marked(root / "docs/performance.md", blocks)
     _replace_marked(root / "README.md", _headline(results))
 
@@ -128,6 +136,17 @@ def _merit(figure: str, value: float) -> float:
     return 1 / value if figure in LOWER_IS_BETTER else value
 
 
+def _meets_either(rows: Sequence[Row]) -> bool:
+    return any(row.figure in row.case.either and not row.misses_bar for row in rows)
+
+
+def _against_bar(row: Row) -> str:
+    """The bar and the result as they are usually said, such as "at most 8x, is 5.2x" for a time."""
+    bar, ratio = (_merit(row.figure, each) for each in (row.case.bars[row.figure], row.ratio))
+    unit = "x" if row.peers else ""
+    return f"at {'most' if row.figure in LOWER_IS_BETTER else 'least'} {bar:.3g}{unit}, is {ratio:.3g}{unit}"
+
+
 def _rows(cases: Iterable[Case], results: Results) -> list[Row]:
     return [row for case in cases if case.name in results for row in rows_of(case, results[case.name])]
 
@@ -135,17 +154,27 @@ def _rows(cases: Iterable[Case], results: Results) -> list[Row]:
 def _speeds(results: Results) -> list[tuple[Table, Row]]:
     """The rows that compare our speed with another engine's."""
     tables = (table for table in TABLES if table.headline)
-    return [(table, row) for table in tables for row in _rows(table.cases, results) if row.figure != PEAK_MEMORY]
+    pairs = ((table, row) for table in tables for row in _rows(table.cases, results))
+    return [(table, row) for table, row in pairs if row.peers and row.figure != PEAK_MEMORY]
 
 
-def _table(cases: Sequence[Case], results: Results) -> str:
+def _table(cases: Sequence[Case], columns: Sequence[str], results: Results) -> str:
+    """Each case has one line, on which slashes separate the figures that are compared with peers."""
     if isinstance(cases[0].workload, Divergence):
         lines = [[case.label, *_divergence_cells(results[case.name])] for case in cases]
         return _markdown(["Setting or file", "KL divergence", "Same top token"], lines)
-    rows = _rows(cases, results)
-    names = list(dict.fromkeys(name for row in rows for name in row.values))
-    lines = [[row.case.label, row.figure, *map(row.cell, names), f"{row.ratio:.2f}"] for row in rows]
-    return _markdown(["Case", "Figure", *names, "Ratio"], lines)
+    compared = [[row for row in _rows([case], results) if row.peers] for case in cases]
+    names = list(dict.fromkeys(name for rows in compared for row in rows for name in row.values))
+    figures = [" / ".join(row.figure for row in rows) for rows in compared]
+    is_shared, lines = len(set(figures)) == 1, []
+    for case, rows, figure in zip(cases, compared, figures, strict=True):
+        cells = [" / ".join(row.cell(name) for row in rows if name in row.values) for name in names]
+        ratios = [" / ".join(f"{row.ratio:.2f}" for row in rows)] if names else []
+        own = {row.figure: row.cell(OURS) for row in _rows([case], results) if not row.peers}
+        label = case.label if is_shared else f"{case.label}, {figure.lower()}"
+        lines.append([label, *cells, *ratios, *(own.get(each, "") for each in columns)])
+    first = figures[0] if is_shared and names else "Case"
+    return _markdown([first, *names, *(["Ratio"] if names else []), *columns], lines)
 
 
 def _divergence_cells(result: Result) -> tuple[str, str]:
@@ -175,7 +204,7 @@ def _range(rows: Sequence[Row]) -> str:
 
 def _number(value: float) -> str:
     """Three significant digits."""
-    return f"{value:,.{max(0, 2 - math.floor(math.log10(value)))}f}"
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(value or 100)))}f}"
 
 
 def _markdown(heads: Sequence[str], lines: Sequence[Sequence[str]]) -> str:

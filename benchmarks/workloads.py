@@ -3,12 +3,14 @@
 `prepare` runs once in the main process, so every engine gets the same data. `measure` runs in an engine's worker.
 """
 
+import compileall
 import contextlib
 import functools
 import io
 import json
 import logging
 import math
+import os
 import random
 import statistics
 import subprocess
@@ -23,7 +25,9 @@ from .engines import Prompts, Setup
 
 SAMPLE_RATE = 16000
 FIRST_TOKEN, PEAK_MEMORY = "First token, s", "Peak memory, GB"
-LOWER_IS_BETTER = {FIRST_TOKEN, PEAK_MEMORY}
+BANDWIDTH_SHARE, GOOD_RUNS = "Share of bandwidth", "Runs within 5%"
+STEP_COSTS = {rows: f"Cost of {rows} rows" for rows in (2, 4, 8)}
+LOWER_IS_BETTER = {FIRST_TOKEN, PEAK_MEMORY, *STEP_COSTS.values()}
 
 
 @dataclass(frozen=True)
@@ -82,17 +86,60 @@ class Phases(Workload):
         return [_random_prompts(count, self.prompt_tokens) for count in (1, 8)]
 
     def measure(self, engine: Any, data: list[Prompts]) -> Turn:
-        (_, one), (prefill, eight) = engine.time_phases(data, self.new_tokens)
-        return Turn(
-            {
-                "Prefill": 8 * self.prompt_tokens / prefill,
-                "Decoding 1": self.new_tokens / one,
-                "Decoding 8": 8 * self.new_tokens / eight,
-            }
-        )
+        one, eight = engine.time_phases(data, self.new_tokens)
+        figures = {
+            "Prefill": 8 * self.prompt_tokens / eight.prefill_seconds,
+            "Decoding 1": self.new_tokens / one.decoding_seconds,
+            "Decoding 8": 8 * self.new_tokens / eight.decoding_seconds,
+        }
+        return Turn(figures | ({BANDWIDTH_SHARE: one.bandwidth_share} if one.bandwidth_share else {}))
 
     def shortened(self) -> Self:
         return replace(self, prompt_tokens=8, new_tokens=2)
+
+
+@dataclass(frozen=True)
+class Steps(Workload):
+    """The prefill of eight prompts, then forward passes over a few rows of one sequence, or one row of a few.
+
+    A pass's cost is its time over the larger of a one-row pass in the same round and its rows at prefill's rate.
+    """
+
+    prompt_tokens: int
+    num_rounds: int
+
+    def prepare(self, sources: Sources, model: str) -> Prompts:
+        return _random_prompts(8, self.prompt_tokens)
+
+    def measure(self, engine: Any, data: Prompts) -> Turn:
+        shapes = {f"{count} rows": (1, count) for count in STEP_COSTS}
+        shapes |= {f"{count} sequences": (count, 1) for count in STEP_COSTS}
+        prefill, (ones, *others) = engine.inspect("time_steps", data, [(1, 1), *shapes.values()], self.num_rounds)
+        row_seconds = prefill / sum(map(len, data))
+        figures = {"A row of prefill, ms": 1e3 * row_seconds, "1 row, ms": 1e3 * statistics.median(ones)}
+        for (name, shape), seconds in zip(shapes.items(), others, strict=True):
+            costs = [own / max(one, math.prod(shape) * row_seconds) for own, one in zip(seconds, ones, strict=True)]
+            figures |= {f"{name}, ms": 1e3 * statistics.median(seconds), f"Cost of {name}": statistics.median(costs)}
+        return Turn(figures)
+
+    def shortened(self) -> Self:
+        return replace(self, prompt_tokens=8, num_rounds=1)
+
+
+@dataclass(frozen=True)
+class Tuning(Workload):
+    """How many of the tuner's runs choose within 5% of the best candidate in every range of rows."""
+
+    num_runs: int
+    num_rounds: int  # of the reference, after each run
+
+    def measure(self, engine: Any, data: None) -> Turn:
+        ratios = engine.inspect("judge_tuner", self.num_runs, self.num_rounds)
+        worst = {f"Worst choice over the best, up to {rows} rows": max(each) for rows, each in ratios.items()}
+        return Turn({GOOD_RUNS: sum(max(run) <= 1.05 for run in zip(*ratios.values(), strict=True)), **worst})
+
+    def shortened(self) -> Self:
+        return replace(self, num_runs=1, num_rounds=2)
 
 
 @dataclass(frozen=True)
@@ -240,9 +287,13 @@ class Start(Workload):
 
     pause_seconds: float
 
+    def prepare(self, sources: Sources, model: str) -> None:
+        """Writes sametoken's bytecode, as pip does when it installs it."""
+        compileall.compile_dir(Path(__file__).parent.parent / "src", quiet=1)
+
     def measure(self, engine: Any, data: None) -> Turn:
         engine.close()
-        time.sleep(self.pause_seconds)
+        self._settle()
         start = time.perf_counter()
         engine.load()
         engine.generate(_random_prompts(1, 8), 1)
@@ -250,6 +301,19 @@ class Start(Workload):
 
     def shortened(self) -> Self:
         return replace(self, pause_seconds=0)
+
+    def _settle(self) -> None:
+        os.sync()  # or a disk cache that was just filled would be written out during the turn
+        time.sleep(self.pause_seconds)
+
+
+@dataclass(frozen=True)
+class CommandStart(Start):
+    """A new command's time until it prints its first token."""
+
+    def measure(self, engine: Any, data: None) -> Turn:
+        self._settle()
+        return Turn({FIRST_TOKEN: engine.time_first_token()})
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,16 @@
 import functools
 import math
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import report
+from benchmarks import cases, report
 from benchmarks.cases import TABLES, Case
 from benchmarks.engines import Engine, Machine, Setup
 from benchmarks.turns import take_turns
-from benchmarks.workloads import FIRST_TOKEN, Divergence, Workload
+from benchmarks.workloads import BANDWIDTH_SHARE, FIRST_TOKEN, GOOD_RUNS, Divergence, Steps, Tuning, Workload
 
 
 def rows(figure, **values):
@@ -39,6 +40,43 @@ def test_a_ratio_is_against_the_best_setting_of_the_best_peer():
 def test_a_shorter_time_is_better():
     (row,) = rows(FIRST_TOKEN, a=[1, 1, 1], b=[4, 4, 4], c=[8, 8, 8])
     assert (row.ratio, row.misses_bar) == (4, False)
+
+
+def missed(case, *turns):
+    """The figures that the summary calls missed, given one turn for each setup."""
+    results = {case.name: [{"turns": [turn], "checks": {}} for turn in turns]}
+    return [line.split(", ")[1] for line in report.summarize([case], results) if line.startswith("MISSED")]
+
+
+@pytest.mark.parametrize(
+    ("rate", "share", "expected"), [(12, 0.5, []), (9, 0.91, []), (9, 0.89, ["Decoding 1", BANDWIDTH_SHARE])]
+)
+def test_decoding_one_sequence_needs_either_the_ratio_or_the_bandwidth(rate, share, expected):
+    ours, peer = {"Prefill": 10, "Decoding 1": rate, BANDWIDTH_SHARE: share}, {"Prefill": 10, "Decoding 1": 10}
+    assert missed(cases.phases("Q8_0"), ours, peer, peer) == ["Prefill", *expected]
+
+
+def test_16_bit_prefill_has_a_bar_only_against_peers_without_bfloat16_instructions(monkeypatch):
+    monkeypatch.setattr(cases, "CPU_FLAGS", {"avx512f", "avx512_bf16"})
+    assert ["Prefill" in cases.phases("BF16", is_avx2).bars for is_avx2 in (False, True)] == [False, True]
+    monkeypatch.setattr(cases, "CPU_FLAGS", {"avx512f"})
+    assert "Prefill" in cases.phases("BF16").bars
+
+
+def test_a_step_is_judged_by_the_larger_of_one_row_and_its_rows_of_prefill():
+    seconds = [[10], [13], [14], [30], [99], [99], [99]]  # of 1, 2, 4 and 8 rows, then of 2, 4 and 8 sequences
+    figures = Steps(1, 1).measure(SimpleNamespace(inspect=lambda *_: (24, seconds)), [[0]] * 8).figures
+    assert [figures[f"Cost of {count} rows"] for count in (2, 4, 8)] == pytest.approx([13 / 10, 14 / 12, 30 / 24])
+    assert missed(cases.steps("Q8_0"), figures) == ["Cost of 2 rows", "Cost of 8 rows"]
+
+
+@pytest.mark.parametrize(("last", "expected"), [(1.04, 1), (1.06, 0)])
+def test_a_run_of_the_tuner_counts_only_if_it_is_close_in_every_range(last, expected):
+    ratios = {1: [1.06, 1, 1], 8: [1, 1.06, last]}
+    case, figures = cases.tuning("Q8_0"), Tuning(3, 1).measure(SimpleNamespace(inspect=lambda *_: ratios), None).figures
+    line, *_ = report.describe(case, [{"turns": [figures], "checks": {}}])
+    assert line.startswith(f"{GOOD_RUNS}: {expected}")
+    assert line.endswith("MISSED]")
 
 
 def test_unlisted_tokens_count_as_one_outcome_of_a_divergence():
@@ -76,5 +114,5 @@ def test_the_headline_has_the_whole_range_and_the_page_keeps_its_own_text(tmp_pa
     readme, page = ((tmp_path / name).read_text() for name in ("README.md", "docs/performance.md"))
     assert "is 0.50 to 3.00 times" in readme
     assert (readme.split()[0], readme.split()[-1], "Old" in readme) == ("Before", "After", False)
-    assert "| 1.7B Q8_0 | Prefill | 30.0 | 10.0 | 5.00 | 3.00 |" in page
+    assert "| 1.7B Q8_0 | 30.0 | 10.0 | 5.00 | 3.00 |" in page
     assert ("## Method" in page, "## Limits" in page, "## Experts" in page) == (True, True, False)
