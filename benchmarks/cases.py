@@ -133,6 +133,8 @@ def label_of(file_type: str) -> str:
 def phases(file_type: str, is_avx2: bool = False) -> Case:
     """Peers that multiply in bfloat16 round their inputs, so against them only decoding one sequence has a bar."""
     peers = [replace(peer(LARGE, file_type), engine=engines.LlamaBench) for peer in (llama, ik)]
+    if is_avx2:  # here flash attention makes ik_llama.cpp's prefill faster, and its decoding slower
+        peers.append(replace(peers[-1], flags=IK_FLAGS))
     bars = dict(zip(("Prefill", "Decoding 1", "Decoding 8"), PHASE_BARS[file_type], strict=True))
     if file_type == "BF16" and not is_avx2 and CPU_FLAGS & {"avx512_bf16", "amx_bf16", "bf16"}:
         del bars["Prefill"], bars["Decoding 8"]

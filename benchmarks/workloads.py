@@ -135,7 +135,7 @@ class Tuning(Workload):
 
     def measure(self, engine: Any, data: None) -> Turn:
         ratios = engine.inspect("judge_tuner", self.num_runs, self.num_rounds)
-        worst = {f"Worst choice over the best, up to {rows} rows": max(each) for rows, each in ratios.items()}
+        worst = {f"Worst choice over the best, rows up to {rows}": max(each) for rows, each in ratios.items()}
         return Turn({GOOD_RUNS: sum(max(run) <= 1.05 for run in zip(*ratios.values(), strict=True)), **worst})
 
     def shortened(self) -> Self:
