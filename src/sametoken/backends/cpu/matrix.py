@@ -49,7 +49,7 @@ class Matrix(Protocol):
         """Stacks the parts along their outputs. It may take the memory of the matrix that it replaces."""
 
     def unpack(self, panels: slice, pool: ThreadPool) -> NDArray[Any]:
-        """A copy of these panels' rows, with any that pad the last. If it `is_exact`, threads may call it at once."""
+        """A copy of these panels' rows, with any that pad the last."""
 
     def staging(self) -> Staging: ...
 

@@ -11,18 +11,11 @@ import numpy as np
 from ...utils import machine, topology
 from .kernels import dispatch
 from .memory import address_of, allocate, round_up
-from .program import Program, Step
+from .program import Program
 from .simd.compile_queue import QUEUE
 
 _Entry = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)  # ctypes releases the GIL during the call
 _STAY = contextlib.nullcontext()
-
-
-def run_here(step: Step) -> None:
-    """As one task, on the calling thread, so any thread may call it. The step uses no scratch and no floats."""
-    program = Program([step])
-    QUEUE.wait_for(program.pending)
-    _Entry(step.entry)(0, step.count.value, 0, 0, address_of(program.table[0, dispatch.ARGUMENTS :]))
 
 
 class ThreadPool:

@@ -14,7 +14,7 @@ from .matrix import SAMPLE_PANELS, Matrix, Multiplier, Staging
 from .memory import Arena, round_up
 from .program import Count, Program, Step
 from .simd.vectors import LANES
-from .thread_pool import ThreadPool, run_here
+from .thread_pool import ThreadPool
 from .weights import FloatMatrix, runs_of_panels
 
 _MAX_EXCEPTIONS = 1 / 8  # of the lines. Each zero makes one, so a pruned matrix has more
@@ -61,7 +61,7 @@ class TwelveBitMatrix(Matrix):
         data = self.data[panels]
         floats = FloatMatrix(np.empty((len(data), self.depth * PANEL), BFLOAT16), self.num_inputs)
         arguments = (data, self.side, self.depth, floats.data)
-        run_here(Step(twelve_bits.widen_twelve_bits.address(), arguments, Count(len(data))))
+        pool.run(Program([Step(twelve_bits.widen_twelve_bits.address(), arguments, Count(len(data)))]))
         return floats.unpack(slice(None), pool)
 
     def staging(self) -> Staging:

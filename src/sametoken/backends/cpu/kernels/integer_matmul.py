@@ -97,9 +97,10 @@ def _multiplier(kind: Layout, num_fetches: int) -> Callable[..., None]:
     @inline
     def link(dots: Tile, step: int, x: Floats, block: Ints, half: int, group: int, ahead: Ints, piece: int) -> Tile:
         tile_fetches = -(-num_fetches * count_columns(dots) // PANEL)
-        for later in range(step_fetches):
-            if step + later * STEPS < tile_fetches:
-                prefetch(plus_bytes(ahead, (step + later * STEPS) * piece))
+        first, end = step * tile_fetches // STEPS, (step + 1) * tile_fetches // STEPS
+        for later in range(step_fetches):  # a constant, so that it is unrolled
+            if first + later < end:
+                prefetch(plus_bytes(ahead, (first + later) * piece))
         row = as_row(codes(block, half, group, step), codes(block, 1, group, step))
         return in_order(add(dots, x + step, INPUT_WORDS, row))
 

@@ -51,9 +51,9 @@ def _for_few_rows(multiplier: Multiplier, num_rows: int) -> list[Schedule]:
     """Every pattern of reads with the likeliest tiles, and two patterns with the others."""
     (method, tile_rows, is_even), *others = _tilings(multiplier, num_rows)
     usual = Schedule(method, tile_rows, is_even, ROWS_PER_TASK, 1, _short_chunk(multiplier), _inputs(multiplier, 8192))
-    reads = [usual._replace(distance=_inputs(multiplier, each)) for each in (8192, 2048, 4096, 16384, 0)]
+    reads = [usual._replace(distance=_inputs(multiplier, each)) for each in (8192, 2048, 4096, 12288, 20480, 0)]
     if tile_rows == num_rows:
-        reads += [each._replace(chunk=_WHOLE) for each in reads[:3]]
+        reads += [each._replace(chunk=_WHOLE) for each in reads[:4]]
     if multiplier.is_integer:
         turn = _inputs(multiplier, _TURN_BYTES)
         streams = ((4, 2), (2, 4), (4, 4), (2, 2))
