@@ -23,7 +23,8 @@ define void @fill(ptr %target, i64 %size) {
 
 @pytest.mark.cross_compile
 def test_every_kernel_links_on_arm_under_linux_and_macos(tmp_path):
-    cross_compile(tmp_path, LINUX, "neoverse-n1", "+dotprod", "--also", MACOS, "apple-m1")
+    cross_compile(tmp_path, LINUX, "neoverse-n1", "+dotprod,+i8mm", "--also", MACOS, "apple-m2")
+    assert (tmp_path / MACOS / "i8mm_matmul_Q6_K.o").exists()
     assert_all_kernels_link(tmp_path / LINUX)
     assert_all_kernels_link(tmp_path / MACOS)
 

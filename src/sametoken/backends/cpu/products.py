@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from .kernels import matmul, walk
+from .kernels import matmul, mma_matmul, walk
 from .kernels.walk import PANEL, ROWS_PER_TASK
 from .matrix import Matrix, Stack
 from .memory import round_up
@@ -11,6 +11,7 @@ from .program import Count, Step, Strided, grain_for
 from .simd.vectors import LANES
 from .tuning.plans import Plan, plan_for, table_of
 
+_SCRATCH_FLOATS = max(walk.SCRATCH_FLOATS, mma_matmul.SCRATCH_FLOATS)
 _MIN_ROWS_PER_TASK = 24
 _TASKS_PER_THREAD = 8  # rows are cut only as far as it takes to have half as many
 
@@ -68,7 +69,7 @@ class Product:
         num_parts = -(-width // part_width)
         num_rows = 2 * ROWS_PER_TASK * num_parts // (num_halves * _TASKS_PER_THREAD * num_threads)
         grain = min(max(num_rows, _MIN_ROWS_PER_TASK), ROWS_PER_TASK)
-        return Step(walk.run_schedule.address(), arguments, y.count, grain, num_parts, walk.SCRATCH_FLOATS)
+        return Step(walk.run_schedule.address(), arguments, y.count, grain, num_parts, _SCRATCH_FLOATS)
 
     def _plan_for(self, num_threads: int) -> Plan:
         return self._plan or plan_for(self._multiplier, num_threads)

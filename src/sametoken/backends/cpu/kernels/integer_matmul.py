@@ -35,6 +35,7 @@ from ..simd.tiles import Tile, add_outer, count_columns, count_rows, load_tile, 
 from ..simd.vectors import LANES, Vec, bits_of, from_bits
 from .gguf_staging import NEGATED_SUM
 from .layouts import STEPS, Layout
+from .mma_matmul import mma_methods
 from .quantize import INPUT_OFFSETS, INPUT_SCALE, INPUT_WORDS
 from .walk import GROUP, PANEL, Fetch, Method, Staged, method
 
@@ -170,7 +171,8 @@ def _method(name: str, kind: Layout, num_fetches: int) -> Method:
 def integer_methods(kind: Layout) -> tuple[Method, ...]:
     direct = _method(f"integer_matmul_{kind.name}", kind, -(-kind.num_words // (kind.num_groups * LANES)))
     if kind.is_bytes:
-        return (direct,)
+        return direct, *mma_methods(kind)
     unpacked = kind._replace(codes=_unpacked_codes, scale=_unpacked_scale, minimum=kind.minimum and _unpacked_minimum)
     unpacked = unpacked._replace(num_groups=1, num_words=_UNPACKED_WORDS)
-    return direct, _method(f"unpacked_matmul_{kind.name}", unpacked, STEPS)._replace(unpacker=_unpacker(kind))
+    after_unpacking = _method(f"unpacked_matmul_{kind.name}", unpacked, STEPS)._replace(unpacker=_unpacker(kind))
+    return direct, after_unpacking, *mma_methods(kind)
