@@ -29,6 +29,12 @@ def test_a_damaged_entry_is_missing_until_it_is_written_again(tmp_path):
     assert code_cache.read("kernel") == b"second"
 
 
+def test_an_entry_under_another_name_is_missing():
+    code_cache.write("kernel", b"code")
+    (code_cache.folder() / "kernel").rename(code_cache.folder() / "other")
+    assert code_cache.read("other") is None
+
+
 def test_an_edit_to_any_kernel_source_discards_the_code(tmp_path, monkeypatch):
     source = tmp_path / "backends" / "cpu" / "simd" / "vectors.py"
     source.parent.mkdir(parents=True)

@@ -20,13 +20,13 @@ def folder() -> Path:
 
 
 def read(name: str) -> bytes | None:
-    """The entry, if it is there and whole."""
+    """The entry, if it is there, whole, and was written under this name."""
     try:
         stored = (folder() / name).read_bytes()
     except OSError:
         return None
     checksum, data = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-    return data if hashlib.sha256(data).digest() == checksum else None
+    return data if _checksum(name, data) == checksum else None
 
 
 def write(name: str, data: bytes) -> None:
@@ -37,7 +37,7 @@ def write(name: str, data: bytes) -> None:
         descriptor, temporary = tempfile.mkstemp(dir=place)
         try:
             with open(descriptor, "wb") as file:
-                file.write(hashlib.sha256(data).digest() + data)
+                file.write(_checksum(name, data) + data)
             os.chmod(temporary, 0o644)  # a cache filled while an image is built is often read by another user
             os.replace(temporary, place / name)
         finally:
@@ -49,6 +49,10 @@ def write(name: str, data: bytes) -> None:
                 f"sametoken: cannot store compiled kernels in {place} ({error.strerror}), so every run compiles them."
                 " Set SAMETOKEN_CACHE_DIR to a writable folder."
             )
+
+
+def _checksum(name: str, data: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + b"\0" + data).digest()
 
 
 @functools.cache
