@@ -161,6 +161,14 @@ def test_a_worker_that_fails_costs_only_time(queue, generated_here, monkeypatch,
     assert len(generated_here) == 3
 
 
+@needs_posix
+def test_a_worker_that_hangs_is_stopped(queue, generated_here, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "executable", _program(tmp_path, "python", "exec sleep 600"))
+    monkeypatch.setattr(worker, "_MAX_SECONDS", 0.2)
+    assert all(writer.works() for writer in compile_together(queue))
+    assert len(generated_here) == 3
+
+
 def test_kernels_work_though_they_cannot_be_stored(queue, tmp_path):
     (tmp_path / "kernels").write_text("a file where the folder should be")
     assert all(writer.works() for writer in compile_together(queue))

@@ -8,6 +8,7 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from ....utils import machine
 from . import machine_code
 
 _MIN_FREE_BYTES = 500 << 20  # a few times what a worker takes
+_MAX_SECONDS = 30.0  # for one kernel, which takes about one. After that the worker counts as hung
 
 
 class Worker:
@@ -38,12 +40,16 @@ class Worker:
         )
 
     def object_code(self, source: machine_code.Source) -> bytes:
+        watchdog = threading.Timer(_MAX_SECONDS, self.kill)
         try:
+            watchdog.start()
             pickle.dump(tuple(source), self._process.stdin)
             self._process.stdin.flush()
             code: bytes = pickle.load(self._process.stdout)
         except Exception as error:  # pickle has many for an answer that is cut short or is none
             raise OSError("the worker gave no answer") from error
+        finally:
+            watchdog.cancel()
         return code
 
     def kill(self) -> None:
