@@ -13,7 +13,8 @@ from sametoken import LLM, SametokenError, Transcriber
 from sametoken.config import EngineConfig
 from sametoken.loader import file_version
 from tests.support.adapters import adapted
-from tests.support.checkpoints import build_model, edit_json, named_weights
+from tests.support.candidates import use_twelve_bits
+from tests.support.checkpoints import build_model, edit_json, edit_tensors, named_weights, write_checkpoint
 from tests.support.disk import entries, flip, tensor_reads
 from tests.support.engines import exactly, random_prompt
 from tests.support.gguf_blocks import write_quantized
@@ -84,6 +85,26 @@ def test_a_second_start_reads_no_tensor_and_equals_a_cold_run(checkpoint, tmp_pa
     assert (warm, read.call_count) == (cold, 0)
     assert warm[0].stats.accepted == cold[0].stats.accepted
     assert warm[0].stats.cached_tokens == (0 if kind == "t5" else 48 if kind == "mtp" else 64)
+
+
+@pytest.mark.parametrize("has_exceptions", [True, False])
+def test_weights_in_twelve_bits_are_digested_mapped_and_updated(tmp_path, root, monkeypatch, has_exceptions):
+    def rounded(tensor):
+        return (tensor if has_exceptions else tensor + tensor.sign() / 4).bfloat16()
+
+    sizes = {"hidden_size": 96, "intermediate_size": 128}  # the zeros that pad a panel are exceptions
+    folder = write_checkpoint(tmp_path / "model", "llama", **sizes)
+    edit_tensors(folder, lambda tensors: {name: rounded(each) for name, each in tensors.items()})
+    cold = outcome(folder)
+    use_twelve_bits(monkeypatch.setattr)
+    assert outcome(folder, disk_cache=root, threads=4) == cold
+    with LLM(folder, disk_cache=root) as llm:
+        weights = llm._engine.models.target.weights.values()
+        sides = [each.side for stack in weights for each in getattr(stack, "matrices", ()) if hasattr(each, "side")]
+        assert max(map(len, sides)) if has_exceptions else not min(map(len, sides))
+        assert (llm.generate([PROMPT], PARAMS)[0], llm.fingerprint) == cold
+        llm.load_weights([(name, rounded(each)) for name, each in named_weights(build_model("llama", **sizes))])
+        assert (llm.generate([PROMPT], PARAMS)[0], llm.fingerprint) == cold
 
 
 def test_a_transcript_from_cached_weights_equals_a_cold_one(whisper, root):
