@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterator
 from typing import Any
 from unittest import mock
 
-from ...config import EngineConfig, Location
+from ...config import EngineConfig
 from ...errors import ArgumentError, ResourceError, SametokenError
 from ...loader.locate import absolute_name
 from ...runtime.drafts import BUILT_IN_DRAFTS
@@ -75,10 +75,9 @@ def run_on_ray(
         dataset = ray.data.from_arrow_refs([ray.put(pyarrow.table({"items": [pickle.dumps(b)]})) for b in blocks])
         # Ray shows an actor its own GPU alone.
         changes: dict[str, Any] = {"device": "cuda"} if num_gpus else {"threads": num_threads}
-        changes |= {"model": _for_workers(config.model), "draft": list(map(_for_workers, config.drafts))}
         answered = dataset.map_batches(
             Worker,
-            fn_constructor_args=(dataclasses.replace(config, **changes), fingerprint, num_workers),
+            fn_constructor_args=(dataclasses.replace(_for_workers(config), **changes), fingerprint, num_workers),
             compute=ray.data.ActorPoolStrategy(size=num_workers),
             num_cpus=num_threads,
             num_gpus=num_gpus,
@@ -131,6 +130,9 @@ def _connected(address: str, num_workers: int, num_threads: int | None, num_gpus
         ray.shutdown()
 
 
-def _for_workers(model: Location) -> Location:
-    """A worker has another working directory."""
-    return model if model in BUILT_IN_DRAFTS else absolute_name(model)
+def _for_workers(config: EngineConfig) -> EngineConfig:
+    """A worker has another working directory, and may have another home."""
+    drafts = [each if each in BUILT_IN_DRAFTS else absolute_name(each) for each in config.drafts]
+    if not isinstance(where := config.disk_cache, bool) and not os.fspath(where).startswith("~"):
+        where = os.path.abspath(where)
+    return dataclasses.replace(config, model=absolute_name(config.model), draft=drafts, disk_cache=where)
