@@ -144,6 +144,13 @@ def test_a_draft_does_not_read_the_prompt_again_and_drafts_the_same(checkpoint, 
     assert (first_start, start >= 80, tokens) == (0, True, first_tokens)
 
 
+def test_a_drafts_pages_never_serve_a_target_with_the_same_weights(checkpoint, tmp_path):
+    with LLM(checkpoint("llama"), draft="self", draft_tokens=3, disk_cache=tmp_path) as llm:
+        llm.generate([SYSTEM], PARAMS)
+    with LLM(checkpoint("llama"), quantize="int4", disk_cache=tmp_path) as llm:
+        assert [cached_tokens(llm, SYSTEM) for _ in range(2)] == [0, 96]
+
+
 def test_pages_bring_along_the_hidden_states_that_a_draft_head_reads(checkpoint, tmp_path):
     def first_inputs(**options):
         with restarted(llm, **options) as again:

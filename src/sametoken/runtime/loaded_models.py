@@ -106,7 +106,8 @@ class LoadedModels:
         # Under an encoder, a prefix is of use only for the very same input. A head's pages depend on its target too.
         if self.disk_store and loaded.disk_key and config.prefix_cache and not cache.layout.encoder_length:
             target_key = self.target.disk_key if isinstance(loaded, LoadedHead) else None
-            key = (loaded.disk_key, target_key, config.kv_dtype, self.context_length)
+            role = "draft" if target else "target"  # a draft's pages must not reach an output, whatever its weights
+            key = (role, loaded.disk_key, target_key, config.kv_dtype, self.context_length)
             runner.keep_prefixes_in(self.disk_store, ascii(key).encode())
         return runner
 
