@@ -13,7 +13,7 @@ from .tuning.plans import Plan, plan_for, table_of
 
 _SCRATCH_FLOATS = max(walk.SCRATCH_FLOATS, mma_matmul.SCRATCH_FLOATS)
 _MIN_ROWS_PER_TASK = 24
-_TASKS_PER_THREAD = 8  # rows are cut only as far as it takes to have half as many
+_MAX_TASKS_PER_THREAD = 8  # that rows are cut for, since each run of rows reads the weights again
 
 
 def row_stride(width: int) -> int:
@@ -67,7 +67,8 @@ class Product:
             *(data, multiplier.depth, width, part_width, target),
         )
         num_parts = -(-width // part_width)
-        num_rows = 2 * ROWS_PER_TASK * num_parts // (num_halves * _TASKS_PER_THREAD * num_threads)
+        num_tasks = min(plan.split.tasks_per_thread, _MAX_TASKS_PER_THREAD) * num_threads
+        num_rows = 2 * ROWS_PER_TASK * num_parts // (num_halves * num_tasks)
         grain = min(max(num_rows, _MIN_ROWS_PER_TASK), ROWS_PER_TASK)
         return Step(walk.run_schedule.address(), arguments, y.count, grain, num_parts, _SCRATCH_FLOATS)
 

@@ -103,7 +103,8 @@ def _has_integer_products(loaded: LoadedModel) -> bool:
 
 
 def _num_bytes(weight: DeviceWeight) -> int:
-    return sum(map(_num_bytes, weight.matrices)) if hasattr(weight, "matrices") else int(weight.data.nbytes)
+    matrices = getattr(weight, "matrices", [weight])
+    return sum(each.data.nbytes + (each.side.nbytes if hasattr(each, "side") else 0) for each in matrices)
 
 
 def _run_phases(client: InlineClient, requests: list[EngineRequest]) -> tuple[_Phase, _Phase, list[Stats]]:

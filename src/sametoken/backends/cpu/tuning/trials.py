@@ -14,14 +14,17 @@ from ..memory import address_of, allocate
 from ..products import WEIGHTS_ARGUMENT, Product, row_stride
 from ..program import Count, Program, Strided
 from ..thread_pool import ThreadPool
-from .candidates import RANGES, SPLITS, Schedule, Split
+from .candidates import RANGES, Schedule, Split
 from .plans import Plan
 from .race import Trial
 
-DEPTH = 2048
+DEPTH = 4096
 # For each thread: the outputs of a product at least, and in a layer of a model that suits so many threads.
 _MIN_OUTPUTS, _LAYER_OUTPUTS = 256, 1024
-_TRIAL_SECONDS = 8e-4
+WIDE_PARTS = Split(2, 128)
+"""It cuts even the least trial into parts as wide as a layer's, which have room for several streams."""
+
+_TRIAL_SECONDS = 6e-4
 _MAX_SAMPLE_SHARE = 1 / 4  # of one trial
 
 
@@ -35,7 +38,7 @@ class Size(NamedTuple):
 
 def sample_bytes(num_threads: int) -> int:
     """Past the caches of nearly every CPU."""
-    return max(256, 8 * num_threads) << 20
+    return max(256, 16 * num_threads) << 20
 
 
 class Trials:
@@ -58,10 +61,14 @@ class Trials:
     def size_for(self, num_rows: int, schedule: Schedule) -> Size:
         """Enough to time well, and no more, on a machine of any speed."""
         least = Size(num_rows, min(_MIN_OUTPUTS * self._pool.num_threads, len(self._matrix.data) // 2 * PANEL), 1)
-        trial, most = self.of(least, schedule, SPLITS[0]), len(self._matrix.data) * PANEL * _MAX_SAMPLE_SHARE
+        trial, most = self.of(least, schedule, WIDE_PARTS), len(self._matrix.data) * PANEL * _MAX_SAMPLE_SHARE
         count = max(1, int(min(_TRIAL_SECONDS / min(trial(), trial()), most / least.width)))
         in_each = min(count, _LAYER_OUTPUTS // _MIN_OUTPUTS)
         return Size(num_rows, least.width * in_each, count // in_each)
+
+    def layer(self, num_rows: int) -> Size:
+        """One whole product, whose last tasks count as they do in a model."""
+        return Size(num_rows, min(_LAYER_OUTPUTS * self._pool.num_threads, len(self._matrix.data) // 2 * PANEL), 1)
 
     def of(self, size: Size, schedule: Schedule, split: Split) -> Trial:
         num_rows, width, num_products = size

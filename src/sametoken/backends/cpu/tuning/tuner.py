@@ -19,14 +19,14 @@ from ..weights import FloatMatrix
 from . import plans, race
 from .candidates import RANGES, SPLITS, schedules
 from .plans import Plan
-from .trials import Trials, sample_bytes
+from .trials import WIDE_PARTS, Trials, sample_bytes
 
 MIN_BYTES = 16 << 20
 """Less of a type than this takes too little time to be worth measuring."""
 
 _TWELVE_BITS = TwelveBitMatrix(np.empty((0, 0), np.uint32), np.empty(0, np.int32), 0)  # it stands for its type
 _MAX_LOSS, _MIN_GAIN = 1.03, 0.95  # of another packing: the most time in any range, and with one row
-_SPLIT_RANGES = (1, 8, 32)
+_SPLIT_ROWS = ((1, 1), (8, 8), (64, RANGES[-1]))  # each with its range
 _MIN_QUIET_SHARE = 0.9  # of the threads' time. They never sleep between trials, so any less went to other processes
 _BAR_DELAY_SECONDS = 0.2
 
@@ -102,13 +102,15 @@ def _tune(matrices: list[Matrix], pool: ThreadPool) -> None:
 
 
 def _measure(trials: Trials, advance: Callable[[float], None]) -> Plan:
-    chosen, sizes = {}, {}
+    chosen = {}
     for num_rows in RANGES:
         candidates = schedules(trials.multiplier, num_rows)
-        size = sizes[num_rows] = trials.size_for(num_rows, candidates[0])
-        chosen[num_rows] = candidates[race.fastest([trials.of(size, each, SPLITS[0]) for each in candidates])]
+        size = trials.size_for(num_rows, candidates[0])
+        chosen[num_rows] = candidates[race.fastest([trials.of(size, each, WIDE_PARTS) for each in candidates])]
         advance(1)
-    splits = [_in_all([trials.of(sizes[rows], chosen[rows], split) for rows in _SPLIT_RANGES]) for split in SPLITS]
+    splits = [
+        _in_all([trials.of(trials.layer(rows), chosen[most], split) for rows, most in _SPLIT_ROWS]) for split in SPLITS
+    ]
     split = SPLITS[race.fastest(splits)]
     advance(1)
     return Plan(tuple(chosen.values()), split)
@@ -122,7 +124,7 @@ def _in_all(trials: list[race.Trial]) -> race.Trial:
 def _is_better(plain: tuple[Trials, Plan], other: tuple[Trials, Plan]) -> bool:
     for index, num_rows in enumerate(RANGES):
         size = plain[0].size_for(num_rows, plain[1].schedules[index])
-        trial, plain_trial = [trials.of(size, plan.schedules[index], plan.split) for trials, plan in (other, plain)]
+        trial, plain_trial = [trials.of(size, plan.schedules[index], WIDE_PARTS) for trials, plan in (other, plain)]
         if not race.is_within(trial, plain_trial, _MAX_LOSS if index else _MIN_GAIN):
             return False
     return True
