@@ -14,8 +14,8 @@ from sametoken.backends.cpu import limits
 from sametoken.backends.cpu.simd import target
 from sametoken.backends.cpu.simd.compiler import wait_until_compiled
 from sametoken.backends.cpu.tuning import race, tuner
-from sametoken.backends.cpu.tuning.candidates import RANGES, SPLITS, schedules
-from sametoken.backends.cpu.tuning.trials import Trials
+from sametoken.backends.cpu.tuning.candidates import RANGES, schedules
+from sametoken.backends.cpu.tuning.trials import WIDE_PARTS, Trials
 from sametoken.backends.interface import Span
 
 from .turns import take_turns
@@ -79,7 +79,7 @@ def judge_tuner(core: Any, num_runs: int, num_rounds: int) -> dict[int, list[flo
         trials = Trials(matrix, pool)
         for rows, listed in candidates.items():
             size = trials.size_for(rows, listed[0])
-            seconds = race._rounds([trials.of(size, each, SPLITS[0]) for each in listed], num_rounds)
+            seconds = race._rounds([trials.of(size, each, WIDE_PARTS) for each in listed], num_rounds)
             relative[rows].extend(seconds / np.median(seconds, axis=1, keepdims=True))
     ratios = {}
     for index, (rows, listed) in enumerate(candidates.items()):
