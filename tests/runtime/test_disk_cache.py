@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 
 from sametoken import LLM, SametokenError, Transcriber
+from sametoken.backends.cpu.tuning import tuner
 from sametoken.config import EngineConfig
 from sametoken.loader import file_version
 from tests.support.adapters import adapted
@@ -105,6 +106,12 @@ def test_weights_in_twelve_bits_are_digested_mapped_and_updated(tmp_path, root, 
         assert (llm.generate([PROMPT], PARAMS)[0], llm.fingerprint) == cold
         llm.load_weights([(name, rounded(each)) for name, each in named_weights(build_model("llama", **sizes))])
         assert (llm.generate([PROMPT], PARAMS)[0], llm.fingerprint) == cold
+
+
+def test_pages_outlast_the_tuners_choice_of_a_packing(checkpoint, root):
+    for verdict, cached_tokens in ((False, 0), (True, 64)):
+        with mock.patch.object(tuner, "prefers_twelve_bits", return_value=verdict):
+            assert outcome(checkpoint("llama"), disk_cache=root)[0].stats.cached_tokens == cached_tokens
 
 
 def test_a_transcript_from_cached_weights_equals_a_cold_one(whisper, root):

@@ -174,6 +174,10 @@ class ExportingBackend(Backend, Protocol):
     def export_format(self) -> str:
         """All that the layout of what it exports depends on, besides sametoken's code and the type of the KV cache."""
 
+    @property
+    def preferred_packing(self) -> str:
+        """Its choice among layouts of weights that give the same bits. Weights packed otherwise are packed again."""
+
     def export_weights(self, weights: Sequence[DeviceWeight]) -> Entry: ...
 
     def import_weights(self, entry: Entry) -> Sequence[DeviceWeight]:

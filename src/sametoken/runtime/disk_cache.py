@@ -56,7 +56,7 @@ class DiskWeights:
                 store.write(files_key, Entry([], digests))
         if files_key:
             store.keep(files_key)
-        return _key("outputs", serialize(model.model).decode(), _weights_key(model, backend, digests).hex())
+        return _key("outputs", serialize(model.model).decode(), backend.export_format, model.packing(), digests)
 
     def _map(self, model: LoadedModel, backend: ExportingBackend, digests: list[str]) -> bool:
         if entry := self._store.map(_weights_key(model, backend, digests)):
@@ -73,7 +73,7 @@ class DiskWeights:
 
 
 def _weights_key(model: LoadedModel, backend: ExportingBackend, digests: list[str]) -> bytes:
-    return _key("weights", backend.export_format, model.packing(), digests)
+    return _key("weights", backend.export_format, backend.preferred_packing, model.packing(), digests)
 
 
 def _key(*parts: object) -> bytes:

@@ -86,7 +86,11 @@ class CpuBackend:
 
     @property
     def export_format(self) -> str:
-        return f"{target.TRIPLE} {target.CPU_NAME} {target.CPU_FEATURES} {tuner.prefers_twelve_bits(self._pool)}"
+        return f"{target.TRIPLE} {target.CPU_NAME} {target.CPU_FEATURES}"
+
+    @property
+    def preferred_packing(self) -> str:
+        return "twelve bits" if tuner.prefers_twelve_bits(self._pool) else "plain"
 
     def export_weights(self, weights: Sequence[Stack | PaddedVector]) -> Entry:
         return export.export_weights(weights)
