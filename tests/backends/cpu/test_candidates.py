@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from sametoken.backends.cpu.backend import CpuBackend
+from sametoken.backends.cpu.kernels.walk import MAX_UNPACKED_CHUNK
 from sametoken.backends.cpu.memory import Arena
 from sametoken.backends.cpu.products import Product, row_stride
 from sametoken.backends.cpu.program import Count, Program, Strided
@@ -67,5 +68,7 @@ def test_every_candidate_gives_the_same_bits_for_any_number_of_rows(backend, kin
     expected = multiply(backend, like, x, next(every_plan(like.multiplier())))[-1]
     assert np.isfinite(expected).all()
     for plan in every_plan(matrix.multiplier()):
+        unpacked = [each for each in plan.schedules if matrix.multiplier().methods[each.method].unpacker]
+        assert all(each.chunk <= MAX_UNPACKED_CHUNK for each in unpacked)  # or it would overrun the scratch
         for actual in multiply(backend, matrix, x, plan):
             assert np.array_equal(actual, expected[: len(actual)]), (len(actual), plan)

@@ -70,8 +70,14 @@ def _in_pages(ahead: Any, log_pages: int) -> Any:
     return plus_bytes(ahead, (last + (turn & last)) * _PAGE_BYTES + (turn >> log_pages) * _TURN_BYTES + rest - offset)
 
 
-def tile_multiplier(open_block: Callable[..., Any], read_pair: Callable[..., Any]) -> Callable[..., None]:
-    """`read_pair(cursor, column)` gives the weights of two inputs, and the cursor for the next two."""
+def tile_multiplier(
+    open_block: Callable[..., Any], read_pair: Callable[..., Any], rereads: bool = False
+) -> Callable[..., None]:
+    """`read_pair(cursor, column, num_columns)` gives the weights of two inputs, and the cursor for the next two.
+
+    With `rereads` it also stores them, just before where the cursor's first member then points. A narrow tile takes
+    the odd input's from there, and so needs no registers for them meanwhile.
+    """
 
     @inline
     def multiply(
@@ -94,8 +100,14 @@ def tile_multiplier(open_block: Callable[..., Any], read_pair: Callable[..., Any
                     for offset in range(0, pair_bytes, LINE_BYTES):
                         prefetch(plus_bytes(fetched, offset))
                     ahead = plus_bytes(ahead, share)
-                    (even, odd), cursor = read_pair(cursor, column)
+                    (even, odd), cursor = read_pair(cursor, column, count_columns(zeros))
                     sums = in_order(add_outer(sums, x + k, SUM_BLOCK, even))
+                    if rereads:
+                        odd = (
+                            load_weight_rows(cursor[0] + 2 * (column - PANEL))[1]
+                            if count_columns(zeros) < PANEL
+                            else odd
+                        )
                     sums = in_order(add_outer(sums, x + k + 1, SUM_BLOCK, odd))
                 if block == 0:
                     store_tile(y + column, stride, sums)
@@ -112,7 +124,7 @@ def _open_block(panel: Any, block: int) -> Weights:
 
 
 @inline
-def _read_pair(weights: Weights, column: int) -> Any:
+def _read_pair(weights: Weights, column: int, num_columns: int) -> Any:
     return load_weight_rows(weights + 2 * column), weights + 2 * PANEL
 
 

@@ -17,11 +17,11 @@ from ..simd.compiler import Kernel
 from ..simd.high_bytes import as_weight_rows, join_bytes, largest_bytes, load_twice, split_bytes, store_nibbles
 from ..simd.integers import load_words, store_words
 from ..simd.nibbles import look_up
-from ..simd.pointers import Floats, Ints, Longs, as_address, as_ints, as_longs, prefetch
+from ..simd.pointers import Bfloats, Floats, Ints, Longs, as_address, as_ints, as_longs, prefetch
 from ..simd.primitive import inline
 from ..simd.target import TILE_VECTORS
 from ..simd.threads import atomic_add
-from ..simd.tiles import rarely
+from ..simd.tiles import rarely, tile_caller
 from ..simd.vectors import LANES, Vec, any_lane, from_bits, lane, lane_max, lane_numbers, splat, to_floats
 from . import float_packing
 from .float_packing import AS_PAIRS, lay_out
@@ -30,7 +30,8 @@ from .walk import GROUP, PANEL, Method, method
 
 _HEADER_WORDS, _LINE_WORDS, _BLOCK_LINES = 4, 3 * LANES // 2, SUM_BLOCK // 2
 _EACH_BYTE = 0x01010101
-_TILE_HEIGHTS = TILE_HEIGHTS if TILE_VECTORS == 2 else (5, 4)  # with fewer registers, some must be left to unpack in
+# Some registers must be left to unpack in. A first tile, which stores what it unpacks, needs fewer.
+_TILE_HEIGHTS, _FIRST_TILE_ROWS = (TILE_HEIGHTS, 8) if TILE_VECTORS == 2 else ((4,), 6)
 PACKING_SCRATCH_FLOATS = _BLOCK_LINES * PANEL + float_packing.SCRATCH_FLOATS
 
 
@@ -76,41 +77,72 @@ def _read_line(cursor: Any, column: int) -> Any:
 
 
 @inline
-def _read_pair(cursor: Any, column: int) -> Any:
+def _read_pair(cursor: Any, column: int, num_columns: int) -> Any:
     (first, second), cursor = _read_line(cursor, column)
     return as_weight_rows(first, second), cursor
 
 
 @inline
-def _widen(panel: Any, first: int, end: int, target: Ints) -> None:
-    for block in range(first, end, SUM_BLOCK):
-        cursor = _open_block(panel, block)
-        for _ in range(min(SUM_BLOCK, end - block) // 2):
-            (left, right), cursor = _read_line(cursor, 0)
-            store_words(target, left)
-            store_words(target + LANES, right)
-            target = target + PANEL
+def _open_to_unpack(panel: Any, block: int) -> Any:
+    """The panel has a fourth member: where its unpacked weights would start."""
+    return panel[3] + block * PANEL, _open_block(panel, block)
+
+
+@inline
+def _unpack_pair(cursor: Any, column: int, num_columns: int) -> Any:
+    target, ((first, second), following) = cursor[0], _read_line(cursor[1], column)
+    store_words(as_ints(target + 2 * column), first)
+    if num_columns > LANES:
+        store_words(as_ints(target) + LANES, second)
+    return as_weight_rows(first, second), (target + 2 * PANEL, following)
+
+
+_multiply_and_unpack = tile_multiplier(_open_to_unpack, _unpack_pair, rereads=True)
+_with_first_tile = tile_caller(_FIRST_TILE_ROWS, max_wide_rows=MAX_WIDE_ROWS)
 
 
 @Kernel
-def unpack_twelve_bits(start: int, stop: int, part: int, target: Ints, panel: Ints, side: Ints, depth: int) -> None:
-    _widen((panel, side, depth), start, stop, target)
+def unpack_twelve_bits(
+    start: int,
+    stop: int,
+    num_rows: int,
+    target: Bfloats,
+    panel: Bfloats,
+    side: Ints,
+    depth: int,
+    x: Floats,
+    x_stride: int,
+    y: Floats,
+    stride: int,
+    ahead: Ints,
+    share: int,
+    log_pages: int,
+    next_x: Floats,
+) -> None:
+    """It multiplies the first tile as it goes, since multiply-adds leave the units free that unpacking needs."""
+    operands, fetch = (panel, side, depth, target + -start * PANEL), (ahead, share, log_pages, next_x)
+    _with_first_tile(num_rows, _multiply_and_unpack, (x, x_stride, operands, start, stop, y, stride, fetch))
 
 
 @functools.cache
 def twelve_bit_methods() -> tuple[Method, ...]:
     multiply, group_bytes = tile_multiplier(_open_block, _read_pair), 2 * GROUP * _LINE_WORDS
     direct = method("matmul_twelve_bits", BFLOAT16, multiply, _TILE_HEIGHTS, MAX_WIDE_ROWS, STAGED, group_bytes)
-    return direct, float_method(BFLOAT16)._replace(unpacker=unpack_twelve_bits)
+    unpacked = float_method(BFLOAT16)._replace(unpacker=unpack_twelve_bits, unpacker_multiplies=True)
+    return direct, unpacked._replace(tile_heights=(_FIRST_TILE_ROWS,))
 
 
 @Kernel
 def widen_twelve_bits(
-    start: int, stop: int, part: int, scratch: Floats, panels: Ints, side: Ints, depth: int, target: Ints
+    start: int, stop: int, part: int, scratch: Floats, panels: Ints, side: Ints, depth: int, target: Bfloats
 ) -> None:
     """Items are panels. They get the layout of `matmul`."""
     for index in range(start, stop):
-        _widen((panels + index * _line_at(depth, depth), side, depth), 0, depth, target + index * depth * LANES)
+        panel = (panels + index * _line_at(depth, depth), side, depth, target + index * depth * PANEL)
+        for block in range(0, depth, SUM_BLOCK):
+            cursor = _open_to_unpack(panel, block)
+            for _ in range(min(SUM_BLOCK, depth - block) // 2):
+                cursor = _unpack_pair(cursor, 0, PANEL)[1]
 
 
 @Kernel

@@ -13,7 +13,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 from numpy.typing import DTypeLike
 
 from ..simd.compiler import Kernel
-from ..simd.pointers import Floats, Longs, PointerType, as_address, cast_like, plus_bytes
+from ..simd.pointers import Floats, Longs, PointerType, as_address, cast_like, plus_bytes, store_longs
 from ..simd.primitive import inline
 from ..simd.threads import call_entry
 from ..simd.tiles import tile_caller
@@ -25,7 +25,8 @@ LINE_BYTES = 64
 ROWS_PER_TASK = 256
 
 # A product's table has a row of these words for each range of rows, in ascending order.
-MAX_ROWS, ENTRY, UNPACK_ENTRY, TILE_ROWS, IS_EVEN, BAND, NUM_STREAMS, CHUNK, DISTANCE, LOG_PAGES = range(10)
+MAX_ROWS, ENTRY, UNPACK_ENTRY, UNPACKER_MULTIPLIES = range(4)
+TILE_ROWS, IS_EVEN, BAND, NUM_STREAMS, CHUNK, DISTANCE, LOG_PAGES = range(4, 11)
 SCHEDULE_WORDS = LOG_PAGES + 1
 
 MAX_UNPACKED_CHUNK = 512
@@ -47,13 +48,15 @@ class Staged(NamedTuple):
 class Method(NamedTuple):
     """A way to multiply by weights of some type.
 
-    An `unpacker`'s items are inputs, and its scratch is its target. Its arguments are a panel, the side and the depth.
+    An `unpacker`'s items are inputs, and its scratch is its target. Its arguments are a panel, the side and the depth,
+    and then the first tile's operands. Its part is that tile's number of rows.
     """
 
     kernel: Kernel  # for `run_schedule` to call
     group_bytes: int  # that it reads
     tile_heights: tuple[int, ...]  # worth trying, the likeliest first. None if it keeps to an order of its own
     unpacker: Kernel | None = None
+    unpacker_multiplies: bool = False  # whether it does the first tile as it goes, and so hides its own work
 
 
 @Kernel
@@ -80,21 +83,7 @@ def run_schedule(
     """
     while schedules[MAX_ROWS] < stop - start:
         schedules = schedules + SCHEDULE_WORDS
-    scratch[0], scratch[1], scratch[2], scratch[3], scratch[4] = (
-        as_address(schedules),
-        side,
-        panel_bytes,
-        staged,
-        x_stride,
-    )
-    scratch[5], scratch[6], scratch[7], scratch[8], scratch[9], scratch[10] = (
-        weights,
-        depth,
-        width,
-        part_width,
-        y,
-        stride,
-    )
+    store_longs(scratch, (schedules, side, panel_bytes, staged, x_stride, weights, depth, width, part_width, y, stride))
     call_entry(schedules[ENTRY], start, stop, part, as_address(scratch), scratch)
 
 
@@ -143,7 +132,6 @@ def method(
         low, high = part * part_width // PANEL, (min((part + 1) * part_width, width) + PANEL - 1) // PANEL
         stored_bytes = -(-panel_bytes * GROUP // depth)
         words, unpacked = scratch + _UNPACKER_WORDS, as_address(scratch + _HEAD_WORDS)
-        words[1], words[2] = as_address(side), depth
         for band in range(-(-(stop - start) // schedule[BAND])):
             top, band_rows = tile_rows(start, stop, band, schedule[BAND])
             num_tiles = -(-band_rows // schedule[TILE_ROWS])
@@ -159,22 +147,20 @@ def method(
                     for number in range(left, right):
                         panel = plus_bytes(weights, number * panel_bytes)
                         ahead, row = plus_bytes(panel, later), top
-                        if unpack:
-                            words[0] = as_address(panel)
-                            call_entry(unpack, first, end, 0, unpacked, words)
-                            panel = cast_like(weights, unpacked - first // GROUP * group_bytes)
                         for tile in range(num_tiles):
-                            num_rows, x = (
-                                min(height + (tile < num_taller), top + band_rows - row),
-                                inputs + row * row_floats,
-                            )
+                            num_rows = min(height + (tile < num_taller), top + band_rows - row)
+                            x, out = inputs + row * row_floats, y + (row * stride + number * PANEL)
                             fetch = (ahead, share, schedule[LOG_PAGES], x + num_rows * row_floats)
-                            out = y + (row * stride + number * PANEL)
-                            with_tile(
-                                num_rows,
-                                multiply_tile,
-                                (x, x_stride, (panel, side, depth), first, end, out, stride, fetch),
-                            )
+                            if unpack and not tile:
+                                store_longs(words, (panel, side, depth, x, x_stride, out, stride, *fetch))
+                                call_entry(unpack, first, end, num_rows, unpacked, words)
+                                panel = cast_like(weights, unpacked - first // GROUP * group_bytes)
+                            if tile or not schedule[UNPACKER_MULTIPLIES]:
+                                with_tile(
+                                    num_rows,
+                                    multiply_tile,
+                                    (x, x_stride, (panel, side, depth), first, end, out, stride, fetch),
+                                )
                             ahead, row = plus_bytes(ahead, (end - first) // GROUP * share), row + num_rows
 
     walk.__name__, walk.__annotations__["weights"] = name, Annotated[Any, PointerType(dtype)]

@@ -9,7 +9,7 @@ from numba import from_dtype, types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from ...floats import BFLOAT16, FLOAT16
-from .primitive import I8, I32, call_llvm, primitive
+from .primitive import I8, I32, I64, call_llvm, primitive
 
 
 class PointerType(types.Type):
@@ -28,6 +28,7 @@ class _PointerModel(models.PrimitiveModel):
 
 # A kernel's annotations are its native signature.
 Floats = Annotated[Any, PointerType(np.float32)]
+Bfloats = Annotated[Any, PointerType(BFLOAT16)]
 Doubles = Annotated[Any, PointerType(np.float64)]
 Ints = Annotated[Any, PointerType(np.int32)]
 Longs = Annotated[Any, PointerType(np.int64)]
@@ -70,6 +71,19 @@ def as_longs(_: Any, address: Any) -> Any:
     """The pointer to 64-bit integers at an address."""
     longs = PointerType(np.int64)
     return longs(types.int64), lambda builder, address: builder.inttoptr(address, ir.IntType(64).as_pointer())
+
+
+@primitive
+def store_longs(_: Any, pointer: Any, values: Any) -> Any:
+    """A tuple of integers and pointers, as a kernel's arguments."""
+
+    def emit(builder: Any, address: Any, packed: Any) -> None:
+        for index, kind in enumerate(values):
+            value = builder.extract_value(packed, index)
+            value = builder.ptrtoint(value, I64) if isinstance(kind, PointerType) else value
+            builder.store(value, builder.gep(address, [I64(index)]))
+
+    return types.none(pointer, values), emit
 
 
 @primitive

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..kernels.matmul import MAX_WIDE_ROWS
 from ..kernels.walk import GROUP, MAX_UNPACKED_CHUNK, ROWS_PER_TASK
 from ..matrix import Multiplier
 
@@ -48,7 +49,7 @@ def schedules(multiplier: Multiplier, num_rows: int) -> list[Schedule]:
 
 
 def _for_few_rows(multiplier: Multiplier, num_rows: int) -> list[Schedule]:
-    """Every pattern of reads with the likeliest tiles, and two patterns with the others."""
+    """Every pattern of reads with the likeliest tiles, and three patterns with the others."""
     (method, tile_rows, is_even), *others = _tilings(multiplier, num_rows)
     usual = Schedule(method, tile_rows, is_even, ROWS_PER_TASK, 1, _short_chunk(multiplier), _inputs(multiplier, 8192))
     reads = [usual._replace(distance=_inputs(multiplier, each)) for each in (8192, 2048, 4096, 12288, 20480, 0)]
@@ -60,10 +61,11 @@ def _for_few_rows(multiplier: Multiplier, num_rows: int) -> list[Schedule]:
         in_streams = [usual._replace(num_streams=count, chunk=turn, distance=turns * turn) for count, turns in streams]
     else:
         in_streams = [usual._replace(distance=_inputs(multiplier, 4096), log_pages=each) for each in (2, 1)]
+    further = usual._replace(distance=max(usual.distance, 2 * usual.chunk))
     retiled = [
         each._replace(method=method, tile_rows=tile_rows, is_even=is_even)
         for method, tile_rows, is_even in others
-        for each in (usual._replace(distance=max(usual.distance, 2 * usual.chunk)), in_streams[0])
+        for each in (further, further._replace(chunk=MAX_UNPACKED_CHUNK), in_streams[0])
     ]
     return [*reads, *in_streams, *retiled]
 
@@ -84,7 +86,8 @@ def _tilings(multiplier: Multiplier, num_rows: int) -> list[tuple[int, int, bool
     tilings: dict[tuple[int, int, bool], tuple[int, int, bool]] = {}
     for number, method in enumerate(multiplier.methods):
         heights = sorted(method.tile_heights, key=lambda height: not num_rows <= height)
-        for height in (min(each, num_rows) for each in heights if each < num_rows or not method.unpacker):
+        pays_alone = not method.unpacker or (method.unpacker_multiplies and num_rows > MAX_WIDE_ROWS)
+        for height in (min(each, num_rows) for each in heights if each < num_rows or pays_alone):
             num_tiles = -(-num_rows // height)
             tilings.setdefault((number, num_tiles, True), (number, height, True))
             if num_tiles == 2 and num_rows % height and not multiplier.is_integer:

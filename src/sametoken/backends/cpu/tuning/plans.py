@@ -81,7 +81,8 @@ def table_of(multiplier: Multiplier, chosen: tuple[Schedule, ...]) -> NDArray[np
     rows = []
     for max_rows, (number, *rest) in zip(RANGES, chosen, strict=True):
         method = multiplier.methods[number]
-        rows.append([max_rows, method.kernel.address(), method.unpacker.address() if method.unpacker else 0, *rest])
+        unpacker = (method.unpacker.address() if method.unpacker else 0, method.unpacker_multiplies)
+        rows.append([max_rows, method.kernel.address(), *unpacker, *rest])
     return np.array(rows, np.int64)
 
 
