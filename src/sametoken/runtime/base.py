@@ -97,9 +97,11 @@ class Engine:
             checked = [models.target.prepare_update(tensors)]
             checked += [each.prepare_update(tensors, is_draft=True) for each in models.own_drafts]
             self._manifest = None  # first, since a file may turn out damaged when some weights are replaced already
-            for replace in checked:
-                replace(core.runner.backend)
-            core.weights_changed()
+            try:
+                for replace in checked:
+                    replace(core.runner.backend)
+            finally:
+                core.weights_changed()
 
         self.client.call(update, when_idle=True)
 

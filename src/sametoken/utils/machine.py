@@ -52,6 +52,11 @@ def num_cores() -> int:
     return _within_quota(len(topology.cores()))
 
 
+def num_cpus() -> int:
+    """How many threads can run at once."""
+    return _within_quota(sum(len(core.cpus) for core in topology.cores()) or os.cpu_count() or 1)
+
+
 def thread_affinities(num_threads: int | None = None) -> list[Cpus]:
     """Where each of an engine's threads may run. By default there is one for each performance core of one NUMA node.
 

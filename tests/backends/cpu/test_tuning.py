@@ -1,6 +1,8 @@
 """When the tuner measures and what it keeps, and that a noisy clock does not mislead it."""
 
+import math
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from sametoken.backends.cpu.tuning import plans, race, trials, tuner
 from sametoken.backends.cpu.tuning.candidates import RANGES, schedules
 from sametoken.backends.cpu.twelve_bits import TwelveBitMatrix
 from sametoken.backends.cpu.weights import FloatMatrix
+from sametoken.utils import machine
 
 HOUR, DAY = 3600, 24 * 3600
 PARAMS = SamplingParams(max_tokens=6, top_logprobs=2)
@@ -33,10 +36,15 @@ class Machine:
         return run
 
 
-def test_a_race_on_a_noisy_machine_ends_near_the_best():
+@pytest.fixture
+def no_deadline(monkeypatch):
+    monkeypatch.setattr(race, "_MAX_SECONDS", math.inf)
+
+
+def test_a_race_on_a_noisy_machine_ends_near_the_best(no_deadline):
     costs, chosen = [1.3, 1.2, 1.08, 2.0, 1.0, 1.25, 1.03, 1.1, 1.5, 1.09, 1.15, 1.07], []
-    for machine in map(Machine, range(100)):
-        chosen.append(costs[race.fastest([machine.trial(cost) for cost in costs])])
+    for each in map(Machine, range(100)):
+        chosen.append(costs[race.fastest([each.trial(cost) for cost in costs])])
     assert sum(cost <= 1.05 for cost in chosen) >= 95
 
 
@@ -47,7 +55,7 @@ def test_the_default_stays_unless_another_is_clearly_faster():
 
 
 @pytest.mark.parametrize(("cost", "is_within"), [(1.015, True), (1.045, False)])
-def test_a_close_comparison_is_run_until_it_is_clear(cost, is_within):
+def test_a_close_comparison_is_run_until_it_is_clear(no_deadline, cost, is_within):
     verdicts = [race.is_within(each.trial(cost), each.trial(1.0), 1.03) for each in map(Machine, range(100))]
     assert verdicts.count(is_within) >= 98
 
@@ -65,10 +73,11 @@ def tuning(monkeypatch, tmp_path):
 
     class Tuning:
         num_races, now, cpu_share, is_twelve_better = 0, 1e9, 1.0, True
-        cache = tmp_path / "cache"
+        cache, thread_share = tmp_path / "cache", 1.0
 
         def new_process(self, seconds_later=0):
             plans._plans.clear()
+            plans.settled.clear()
             self.num_races, self.now = 0, self.now + seconds_later
 
     def run_and_choose_the_last(candidates):
@@ -84,17 +93,24 @@ def tuning(monkeypatch, tmp_path):
 
         return call
 
-    state, clock = Tuning(), tuner.time.perf_counter
+    state = Tuning()
     own_cache = {name: in_own_folder(getattr(code_cache, name)) for name in ("read", "write")}
     monkeypatch.setattr(plans, "code_cache", type("Cache", (), own_cache | {"folder": lambda: state.cache}))
     monkeypatch.setattr(plans, "_plans", {})
+    monkeypatch.setattr(plans, "settled", set())
+    monkeypatch.setattr(tuner, "sample_bytes", lambda num_threads: 16 << 20)
     monkeypatch.setattr(tuner, "MIN_BYTES", 1)
     monkeypatch.setattr(tuner, "_SPLIT_ROWS", [(1, 1)])
     monkeypatch.setattr(trials, "sample_bytes", lambda num_threads: 16 << 20)
     monkeypatch.setattr(trials, "_MIN_OUTPUTS", 32)
     monkeypatch.setattr(race, "fastest", run_and_choose_the_last)
     monkeypatch.setattr(race, "is_within", lambda trial, other, _: trial() * other() > 0 and state.is_twelve_better)
-    fake_time = {"time": lambda: state.now, "perf_counter": clock, "process_time": lambda: clock() * state.cpu_share}
+    fake_time = {
+        "time": lambda: state.now,
+        "perf_counter": lambda: state.num_races,
+        "process_time": lambda: state.num_races * state.cpu_share,
+        "thread_time": lambda: state.num_races * state.thread_share,
+    }
     for module in (plans, tuner):
         monkeypatch.setattr(module, "time", type("Time", (), fake_time))
     return state
@@ -139,9 +155,71 @@ def test_no_plan_stays_for_good(tuning, checkpoint, cpu_share, seconds_later, is
     assert tuning.num_races == 2 * RACES * is_measured_again
 
 
-def test_a_damaged_plan_is_measured_again(tuning, checkpoint):
+def test_other_work_in_the_same_process_counts_as_noise(tuning, checkpoint):
+    tuning.thread_share = 0.6
+    load(checkpoint("llama"))
+    tuning.new_process(2 * HOUR)
+    load(checkpoint("llama"))
+    assert tuning.num_races == 2 * RACES
+
+
+def test_a_running_engine_never_stops_to_measure_again(tuning, checkpoint):
+    with LLM(checkpoint("llama"), threads=1, draft=None) as llm:
+        tuning.num_races, tuning.now = 0, tuning.now + 31 * DAY
+        llm.load_weights({"model.norm.weight": np.ones(72, np.float32)})
+    assert tuning.num_races == 0
+
+
+def test_an_interrupted_measurement_is_made_at_the_next_start(tuning, checkpoint, monkeypatch):
+    def interrupt(candidates):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(race, "fastest", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            load(checkpoint("llama"))
+    tuning.new_process()
+    assert (load(checkpoint("llama"))[1], tuning.num_races) == (12, 2 * RACES)
+
+
+def test_what_another_process_measured_during_a_start_is_used(tuning, checkpoint):
+    pool = ThreadPool(1)
+    assert not tuner.prefers_twelve_bits(pool)
+    before = dict(plans._plans)
+    load(checkpoint("llama"))
+    tuning.new_process()
+    plans._plans.update(before)
+    assert (tuner.bfloat16_packing(pool), tuning.num_races) == (TwelveBitMatrix, 0)
+
+
+def test_a_start_waits_for_a_measurement_that_is_under_way(tuning, monkeypatch):
+    packings, fastest = [], race.fastest
+    second = threading.Thread(target=lambda: packings.append(tuner.bfloat16_packing(ThreadPool(1))))
+
+    def start_the_second(candidates):
+        if not second.ident:
+            second.start()
+        return fastest(candidates)
+
+    monkeypatch.setattr(race, "fastest", start_the_second)
+    monkeypatch.setattr(plans, "_MAX_WAIT_SECONDS", HOUR)
+    packings.append(tuner.bfloat16_packing(ThreadPool(1)))
+    second.join()
+    assert (packings, tuning.num_races) == ([TwelveBitMatrix] * 2, 2 * RACES)
+
+
+def test_nothing_is_measured_with_more_threads_than_can_run(tuning, monkeypatch, tmp_path):
+    (tmp_path / "cpu.max").write_text("100000 100000")
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    tuner.bfloat16_packing(pool := ThreadPool(2))
+    pool.close()
+    assert tuning.num_races == 0
+
+
+@pytest.mark.parametrize("type_name", ["bfloat16", "twelve_bits"])
+def test_a_damaged_plan_is_measured_again(tuning, checkpoint, type_name):
     expected = load(checkpoint("llama"))
-    for path in tuning.cache.iterdir():
+    for path in tuning.cache.glob(f"*{type_name}*"):
         path.write_bytes(path.read_bytes()[:-3])
     tuning.new_process()
     assert (load(checkpoint("llama")), tuning.num_races) == (expected, 2 * RACES)

@@ -5,13 +5,17 @@ import pytest
 import safetensors.torch
 
 from sametoken import LLM, SamplingParams
+from sametoken.backends.cpu.backend import CpuBackend
+from sametoken.backends.cpu.matrix import Stack
 from sametoken.backends.cpu.memory import Arena
 from sametoken.backends.cpu.program import Count, Program
 from sametoken.backends.cpu.thread_pool import ThreadPool
 from sametoken.backends.cpu.twelve_bits import TwelveBitMatrix
 from sametoken.backends.cpu.weights import FloatMatrix
 from sametoken.backends.floats import BFLOAT16
+from sametoken.errors import ModelError
 from sametoken.migrations import manifests
+from sametoken.models.loaded_model import LoadedModel
 from tests.support.candidates import use_twelve_bits
 
 
@@ -71,6 +75,39 @@ def test_other_floats_stay_as_they_are(pool):
     assert np.array_equal(TwelveBitMatrix.pack([values], None, pool, Arena(), None).unpack(slice(None), pool), values)
 
 
+def test_another_backend_updates_a_small_matrix_in_place(pool):
+    """As in the drop-in, which makes a backend for each update."""
+    backend = CpuBackend(1)
+    old = Stack((TwelveBitMatrix.pack([normal(256, 128)], None, pool, Arena(), None),), (range(256),))
+    new = backend.load_matrix([-normal(256, 128)], old)
+    assert new.matrices[0].data is old.matrices[0].data
+    assert np.array_equal(backend.read_weight(new), -normal(256, 128))
+
+
+def test_an_update_that_fails_midway_leaves_a_model_that_computes_with_its_weights(checkpoint, monkeypatch):
+    use_twelve_bits(monkeypatch.setattr)
+    name, read = "model.embed_tokens.weight", LoadedModel._read
+    trained = safetensors.torch.load_file(checkpoint("llama", seed=1) / "model.safetensors")
+    trained[name][::40, 0] = 0  # a few exceptions
+
+    def read_only_the_embedding(model, weight, *rest):
+        if not name.endswith(weight.name):
+            raise ModelError("the file is damaged")
+        return read(model, weight, *rest)
+
+    def logprobs(llm):
+        return llm.generate([list(range(5, 45))], SamplingParams(max_tokens=6, top_logprobs=2))[0].logprobs
+
+    with LLM(checkpoint("llama"), draft=None) as llm:
+        with monkeypatch.context() as patch:
+            patch.setattr(LoadedModel, "_read", read_only_the_embedding)
+            with pytest.raises(ModelError, match="damaged"):
+                llm.load_weights({each: trained[each] for each in (name, "model.norm.weight")})
+        after_failure = logprobs(llm)
+        llm.load_weights({name: trained[name]})
+        assert after_failure == logprobs(llm)
+
+
 @pytest.mark.parametrize("variant", ["llama", "qwen3.5-moe"])
 def test_outputs_fingerprints_and_old_manifests_do_not_depend_on_the_packing(checkpoint, monkeypatch, variant):
     trained = safetensors.torch.load_file(checkpoint(variant, seed=1) / "model.safetensors")
@@ -93,4 +130,4 @@ def test_outputs_fingerprints_and_old_manifests_do_not_depend_on_the_packing(che
     use_twelve_bits(monkeypatch.setattr)
     actual, kinds = observe()
     assert actual == expected
-    assert [TwelveBitMatrix in each for each in kinds[:3]] == [True, True, False]
+    assert all(TwelveBitMatrix in each for each in kinds)

@@ -28,6 +28,7 @@ from .simd import target
 from .states import States, slot_bytes
 from .thread_pool import ThreadPool
 from .tuning import tuner
+from .twelve_bits import TwelveBitMatrix
 from .weights import FloatMatrix, PaddedVector, pad_vector
 
 _ALL_ROWS = 1 << 40
@@ -59,7 +60,12 @@ class CpuBackend:
         old = replacing.matrices[0] if replacing and replacing.matrices[0].data.flags.writeable else None
         for block_type, group in itertools.groupby(parts, block_type_of):
             run = list(group)
-            kind = _BY_BLOCK_TYPE[block_type] if block_type else _BY_BITS[bits] if bits else self._float_packing(run)
+            if block_type:
+                kind = _BY_BLOCK_TYPE[block_type]
+            elif bits:
+                kind = _BY_BITS[bits]
+            else:
+                kind = TwelveBitMatrix if isinstance(old, TwelveBitMatrix) else self._float_packing(run)
             matrices.append(kind.pack(run, bits, self._pool, self._arena, old))
             starts.append(starts[-1] + sum(map(len, run)))
         return Stack(tuple(matrices), tuple(itertools.starmap(range, itertools.pairwise(starts))))

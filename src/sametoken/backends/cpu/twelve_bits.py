@@ -37,25 +37,31 @@ class TwelveBitMatrix(Matrix):
     def pack(
         cls, parts: Sequence[NDArray[Any]], bits: int | None, pool: ThreadPool, arena: Arena, replacing: Matrix | None
     ) -> Matrix:
-        """Weights that would gain nothing stay floats, and so do those that replace floats."""
+        """Weights that would gain nothing stay floats, and so do those that replace floats.
+
+        A matrix in twelve bits is updated in place, so that whatever shares it has the side that goes with its data.
+        """
         if isinstance(replacing, FloatMatrix) or narrowest(parts) != BFLOAT16:
             return FloatMatrix.pack(parts, bits, pool, arena, replacing)
         heights, depth = list(map(len, parts)), round_up(parts[0].shape[1], 2)
         shape = (round_up(sum(heights), PANEL) // PANEL, twelve_bits.panel_words(depth))
-        data = replacing.data if isinstance(replacing, cls) else arena.take(shape, np.uint32, heights)
-        num_lines, num_used = len(data) * depth // 2, np.zeros(1, np.int64)
+        if isinstance(replacing, cls):
+            matrix = replacing
+        else:
+            matrix = cls(arena.take(shape, np.uint32, heights), np.empty(0, np.int32), parts[0].shape[1])
+        num_lines, num_used = shape[0] * depth // 2, np.zeros(1, np.int64)
         exceptions = np.empty(num_lines * LANES, np.int32)  # only the start of it is ever touched
         for panel, rows in runs_of_panels(parts, BFLOAT16):
-            arguments = (rows, rows.strides[0], data[panel:], depth, exceptions, num_used)
+            arguments = (rows, rows.strides[0], matrix.data[panel:], depth, exceptions, num_used)
             count, scratch_floats = Count(len(rows) // PANEL), twelve_bits.PACKING_SCRATCH_FLOATS
             step = Step(twelve_bits.pack_twelve_bits.address(), arguments, count, scratch_floats=scratch_floats)
             pool.run(Program([step]))
-        if num_used[0] > _MAX_EXCEPTIONS * num_lines:
-            arena.give_back(data)
+        if num_used[0] > _MAX_EXCEPTIONS * num_lines and matrix is not replacing:
+            arena.give_back(matrix.data)
             return FloatMatrix.pack(parts, bits, pool, arena, None)
-        side = arena.take((int(num_used[0]) * LANES,), np.int32)
-        side[:] = exceptions[: len(side)]
-        return cls(data, side, parts[0].shape[1])
+        matrix.side = arena.take((int(num_used[0]) * LANES,), np.int32)
+        matrix.side[:] = exceptions[: len(matrix.side)]
+        return matrix
 
     def unpack(self, panels: slice, pool: ThreadPool) -> NDArray[Any]:
         data = self.data[panels]

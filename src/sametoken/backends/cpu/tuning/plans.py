@@ -1,8 +1,10 @@
 """What the tuner chose for each type of weights, kept with the code cache."""
 
+import contextlib
 import json
 import os
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ from .candidates import RANGES, SPLITS, Schedule, Split, schedules
 _PREFIX = "plan_"
 # No choice stays for good. One that was measured among other work stays only briefly.
 _QUIET_SECONDS, _NOISY_SECONDS = 30 * 24 * 3600, 3600
+_MAX_WAIT_SECONDS = 30  # for another process, which may have been suspended
 
 
 class Plan(NamedTuple):
@@ -35,29 +38,56 @@ class _Key(NamedTuple):
     num_methods: int  # one process may be refused an instruction that another has
     num_threads: int
 
+    @classmethod
+    def of(cls, multiplier: Multiplier, num_threads: int) -> "_Key":
+        return cls(multiplier.type_name, len(multiplier.methods), num_threads)
+
     @property
     def file_name(self) -> str:
         return _PREFIX + "_".join(map(str, self))
 
 
 _plans: dict[_Key, Plan] = {}
+settled: set[tuple[str, int]] = set()
+"""The types, each with a number of threads, whose plans this process keeps however old they grow."""
 
 
 def plan_for(multiplier: Multiplier, num_threads: int) -> Plan:
     """The latest that was measured, or else the first candidates."""
-    key = _Key(multiplier.type_name, len(multiplier.methods), num_threads)
+    key = _Key.of(multiplier, num_threads)
     if key not in _plans:
         _plans[key] = _read(key) or Plan(tuple(schedules(multiplier, each)[0] for each in RANGES), SPLITS[0])
     return _plans[key]
 
 
-def keep(multiplier: Multiplier, num_threads: int, plan: Plan) -> bool:
-    """Returns whether later processes will find it."""
-    key, folder = _Key(multiplier.type_name, len(multiplier.methods), num_threads), code_cache.folder()
+def keep(multiplier: Multiplier, num_threads: int, plan: Plan) -> None:
+    key, folder = _Key.of(multiplier, num_threads), code_cache.folder()
     _plans[key] = plan
     if os.access(folder, os.W_OK) or not folder.exists():
         code_cache.write(key.file_name, json.dumps(plan).encode())
-    return _read(key) == plan
+
+
+def can_keep(multiplier: Multiplier, num_threads: int) -> bool:
+    """It tries with the present plan, as one that has just expired."""
+    plan = plan_for(multiplier, num_threads)._replace(measured_at=time.time() - _QUIET_SECONDS)
+    keep(multiplier, num_threads, plan)
+    return _read(_Key.of(multiplier, num_threads)) == plan
+
+
+@contextlib.contextmanager
+def turn_to_measure() -> Iterator[bool]:
+    """Waits for any other engine that is measuring, and reads what it found. Yields whether the turn came."""
+    import filelock  # it is slow to import, and most starts measure nothing
+
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(filelock.FileLock(code_cache.folder() / "tuning.lock", _MAX_WAIT_SECONDS))
+        except (OSError, NotImplementedError):
+            has_turn = False
+        else:
+            has_turn = True
+        _plans.update({key: plan for key in list(_plans) if (plan := _read(key))})
+        yield has_turn
 
 
 def stored() -> dict[str, Plan]:
@@ -67,6 +97,7 @@ def stored() -> dict[str, Plan]:
 
 def forget_all() -> None:
     _plans.clear()
+    settled.clear()
     for path in code_cache.folder().glob(f"{_PREFIX}*"):
         try:
             path.unlink(missing_ok=True)

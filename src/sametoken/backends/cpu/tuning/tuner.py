@@ -27,7 +27,7 @@ MIN_BYTES = 16 << 20
 _TWELVE_BITS = TwelveBitMatrix(np.empty((0, 0), np.uint32), np.empty(0, np.int32), 0)  # it stands for its type
 _MAX_LOSS, _MIN_GAIN = 1.03, 0.95  # of another packing: the most time in any range, and with one row
 _SPLIT_ROWS = ((1, 1), (8, 8), (64, RANGES[-1]))  # each with its range
-_MIN_QUIET_SHARE = 0.9  # of the threads' time. They never sleep between trials, so any less went to other processes
+_MIN_QUIET_SHARE = 0.9  # of the threads' time. They never sleep between trials, so any less went to other work
 _BAR_DELAY_SECONDS = 0.2
 
 
@@ -41,14 +41,13 @@ def tune_for(matrices: Iterable[Matrix], pool: ThreadPool) -> None:
             continue
         if name in (BFLOAT16.name, _TWELVE_BITS.multiplier().type_name):
             bfloat16_packing(pool)
-        elif _take_on(same[0], pool):
-            _tune([same[0]], pool)
+        else:
+            _tune_if_due([same[0]], pool)
 
 
 def bfloat16_packing(pool: ThreadPool) -> type[Matrix]:
     """Twelve bits, if they are faster with one row and no range of rows loses more than 3%."""
-    if _take_on(_TWELVE_BITS, pool):
-        _tune([FloatMatrix(np.ones((1, PANEL * GROUP), BFLOAT16), GROUP), _TWELVE_BITS], pool)
+    _tune_if_due([FloatMatrix(np.ones((1, PANEL * GROUP), BFLOAT16), GROUP), _TWELVE_BITS], pool)
     is_undecided = not plans.plan_for(_TWELVE_BITS.multiplier(), pool.num_threads).is_current
     return TwelveBitMatrix if prefers_twelve_bits(pool) or (pool.is_dry and is_undecided) else FloatMatrix
 
@@ -63,26 +62,37 @@ def describe() -> str:
     stored = plans.stored()
     narrow, is_quiet = stored.pop(_TWELVE_BITS.multiplier().type_name, None), all(p.was_quiet for p in stored.values())
     if not stored:
-        return "Nothing was tuned. That takes a model of some size on the CPU, 1 GB free and a writable cache folder."
+        return (
+            "Nothing was tuned. That takes a model of some size on the CPU, no more threads than CPUs, 1 GB free"
+            " and a writable cache folder."
+        )
     packing = f" bfloat16 is kept in {12 if narrow.is_preferred else 16} bits." if narrow else ""
     noise = "" if is_quiet else " Other work was running, so a start after an hour measures again."
     return f"Tuned for {', '.join(stored)}.{packing}{noise}"
 
 
-def _take_on(matrix: Matrix, pool: ThreadPool) -> bool:
-    """Whether to measure now. If so, processes that start meanwhile leave it to this one, and do not disturb it.
+def _tune_if_due(matrices: list[Matrix], pool: ThreadPool) -> None:
+    """A process decides once for each type, so that an engine that is running never stops to measure.
 
     A result that could not be kept would be measured again at every start.
     """
-    multiplier = matrix.multiplier()
-    plan = plans.plan_for(multiplier, pool.num_threads)
-    if plan.is_current or machine.available_bytes() < 4 * sample_bytes(pool.num_threads):
-        return False
-    for method in multiplier.methods:  # they are compiled together, and in a rehearsal ahead of time
-        for kernel in filter(None, (method.kernel, method.unpacker)):
-            kernel.address()
-    claim = plan._replace(measured_at=time.time(), was_quiet=False)
-    return not pool.is_dry and plans.keep(multiplier, pool.num_threads, claim)
+    multipliers, num_threads = [matrix.multiplier() for matrix in matrices], pool.num_threads
+    if (key := (multipliers[0].type_name, num_threads)) in plans.settled:
+        return
+
+    def is_due() -> bool:
+        return not all(plans.plan_for(each, num_threads).is_current for each in multipliers)
+
+    if is_due() and num_threads <= machine.num_cpus() and machine.available_bytes() >= 4 * sample_bytes(num_threads):
+        for method in (method for each in multipliers for method in each.methods):
+            for kernel in filter(None, (method.kernel, method.unpacker)):
+                kernel.address()  # they are compiled together, and in a rehearsal ahead of time
+        if not pool.is_dry:
+            with plans.turn_to_measure() as has_turn:
+                if has_turn and is_due() and plans.can_keep(multipliers[0], num_threads):
+                    _tune(matrices, pool)
+    if not pool.is_dry:
+        plans.settled.add(key)
 
 
 def _tune(matrices: list[Matrix], pool: ThreadPool) -> None:
@@ -90,15 +100,21 @@ def _tune(matrices: list[Matrix], pool: ThreadPool) -> None:
     every = [Trials(matrix, pool) for matrix in matrices]
     walk.run_schedule.address()
     wait_until_compiled()
-    total, start, cpu_start = len(every) * (len(RANGES) + 1), time.perf_counter(), time.process_time()
+    total, start = len(every) * (len(RANGES) + 1), _clocks()
     with progress_bar(total, "Tuning kernels for this machine", delay=_BAR_DELAY_SECONDS) as advance:
         found = [_measure(trials, advance) for trials in every]
         if len(every) > 1:
             found[1] = found[1]._replace(is_preferred=_is_better(*zip(every, found, strict=True)))
-    share = (time.process_time() - cpu_start) / (time.perf_counter() - start) / pool.num_threads
+    seconds, process_seconds, thread_seconds = _clocks() - start
+    # The process's time alone would count the work of its other threads as the tuner's.
+    is_quiet = bool(min(process_seconds / pool.num_threads, thread_seconds) >= _MIN_QUIET_SHARE * seconds)
     for trials, plan in zip(every, found, strict=True):
-        measured = plan._replace(measured_at=time.time(), was_quiet=share >= _MIN_QUIET_SHARE)
+        measured = plan._replace(measured_at=time.time(), was_quiet=is_quiet)
         plans.keep(trials.multiplier, pool.num_threads, measured)
+
+
+def _clocks() -> np.ndarray:
+    return np.array([time.perf_counter(), time.process_time(), time.thread_time()])
 
 
 def _measure(trials: Trials, advance: Callable[[float], None]) -> Plan:
