@@ -85,6 +85,17 @@ class Trials:
 
         return trial
 
+    def agree(self, num_rows: int, *schedules: Schedule) -> bool:
+        """Whether they give the same bits."""
+        next_panel, size, results = self._next_panel, Size(num_rows, WIDE_PARTS.max_part_width, 1), set()
+        outputs = self._outputs[: num_rows * row_stride(size.width)]
+        for schedule in schedules:
+            self._next_panel, outputs[:] = 0, 0
+            self.of(size, schedule, WIDE_PARTS)()
+            results.add(outputs.tobytes())
+        self._next_panel = next_panel
+        return len(results) == 1
+
     def _take(self, num_panels: int) -> int:
         """The offset of the panels that have gone unread for the longest."""
         first = self._next_panel if self._next_panel + num_panels <= len(self._matrix.data) else 0

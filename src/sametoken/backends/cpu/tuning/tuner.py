@@ -122,7 +122,9 @@ def _measure(trials: Trials, advance: Callable[[float], None]) -> Plan:
     for num_rows in RANGES:
         candidates = schedules(trials.multiplier, num_rows)
         size = trials.size_for(num_rows, candidates[0])
-        chosen[num_rows] = candidates[race.fastest([trials.of(size, each, WIDE_PARTS) for each in candidates])]
+        best = candidates[race.fastest([trials.of(size, each, WIDE_PARTS) for each in candidates])]
+        # Some instructions have been checked only under emulation, so the winner must show its bits on this CPU.
+        chosen[num_rows] = best if trials.agree(num_rows, best, candidates[0]) else candidates[0]
         advance(1)
     splits = [
         _in_all([trials.of(trials.layer(rows), chosen[most], split) for rows, most in _SPLIT_ROWS]) for split in SPLITS
