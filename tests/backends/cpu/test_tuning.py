@@ -217,6 +217,14 @@ def test_nothing_is_measured_with_more_threads_than_can_run(tuning, monkeypatch,
 
 
 @pytest.mark.parametrize("type_name", ["bfloat16", "twelve_bits"])
+def test_a_damaged_plan_is_measured_again(tuning, checkpoint, type_name):
+    expected = load(checkpoint("llama"))
+    for path in tuning.cache.glob(f"*{type_name}*"):
+        path.write_bytes(path.read_bytes()[:-3])
+    tuning.new_process()
+    assert (load(checkpoint("llama")), tuning.num_races) == (expected, 2 * RACES)
+
+
 def test_a_winner_that_gives_other_bits_is_not_used(tuning, checkpoint, monkeypatch):
     def with_a_wrong_one(multiplier, num_rows):
         """No kernel has so tall a tile, so with many rows it computes nothing."""
@@ -226,14 +234,6 @@ def test_a_winner_that_gives_other_bits_is_not_used(tuning, checkpoint, monkeypa
     tuning.is_twelve_better = False
     load(checkpoint("llama"))
     assert [each.tile_rows == 99 for each in plans.stored()["bfloat16"].schedules[:: len(RANGES) - 1]] == [True, False]
-
-
-def test_a_damaged_plan_is_measured_again(tuning, checkpoint, type_name):
-    expected = load(checkpoint("llama"))
-    for path in tuning.cache.glob(f"*{type_name}*"):
-        path.write_bytes(path.read_bytes()[:-3])
-    tuning.new_process()
-    assert (load(checkpoint("llama")), tuning.num_races) == (expected, 2 * RACES)
 
 
 def test_twelve_bits_are_used_only_where_they_measure_better(tuning, checkpoint):

@@ -19,7 +19,7 @@ from ..simd.integers import load_words, store_words
 from ..simd.nibbles import look_up
 from ..simd.pointers import Bfloats, Floats, Ints, Longs, as_address, as_ints, as_longs, prefetch
 from ..simd.primitive import inline
-from ..simd.target import TILE_VECTORS
+from ..simd.target import TILE_ROWS, TILE_VECTORS
 from ..simd.threads import atomic_add
 from ..simd.tiles import rarely, tile_caller
 from ..simd.vectors import LANES, Vec, any_lane, from_bits, lane, lane_max, lane_numbers, splat, to_floats
@@ -31,7 +31,7 @@ from .walk import GROUP, PANEL, Method, method
 _HEADER_WORDS, _LINE_WORDS, _BLOCK_LINES = 4, 3 * LANES // 2, SUM_BLOCK // 2
 _EACH_BYTE = 0x01010101
 # Some registers must be left to unpack in. A first tile, which stores what it unpacks, needs fewer.
-_TILE_HEIGHTS, _FIRST_TILE_ROWS = (TILE_HEIGHTS, 8) if TILE_VECTORS == 2 else ((4,), 6)
+_DIRECT_HEIGHTS = TILE_HEIGHTS if TILE_VECTORS == 2 else (4,)
 PACKING_SCRATCH_FLOATS = _BLOCK_LINES * PANEL + float_packing.SCRATCH_FLOATS
 
 
@@ -98,7 +98,7 @@ def _unpack_pair(cursor: Any, column: int, num_columns: int) -> Any:
 
 
 _multiply_and_unpack = tile_multiplier(_open_to_unpack, _unpack_pair, rereads=True)
-_with_first_tile = tile_caller(_FIRST_TILE_ROWS, max_wide_rows=MAX_WIDE_ROWS)
+_with_first_tile = tile_caller(TILE_ROWS, max_wide_rows=MAX_WIDE_ROWS)
 
 
 @Kernel
@@ -127,9 +127,9 @@ def unpack_twelve_bits(
 @functools.cache
 def twelve_bit_methods() -> tuple[Method, ...]:
     multiply, group_bytes = tile_multiplier(_open_block, _read_pair), 2 * GROUP * _LINE_WORDS
-    direct = method("matmul_twelve_bits", BFLOAT16, multiply, _TILE_HEIGHTS, MAX_WIDE_ROWS, STAGED, group_bytes)
+    direct = method("matmul_twelve_bits", BFLOAT16, multiply, _DIRECT_HEIGHTS, MAX_WIDE_ROWS, STAGED, group_bytes)
     unpacked = float_method(BFLOAT16)._replace(unpacker=unpack_twelve_bits, unpacker_multiplies=True)
-    return direct, unpacked._replace(tile_heights=(_FIRST_TILE_ROWS,))
+    return direct, unpacked._replace(tile_heights=(TILE_ROWS,))
 
 
 @Kernel
