@@ -64,7 +64,7 @@ def test_a_slow_machine_runs_only_the_first_heat(monkeypatch):
     runs = []
     monkeypatch.setattr(race.time, "perf_counter", lambda: len(runs))
     assert race.fastest([lambda cost=cost: runs.append(cost) or cost for cost in (3, 1, 2)]) == 1
-    assert len(runs) == 6
+    assert len(runs) == 9
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import numpy as np
 Trial = Callable[[], float]
 """Runs once, and returns the seconds that it took."""
 
-_HEATS = ((2, 6), (4, 3), (7, 1))  # the rounds of each, and how many candidates go on
+_HEATS = ((3, 7), (5, 3), (9, 1))  # the rounds of each, and how many candidates go on
 _PAIRED_ROUNDS, _MAX_PAIRED_ROUNDS = 12, 96
 _LEAST_GAIN = 0.01
 _MAX_SECONDS = 0.4  # after which no heat starts, so that a slow machine is not kept waiting
@@ -25,7 +25,7 @@ def fastest(trials: Sequence[Trial]) -> int:
     for num_rounds, num_going_on in _HEATS:
         seconds = np.vstack([seconds, _rounds([trials[each] for each in left], num_rounds)])
         relative = seconds / np.median(seconds, axis=1, keepdims=True)
-        scores = np.quantile(relative, 0.5, axis=0, method="lower")  # of two times, the one that was not disturbed
+        scores = np.median(relative, axis=0)
         is_last = time.perf_counter() > deadline
         kept = sorted({0, *np.argsort(scores)[: 1 if is_last else num_going_on]})
         left, seconds = [left[each] for each in kept], seconds[:, kept]

@@ -20,11 +20,11 @@ from .race import Trial
 
 DEPTH = 4096
 # For each thread: the outputs of a product at least, and in a layer of a model that suits so many threads.
-_MIN_OUTPUTS, _LAYER_OUTPUTS = 256, 1024
-WIDE_PARTS = Split(2, 128)
+_MIN_OUTPUTS, _LAYER_OUTPUTS = 128, 1024
+WIDE_PARTS = Split(1, 128)
 """It cuts even the least trial into parts as wide as a layer's, which have room for several streams."""
 
-_TRIAL_SECONDS = 6e-4
+_TRIAL_SECONDS = 5e-4
 _MAX_SAMPLE_SHARE = 1 / 4  # of one trial
 
 
