@@ -5,12 +5,14 @@ from typing import NamedTuple
 from ..kernels.matmul import MAX_WIDE_ROWS
 from ..kernels.walk import GROUP, MAX_UNPACKED_CHUNK, ROWS_PER_TASK
 from ..matrix import Multiplier
+from ..simd.target import TILE_VECTORS
 
 RANGES = (1, 2, 4, 8, 12, 32, ROWS_PER_TASK)
 """The most rows in each range of a task's rows."""
 
 _MAX_FEW_ROWS = 8  # up to here memory tends to set the pace, and beyond it the arithmetic
 _WHOLE = 1 << 30
+_DISTANCE_BYTES = (8192, 2048, 4096, 6144, 12288, 20480, 0)
 _TURN_BYTES = 1024
 
 
@@ -52,9 +54,10 @@ def _for_few_rows(multiplier: Multiplier, num_rows: int) -> list[Schedule]:
     """Every pattern of reads with the likeliest tiles, and three patterns with the others."""
     (method, tile_rows, is_even), *others = _tilings(multiplier, num_rows)
     usual = Schedule(method, tile_rows, is_even, ROWS_PER_TASK, 1, _short_chunk(multiplier), _inputs(multiplier, 8192))
-    reads = [usual._replace(distance=_inputs(multiplier, each)) for each in (8192, 2048, 4096, 12288, 20480, 0)]
-    if tile_rows == num_rows:
-        reads += [each._replace(chunk=_WHOLE) for each in reads[:4]]
+    # Chunks are for weights that are read more than once: by several tiles, or by a narrow one for each half.
+    is_read_once = tile_rows == num_rows and (not multiplier.is_integer or TILE_VECTORS == 2 or num_rows == 1)
+    chunk = _WHOLE if is_read_once else usual.chunk
+    reads = [usual._replace(chunk=chunk, distance=_inputs(multiplier, each)) for each in _DISTANCE_BYTES]
     if multiplier.is_integer:
         turn = _inputs(multiplier, _TURN_BYTES)
         streams = ((4, 2), (2, 4), (4, 4), (2, 2))
