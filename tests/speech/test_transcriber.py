@@ -148,7 +148,8 @@ def test_the_cache_does_not_grow_with_the_length_of_the_audio(whisper):
 
 
 @pytest.mark.parametrize(("draft", "num_encoders"), [({"distilled": True}, 1), ("self", 1), ({}, 2)], ids=str)
-def test_an_encoder_that_a_draft_shares_runs_once(whisper, draft, num_encoders):
+def test_an_encoder_that_a_draft_shares_runs_once(whisper, draft, num_encoders, monkeypatch):
+    monkeypatch.setattr("sametoken.runtime.loading.rehearse", lambda *_: None)  # it traces an encoder that never runs
     draft = draft if draft == "self" else whisper(noise=0.05, decoder_layers=1, **draft)
     with mock.patch.object(WhisperEncoder, "forward", autospec=True, side_effect=WhisperEncoder.forward) as recorded:
         transcriber = TranscriberWithoutVad(whisper(), draft=draft, draft_tokens=3)
