@@ -3,7 +3,7 @@
 import math
 
 from ..simd.primitive import inline
-from ..simd.vectors import Vec, bits_of, fma, from_bits, select, splat, to_floats
+from ..simd.vectors import Vec, bits_of, fma, from_bits, polynomial, select, to_floats
 
 _LN2_HIGH = 0.693145751953125  # 15 bits, so its product with an exponent is exact
 _LN2_LOW = 1.4286068203094173e-06
@@ -45,20 +45,12 @@ def clamp(x: Vec, low: Vec, high: Vec) -> Vec:
 
 
 @inline
-def _polynomial(x: Vec, coefficients: tuple[float, ...]) -> Vec:
-    total = splat(coefficients[0])
-    for index in range(1, len(coefficients)):
-        total = fma(total, x, coefficients[index])
-    return total
-
-
-@inline
 def exp(x: Vec) -> Vec:
     """Zero below -86, so that it makes no subnormals, which are slow; infinity above 88."""
     rounded = fma(x, _LOG2_E, _ROUNDER)
     exponent = rounded - _ROUNDER
     rest = fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, x))
-    result = _polynomial(rest, _EXP) * from_bits((bits_of(rounded) + 127) << 23)
+    result = polynomial(rest, _EXP) * from_bits((bits_of(rounded) + 127) << 23)
     return select(x < -86.0, 0.0, select(x > 88.0, math.inf, result))
 
 
@@ -68,7 +60,7 @@ def log(x: Vec) -> Vec:
     biased_exponent = (bits_of(x) + (0x3F800000 - _SQRT_HALF_BITS)) >> 23
     mantissa = from_bits(bits_of(x) - ((biased_exponent - 127) << 23))
     exponent, ratio = to_floats(biased_exponent - 127), (mantissa - 1.0) / (mantissa + 1.0)
-    return fma(exponent, _LN2_HIGH, fma(exponent, _LN2_LOW, ratio * _polynomial(ratio * ratio, _LOG)))
+    return fma(exponent, _LN2_HIGH, fma(exponent, _LN2_LOW, ratio * polynomial(ratio * ratio, _LOG)))
 
 
 @inline
@@ -105,7 +97,7 @@ def gelu_tanh(x: Vec) -> Vec:
 @inline
 def gelu(x: Vec) -> Vec:
     t = 1.0 / fma(maximum(x, 0.0 - x), 0.3, 1.0)
-    tail = t * _polynomial(t, _NORMAL_TAIL) * exp(x * x * -0.5)
+    tail = t * polynomial(t, _NORMAL_TAIL) * exp(x * x * -0.5)
     return x * select(x > 0.0, 1.0 - tail, tail)
 
 

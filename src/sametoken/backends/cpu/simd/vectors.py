@@ -146,6 +146,20 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @primitive
+def polynomial(_: Any, x: Any, coefficients: Any) -> Any:
+    """By Horner's rule with `fma`, from the highest coefficient. On some CPUs a loop would keep its index check."""
+
+    def emit(builder: Any, x: Any, values: Any) -> Any:
+        scalars = (builder.extract_value(values, index) for index in range(len(coefficients)))
+        total, *rest = (emit_splat(builder, builder.fptrunc(each, ir.FloatType())) for each in scalars)
+        for coefficient in rest:
+            total = emit_fma(builder, total, x, coefficient)
+        return total
+
+    return FLOATS(FLOATS, coefficients), emit
+
+
+@primitive
 def select(_: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
     """`chosen` in the mask's true lanes and `otherwise` in the rest. A NaN in a lane not taken is dropped."""
     vec = chosen if isinstance(chosen, VecType) else otherwise
