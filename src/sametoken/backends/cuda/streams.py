@@ -36,27 +36,27 @@ class Stream:
 class Event:
     """A point in a stream's work. The GPU notes the time when it gets there."""
 
-    __slots__ = ("_handle", "_stream")
+    __slots__ = ("_stream", "handle")
 
     def __init__(self, stream: Stream, handle: Any) -> None:
-        self._stream, self._handle = stream, handle
+        self._stream, self.handle = stream, handle
 
     def __del__(self) -> None:
-        self._stream.reuse_event(self._handle)
+        self._stream.reuse_event(self.handle)
 
     def seconds_since(self, earlier: "Event") -> float | None:
         """None until the GPU has got this far."""
         with self._stream.context:
-            (status,) = cu.cuEventQuery(self._handle)  # unlike cuEventElapsedTime, it is sure to report a fault
+            (status,) = cu.cuEventQuery(self.handle)  # unlike cuEventElapsedTime, it is sure to report a fault
             if status == cu.CUresult.CUDA_ERROR_NOT_READY:
                 return None
             if status:
                 raise error_for(status, "cuEventQuery")
-            return float(call(cu.cuEventElapsedTime, earlier._handle, self._handle)) / 1000
+            return float(call(cu.cuEventElapsedTime, earlier.handle, self.handle)) / 1000
 
     def wait(self) -> None:
         with self._stream.context:
-            call(cu.cuEventSynchronize, self._handle)
+            call(cu.cuEventSynchronize, self.handle)
 
 
 def _destroy(stream: Any, events: list[Any]) -> None:
