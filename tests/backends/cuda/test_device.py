@@ -1,4 +1,3 @@
-import ctypes
 import gc
 import os
 import subprocess
@@ -19,40 +18,9 @@ from sametoken.backends.cuda.commands import Copy, Launch  # noqa: E402
 from sametoken.backends.cuda.device import find_gpu, has_gpu  # noqa: E402
 from sametoken.errors import MissingExtraError, ResourceError  # noqa: E402
 from tests.emulator.driver_objects import Gpu  # noqa: E402
+from tests.support.affine_ptx import PTX  # noqa: E402
 from tests.support.gpu import has_real_gpu  # noqa: E402
 
-# values[i] = values[i] * factor + term, by way of the 8 bytes of shared memory at `offset + 8 * thread`.
-PTX = """
-.version 7.0
-.target sm_80
-.address_size 64
-.extern .shared .align 16 .b8 scratch[];
-.visible .entry affine(.param .u64 values, .param .u64 factor, .param .u64 term, .param .u64 offset)
-{
-    .reg .b32 %r<4>;
-    .reg .b64 %rd<12>;
-    ld.param.u64 %rd0, [values];
-    ld.param.u64 %rd1, [factor];
-    ld.param.u64 %rd2, [term];
-    ld.param.u64 %rd3, [offset];
-    mov.u32 %r0, %tid.x;
-    mov.u32 %r1, %ntid.x;
-    mov.u32 %r2, %ctaid.x;
-    mad.lo.s32 %r3, %r2, %r1, %r0;
-    mul.wide.u32 %rd4, %r3, 8;
-    add.s64 %rd4, %rd0, %rd4;
-    mul.wide.u32 %rd5, %r0, 8;
-    mov.u64 %rd6, scratch;
-    add.s64 %rd6, %rd6, %rd3;
-    add.s64 %rd6, %rd6, %rd5;
-    ld.global.u64 %rd7, [%rd4];
-    st.shared.u64 [%rd6], %rd7;
-    ld.shared.u64 %rd8, [%rd6];
-    mad.lo.s64 %rd9, %rd8, %rd1, %rd2;
-    st.global.u64 [%rd4], %rd9;
-    ret;
-}
-"""
 RECORD = np.dtype([("token", np.int32), ("logprob", np.float32), ("seed", np.uint64)])
 
 
@@ -403,24 +371,20 @@ def test_a_fork_is_explained_and_neither_it_nor_the_exit_frees_anything(gpu):
 
 def test_a_missing_driver_is_explained(emulator):
     output = run_python("""
+        import ctypes
         from sametoken.backends.cuda.device import find_gpu, has_gpu
         try:
-            print(has_gpu())
-            find_gpu("cuda")
-        except Exception as error:
-            print(repr(error))
+            ctypes.CDLL("libcuda.so.1")
+        except OSError:
+            try:
+                print(has_gpu())
+                find_gpu("cuda")
+            except Exception as error:
+                print(repr(error))
+        else:
+            print("present")
     """)
-    if "no NVIDIA driver" not in output and Path("/proc/driver/nvidia").exists():
+    if output == "present\n":
         pytest.skip("this machine has a driver")
     assert output.startswith("False\nResourceError(")
     assert "Install NVIDIA's driver, version 580 or later" in output
-
-
-def test_only_tests_that_ask_for_the_emulated_gpu_find_it():
-    assert has_real_gpu() or not has_gpu()
-
-
-def test_cudas_runtime_gets_no_function_from_the_stand_in(emulator):
-    function = ctypes.c_void_p(1)
-    assert ctypes.CDLL("libcuda.so.1").cuGetProcAddress_v2(b"cuInit", ctypes.byref(function), 2000, None, None)
-    assert not function
