@@ -8,6 +8,7 @@ import ctypes
 import functools
 import importlib
 import math
+import mmap
 import random
 import re
 
@@ -28,7 +29,8 @@ from .driver_objects import (
 )
 
 _GARBAGE = 0xCD
-_MAX_GRID, _MAX_BLOCK, _MAX_THREADS, _MAX_PITCH = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024, 2**31 - 1
+_MIN_RELEASED_BYTES = 1 << 20
+_MAX_GRID, _MAX_BLOCK, _MAX_PITCH = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 2**31 - 1
 _SECONDS_PER_CALL, _SECONDS_PER_BYTE, _SECONDS_PER_THREAD = 2e-6, 1e-10, 1e-9
 _COPY_COUNTS = {  # by whether the source and the target are on the host
     (True, False): ("uploads", "upload_bytes"),
@@ -86,7 +88,7 @@ class Driver(Core):
 
     def cuMemsetD8Async(self, address, value, num_bytes, stream):
         stream, view = self._get(stream, Stream), self._device_bytes(address, num_bytes)
-        self._enqueue(stream, Work(lambda: view().fill(value), _SECONDS_PER_CALL))
+        self._enqueue(stream, Work(lambda: _fill(view(), value), _SECONDS_PER_CALL))
 
     def _copy_async(self, from_host, to_host, target, source, num_bytes, stream):
         self._enqueue(self._get(stream, Stream), self._copy(source, from_host, target, to_host, num_bytes))
@@ -164,7 +166,7 @@ class Driver(Core):
         kernel, name = self._get(handle, Function).kernel, CUfunction_attribute(attribute).name
         values = {
             "CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES": kernel.static_shared_bytes,
-            "CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK": kernel.max_threads or _MAX_THREADS,
+            "CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK": kernel.max_threads,
         }
         require(name in values, f"the stand-in lacks {name}", "NOT_SUPPORTED")
         value[0] = values[name]
@@ -185,7 +187,7 @@ class Driver(Core):
         function, grid, block = self._get(given.function, Function), tuple(given.grid), tuple(given.block)
         kernel, name = function.kernel, function.name
         fits = all(0 < length <= most for length, most in zip(grid + block, _MAX_GRID + _MAX_BLOCK, strict=True))
-        require(fits and math.prod(block) <= (kernel.max_threads or _MAX_THREADS), f"{name} has {grid} x {block}")
+        require(fits and math.prod(block) <= kernel.max_threads, f"{name} has {grid} x {block}")
         most = function.max_dynamic_bytes
         require(given.shared_bytes <= most, f"{name} may have {most} bytes of shared memory, not {given.shared_bytes}")
         require(not given.extra and (given.parameters or not kernel.parameter_sizes), f"{name} has no parameters")
@@ -231,3 +233,15 @@ class Driver(Core):
 
     cuGraphDestroy = functools.partialmethod(Core._destroy, Graph)
     cuGraphExecDestroy = functools.partialmethod(Core._destroy, Executable)  # a launch that is queued still runs
+
+
+def _fill(array, value):
+    """Large runs of zeros go back to the system, so that a KV cache takes only the memory that is written."""
+    start = -array.ctypes.data % mmap.PAGESIZE
+    length = (len(array) - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if value == 0 and length >= _MIN_RELEASED_BYTES:
+        pages = ctypes.c_void_p(array.ctypes.data + start)
+        if ctypes.CDLL(None).madvise(pages, ctypes.c_size_t(length), mmap.MADV_DONTNEED) == 0:
+            array[:start] = array[start + length :] = 0
+            return
+    array.fill(value)

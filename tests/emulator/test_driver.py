@@ -57,6 +57,15 @@ def test_copies_must_stay_inside_their_allocations(stream):
     assert status(cu.cuMemsetD8Async(device, 0, 17, stream)) == "INVALID_VALUE"
 
 
+def test_a_large_memset_clears_exactly_its_range(emulator, stream):
+    size = 3 << 20
+    address = int(call(cu.cuMemAlloc, size))
+    call(cu.cuMemsetD8Async, address, 7, size, stream)
+    call(cu.cuMemsetD8Async, address + 1, 0, size - 2, stream)
+    call(cu.cuStreamSynchronize, stream)
+    assert np.flatnonzero(emulator.memory.view(address, size)).tolist() == [0, size - 1]
+
+
 @pytest.mark.parametrize("side", ["device", "host"])
 def test_memory_that_is_freed_before_its_work_runs_is_a_fault(stream, side):
     device, host = call(cu.cuMemAlloc, 16), call(cu.cuMemHostAlloc, 16, 0)
