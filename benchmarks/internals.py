@@ -11,12 +11,12 @@ import numpy as np
 from sametoken.backends import ops
 from sametoken.backends.cache_spec import pages_for
 from sametoken.backends.cpu import limits
-from sametoken.backends.cpu.simd import target
-from sametoken.backends.cpu.simd.compiler import wait_until_compiled
 from sametoken.backends.cpu.tuning import race, tuner
 from sametoken.backends.cpu.tuning.candidates import RANGES, schedules
 from sametoken.backends.cpu.tuning.trials import WIDE_PARTS, Trials
 from sametoken.backends.interface import Span
+from sametoken.kernels.language.compiler import wait_until_compiled
+from sametoken.kernels.language.cpu import target
 
 from .turns import take_turns
 

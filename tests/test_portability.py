@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from sametoken.backends.cpu.simd.target import CPU_FEATURES, IS_X86, TILE_VECTORS
 from sametoken.backends.interface import NUMERICS_VERSION
+from sametoken.kernels.language.cpu.target import CPU_FEATURES, IS_X86, TILE_VECTORS
 from tests.support.checkpoints import edit_tensors
 from tests.support.codebook_blocks import write_mixed
 from tests.support.gguf_blocks import LATER_KINDS, write_quantized
@@ -131,7 +131,7 @@ def test_the_tiles_of_avx512_give_the_same_bits(folders, tmp_path):
 @pytest.mark.cross_compile
 def test_the_integer_kernel_compiles_for_vnni(features, tmp_path):
     code = (
-        "from sametoken.backends.cpu.kernels import integer_matmul, layouts;"
+        "from sametoken.kernels import layouts; from sametoken.kernels.cpu import integer_matmul;"
         "assert integer_matmul.integer_methods(layouts.BY_BITS[8])[0].kernel.object_code()"
     )
     environment = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features, "SAMETOKEN_CACHE_DIR": str(tmp_path)}

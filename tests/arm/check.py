@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from sametoken.backends.cpu.code_cache import _CHECKSUM_BYTES
-from sametoken.backends.cpu.simd.target import CPU_FEATURES, IS_ARM
+from sametoken.kernels.code_cache import _CHECKSUM_BYTES
+from sametoken.kernels.language.cpu.target import CPU_FEATURES, IS_ARM
 from tests.support.objects import ROOT, assert_all_kernels_link, cross_compile, instructions
 from tests.test_portability import EXPECTED, folders  # noqa: F401 (a fixture)
 

@@ -10,8 +10,8 @@ from sametoken.backends.cpu import limits
 from sametoken.backends.cpu.backend import CpuBackend
 from sametoken.backends.cpu.memory import Arena
 from sametoken.backends.cpu.thread_pool import ThreadPool
-from sametoken.backends.cpu.twelve_bits import TwelveBitMatrix
-from sametoken.backends.floats import BFLOAT16
+from sametoken.backends.matrices.twelve_bits import TwelveBitMatrix
+from sametoken.utils.floats import BFLOAT16
 
 limits._NUM_FLOATS, limits._NUM_ROUNDS = 1 << 18, 10
 assert all(each > 0 for each in CpuBackend(1).measure_limits() if each is not None)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from sametoken.backends.cpu.simd import compiler
+from sametoken.kernels.language import compiler
 
 # Kernels are called from native code, so each gets a native entry that sets a flag and goes on to the real one.
 ENTRY = """

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import sametoken.hf
 from sametoken import LLM, SametokenError
-from sametoken.backends.cpu.mxfp4 import Mxfp4Matrix
+from sametoken.backends.matrices.mxfp4 import Mxfp4Matrix
 from sametoken.loader import tensors as tensor_files
 from sametoken.loader.config import Config
 from sametoken.loader.locate import open_checkpoint

@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 
 from sametoken import LLM, Transcriber
 from sametoken.backends.cpu.backend import CpuBackend
-from sametoken.backends.cpu.simd.compiler import Kernel
 from sametoken.config import EngineConfig
 from sametoken.errors import ResourceError, SametokenError
+from sametoken.kernels.language.compiler import Kernel
 from sametoken.loader.tensors import WeightFile
 from sametoken.runtime import loading
 from sametoken.runtime.inspection import inspect_model

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from sametoken import LLM, Transcriber
-from sametoken.backends.cpu.simd.compiler import Kernel
 from sametoken.backends.devices import guessing_kernels
 from sametoken.config import EngineConfig
+from sametoken.kernels.language.compiler import Kernel
 from sametoken.loader import hub
 from sametoken.loader.folder import FolderCheckpoint
 from sametoken.runtime import loading, rehearsal

@@ -7,7 +7,7 @@ from sametoken.backends.cpu import products
 from sametoken.backends.cpu.backend import CpuBackend
 from sametoken.backends.cpu.tuning.candidates import RANGES, SPLITS, schedules
 from sametoken.backends.cpu.tuning.plans import Plan
-from sametoken.backends.cpu.twelve_bits import TwelveBitMatrix
+from sametoken.backends.matrices.twelve_bits import TwelveBitMatrix
 
 
 def every_plan(multiplier):

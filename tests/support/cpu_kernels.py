@@ -9,15 +9,15 @@ import typing
 
 import numpy as np
 
-from sametoken.backends import cpu
-from sametoken.backends.cpu.kernels.gguf_layouts import layout_of
-from sametoken.backends.cpu.kernels.grouped_layouts import GROUPED_LAYOUTS
-from sametoken.backends.cpu.kernels.layouts import BY_BITS, Layout
-from sametoken.backends.cpu.kernels.walk import Method
-from sametoken.backends.cpu.simd.compiler import Kernel
-from sametoken.backends.cpu.simd.pointers import Weights
-from sametoken.backends.floats import BFLOAT16, FLOAT16, FLOAT32
+from sametoken import kernels as package
 from sametoken.config import EngineConfig
+from sametoken.kernels.cpu.walk import Method
+from sametoken.kernels.gguf_layouts import layout_of
+from sametoken.kernels.grouped_layouts import GROUPED_LAYOUTS
+from sametoken.kernels.language.compiler import Kernel
+from sametoken.kernels.language.pointers import Weights
+from sametoken.kernels.layouts import BY_BITS, Layout
+from sametoken.utils.floats import BFLOAT16, FLOAT16, FLOAT32
 from sametoken.utils.weight_types import CODEBOOK_TYPES, GGUF_TYPES, CodebookType, GgufType
 
 _LAYOUTS = [*BY_BITS.values(), *map(layout_of, GGUF_TYPES.values()), *GROUPED_LAYOUTS.values()]
@@ -35,11 +35,12 @@ _CACHE_DTYPES = [np.dtype(name) for name in _KV_DTYPES if name != "auto"]
 
 def all_kernels():
     """Each variant's name, with its kernel and the type of its `Weights`."""
-    modules = [importlib.import_module(each.name) for each in pkgutil.walk_packages(cpu.__path__, f"{cpu.__name__}.")]
+    names = [each.name for each in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
+    modules = [importlib.import_module(name) for name in names if ".cuda" not in name]
     for module in modules:
         _run_factories(module)
     gc.unfreeze()  # conftest.py has frozen what was imported, which hides it from the next line
-    kernels = [each for each in gc.get_objects() if type(each) is Kernel]
+    kernels = [each for each in gc.get_objects() if type(each) is Kernel and ".cuda" not in each._function.__module__]
     gc.freeze()
     variants = [(kernel, dtype) for kernel in kernels for dtype in _dtypes(kernel)]
     by_name = {kernel.name(dtype): (kernel, dtype) for kernel, dtype in variants}

@@ -19,7 +19,7 @@ def pretend_to_be(triple, cpu, features):
 
 def emit_for(module, triple, cpu):
     """The same optimised module as an object for another system, which spares a second run of Numba."""
-    from sametoken.backends.cpu.simd.compiler import _machine
+    from sametoken.kernels.language.compiler import _machine
 
     machine, module = _machine(triple, cpu), module.clone()
     module.triple, module.data_layout = triple, str(machine.target_data)

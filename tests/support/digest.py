@@ -14,8 +14,8 @@ if "--flush-to-zero" in sys.argv:
     assert np.float32(1e-30) * np.float32(1e-10) == 0
 
 if "--wide-tiles" in sys.argv:  # AVX-512's, set before any kernel is defined. They need a code cache of their own.
-    name, package = "sametoken.backends.cpu.simd.target", Path(importlib.util.find_spec("sametoken").origin).parent
-    spec = importlib.util.spec_from_file_location(name, package / "backends/cpu/simd/target.py")
+    name, package = "sametoken.kernels.language.cpu.target", Path(importlib.util.find_spec("sametoken").origin).parent
+    spec = importlib.util.spec_from_file_location(name, package / "kernels/language/cpu/target.py")
     target = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(target)
     target.TILE_ROWS, target.TILE_VECTORS = 12, 2

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from llvmlite import ir
 
-from sametoken.backends.cpu.kernels import amx_matmul, i8mm_matmul, mma_matmul
-from sametoken.backends.cpu.simd import amx, i8mm
-from sametoken.backends.cpu.simd.pointers import as_address, as_longs, plus_bytes
-from sametoken.backends.cpu.simd.primitive import I32, inline
-from sametoken.backends.cpu.simd.vectors import words
+from sametoken.kernels.cpu import amx_matmul, i8mm_matmul, mma_matmul
+from sametoken.kernels.language.cpu import amx, i8mm
+from sametoken.kernels.language.pointers import as_address, as_longs, plus_bytes
+from sametoken.kernels.language.primitive import I32, inline
+from sametoken.kernels.language.vectors import words
 
 _STATE = np.zeros(2 + 2 * 16 * 32, np.int64)  # rows, steps, and results as [turn][row][output]. For one thread only
 _ADDRESS = _STATE.ctypes.data

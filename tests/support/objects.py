@@ -7,7 +7,7 @@ from pathlib import Path
 
 import lief
 
-from sametoken.backends.cpu.simd.threads import YIELD_SYMBOL
+from sametoken.kernels.language.cpu.threads import YIELD_SYMBOL
 
 ROOT = Path(__file__).parents[2]
 

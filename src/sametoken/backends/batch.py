@@ -16,7 +16,7 @@ from .cache_spec import MAX_LOGGED_TOKENS, PAGE_SIZE, CrossAttentionSpec, pages_
 from .graph import Graph
 from .interface import NO_SLOT, Capacity, KVCache, Span
 
-_ALIGNMENT = 4  # integers, which make the 16 bytes that Triton specialises pointers on
+_ALIGNMENT = 4  # integers, which make 16 bytes, so that a count can be read as 64 bits
 _NO_LIMIT = 2**31 - 1
 _MAX_SHARING_ROWS = 8  # a longer span fills its tiles alone
 

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-PAGE_SIZE = 16
-"""The number of tokens whose keys and values one page holds."""
+from ..kernels.constants import PAGE_SIZE as PAGE_SIZE
 
 MAX_LOGGED_TOKENS = 15
 """How many draft tokens a recurrent layer can run ahead of its state."""

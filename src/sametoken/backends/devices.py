@@ -5,10 +5,9 @@ from contextlib import AbstractContextManager
 import numpy as np
 from numpy.typing import NDArray
 
-from ..utils.extras import require_extra
+from ..kernels.cpu import dispatch
+from ..kernels.language.cpu.compile_queue import QUEUE
 from .cpu.backend import CpuBackend
-from .cpu.kernels import dispatch
-from .cpu.simd.compile_queue import QUEUE
 from .cpu.tuning import plans, tuner
 from .interface import Backend
 from .sampling import SampledToken, SamplingMetadata
@@ -17,10 +16,9 @@ from .sampling import SampledToken, SamplingMetadata
 def create_backend(device: str = "cpu", kv_dtype: str = "float32", threads: int | None = None) -> Backend:
     if device == "cpu":
         return CpuBackend(threads, kv_dtype)
-    require_extra(f"device={device!r}", "cuda", "torch", "triton")
     from .cuda.backend import CudaBackend
 
-    return CudaBackend(device, kv_dtype)
+    return CudaBackend(device, kv_dtype, threads)
 
 
 def guessing_kernels() -> AbstractContextManager[None]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
+from ..kernels.constants import NO_SLOT as NO_SLOT
 from ..utils.disk_entry import Bytes, Entry
 from .cache_spec import CacheGroup, CacheLayout, StateSpec
 from .graph import Graph
@@ -55,9 +56,6 @@ class Limits(NamedTuple):
     bytes_per_second: float
     flops: float
     integer_ops: float | None = None  # with bytes, where the backend has such products
-
-
-NO_SLOT = -1
 
 
 class StateSpan(NamedTuple):

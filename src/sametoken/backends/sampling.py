@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..kernels.constants import BAD_LOGITS, NO_TOKEN_LEFT
 from ..utils.exact import exact_exp
 
-BAD_LOGITS, NO_TOKEN_LEFT = -1, -2  # what a kernel gives in place of a token
 ERRORS = {
     BAD_LOGITS: "the model's logits are NaN or infinite",
     NO_TOKEN_LEFT: "no token can be chosen: the bias, penalties and masks leave no finite score",

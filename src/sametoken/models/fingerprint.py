@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backends.floats import FLOAT32, narrowest, slices_of, stacked
+from ..utils.floats import FLOAT32, narrowest, slices_of, stacked
 from ..utils.scaled_blocks import group_index_of, stacking_key
 from ..utils.weight_types import block_type_of
 from .layers import Module

@@ -11,12 +11,12 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backends.floats import stacked
 from ..backends.interface import Backend, DeviceWeight
 from ..backends.ops import Param
 from ..errors import ModelError
 from ..loader import headers
 from ..loader.tensors import FLOAT_TYPES, StoredTensor, Tensors, in_memory
+from ..utils.floats import stacked
 from ..utils.weight_types import BLOCK_TYPES, SCALED_TYPES, block_type_of
 from .fingerprint import SLICE_ROWS, digest_of_slices, sliced
 from .layers.module import Weight

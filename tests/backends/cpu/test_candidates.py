@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from sametoken.backends.cpu.backend import CpuBackend
-from sametoken.backends.cpu.kernels.walk import MAX_UNPACKED_CHUNK
 from sametoken.backends.cpu.memory import Arena
-from sametoken.backends.cpu.products import Product, row_stride
-from sametoken.backends.cpu.program import Count, Program, Strided
+from sametoken.backends.cpu.products import Product
+from sametoken.backends.cpu.program import Program
 from sametoken.backends.cpu.tuning.candidates import RANGES
-from sametoken.backends.cpu.twelve_bits import TwelveBitMatrix
-from sametoken.backends.floats import BFLOAT16
+from sametoken.backends.matrices.twelve_bits import TwelveBitMatrix
+from sametoken.backends.steps import Count, Strided, row_stride
+from sametoken.kernels.cpu.walk import MAX_UNPACKED_CHUNK
+from sametoken.utils.floats import BFLOAT16
 from sametoken.utils.weight_types import BLOCK_TYPES, GGUF_TYPES, MXFP4
 from tests.support.candidates import every_plan
 from tests.support.gguf_blocks import random_blocks

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from sametoken.backends.cpu import code_cache
+from sametoken.kernels import code_cache
 
 
 @pytest.fixture(autouse=True)
@@ -36,9 +36,9 @@ def test_an_entry_under_another_name_is_missing():
 
 
 def test_an_edit_to_any_kernel_source_discards_the_code(tmp_path, monkeypatch):
-    source = tmp_path / "backends" / "cpu" / "simd" / "vectors.py"
+    source = tmp_path / "kernels" / "language" / "vectors.py"
     source.parent.mkdir(parents=True)
-    monkeypatch.setattr(code_cache, "__file__", str(tmp_path / "backends" / "cpu" / "code_cache.py"))
+    monkeypatch.setattr(code_cache, "__file__", str(tmp_path / "kernels" / "code_cache.py"))
     for text in (b"old", b"new"):
         source.write_bytes(text)
         code_cache._version.cache_clear()

@@ -11,11 +11,11 @@ import numpy as np
 import psutil
 import pytest
 
-from sametoken.backends.cpu import code_cache
-from sametoken.backends.cpu.simd import machine_code, worker
-from sametoken.backends.cpu.simd.compile_queue import CompileQueue
-from sametoken.backends.cpu.simd.compiler import Kernel
-from sametoken.backends.cpu.simd.pointers import Longs
+from sametoken.kernels import code_cache
+from sametoken.kernels.language.compiler import Kernel
+from sametoken.kernels.language.cpu import machine_code, worker
+from sametoken.kernels.language.cpu.compile_queue import CompileQueue
+from sametoken.kernels.language.pointers import Longs
 from sametoken.utils import machine, progress
 
 ENTRY = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
@@ -212,7 +212,7 @@ SCRIPT = """
 import os, signal, sys, threading, psutil
 from sametoken.backends.cpu.kernels import rowwise
 from sametoken.backends.cpu.simd import compiler, worker
-from sametoken.backends.cpu.simd.compile_queue import QUEUE
+from sametoken.kernels.language.cpu.compile_queue import QUEUE
 from sametoken.utils import machine
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it

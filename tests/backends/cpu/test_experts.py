@@ -7,8 +7,8 @@ from sametoken.backends import ops
 from sametoken.backends.cpu import products
 from sametoken.backends.cpu.backend import CpuBackend
 from sametoken.backends.cpu.tuning.candidates import Split
-from sametoken.backends.floats import BFLOAT16, FLOAT16, FLOAT32
 from sametoken.backends.graph import Tracer
+from sametoken.utils.floats import BFLOAT16, FLOAT16, FLOAT32
 from tests.backends.cpu.test_scaled_blocks import random_matrix
 from tests.support.graphs import Weights
 

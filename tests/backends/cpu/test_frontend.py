@@ -9,13 +9,14 @@ import numba
 import numpy as np
 import pytest
 
-from sametoken.backends.cpu.program import Count, Program, Step
-from sametoken.backends.cpu.simd import frontend
-from sametoken.backends.cpu.simd.compiler import Kernel
-from sametoken.backends.cpu.simd.pointers import Doubles, Floats, Ints
-from sametoken.backends.cpu.simd.primitive import inline, subroutine
-from sametoken.backends.cpu.simd.tiles import TILE_ROWS, store_tile, with_tile
+from sametoken.backends.cpu.program import Program
 from sametoken.backends.cpu.thread_pool import ThreadPool
+from sametoken.backends.steps import Count, Step
+from sametoken.kernels.language import frontend
+from sametoken.kernels.language.compiler import Kernel
+from sametoken.kernels.language.pointers import Doubles, Floats, Ints
+from sametoken.kernels.language.primitive import inline, subroutine
+from sametoken.kernels.language.tiles import TILE_ROWS, store_tile, with_tile
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +41,7 @@ def test_scalars_have_the_types_and_values_that_njit_gives_them():
 
     for a, b, n in [(0.3, 0.7, 7), (math.nan, 1.0, -7), (1.0, math.nan, 2**24 + 1), (-0.0, 0.0, -(2**31))]:
         operands, (actual, expected) = (np.float32([a, b, -2.9]), np.int32([n])), np.zeros((2, 11))
-        ThreadPool(1).run(Program([Step(scalars.address(), (*operands, actual), Count(1))]))
+        ThreadPool(1).run(Program([Step(scalars, (*operands, actual), Count(1))]))
         reference(*operands, expected)
         assert list(map(repr, actual)) == list(map(repr, expected))
 
@@ -65,7 +66,7 @@ def test_ranges_and_divisions_are_pythons():
 
     for bounds in itertools.product((-9, -1, 0, 3, 4, 12), repeat=2):
         actual, expected = np.zeros((2, 40))
-        ThreadPool(1).run(Program([Step(looping.address(), (np.int32(bounds), actual), Count(1))]))
+        ThreadPool(1).run(Program([Step(looping, (np.int32(bounds), actual), Count(1))]))
         loops(bounds, expected)
         assert actual.tolist() == expected.tolist()
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from sametoken.backends.cpu.backend import CpuBackend
-from sametoken.backends.cpu.kernels.gguf_layouts import layout_of
 from sametoken.backends.interface import Capacity, Span
+from sametoken.kernels.gguf_layouts import layout_of
 from sametoken.utils.weight_types import GGUF_TYPES, IQ4_VALUES, Bits, Factor, Multipliers
 from tests.support.gguf_blocks import dequantized, float16_factors, random_blocks
 from tests.support.graphs import Weights, compile_on_rows, new_cache

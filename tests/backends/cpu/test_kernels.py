@@ -224,7 +224,7 @@ def test_quantising_does_not_hide_a_value_that_is_not_finite(weights, bad):
 def test_quantising_in_slices_changes_no_bit(weights, monkeypatch):
     backend, parts = weights.backend, [normal(70, 50), normal(3, 50).astype(np.float16), normal(100, 50)]
     whole = backend.load_matrix(parts, bits=4).matrices[0].data.tobytes()
-    monkeypatch.setattr("sametoken.backends.cpu.quantized._SLICE_VALUES", 1)
+    monkeypatch.setattr("sametoken.backends.matrices.quantized._SLICE_VALUES", 1)
     assert backend.load_matrix(parts, bits=4).matrices[0].data.tobytes() == whole
 
 

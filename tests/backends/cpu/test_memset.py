@@ -5,8 +5,8 @@ import ctypes
 import llvmlite.binding as llvm
 import numpy as np
 
-from sametoken.backends.cpu.simd.compiler import _machine
-from sametoken.backends.cpu.simd.memset import MEMSET_IR
+from sametoken.kernels.language.compiler import _machine
+from sametoken.kernels.language.cpu.memset import MEMSET_IR
 
 
 def test_it_fills_exactly_the_bytes_asked_for_at_any_size_and_alignment():

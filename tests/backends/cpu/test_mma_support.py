@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from sametoken.backends.cpu.kernels import mma_matmul
-from sametoken.backends.cpu.simd.target import FEATURES, IS_X86
+from sametoken.kernels.cpu import mma_matmul
+from sametoken.kernels.language.cpu.target import FEATURES, IS_X86
 from tests.support.objects import ROOT
 from tests.test_portability import EXPECTED, folders  # noqa: F401 (a fixture)
 

@@ -8,9 +8,10 @@ import psutil
 import pytest
 
 from sametoken.backends.cpu.first_touch import SharedArena
-from sametoken.backends.cpu.kernels import rowwise
-from sametoken.backends.cpu.program import Count, Program, Step
+from sametoken.backends.cpu.program import Program
 from sametoken.backends.cpu.thread_pool import ThreadPool
+from sametoken.backends.steps import Count, Step
+from sametoken.kernels import rowwise
 from sametoken.utils import machine, topology
 
 WIDTH = 256
@@ -21,7 +22,7 @@ def chained_sums(counts):
     """Each step adds rows of `ones` to as many of `totals`, in place, so a task that is lost or repeated shows."""
     totals, ones = np.zeros((max(counts), WIDTH), np.float32), np.ones(WIDTH, np.float32)
     arguments = (totals, WIDTH, ones, 0, totals, WIDTH, WIDTH)
-    return totals, Program([Step(rowwise.add.address(), arguments, Count(count)) for count in counts])
+    return totals, Program([Step(rowwise.add, arguments, Count(count)) for count in counts])
 
 
 @pytest.mark.parametrize("num_threads", [1, 2, 3, 16, 64])

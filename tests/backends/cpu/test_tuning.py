@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from sametoken import LLM, SamplingParams
-from sametoken.backends.cpu import code_cache
 from sametoken.backends.cpu.thread_pool import ThreadPool
 from sametoken.backends.cpu.tuning import plans, race, trials, tuner
 from sametoken.backends.cpu.tuning.candidates import RANGES, schedules
-from sametoken.backends.cpu.twelve_bits import TwelveBitMatrix
-from sametoken.backends.cpu.weights import FloatMatrix
+from sametoken.backends.matrices.twelve_bits import TwelveBitMatrix
+from sametoken.backends.matrices.weights import FloatMatrix
+from sametoken.kernels import code_cache
 from sametoken.utils import machine
 
 HOUR, DAY = 3600, 24 * 3600

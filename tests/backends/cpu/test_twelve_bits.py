@@ -6,16 +6,17 @@ import safetensors.torch
 
 from sametoken import LLM, SamplingParams
 from sametoken.backends.cpu.backend import CpuBackend
-from sametoken.backends.cpu.matrix import Stack
 from sametoken.backends.cpu.memory import Arena
-from sametoken.backends.cpu.program import Count, Program
+from sametoken.backends.cpu.program import Program
 from sametoken.backends.cpu.thread_pool import ThreadPool
-from sametoken.backends.cpu.twelve_bits import TwelveBitMatrix
-from sametoken.backends.cpu.weights import FloatMatrix
-from sametoken.backends.floats import BFLOAT16
+from sametoken.backends.matrices.matrix import Stack
+from sametoken.backends.matrices.twelve_bits import TwelveBitMatrix
+from sametoken.backends.matrices.weights import FloatMatrix
+from sametoken.backends.steps import Count
 from sametoken.errors import ModelError
 from sametoken.migrations import manifests
 from sametoken.models.loaded_model import LoadedModel
+from sametoken.utils.floats import BFLOAT16
 from tests.support.candidates import use_twelve_bits
 
 
@@ -41,7 +42,7 @@ def assert_holds(pool, values, *cuts):
 
 
 def test_every_value_survives_among_others_of_any_size(pool, monkeypatch):
-    monkeypatch.setattr("sametoken.backends.cpu.twelve_bits._MAX_EXCEPTIONS", 1)
+    monkeypatch.setattr("sametoken.backends.matrices.twelve_bits._MAX_EXCEPTIONS", 1)
     every = np.arange(2**16, dtype=np.uint16)
     by_size = every[np.argsort(every & 0x7FFF, kind="stable")]  # so that few are exceptions
     for order in (every, by_size, np.random.default_rng(0).permutation(every)):

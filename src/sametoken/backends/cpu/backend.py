@@ -1,47 +1,36 @@
 """`Backend` for the CPU."""
 
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...kernels.constants import PANEL
+from ...kernels.language.cpu import target
 from ...utils import machine
 from ...utils.disk_entry import Bytes, Entry
-from ...utils.scaled_blocks import stacking_key
-from ...utils.weight_types import CODEBOOK_TYPES, GGUF_TYPES, MXFP4, BlockType, block_type_of
+from ...utils.floats import BFLOAT16, narrowest
 from ..cache_spec import CacheGroup, StateSpec
-from ..floats import BFLOAT16, narrowest
 from ..graph import Graph
 from ..interface import Capacity, KVCache, Limits, Weights
-from . import export, limits, scaled_blocks
-from .cache import Pages, page_bytes
-from .codebook_blocks import CodebookMatrix
+from ..matrices import export
+from ..matrices.matrix import Matrix, Stack
+from ..matrices.packing import pack_stack
+from ..matrices.twelve_bits import TwelveBitMatrix
+from ..matrices.weights import FloatMatrix, PaddedVector, pad_vector
+from ..pages import Pages, page_bytes
+from ..states import States, slot_bytes
+from . import limits
 from .first_touch import SharedArena
-from .gguf_blocks import GgufMatrix
-from .kernels.walk import PANEL
-from .matrix import Matrix, Stack
 from .memory import reservable_bytes
-from .mxfp4 import Mxfp4Matrix
 from .passes import CpuBatchPass, CpuFixedPass
-from .quantized import QuantizedMatrix
-from .simd import target
-from .states import States, slot_bytes
+from .target import CpuTarget
 from .thread_pool import ThreadPool
 from .tuning import tuner
-from .twelve_bits import TwelveBitMatrix
-from .weights import FloatMatrix, PaddedVector, pad_vector
 
 _ALL_ROWS = 1 << 40
-_BY_BLOCK_TYPE: dict[BlockType, type[Matrix]] = {
-    MXFP4: Mxfp4Matrix,
-    **dict.fromkeys(GGUF_TYPES.values(), GgufMatrix),
-    **dict.fromkeys(CODEBOOK_TYPES.values(), CodebookMatrix),
-    **scaled_blocks.MATRIX_CLASSES,
-}
-_BY_BITS: dict[int, type[Matrix]] = {32: FloatMatrix, 8: QuantizedMatrix, 4: QuantizedMatrix}
 
 
 class CpuBackend:
@@ -71,19 +60,9 @@ class CpuBackend:
     def load_matrix(
         self, parts: Sequence[NDArray[Any]], replacing: Stack | None = None, bits: int | None = None
     ) -> Stack:
-        matrices, starts = [], [0]
         old = replacing.matrices[0] if replacing and replacing.matrices[0].data.flags.writeable else None
-        for _, group in itertools.groupby(parts, stacking_key):
-            run = list(group)
-            if block_type := block_type_of(run[0]):
-                kind = _BY_BLOCK_TYPE[block_type]
-            elif bits:
-                kind = _BY_BITS[bits]
-            else:
-                kind = TwelveBitMatrix if isinstance(old, TwelveBitMatrix) else self._float_packing(run)
-            matrices.append(kind.pack(run, bits, self._pool, self._arena, old))
-            starts.append(starts[-1] + sum(map(len, run)))
-        return Stack(tuple(matrices), tuple(itertools.starmap(range, itertools.pairwise(starts))))
+        class_for_floats = (lambda run: TwelveBitMatrix) if isinstance(old, TwelveBitMatrix) else self._float_packing
+        return pack_stack(parts, bits, self._pool, self._arena, old, class_for_floats)
 
     def _float_packing(self, parts: Sequence[NDArray[Any]]) -> type[Matrix]:
         """The first large matrix decides for all. Models load their largest first."""
@@ -123,7 +102,7 @@ class CpuBackend:
         return page_bytes(group, self._kv_dtype)
 
     def allocate_pages(self, group: CacheGroup, num_pages: int) -> Pages:
-        return Pages(group, num_pages, self._kv_dtype)
+        return Pages(CpuTarget(), group, num_pages, self._kv_dtype)
 
     def copy_page(self, pages: Pages, source: int, target: int) -> None:
         pages.copy(source, target)
@@ -138,7 +117,7 @@ class CpuBackend:
         return slot_bytes(specs)
 
     def allocate_states(self, specs: Sequence[StateSpec], num_slots: int) -> States:
-        return States(specs, num_slots)
+        return States(CpuTarget(), specs, num_slots)
 
     def compile(self, graph: Graph, weights: Weights, cache: KVCache, capacity: Capacity) -> CpuBatchPass:
         self._tune_for(weights)

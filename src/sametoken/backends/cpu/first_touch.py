@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from .kernels.touch import touch
+from ...kernels.cpu.touch import touch
+from ..steps import Count, Step
 from .memory import Arena
-from .program import Count, Program, Step
+from .program import Program
 from .thread_pool import ThreadPool
 
 _MIN_BYTES = 1 << 20  # less is not worth waking a thread for
@@ -29,6 +30,6 @@ class SharedArena(Arena):
         is_gated = len(heights) == 2 and heights[0] == heights[1]  # then a thread reads the same run of each half
         if data.ndim > 1 and data.nbytes >= _MIN_BYTES and self._pool.num_threads > 1:
             runs = filter(len, np.array_split(data, 1 + is_gated))
-            steps = [Step(touch.address(), (run, data[0].nbytes // 4), Count(len(run))) for run in runs]
+            steps = [Step(touch, (run, data[0].nbytes // 4), Count(len(run))) for run in runs]
             self._pool.run(Program(steps))
         return data

@@ -1,26 +1,35 @@
 """The step of a `HeadLinear`."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ...kernels.constants import PANEL
+from ...kernels.cpu import fused, head_linear
+from ...kernels.language.vectors import LANES
 from .. import ops
 from ..interface import Weights
-from .kernels import fused, head_linear
-from .kernels.walk import PANEL
+from ..steps import Step, round_up, row_stride
+from ..target import View
 from .linear import call_of
-from .memory import round_up
-from .products import WEIGHTS_ARGUMENT, Product, row_stride
-from .program import Step, Strided
-from .simd.vectors import LANES
+from .products import WEIGHTS_ARGUMENT, Product
 
 _ROWS_PER_TASK = 48  # whose inputs and outputs stay in a near cache, beside the head's weights
 
 
-def head_linear_step(
-    op: ops.HeadLinear, view: Callable[[ops.Tensor], Strided], weights: Weights, num_threads: int
-) -> Step:
+@dataclass
+class HeadLinearLowering:
+    op: ops.HeadLinear
+    weights: Weights
+    num_threads: int
+    workspace_floats: int = 0
+
+    def steps(self, view: View, workspace: None) -> Iterator[Step]:
+        yield _step(self.op, view, self.weights, self.num_threads)
+
+
+def _step(op: ops.HeadLinear, view: View, weights: Weights, num_threads: int) -> Step:
     (matrix,), x, y = weights[op.weight].matrices, view(op.x), view(op.out)
     num_inputs, num_appended = x.width // op.num_heads, op.appended.width // op.num_heads if op.appended else 0
     num_outputs = y.width // op.num_heads - num_appended
@@ -35,6 +44,6 @@ def head_linear_step(
         *(*call_of(stage), stage.num_parts, *call_of(multiply), WEIGHTS_ARGUMENT, matrix.data.nbytes // op.num_heads),
         *(staged_offset, sums_offset, x, num_inputs, view(op.appended or op.x), num_appended, y, num_outputs),
     )
-    entry, scratch_floats = head_linear.multiply_head.address(), sums_offset + _ROWS_PER_TASK * sums.stride
+    scratch_floats = sums_offset + _ROWS_PER_TASK * sums.stride
     reaches = (*stage.arguments, *multiply.arguments)
-    return Step(entry, arguments, y.count, _ROWS_PER_TASK, op.num_heads, scratch_floats, reaches)
+    return Step(head_linear.multiply_head, arguments, y.count, _ROWS_PER_TASK, op.num_heads, scratch_floats, reaches)

@@ -4,12 +4,13 @@ import time
 
 import numpy as np
 
-from .kernels import probes
+from ...kernels.cpu import probes
+from ...kernels.language.compiler import Kernel
+from ...kernels.language.cpu.target import TILE_ROWS
+from ...kernels.language.tiles import TILE_COLUMNS
+from ..steps import Count, Step
 from .memory import allocate
-from .program import Count, Program, Step
-from .simd.compiler import Kernel
-from .simd.target import TILE_ROWS
-from .simd.tiles import TILE_COLUMNS
+from .program import Program
 from .thread_pool import ThreadPool
 
 _NUM_FLOATS = 1 << 28  # 1 GiB: past any CPU's caches
@@ -25,8 +26,9 @@ class Probes:
         data[:] = 1
         num_parts = 16 * pool.num_threads
         part_floats = _NUM_FLOATS // num_parts // 1024 * 1024 - 384  # keeps the streams out of each other's cache sets
-        entry = probes.read_memory.address()
-        steps = [Step(entry, (data, part_floats, *pattern), Count(1), 1, num_parts, 16) for pattern in _PATTERNS]
+        steps = [
+            Step(probes.read_memory, (data, part_floats, *pattern), Count(1), 1, num_parts, 16) for pattern in _PATTERNS
+        ]
         self._reads, self._num_bytes = [Program([step]) for step in steps], 4 * part_floats * num_parts
 
     def bandwidths(self) -> list[float]:
@@ -45,7 +47,7 @@ class Probes:
         """The best of a few passes."""
         num_lanes, num_parts = TILE_ROWS * TILE_COLUMNS, 32 * self._pool.num_threads
         arguments = (np.zeros(num_lanes, np.float32), _NUM_ROUNDS)
-        program = Program([Step(kernel.address(), arguments, Count(1), 1, num_parts, num_lanes)])
+        program = Program([Step(kernel, arguments, Count(1), 1, num_parts, num_lanes)])
         seconds = min(self._seconds(program) for _ in range(_NUM_PASSES))
         return operations_per_lane * num_lanes * _NUM_ROUNDS * num_parts / seconds
 

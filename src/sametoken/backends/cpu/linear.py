@@ -1,29 +1,22 @@
 """The steps of a `FusedLinear`: for each type among its weights, one that stages the inputs and one that multiplies."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...kernels import rowwise
+from ...kernels.constants import PANEL
+from ...kernels.cpu import fused
+from ...kernels.language.vectors import LANES
 from .. import ops
 from ..interface import Weights
-from .kernels import fused, rowwise
-from .kernels.walk import PANEL
-from .memory import round_up
+from ..norms import norm_arguments
+from ..steps import Step, Strided, every_row, grain_for, round_up
+from ..target import View
 from .products import Product, products_of
-from .program import Step, Strided, as_words, grain_for
-from .simd.vectors import LANES
-
-
-def can_gate(op: ops.Linear, weights: Weights) -> bool:
-    return op.out.width % (2 * PANEL) == 0 and len(weights[op.weight].matrices) == 1
-
-
-def norm_arguments(norm: ops.Norm, weights: Weights) -> tuple[Any, ...]:
-    vectors = (weights[norm.weight].data, weights[norm.bias or norm.weight].data, norm.bias is not None)
-    return (*norm.weight.shape, *vectors, norm.centered, float(norm.eps))
+from .program import entry_of, words_of
 
 
 class LinearLowering:
@@ -32,12 +25,10 @@ class LinearLowering:
         self._products = products_of(weights[op.weight], op.out.width * (1 + op.is_gated), max_rows)
         self.workspace_floats = max(product.staging_floats for product in self._products)
 
-    def steps(
-        self, view: Callable[[ops.Tensor], Strided], every_row: NDArray[np.int32], staged: NDArray[np.float32]
-    ) -> Iterator[Step]:
+    def steps(self, view: View, staged: NDArray[np.float32]) -> Iterator[Step]:
         op, x, y = self._op, view(self._op.x), view(self._op.out)
         for product in self._products:
-            stage = product.stage_step(x, every_row, x.count, staged)
+            stage = product.stage_step(x, every_row(x.max_rows), x.count, staged)
             yield self._after_norm(stage, op.norm, x) if op.norm else stage
             if op.bias or op.activation or op.residual:
                 yield self._finished(product, staged, view(op.residual or op.out), y)
@@ -47,8 +38,9 @@ class LinearLowering:
     def _after_norm(self, stage: Step, norm: ops.Norm, x: Strided) -> Step:
         arguments = (*call_of(stage), stage.num_parts, x, *norm_arguments(norm, self._weights))
         scratch_floats = fused.ARGUMENT_FLOATS + round_up(x.width, PANEL)
-        entry = fused.normalize_and_stage.address()
-        return Step(entry, arguments, x.count, grain_for(x.width), 1, scratch_floats, stage.arguments)
+        return Step(
+            fused.normalize_and_stage, arguments, x.count, grain_for(x.width), 1, scratch_floats, stage.arguments
+        )
 
     def _finished(self, product: Product, staged: NDArray[np.float32], residual: Strided, y: Strided) -> Step:
         op, first, num_halves = self._op, product.outputs.start, 1 + self._op.is_gated
@@ -63,12 +55,14 @@ class LinearLowering:
             rowwise.ACTIVATIONS.index(op.activation) if op.activation else fused.NO_ACTIVATION,
             *(residual.from_column(first), op.residual is not None, y.from_column(first)),
         )
-        entry, scratch_floats = fused.multiply_and_finish.address(), sums_offset + multiply.grain * sums.stride
+        scratch_floats = sums_offset + multiply.grain * sums.stride
         num_parts = multiply.num_parts // num_halves
-        return Step(entry, arguments, y.count, multiply.grain, num_parts, scratch_floats, multiply.arguments)
+        return Step(
+            fused.multiply_and_finish, arguments, y.count, multiply.grain, num_parts, scratch_floats, multiply.arguments
+        )
 
 
 def call_of(step: Step) -> tuple[int, NDArray[np.int64], int]:
-    words = np.array(as_words(step.arguments), np.int64)
+    words = np.array(words_of(step.arguments), np.int64)
     assert 2 * len(words) <= fused.ARGUMENT_FLOATS
-    return step.entry, words, len(words)
+    return entry_of(step), words, len(words)

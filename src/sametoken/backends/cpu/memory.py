@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ...errors import ResourceError
+from ..steps import round_up
 
 _ARENA_BYTES = 256 << 20
 _LINE_BYTES = 64
@@ -77,10 +78,6 @@ class Arena:
         """If it is the last that was taken, its memory is used again."""
         if address_of(array) == address_of(self._before):
             array[:], self._free = 0, self._before
-
-
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
 
 
 def address_of(array: NDArray[Any]) -> int:

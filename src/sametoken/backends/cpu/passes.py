@@ -6,13 +6,15 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from ...kernels.cpu.query_tiles import QUERY_TILE
 from ..batch import RaggedBatch, check_encoder_pages, input_rows
 from ..graph import Graph
 from ..interface import Capacity, KVCache, Span, Weights
+from ..lowering import Lowering
 from ..sampling import SampledToken, SamplingMetadata
-from .kernels.query_tiles import QUERY_TILE
-from .lowering import Lowering
+from .program import Program
 from .sampler import Sampler
+from .target import CpuTarget
 from .thread_pool import ThreadPool
 
 
@@ -21,13 +23,13 @@ class CpuBatchPass:
 
     def __init__(self, graph: Graph, weights: Weights, cache: KVCache, capacity: Capacity, pool: ThreadPool) -> None:
         self._pool, self._batch = pool, RaggedBatch(graph, cache, capacity, QUERY_TILE, shares_prefixes=True)
-        lowering = Lowering(graph, weights, cache, self._batch, pool.num_threads)
+        lowering = Lowering(CpuTarget(pool.num_threads), graph, weights, cache, self._batch, self._batch.block)
         self._outputs = {name: lowering.view(tensor) for name, tensor in graph.outputs.items()}
         self._input = lowering.view(graph.input) if graph.input else None
         self._seconds = 0.0
         if "logits" in self._outputs:  # an encoder has none
             self._sampler = Sampler(pool, self._outputs["logits"])
-        self._program = lowering.program()
+        self._program = Program(lowering.steps())
         pool.prepare(self._program)
 
     def __call__(self, spans: Sequence[Span]) -> "CpuBatchPass":
@@ -53,8 +55,8 @@ class CpuBatchPass:
 class CpuFixedPass:
     def __init__(self, graph: Graph, weights: Weights, cache: KVCache | None, pool: ThreadPool) -> None:
         assert graph.input
-        lowering = Lowering(graph, weights, cache, None, pool.num_threads)
-        self._pool, self._cache, self._program = pool, cache, lowering.program()
+        lowering = Lowering(CpuTarget(pool.num_threads), graph, weights, cache)
+        self._pool, self._cache, self._program = pool, cache, Program(lowering.steps())
         self._input, self._encoder_pages = lowering.view(graph.input), lowering.encoder_pages
         self._outputs = {name: lowering.view(tensor) for name, tensor in graph.outputs.items()}
         pool.prepare(self._program)

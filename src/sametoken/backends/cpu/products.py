@@ -3,22 +3,16 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from .kernels import matmul, mma_matmul, walk
-from .kernels.walk import PANEL, ROWS_PER_TASK
-from .matrix import Matrix, Stack
-from .memory import round_up
-from .program import Count, Step, Strided, grain_for
-from .simd.vectors import LANES
+from ...kernels.constants import PANEL, STAGED_PART
+from ...kernels.cpu import mma_matmul, walk
+from ...kernels.cpu.walk import ROWS_PER_TASK
+from ..matrices.matrix import Matrix, Stack
+from ..steps import Count, Step, Strided, grain_for
 from .tuning.plans import Plan, plan_for, table_of
 
 _SCRATCH_FLOATS = max(walk.SCRATCH_FLOATS, mma_matmul.SCRATCH_FLOATS)
 _MIN_ROWS_PER_TASK = 24
 _MAX_TASKS_PER_THREAD = 8  # that rows are cut for, since each run of rows reads the weights again
-
-
-def row_stride(width: int) -> int:
-    """Kernels read and write whole vectors and panels past a row's width, from wherever a part of a stack starts."""
-    return round_up(width, PANEL) + PANEL + LANES
 
 
 def products_of(stack: Stack, width: int, max_rows: int) -> list["Product"]:
@@ -42,8 +36,8 @@ class Product:
     def stage_step(self, x: Strided, rows: NDArray[np.int32], count: Count, staged: NDArray[np.float32]) -> Step:
         """Stages `count` rows: those of `x` that `rows` names."""
         arguments = (rows, x, x.width, staged, self._block_floats, *self._staging.options)
-        num_parts = -(-x.width // matmul.STAGED_PART)
-        return Step(self._staging.kernel.address(), arguments, count, grain_for(x.width // num_parts), num_parts)
+        num_parts = -(-x.width // STAGED_PART)
+        return Step(self._staging.kernel, arguments, count, grain_for(x.width // num_parts), num_parts)
 
     def multiply_step(self, staged: NDArray[np.float32], y: Strided, num_threads: int, num_shares: int = 1) -> Step:
         """`num_shares` such products keep the threads busy together."""
@@ -70,7 +64,7 @@ class Product:
         num_tasks = min(plan.split.tasks_per_thread, _MAX_TASKS_PER_THREAD) * num_threads
         num_rows = 2 * ROWS_PER_TASK * num_parts // (num_halves * num_tasks)
         grain = min(max(num_rows, _MIN_ROWS_PER_TASK), ROWS_PER_TASK)
-        return Step(walk.run_schedule.address(), arguments, y.count, grain, num_parts, _SCRATCH_FLOATS)
+        return Step(walk.run_schedule, arguments, y.count, grain, num_parts, _SCRATCH_FLOATS)
 
     def _plan_for(self, num_threads: int) -> Plan:
         return self._plan or plan_for(self._multiplier, num_threads)

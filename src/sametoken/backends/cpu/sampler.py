@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from ...kernels import sampling
 from ..batch import require
 from ..sampling import ERRORS, SampledToken, SamplingMetadata, restricted
-from .kernels import sampling
+from ..steps import Count, Step, Strided, row_stride
 from .memory import address_of, allocate
-from .products import row_stride
-from .program import Count, Program, Step, Strided
+from .program import Program
 from .thread_pool import ThreadPool
 
 _MIN_PART_COLUMNS = 1024
@@ -99,11 +99,11 @@ class Sampler:
         self._ids, self._values = np.zeros(num_tokens, np.int32), np.zeros(num_tokens)
         arguments = (self._tasks, self._logits.data, self._logits.width, self._ids, self._values)
         sharing = (self._workspaces, sampling.workspace_floats(self._logits.width), self._sizes)
-        entry, scratch = sampling.sample.address(), sampling.scratch_floats(self._logits.width)
-        counts = [Count.at(self._sizes[1 + phase :].view(np.int32)) for phase in sampling.PHASES]
+        scratch = sampling.scratch_floats(self._logits.width)
+        counts = [Count.at(self._sizes[1 + phase :]) for phase in sampling.PHASES]
         self._program = Program(
             [
-                Step(entry, (*arguments, *sharing, phase), count, scratch_floats=scratch)
+                Step(sampling.sample, (*arguments, *sharing, phase), count, scratch_floats=scratch)
                 for phase, count in enumerate(counts)
             ]
         )

@@ -8,11 +8,12 @@ from collections import defaultdict, deque
 
 import numpy as np
 
+from ...kernels.cpu import dispatch
+from ...kernels.language.cpu.compile_queue import QUEUE
 from ...utils import machine, topology
-from .kernels import dispatch
-from .memory import address_of, allocate, round_up
+from ..steps import round_up
+from .memory import address_of, allocate
 from .program import Program
-from .simd.compile_queue import QUEUE
 
 _Entry = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)  # ctypes releases the GIL during the call
 _STAY = contextlib.nullcontext()

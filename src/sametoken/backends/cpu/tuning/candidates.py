@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from ..kernels.matmul import MAX_WIDE_ROWS
-from ..kernels.walk import GROUP, MAX_UNPACKED_CHUNK, ROWS_PER_TASK
-from ..matrix import Multiplier
-from ..simd.target import TILE_VECTORS
+from ....kernels.constants import GROUP
+from ....kernels.cpu.matmul import MAX_WIDE_ROWS
+from ....kernels.cpu.walk import MAX_UNPACKED_CHUNK, ROWS_PER_TASK
+from ....kernels.language.cpu.target import TILE_VECTORS
+from ...matrices.matrix import Multiplier
 
 RANGES = (1, 2, 4, 8, 12, 32, ROWS_PER_TASK)
 """The most rows in each range of a task's rows."""

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....errors import ResourceError
-from .. import code_cache
-from ..matrix import Multiplier
+from ....kernels import code_cache
+from ...matrices.matrix import Multiplier
 from .candidates import RANGES, SPLITS, Schedule, Split, schedules
 
 _PREFIX = "plan_"

@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ....kernels.constants import PANEL
+from ....kernels.cpu.dispatch import ARGUMENTS
+from ....kernels.cpu.walk import ROWS_PER_TASK
+from ...matrices.matrix import Matrix
+from ...steps import Count, Strided, row_stride
 from ..first_touch import SharedArena
-from ..kernels.dispatch import ARGUMENTS
-from ..kernels.walk import PANEL, ROWS_PER_TASK
-from ..matrix import Matrix
 from ..memory import address_of, allocate
-from ..products import WEIGHTS_ARGUMENT, Product, row_stride
-from ..program import Count, Program, Strided
+from ..products import WEIGHTS_ARGUMENT, Product
+from ..program import Program
 from ..thread_pool import ThreadPool
 from .candidates import RANGES, Schedule, Split
 from .plans import Plan

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from ....kernels.constants import GROUP, PANEL
+from ....kernels.cpu import walk
+from ....kernels.language.compiler import wait_until_compiled
 from ....utils import machine
+from ....utils.floats import BFLOAT16
 from ....utils.progress import progress_bar
-from ...floats import BFLOAT16
-from ..kernels import walk
-from ..kernels.walk import GROUP, PANEL
-from ..matrix import Matrix
-from ..simd.compiler import wait_until_compiled
+from ...matrices.matrix import Matrix
+from ...matrices.twelve_bits import TwelveBitMatrix
+from ...matrices.weights import FloatMatrix
 from ..thread_pool import ThreadPool
-from ..twelve_bits import TwelveBitMatrix
-from ..weights import FloatMatrix
 from . import plans, race
 from .candidates import RANGES, SPLITS, schedules
 from .plans import Plan

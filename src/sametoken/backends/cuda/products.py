@@ -1,0 +1,3 @@
+"""The steps of matrix products on a GPU."""
+
+PAIRS_PER_BLOCK = 64

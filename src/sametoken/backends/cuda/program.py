@@ -1,0 +1,76 @@
+"""A program: a graph's steps as kernel launches, with a grid for each size of batch."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...kernels.constants import LANES
+from ..steps import Array, BatchSize, Step, as_words, round_up
+from .commands import Launch
+from .device import Device, Function
+
+_GROUPS_PER_BLOCK = 8
+_GROUPS_PER_MULTIPROCESSOR = 128  # as many as can be resident there
+_MAX_BLOCKS_PER_MULTIPROCESSOR = 64  # more would only wait, so these take several tasks each
+_MAX_SCRATCH_FLOATS = 1 << 24  # unless one block needs more
+
+
+class Program:
+    """Its kernels read their counts from memory and loop over their tasks, so any grid gives the same bits."""
+
+    def __init__(self, device: Device, steps: Sequence[Step]) -> None:
+        self._device, self._steps = device, steps  # the steps own the memory that the launches point to
+        self._constants: dict[tuple[Any, bytes], Array] = {}
+        self._resident_groups = device.num_multiprocessors * _GROUPS_PER_MULTIPROCESSOR
+        most = max((_group_floats(step) for step in steps), default=0)
+        num_floats = max(min(most * self._resident_groups, _MAX_SCRATCH_FLOATS), most * _GROUPS_PER_BLOCK)
+        self._scratch = device.allocate(num_floats + LANES, np.float32)
+        self._functions: dict[tuple[Any, Any], Function] = {}
+        self._calls = [(self._function_of(step), self._words_of(step)) for step in steps]
+
+    def launches(self, size: BatchSize) -> Iterator[Launch]:
+        for step, (function, words) in zip(self._steps, self._calls, strict=True):
+            if step.suits and not step.suits(size):
+                continue
+            num_items = max(step.count.expected(size), 1)
+            if num_groups := step.kernel.num_groups:
+                most = self._device.num_multiprocessors * _MAX_BLOCKS_PER_MULTIPROCESSOR
+                num_blocks = min(-(-num_items // step.grain) * step.num_parts, most)
+                yield Launch(function, (num_blocks, 1, 1), (LANES, num_groups, 1), 4 * step.scratch_floats, words)
+            else:
+                yield Launch(function, *self._grid_of_groups(step, num_items * step.num_parts), 0, words)
+
+    def _grid_of_groups(self, step: Step, num_tasks: int) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+        """The grid and the block. Lane groups that share a task lie along y, and the tasks along x and z."""
+        num_groups = self._resident_groups
+        if step.scratch_floats:
+            num_groups = min(num_groups, len(self._scratch) // _group_floats(step))
+        num_shares = max(min(step.num_iterations, num_groups // num_tasks), 1) if step.kernel.has_prange else 1
+        height = min(num_shares, _GROUPS_PER_BLOCK)
+        depth, num_rows = min(_GROUPS_PER_BLOCK // height, num_tasks), num_shares // height
+        num_columns = min(-(-num_tasks // depth), num_groups // (depth * height * num_rows))
+        return (num_columns, num_rows, 1), (LANES, height, depth)
+
+    def _function_of(self, step: Step) -> Function:
+        if (key := (step.kernel, step.weights_type)) not in self._functions:
+            self._functions[key] = self._device.load(*step.kernel.ptx(step.weights_type))
+        return self._functions[key]
+
+    def _words_of(self, step: Step) -> list[int]:
+        """As `kernels.language.cuda.ptx.entry_module` takes them."""
+        grain = step.grain if step.kernel.num_groups else 1
+        head = (step.count.cell, grain, step.num_parts, self._scratch, _group_floats(step))
+        return as_words((*head, *step.arguments), self._address_of)
+
+    def _address_of(self, array: Array) -> int:
+        if isinstance(array, np.ndarray):
+            if (key := (array.dtype, array.tobytes())) not in self._constants:
+                self._constants[key] = self._device.upload(array)
+            array = self._constants[key]
+        return int(array.address)
+
+
+def _group_floats(step: Step) -> int:
+    """The global memory that each lane group takes as its scratch."""
+    return 0 if step.kernel.num_groups else round_up(step.scratch_floats, LANES)

@@ -1,0 +1,59 @@
+"""Weights in a GGUF file's codebook types. They keep the file's size, and are decoded whenever they are read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...kernels import gguf_packing, gguf_staging
+from ...kernels.cpu import codebook_matmul, integer_matmul
+from ...kernels.cpu.codebook_matmul import codebook_packing, decoded_layout
+from ...kernels.layouts import STEPS
+from ...utils.weight_types import CodebookType, block_type_of
+from ..cpu.memory import Arena
+from ..cpu.thread_pool import ThreadPool
+from ..steps import Count, Step
+from .codebook_tables import tables_of
+from .gguf_blocks import pack_blocks
+from .matrix import Matrix, Multiplier, Staging
+
+
+@dataclass(eq=False)
+class CodebookMatrix(Matrix):
+    """`data` is [panel, block, word]."""
+
+    is_exact = True
+    data: NDArray[np.int32]
+    num_inputs: int
+    kind: CodebookType
+
+    @classmethod
+    def pack(
+        cls, parts: Sequence[NDArray[Any]], bits: int | None, pool: ThreadPool, arena: Arena, replacing: Matrix | None
+    ) -> Self:
+        kind = block_type_of(parts[0])
+        assert isinstance(kind, CodebookType)
+        return cls(pack_blocks(parts, codebook_packing(kind), pool, arena), parts[0].shape[1] * kind.num_weights, kind)
+
+    def unpack(self, panels: slice, pool: ThreadPool) -> NDArray[Any]:
+        return gguf_packing.unpack_gguf(self.data[panels], self.kind, codebook_packing(self.kind))
+
+    def staging(self) -> Staging:
+        options = gguf_staging.staging_arguments(decoded_layout(self.kind))
+        return Staging(gguf_staging.stage_gguf, options, integer_matmul.STAGED_BYTES)
+
+    def multiplier(self) -> Multiplier:
+        methods = (codebook_matmul.codebook_method(self.kind),)
+        return Multiplier(self.kind.name, methods, self.num_inputs, is_integer=True, side=tables_of(self.kind))
+
+    def lookup_step(self, ids: NDArray[np.int32], count: Count, *target: Any) -> Step:
+        layout, decode = decoded_layout(self.kind), codebook_matmul.decoder(self.kind).address()
+        arguments = (
+            *(ids, self.data, self.data.strides[0], self.num_inputs),
+            *(decode, tables_of(self.kind), layout.offset, STEPS // layout.num_runs, *target),
+        )
+        return Step(
+            codebook_matmul.embed_decoded, arguments, count, scratch_floats=codebook_matmul.EMBED_SCRATCH_FLOATS
+        )

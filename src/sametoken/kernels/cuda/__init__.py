@@ -1,0 +1,1 @@
+"""The GPU's schedules for products and attention."""

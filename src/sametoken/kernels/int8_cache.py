@@ -1,0 +1,59 @@
+"""Keys and values as bytes, with a scale for each token and head: the largest magnitude over 127.
+
+Keys often have a few large channels, which would make the steps coarse for the rest. So keys and queries first pass
+through fixed signs and a Hadamard matrix, which leaves their dot products as they were. Its size is the largest power
+of two that divides `head_dim`. Below 16 there is none.
+
+The two bytes of a dot product's pair are neighbours: keys lie as [head_dim / 2][16][2], and values as [8][head_dim][2].
+"""
+
+from .constants import PAGE_SIZE
+from .functions import maximum
+from .language.pointers import Floats, Weights
+from .language.primitive import inline
+from .language.vectors import LANES, Vec, fma, lane, lane_max, lane_numbers, lane_sum, load, select, splat, store
+from .quantize import hadamard, integers, magnitude, rounded, signed
+from .reductions import load_or
+
+SCALE_BYTES = 2 * PAGE_SIZE * 4
+"""After a head's values in a page come the keys' scales, and then the values'."""
+
+
+@inline
+def rotated(source: Floats, spare: Floats, head_dim: int, is_query: bool) -> Floats:
+    """Where the result is. A query takes the division that both owe."""
+    if head_dim % LANES:
+        return source
+    size, distance = head_dim & -head_dim, LANES
+    for first in range(0, head_dim, LANES):
+        store(spare + first, hadamard(signed(load(source + first), lane_numbers())) * (1 / size if is_query else 1.0))
+    while distance < size:
+        for first in range(0, head_dim, LANES):
+            if not first & distance:
+                a, b = load(spare + first), load(spare + (first + distance))
+                store(spare + first, a + b)
+                store(spare + (first + distance), a - b)
+        distance *= 2
+    return spare
+
+
+@inline
+def scales_for(source: Floats, head_dim: int, largest: float) -> tuple[float, Vec]:
+    """The scale, which is NaN if a value is not finite, and its inverse."""
+    peak, poison = splat(0.0), splat(0.0)
+    for first in range(0, head_dim, LANES):
+        values = load_or(source, first, head_dim, 0.0)
+        peak, poison = maximum(magnitude(values), peak), fma(values, 0.0, poison)
+    peak = splat(lane_max(peak))
+    return lane(peak * (1 / largest) + lane_sum(poison), 0), select(peak > 1e-30, largest / peak, 0.0)
+
+
+@inline
+def write_int8(target: Weights, pair_stride: int, stride: int, source: Floats, head_dim: int) -> float:
+    """Pairs of elements are `pair_stride` apart, and a pair's two `stride`. Returns the scale."""
+    scale, inverse = scales_for(source, head_dim, 127.0)
+    for first in range(0, head_dim, LANES):
+        codes = integers(rounded(load(source + first) * inverse))
+        for k in range(min(LANES, head_dim - first)):
+            target[(first + k) // 2 * pair_stride + k % 2 * stride] = lane(codes, k)
+    return scale

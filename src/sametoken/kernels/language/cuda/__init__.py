@@ -1,0 +1,1 @@
+"""Instructions that only GPUs have, and the way from LLVM IR to PTX."""

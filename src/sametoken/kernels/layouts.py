@@ -1,0 +1,77 @@
+"""What the integer product needs to know of a type of weights. A weight is `scale * (code - offset) - minimum`.
+
+Weights lie as [panel of 32 outputs][block]. A *step* is four inputs, which is what a dot-product instruction takes from
+each word, and a *group* is 32. A `Reader` gives 16 outputs, one `half` of the panel, for a `group` of the block.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+from .constants import GROUP, PANEL
+from .language.pointers import Ints
+from .language.primitive import inline
+from .language.vectors import LANES, Vec, from_bits, load_words
+from .quantize import group_words
+
+STEPS = GROUP // 4
+MAX_FACTORS = 4
+_NIBBLES = 0x0F0F0F0F
+
+Reader: TypeAlias = Callable[[Ints, int, int, int], Vec]
+
+
+class Layout(NamedTuple):
+    name: str
+    codes: Reader  # for a step
+    scale: Reader  # for a run
+    num_words: int  # in a panel's block
+    offset: int = 0
+    minimum: Reader | None = None  # for a run
+    num_runs: int = 1  # of steps that share a scale and a minimum, in a group
+    num_groups: int = 1  # in a block
+    short_steps: int = STEPS  # how many can be summed in 16 bits. With none, even two products can leave them
+    is_bytes: bool = False  # whether each code is a byte already, so that unpacking gains nothing
+
+    @property
+    def num_factors(self) -> int:
+        """A group that is unpacked has each run's scale, and then each run's minimum."""
+        return self.num_runs * (2 if self.minimum else 1)
+
+
+def factors_reader(kind: Layout) -> Reader:
+    """Reads a group's factors by their index, which must be a constant."""
+    scale, minimum, num_runs = kind.scale, kind.minimum or kind.scale, kind.num_runs
+
+    @inline
+    def read(block: Ints, half: int, group: int, index: int) -> Vec:
+        return scale(block, half, group, index) if index < num_runs else minimum(block, half, group, index - num_runs)
+
+    return read
+
+
+@inline
+def word(block: Ints, half: int, index: int) -> Vec:
+    """After a line of scales."""
+    return load_words(block + (LANES + index * PANEL + half * LANES))
+
+
+@inline
+def _nibble_codes(block: Ints, half: int, group: int, step: int) -> Vec:
+    return (word(block, half, step & 3) >> (step & 4)) & _NIBBLES
+
+
+@inline
+def _byte_codes(block: Ints, half: int, group: int, step: int) -> Vec:
+    return word(block, half, step)
+
+
+@inline
+def _bfloat16_scale(block: Ints, half: int, group: int, run: int) -> Vec:
+    return from_bits((load_words(block) << (16 - 16 * half)) & -0x10000)
+
+
+BY_BITS = {
+    4: Layout("int4", _nibble_codes, _bfloat16_scale, group_words(4), offset=8),
+    8: Layout("int8", _byte_codes, _bfloat16_scale, group_words(8), offset=128, short_steps=STEPS // 2, is_bytes=True),
+}
+"""Those that `quantize` writes."""
