@@ -91,7 +91,7 @@ class EngineConfig:
             ge=1,
             le=2**50,
             description="How many tokens each layer's KV cache holds. By default the cache may take half of the free"
-            " memory, as it needs it.",
+            " memory: as it needs it, or at once on a GPU.",
         ),
     ] = None
     prefix_cache: Annotated[bool, Field(description="Reuse the work on requests that start alike.")] = True
@@ -109,7 +109,12 @@ class EngineConfig:
     ] = 32.0
     threads: Annotated[
         int | None,
-        Field(ge=1, le=_MAX_THREADS, description="By default, one for each performance core of one NUMA node."),
+        Field(
+            ge=1,
+            le=_MAX_THREADS,
+            description="By default, one for each performance core of one NUMA node. With a GPU, they only pack the"
+            " weights.",
+        ),
     ] = None
     quantize: Annotated[
         Literal["int8", "int4"] | None,
@@ -125,7 +130,10 @@ class EngineConfig:
     device: Annotated[
         str,
         PlainValidator(_checked_device),
-        Field(description="'cpu', or 'cuda' or 'cuda:N' for an NVIDIA GPU, which needs the `cuda` extra."),
+        Field(
+            description="'cpu', or 'cuda' or 'cuda:N' for an NVIDIA GPU, which needs the `cuda` extra. The outputs are"
+            " the same on each."
+        ),
     ] = "cpu"
     revision: Annotated[str | None, Field(description="A branch, tag or commit of the model on the hub.")] = None
     tokenizer_mode: Annotated[
@@ -168,13 +176,8 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         validate_fields(self, EngineConfig)
-        for name in ("quantize", "threads", "disk_cache") if self.is_on_gpu else ():
-            if getattr(self, name):
-                raise ArgumentError(f"{name} is for device='cpu'. Leave it out with device={self.device!r}")
         if self.disk_cache_gb != EngineConfig.disk_cache_gb and not self.disk_cache:
             raise ArgumentError("disk_cache_gb is the size of the disk cache, which is off. Set disk_cache too")
-        if self.is_on_gpu and self.kv_dtype == "int8":
-            raise ArgumentError(f"kv_dtype='int8' is for device='cpu'. Use 'float16' with device={self.device!r}")
 
     @property
     def drafts(self) -> tuple[Location, ...]:

@@ -247,7 +247,6 @@ def test_mapped_weights_do_not_count_as_room_for_the_kv_cache(checkpoint, root):
         *(({"disk_cache": each}, "disk_cache must be True, False or a folder") for each in ("", 1, b"a", "a\0")),
         *(({"disk_cache": True, "disk_cache_gb": each}, "disk_cache_gb must be") for each in (0, float("nan"), "1")),
         ({"disk_cache_gb": 5}, "Set disk_cache too"),
-        ({"disk_cache": True, "device": "cuda"}, "disk_cache is for device='cpu'"),
     ],
 )
 def test_a_bad_option_is_refused_by_name(options, message):

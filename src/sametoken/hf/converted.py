@@ -22,7 +22,6 @@ from ..loader.quantized import read_scheme
 from ..models.families import build_model
 from ..models.loaded_model import LoadedModel, encoder_tensor_names
 from ..models.model import Model
-from ..runtime.checkpoints import check_kernels
 from ..runtime.loaded_models import LoadedModels, backend_for
 from ..runtime.loading import load_weights
 from .edits import Blueprint
@@ -86,7 +85,6 @@ def convert(torch_model: Any, device: str, quantize: Any = None) -> ConvertedMod
     with _lock:
         converted = _converted.pop(torch_model, None)  # it stays out if it is interrupted half updated
         if converted is None or (converted.model, converted.config) != (model, config):
-            check_kernels(name, model, config)
             converted = ConvertedModel(model, config, Blueprint.of(torch_model))
         converted.settings = settings
         _synchronize(converted, torch_model, name)

@@ -124,7 +124,7 @@ class Engine:
         config, text, target = self.config, self.text, self.models.target
         return {
             "numerics": NUMERICS_VERSION,
-            "backend": backend.name,
+            "backend": "cpu",  # whose bits every device gives
             "quantize": config.quantize,
             "kv_dtype": config.kv_dtype,
             "context_length": self.models.context_length,

@@ -1,10 +1,8 @@
 """The model that a checkpoint describes, and its tensors with any adapter merged in."""
 
-import contextlib
 import hashlib
 import logging
 
-from ..config import EngineConfig
 from ..errors import ModelError
 from ..loader import headers
 from ..loader.adapter_base import NAME_THE_BASE, open_base
@@ -16,22 +14,16 @@ from ..models.families import build_model
 from ..models.lora_config import check_stored_adapter
 from ..models.lora_tensors import PeftTensors
 from ..models.model import Model, without_wrapped_copies
-from .loaded_models import backend_for
 
 _WITHOUT_ADAPTER = "To run the weights as they are, pass embedded_adapter=False"
 
 _log = logging.getLogger("sametoken")
 
 
-def model_of(checkpoint: Checkpoint, config: EngineConfig) -> Model:
-    """Builds a target or a draft model, and refuses one that the device cannot run. It reads no weights."""
+def model_of(checkpoint: Checkpoint) -> Model:
+    """Builds a target or a draft model. It reads no weights."""
     adapter = checkpoint.adapter_config
-    model = _adapted_model(checkpoint, adapter) if adapter else build_model(checkpoint.config)
-    check_kernels(checkpoint.name, model, config)
-    if checkpoint.quantized_types and config.is_on_gpu:
-        advice = "Use the model's 16-bit weights"
-        raise ModelError(f"{already_quantized(checkpoint)}, which device={config.device!r} has no kernel for. {advice}")
-    return model
+    return _adapted_model(checkpoint, adapter) if adapter else build_model(checkpoint.config)
 
 
 def _adapted_model(checkpoint: Checkpoint, adapter: Config) -> Model:
@@ -59,12 +51,6 @@ def _adapted_model(checkpoint: Checkpoint, adapter: Config) -> Model:
         return build_model(checkpoint.config)
     except ModelError as error:
         raise ModelError(f"{checkpoint.name} resizes the vocabulary, but does not hold every table: {error}") from None
-
-
-def check_kernels(name: str, model: Model, config: EngineConfig) -> None:
-    with contextlib.closing(backend_for(config)) as backend:
-        if missing := backend.lacks(model.graph):
-            raise ModelError(f"{name} has {', '.join(missing)}, for which device={config.device!r} has no kernel")
 
 
 def already_quantized(checkpoint: Checkpoint) -> str:

@@ -13,7 +13,7 @@ from ..models.loaded_head import LoadedHead, mtp_prefix, mtp_tensors
 from ..models.loaded_model import LoadedModel, have_same_encoder
 from ..models.model import Model
 from ..text.tokenizer import Tokenizer
-from .checkpoints import already_quantized, check_kernels, model_of, tensors_of
+from .checkpoints import already_quantized, model_of, tensors_of
 from .loaded_models import DraftSource
 
 BUILT_IN_DRAFTS = ("auto", "lookup", "mtp", "self")
@@ -49,7 +49,7 @@ class Drafts:
             raise ModelError(f"draft='mtp' needs a multi-token-prediction layer, and {kind} models have none")
         self._checkpoints = {name: open_checkpoint(name) for name in config.drafts if name not in BUILT_IN_DRAFTS}
         self.checkpoints: dict[LoadedModel, Checkpoint] = {}  # of the draft models, after `load`
-        self._models = {name: model_of(each, config) for name, each in self._checkpoints.items()}
+        self._models = {name: model_of(each) for name, each in self._checkpoints.items()}
         for name, each in self._checkpoints.items():
             mismatch = _token_mismatch(Tokenizer(each), tokenizer, controls) if tokenizer else None
             check_draft(each.name, self._models[name], target.name, model, mismatch)
@@ -62,7 +62,6 @@ class Drafts:
             name = f"the 4-bit copy of {target.name}"
             own["self"] = LoadedModel(name, target.model, tensors, _SELF_DRAFT_BITS, shares_encoder=True)
         if self._mtp and (head := _mtp_head(self._mtp, tensors, target, config)):
-            check_kernels(head.name, head.model, config)
             own["mtp"] = head
         loaded |= own
         names = [each for name in config.drafts for each in (("lookup", "mtp") if name == "auto" else (name,))]
@@ -72,7 +71,7 @@ class Drafts:
 
     def _draft_model(self, name: Location, target: LoadedModel) -> LoadedModel:
         checkpoint, model = self._checkpoints[name], self._models[name]
-        tensors, bits = tensors_of(checkpoint, model), None if self._config.is_on_gpu else model.draft_bits
+        tensors, bits = tensors_of(checkpoint, model), model.draft_bits
         draft = LoadedModel(checkpoint.name, model, tensors, bits)
         if have_same_encoder(draft, target):
             draft = LoadedModel(checkpoint.name, model, tensors, bits, shares_encoder=True)
@@ -84,8 +83,6 @@ def _check_self_draft(target: Checkpoint, config: EngineConfig) -> None:
     if target.quantized_types:
         advice = "A smaller file can be the draft"
         raise ArgumentError(f"{already_quantized(target)}, so draft='self' has no copy to make. {advice}")
-    if config.is_on_gpu:
-        raise ArgumentError(f"draft='self' is a quantised copy, which device={config.device!r} does not have")
     if config.quantize == "int4":
         raise ArgumentError("draft='self' is a 4-bit copy, which is no faster than a target with quantize='int4'")
 

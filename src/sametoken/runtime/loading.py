@@ -65,7 +65,7 @@ def open_model(
     )
     if config.kv_dtype == "auto":
         config = replace(config, kv_dtype=checkpoint.default_kv_dtype)
-    model = model_of(checkpoint, config)
+    model = model_of(checkpoint)
     check_model(checkpoint.name, model)
     if checkpoint.quantized_types and config.quantize:
         raise ArgumentError(
@@ -97,14 +97,14 @@ def find_weights(
     return LoadedModels(target, sources, config, own_drafts, checkpoint=checkpoint)
 
 
-def weight_bytes(models: Sequence[LoadedModel], backend: Backend) -> int:
-    return sum(min(each.num_bytes, each.num_values * backend.max_weight_bytes) for each in models)
+def weight_bytes(models: Sequence[LoadedModel]) -> int:
+    return sum(each.num_bytes for each in models)
 
 
 def loading_bytes(models: Sequence[LoadedModel], config: EngineConfig, backend: Backend) -> int:
     """The most that the models take while they load, or with the states of one sequence."""
     in_transit = 0 if config.is_on_gpu else max(each.peak_bytes - each.num_bytes for each in models)
-    return weight_bytes(models, backend) + max(least_bytes(models, backend), in_transit)
+    return weight_bytes(models) + max(least_bytes(models, backend), in_transit)
 
 
 def check_memory(models: Sequence[LoadedModel], config: EngineConfig, backend: Backend) -> None:

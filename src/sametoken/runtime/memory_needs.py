@@ -32,7 +32,7 @@ def memory_needs(models: LoadedModels, backend: Backend) -> MemoryNeeds:
     page = hidden_page + sum(backend.page_bytes(group) for layout in layouts for group in layout.groups)
     context = sum(_context_bytes(layout, models, backend) for layout in layouts)
     return MemoryNeeds(
-        weights=weight_bytes(models.all, backend),
+        weights=weight_bytes(models.all),
         loading_peak=loading_bytes(models.all, models.config, backend),
         cache_per_token=page // PAGE_SIZE,
         cache_per_context=context + hidden_page * pages_for(models.context_length),
@@ -43,7 +43,7 @@ def memory_needs(models: LoadedModels, backend: Backend) -> MemoryNeeds:
 
 def cache_for_one_context(models: LoadedModels, backend: Backend) -> KVCacheManager:
     """The target's, or as much of it as an engine would make room for. It holds no memory."""
-    afterwards = cast(Backend, _AfterLoading(backend, weight_bytes(models.all, backend)))
+    afterwards = cast(Backend, _AfterLoading(backend, weight_bytes(models.all)))
     size = CacheSize(models.all, models.config, afterwards, models.context_length, models.pages_per_context(), 1.0)
     return size.new_cache(models.target.model.cache_layout)
 

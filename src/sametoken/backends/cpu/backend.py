@@ -36,7 +36,6 @@ _ALL_ROWS = 1 << 40
 class CpuBackend:
     name = "cpu"
     memory_name = "memory"
-    max_weight_bytes = 4
 
     def __init__(self, num_threads: int | None, kv_dtype: str = "float32") -> None:
         self._num_threads, self._kv_dtype = num_threads, np.dtype(kv_dtype)
@@ -53,9 +52,6 @@ class CpuBackend:
 
     def available_bytes(self) -> int:
         return min(machine.available_bytes(), reservable_bytes())
-
-    def lacks(self, graph: Graph) -> list[str]:
-        return []
 
     def load_matrix(
         self, parts: Sequence[NDArray[Any]], replacing: Stack | None = None, bits: int | None = None

@@ -27,7 +27,6 @@ _ALL_ROWS = 1 << 40
 
 class CudaBackend:
     memory_name = "GPU memory"
-    max_weight_bytes = 4
 
     def __init__(self, name: str, kv_dtype: str = "float32", num_threads: int | None = None) -> None:
         """The threads are the CPU's, which pack and quantise weights."""
@@ -40,9 +39,6 @@ class CudaBackend:
 
     def available_bytes(self) -> int:
         return self._device.free_bytes()
-
-    def lacks(self, graph: Graph) -> list[str]:
-        return []
 
     def load_matrix(
         self, parts: Sequence[NDArray[Any]], replacing: Stack | None = None, bits: int | None = None
