@@ -24,7 +24,7 @@ NUM_PAGES = 1 << 22
 
 
 class Event(enum.IntEnum):
-    """Why a thread stopped. A kernel returns `event | variant << 8 | line << 16`."""
+    """Why a thread stopped. A kernel returns `event | variant << 8 | place << 16 | line << LINE_SHIFT`."""
 
     EXIT = 0
     BARRIER = 1
@@ -51,6 +51,8 @@ class Event(enum.IntEnum):
     DEADLOCK = 19
     TOO_MANY_COPIES = 20
 
+
+LINE_SHIFT = 40
 
 # The bits of a variant.
 MMA_A_SIGNED, MMA_B_SIGNED, MMA_K32, MMA_SATURATES = 1, 2, 4, 8

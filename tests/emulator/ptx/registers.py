@@ -94,11 +94,11 @@ class Registers:
             pending += sources
         nan = self.code.constant("f32", CANONICAL_NAN)
         for name, line, value, result in self._results:
-            self.code.lines[line] = (
-                f"{result.name}.nan = fcmp uno {value}, 0.0\n{result.name} = select i1 {result.name}.nan, {nan}, {value}"
-                if name in self._observed
-                else f"{result.name} = bitcast {value} to float"
-            )
+            if name in self._observed:
+                test = f"{result.name}.nan = fcmp uno {value}, 0.0"
+                self.code.lines[line] = f"{test}\n{result.name} = select i1 {result.name}.nan, {nan}, {value}"
+            else:
+                self.code.lines[line] = f"{result.name} = bitcast {value} to float"
 
     def _live_at_starts(self):
         live = {label: set(block.needs) for label, block in self.blocks.items()}

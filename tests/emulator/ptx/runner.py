@@ -9,7 +9,7 @@ import numpy as np
 
 from . import layout, native
 from .errors import Fault
-from .layout import Event
+from .layout import LINE_SHIFT, Event
 from .memory import untouched_bytes
 
 _MESSAGES = {
@@ -22,7 +22,7 @@ _MESSAGES = {
     Event.PARTIAL_WARP: "an aligned instruction needs all 32 lanes, but some have exited or are missing",
     Event.DIFFERENT_BARRIERS: "another thread of the block waits at a different barrier, on line {barrier}",
     Event.DEADLOCK: "deadlock, since the lanes of {mask:#010x} do not reach this together with one mask. {lanes}",
-    Event.TOO_MANY_COPIES: f"it has more than {layout.MAX_PENDING_COPIES} copies pending, which is the emulator's limit",
+    Event.TOO_MANY_COPIES: f"it has more than {layout.MAX_PENDING_COPIES} copies pending, the emulator's limit",
     Event.BAD_ACCESS: "the address {address:#x} is misaligned or out of bounds: {place}",
 }
 
@@ -94,14 +94,14 @@ def _default_float_environment():
 def _describe(fault, function, block, memory):
     index = int(block["culprit"])
     thread = _workspace.threads[index]
-    line, address = int(thread["event"]) >> 16, int(thread["address"]) % (1 << 64)
+    line, address = int(thread["event"]) >> LINE_SHIFT, int(thread["address"]) % (1 << 64)
     text = " ".join(function.ptx.split("\n")[line - 1].split())
     first = index - index % layout.WARP_SIZE
     warp = _workspace.threads[first : min(first + layout.WARP_SIZE, int(block["ntid"].prod()))]
     problem = _MESSAGES[fault].format(
         mask=thread["mask"],
         source=thread["operands"][1],
-        barrier=block["barrier"] >> 16,
+        barrier=block["barrier"] >> LINE_SHIFT,
         lanes=_describe_lanes(warp),
         address=address,
         place=_describe_address(address, function, block, memory),
@@ -114,7 +114,7 @@ def _describe_lanes(warp):
     places = {}
     for lane, thread in enumerate(warp):
         event = Event(thread["event"] & 255)
-        place = "have exited" if event == Event.EXIT else f"wait on line {thread['event'] >> 16}"
+        place = "have exited" if event == Event.EXIT else f"wait on line {thread['event'] >> LINE_SHIFT}"
         place += f" with mask {thread['mask']:#010x}" if Event.WARP_BARRIER <= event <= Event.MMA else ""
         places[place] = places.get(place, 0) | 1 << lane
     return "; ".join(f"Lanes {lanes:#010x} {place}" for place, lanes in places.items()).replace("; L", "; l")

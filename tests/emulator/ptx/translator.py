@@ -5,7 +5,7 @@ import re
 from . import instructions
 from .errors import PtxError
 from .instructions.integers import CARRY
-from .layout import BLOCK, POISON, SPACE_START, THREAD, WINDOWS, Event, offset_of, round_up
+from .layout import BLOCK, LINE_SHIFT, POISON, SPACE_START, THREAD, WINDOWS, Event, offset_of, round_up
 from .parser import Label, number
 from .registers import Registers
 from .values import BITS, Code
@@ -204,7 +204,7 @@ class Translator(Code):
         self.end_block(f"br {condition}, label %{if_true}, label %{if_false}", if_true, if_false)
 
     def event(self, event, variant=0):
-        return event | variant << 8 | self.line << 16
+        return event | variant << 8 | len(self._resume_labels) << 16 | self.line << LINE_SHIFT
 
     def stop(self, event, variant=0):
         """Returns to the scheduler, and goes on from here when it calls again."""
