@@ -95,3 +95,11 @@ def emulator(gpu):
         pytest.skip("it needs the emulator, which SAMETOKEN_EMULATE=1 chooses")
     install().reset_counts()
     return install()
+
+
+@pytest.fixture
+def unchecked_gpu(gpu, monkeypatch):
+    """Models load without the check against the CPU, which takes the emulator longer than most tests do."""
+    if not has_real_gpu():
+        monkeypatch.setattr("sametoken.engine.self_check.check", lambda *_: None)
+    return gpu
