@@ -26,10 +26,11 @@ def kernel(body, directives=""):
     }}\n"""
 
 
-def launch(body, *arrays, block=(1, 1, 1), grid=(1, 1, 1), shared_bytes=0, seed=0, variables=""):
+def launch(body, *arrays, block=(1, 1, 1), grid=(1, 1, 1), shared_bytes=0, seed=0, variables="", optimized=False):
     """Returns the arrays as the kernel left them."""
     text = kernel(body)
     function, memory = ptx.load(HEADER + variables + text)["test"], ptx.Memory()
+    function.count_time(1e9 * optimized)
     _used.append((variables, text))
     addresses = [memory.allocate(array.nbytes) for array in arrays]
     views = [memory.view(at, a.nbytes).view(a.dtype).reshape(a.shape) for at, a in zip(addresses, arrays, strict=True)]

@@ -112,9 +112,10 @@ def check(cases, types, rows=None):
         body += (
             f"{statement.translate(str.maketrans(names))}; st.global.b{width(type)} [%x1+{8 * index}], {names['D']};\n"
         )
-    _, results = launch(
-        body, np.array(rows, np.uint64), np.zeros((len(rows), len(cases)), np.uint64), grid=(len(rows), 1, 1)
-    )
+    arrays = np.array(rows, np.uint64), np.zeros((len(rows), len(cases)), np.uint64)
+    results, optimized = (launch(body, *arrays, grid=(len(rows), 1, 1), optimized=each)[1] for each in (False, True))
+    either_nan = np.isnan(results.view(np.float64)) & np.array([type == "f64" for _, type, _ in cases])
+    assert ((results == optimized) | (either_nan & np.isnan(optimized.view(np.float64)))).all()
     for row, outputs in zip(rows, results.tolist(), strict=True):
         inputs = list(map(decode, row, types))
         for (statement, type, function), bits in zip(cases, outputs, strict=True):

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from .ptx import Fault
+from .ptx import Fault, layout
 from .ptx_support import each_thread, launch, ptxas_accepts_the_kernels  # noqa: F401
 
 LANES = np.arange(32)
@@ -43,7 +43,9 @@ def test_votes_count_the_lanes_of_the_mask_that_have_not_exited():
 
 
 @pytest.mark.parametrize(("barrier", "distance"), [("bar.sync 0;", 32), ("bar.warp.sync -1;", 1)])
-def test_a_missing_barrier_gives_poison_with_every_seed(barrier, distance):
+def test_a_missing_barrier_gives_poison_with_every_seed(monkeypatch, barrier, distance):
+    monkeypatch.delenv("SAMETOKEN_FIND_RACES", raising=False)
+
     def exchange(between, seed):
         body = f"""{SHARED} mad.lo.u32 %r1, %t, 4, %r6; st.shared.u32 [%r1], %t; {between}
             xor.b32 %r1, %t, {distance}; mad.lo.u32 %r1, %r1, 4, %r6; ld.shared.u32 %r0, [%r1];"""
@@ -52,6 +54,43 @@ def test_a_missing_barrier_gives_poison_with_every_seed(barrier, distance):
     for seed in range(4):
         assert (exchange(barrier, seed) == np.arange(128) ^ distance).all()
         assert (exchange("", seed) == POISON).sum() == 64
+
+
+@pytest.mark.parametrize(
+    ("between", "distance", "is_ordered"),
+    [
+        ("bar.sync 0;", 32, True),
+        ("bar.warp.sync -1;", 16, True),
+        ("bar.warp.sync %r7;", 1, True),
+        ("shfl.sync.idx.b32 %r0, %t, 0, 31, -1;", 1, False),
+        ("bar.warp.sync %r7; vote.sync.any.pred %p0, %p7, -1;", 16, False),
+    ],
+)
+def test_only_barriers_order_memory_when_races_are_sought(monkeypatch, between, distance, is_ordered):
+    """Each of these makes the threads take turns, so the answer is right unless races are sought."""
+    body = f"""{OWN_HALF} {SHARED} mad.lo.u32 %r1, %t, 4, %r6; st.shared.u32 [%r1], %t; {between}
+        xor.b32 %r1, %t, {distance}; mad.lo.u32 %r1, %r1, 4, %r6; ld.shared.u32 %r0, [%r1];"""
+    for setting, expected in (("0", True), ("1", is_ordered)):
+        monkeypatch.setenv("SAMETOKEN_FIND_RACES", setting)
+        assert (each_thread(body, (64, 1, 1)) == (np.arange(64) ^ distance if expected else POISON)).all()
+
+
+@pytest.mark.parametrize("options", [{"grid": (2, 1, 1)}, {"block": (33, 1, 1)}])
+def test_a_lost_update_gives_poison_when_races_are_sought_but_equal_stores_do_not(monkeypatch, options):
+    monkeypatch.setenv("SAMETOKEN_FIND_RACES", "1")
+    body = f"""{SHARED} and.b32 %r0, %t, 31; setp.ne.u32 %p0, %r0, 0; @%p0 exit;
+        ld.global.u32 %r0, [%x0]; add.u32 %r0, %r0, 1; st.global.u32 [%x0], %r0;
+        st.global.u32 [%x0+4], 5; ld.global.u32 %r0, [%x0+4]; st.global.u32 [%x0+8], %r0; st.global.u8 [%x0+12], %i;
+        mad.lo.u32 %r1, %t, 4, %r6; st.shared.u32 [%r1], 7; ld.shared.u32 %r0, [%r1]; st.global.u32 [%x0+16], %r0;"""
+    (result,) = launch(body, np.array([0, 0, 0, 9, 0], np.uint32), **options)
+    assert result[0] != 2
+    assert result[1:].tolist() == [5, 5, 0xFF, 7]
+
+
+def test_an_endless_loop_is_a_fault(monkeypatch):
+    monkeypatch.setattr(layout, "MAX_LOOP_TURNS", 1000)
+    with pytest.raises(Fault, match="seems endless"):
+        each_thread("again: bar.sync 0; bra again;")
 
 
 def test_the_seed_picks_the_order_of_blocks_warps_and_lanes():

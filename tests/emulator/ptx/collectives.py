@@ -2,6 +2,8 @@
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from . import layout
@@ -28,7 +30,7 @@ def array_at(typing_context, address, count, dtype):
 @native
 def shuffle(lanes, members):
     """Returns a lane whose source takes no part, or -1."""
-    for lane in range(WARP_SIZE):
+    for lane in range(0 if members & 0xFFFF else 16, WARP_SIZE if members >> 16 else 16):
         if members >> lane & 1:
             source = np.int64(lanes[lane].operands[1])
             if not members >> source & 1:
@@ -63,11 +65,25 @@ def load_matrix(lanes, variant):
                 lanes[lane].results[matrix] = lanes[8 * matrix + group].operands[place]
 
 
-@native
-def _element(thread, first_register, index, is_signed):
-    """Element 0 is the lowest byte of the first register."""
-    byte = np.int64(thread.operands[first_register + (index >> 2)]) >> 8 * (index & 3) & 255
-    return (byte ^ 128) - 128 if is_signed else byte
+@intrinsic
+def _dot_product(typing_context, a, b, a_signed, b_signed):
+    """Multiplies the 32 bytes at two addresses, with the host's vectors."""
+
+    def generate(context, builder, signature, arguments):
+        def widen(address, is_signed):
+            row = builder.load(builder.inttoptr(address, _vector(8).as_pointer()), align=1)
+            halves = builder.select(is_signed, builder.sext(row, _vector(16)), builder.zext(row, _vector(16)))
+            return builder.sext(halves, _vector(32))
+
+        kind = ir.FunctionType(ir.IntType(32), [_vector(32)])
+        add = cgutils.get_or_insert_function(builder.module, kind, "llvm.vector.reduce.add.v32i32")
+        return builder.call(add, [builder.mul(widen(*arguments[0::2]), widen(*arguments[1::2]))])
+
+    return numba.int32(numba.int64, numba.int64, numba.boolean, numba.boolean), generate
+
+
+def _vector(bits):
+    return ir.VectorType(ir.IntType(bits), 32)
 
 
 @native
@@ -76,24 +92,22 @@ def matrix_multiply_add(block, lanes, variant):
 
     The fragments of depth 16 are the first halves of those of depth 32, so the second halves count as zero.
     """
-    a, b = block.matrix_a, block.matrix_b  # [row, k] and [column, k]
-    is_deep = variant & layout.MMA_K32
+    a, b = block.matrix_a, block.matrix_b  # [row, k / 4] and [column, k / 4]: a register holds four steps of k
+    a_signed, b_signed = variant & layout.MMA_A_SIGNED != 0, variant & layout.MMA_B_SIGNED != 0
     for lane in range(WARP_SIZE):
-        group, place = lane >> 2, lane & 3
-        for i in range(16):
-            row = group if i < 4 or 8 <= i < 12 else group + 8
-            k = 4 * place + (i & 3) + (16 if i >= 8 else 0)
-            a[32 * row + k] = _element(lanes[lane], 0, i, variant & layout.MMA_A_SIGNED) if is_deep or i < 8 else 0
-        for i in range(8):
-            k = 4 * place + (i & 3) + (16 if i >= 4 else 0)
-            b[32 * group + k] = _element(lanes[lane], 4, i, variant & layout.MMA_B_SIGNED)
+        group, place, operands = lane >> 2, lane & 3, lanes[lane].operands
+        a[8 * group + place] = operands[0]
+        a[8 * (group + 8) + place] = operands[1]
+        a[8 * group + 4 + place] = operands[2] if variant & layout.MMA_K32 else 0
+        a[8 * (group + 8) + 4 + place] = operands[3] if variant & layout.MMA_K32 else 0
+        b[8 * group + place] = operands[4]
+        b[8 * group + 4 + place] = operands[5]
+    a_start, b_start = np.int64(a.ctypes.data), np.int64(b.ctypes.data)
     for lane in range(WARP_SIZE):
         group, place = lane >> 2, lane & 3
         for i in range(4):
             row, column = group if i < 2 else group + 8, 2 * place + (i & 1)
-            product = np.int32(0)
-            for k in range(32):
-                product = np.int32(product + a[32 * row + k] * b[32 * column + k])
+            product = _dot_product(a_start + 32 * row, b_start + 32 * column, a_signed, b_signed)
             total = np.int64(product) + np.int32(lanes[lane].operands[6 + i])
             if variant & layout.MMA_SATURATES:
                 total = min(max(total, -(1 << 31)), (1 << 31) - 1)

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import struct
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from .translator import Translator
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
+_OPTIMIZER_SECONDS = 1e-4  # for each instruction
 _LAUNCH_RECORD = struct.Struct(f"{layout.LAUNCH.itemsize // 8}q")
 
 
@@ -26,7 +28,7 @@ class Launch:
 
 
 class Function:
-    def __init__(self, ptx, built, tables):
+    def __init__(self, ptx, built, tables, finds_races):
         self.ptx = ptx
         self.name = built["name"]
         self.parameter_sizes = [size for _, size in built["parameters"]]
@@ -38,12 +40,35 @@ class Function:
         bound = directives.get("reqntid") or directives.get("maxntid") or [layout.MAX_THREADS]
         self.max_threads = min(math.prod(bound), layout.MAX_THREADS)
         self.num_launches = 0
+        self.finds_races = finds_races
+        self.races = set()  # some pairs of a line that wrote and a line that raced with it
         self.tables = [tables[name] for name in built["tables"]]  # each one's device address and bytes
         self._table_addresses = np.array([address for address, _ in self.tables], np.int64)
         self._tables_pointer = self._table_addresses.ctypes.data
         self._parameters = struct.Struct(_packing(built["parameters"]))
         self._parameter_buffer = ctypes.c_char * self._parameters.size
-        self._code = native.link(built["object"], built["symbol"])
+        self._symbol = built["symbol"]
+        self._seconds_until_optimized = _OPTIMIZER_SECONDS * (built["num_instructions"] + 100)
+        self._code = ctypes.c_int64()
+        if native.is_cached(self._symbol + "_optimized"):
+            self._optimize()
+        else:
+            self._code.value = native.link(built["object"], self._symbol)
+
+    def count_time(self, seconds):
+        """Optimises the code once it has run for as long as that takes. With tiny models, most kernels never do."""
+        self._seconds_until_optimized -= seconds
+        if self._seconds_until_optimized < 0:
+            self._optimize()
+
+    def _optimize(self):
+        def build():
+            (kernel,) = (each for each in parse(self.ptx) if each.name == self.name)
+            return native.compile_object(Translator(kernel, self.finds_races).translate(symbol), 1)
+
+        symbol = self._symbol + "_optimized"
+        self._code.value = native.link(native.cached(symbol, build), symbol)
+        self._seconds_until_optimized = math.inf
 
     def prepare(self, grid, block, shared_bytes, parameters):
         for what, shape, limits in (("grid", grid, _MAX_GRID), ("block", block, _MAX_BLOCK)):
@@ -60,24 +85,30 @@ class Function:
             raise Fault(f"{self.name} takes parameters of {self.parameter_sizes} bytes, but got {sizes}.")
         buffer = self._parameter_buffer.from_buffer_copy(self._parameters.pack(*parameters))
         sizes = all_shared_bytes, shared_bytes, self.frame_bytes
-        record = _LAUNCH_RECORD.pack(self._code, *grid, *block, *sizes, ctypes.addressof(buffer), self._tables_pointer)
+        code = ctypes.addressof(self._code), self.finds_races
+        record = _LAUNCH_RECORD.pack(*code, *grid, *block, *sizes, ctypes.addressof(buffer), self._tables_pointer)
         return Launch(self, record, buffer)
 
 
 def load(ptx):
-    """Returns the module's kernels by name."""
-    key = native.key_of(ptx)
-    kernels = native.cached(key, lambda: [_build(each, f"kernel_{key}_{i}") for i, each in enumerate(parse(ptx))])
+    """Returns the module's kernels by name. With SAMETOKEN_FIND_RACES=1 they are slower, and races give poison."""
+
+    def build():
+        return [_build(kernel, f"kernel_{key}_{index}", finds_races) for index, kernel in enumerate(parse(ptx))]
+
+    finds_races = os.environ.get("SAMETOKEN_FIND_RACES") == "1"
+    key = native.key_of(f"{finds_races} {ptx}")
+    kernels = native.cached(key, build)
     contents = {name: initial for built in kernels for name, initial in built["tables"].items()}
     tables = {
         name: (reserve_addresses(len(data)), np.frombuffer(data, np.uint8).copy()) for name, data in contents.items()
     }
-    return {built["name"]: Function(ptx, built, tables) for built in kernels}
+    return {built["name"]: Function(ptx, built, tables, finds_races) for built in kernels}
 
 
-def _build(kernel, symbol):
+def _build(kernel, symbol, finds_races):
     """Returns plain data, for the disk."""
-    translator = Translator(kernel)
+    translator = Translator(kernel, finds_races)
     sizes = translator.space_bytes
     for space, limit in (("shared", layout.MAX_STATIC_SHARED_BYTES), ("param", layout.MAX_PARAMETER_BYTES)):
         if sizes[space] > limit:
@@ -86,7 +117,8 @@ def _build(kernel, symbol):
     return {
         "name": kernel.name,
         "symbol": symbol,
-        "object": native.compile_object(text, 1),
+        "object": native.compile_object(text, 0),
+        "num_instructions": len(kernel.body),
         "directives": kernel.directives,
         "parameters": [(translator.offsets[v.name], v.num_bytes) for v in kernel.variables if v.space == "param"],
         "tables": {table.name: table.initial.ljust(table.num_bytes, b"\0") for table in translator.tables},

@@ -28,28 +28,31 @@ class Event(enum.IntEnum):
 
     EXIT = 0
     BARRIER = 1
-    COPY = 2
-    COMMIT_COPIES = 3
-    WAIT_FOR_COPIES = 4
+    # What the scheduler does for one thread, at once.
+    LOAD = 2
+    STORE = 3
+    COPY = 4
+    COMMIT_COPIES = 5
+    WAIT_FOR_COPIES = 6
     # Warp operations.
-    WARP_BARRIER = 5
-    SHUFFLE = 6
-    VOTE = 7
+    WARP_BARRIER = 7
+    SHUFFLE = 8
+    VOTE = 9
     # Warp operations that all 32 lanes must reach at one place.
-    LOAD_MATRIX = 8
-    MMA = 9
+    LOAD_MATRIX = 10
+    MMA = 11
     # Faults.
-    BAD_ACCESS = 10
-    DIVISION_BY_ZERO = 11
-    TRAP = 12
-    BAD_OPERAND = 13
-    ENDLESS_LOOP = 14
-    OUTSIDE_OWN_MASK = 15
-    BAD_SOURCE_LANE = 16
-    PARTIAL_WARP = 17
-    DIFFERENT_BARRIERS = 18
-    DEADLOCK = 19
-    TOO_MANY_COPIES = 20
+    BAD_ACCESS = 12
+    DIVISION_BY_ZERO = 13
+    TRAP = 14
+    BAD_OPERAND = 15
+    ENDLESS_LOOP = 16
+    OUTSIDE_OWN_MASK = 17
+    BAD_SOURCE_LANE = 18
+    PARTIAL_WARP = 19
+    DIFFERENT_BARRIERS = 20
+    DEADLOCK = 21
+    TOO_MANY_COPIES = 22
 
 
 LINE_SHIFT = 40
@@ -67,7 +70,8 @@ def _record(*fields):
 PAGE = _record(("start", "i8"), ("num_bytes", "i8"), ("host", "i8"), ("unused", "i8"))
 
 LAUNCH = _record(
-    ("code", "i8"),
+    ("code", "i8"),  # where the address of its code is, which changes if that is optimised
+    ("finds_races", "i8"),
     ("grid", "i8", 3),
     ("block", "i8", 3),
     ("shared_bytes", "i8"),  # static and dynamic
@@ -94,6 +98,9 @@ THREAD = _record(
 
 COPY = _record(("source", "i8"), ("group", "i8"), ("target", "i8"), ("num_bytes", "i4"), ("source_bytes", "i4"))
 
+NUM_WRITES = 1 << 20
+WRITE = _record(("address", "i8"), ("time", "i8"), ("thread", "i4"), ("line", "i4"))  # the last one to a byte
+
 # The block that is running.
 BLOCK = _record(
     ("ctaid", "u4", 3),
@@ -111,14 +118,24 @@ BLOCK = _record(
     ("frames", "i8"),
     ("frame_bytes", "i8"),
     ("random", "i8"),
+    ("max_turns", "i8"),
     ("launch", "i8"),
     ("barrier", "i8"),  # the event of the first thread that reached one
     ("culprit", "i8"),  # the thread of a fault
     ("alive", "i8", MAX_THREADS // WARP_SIZE),  # a mask for each warp
     ("warp_order", "i8", MAX_THREADS // WARP_SIZE),
     ("ready", "u1", 2 * WARP_SIZE),  # a stack of lanes
-    ("matrix_a", "i2", 16 * 32),
-    ("matrix_b", "i2", 8 * 32),
+    ("matrix_a", "u4", 16 * 8),
+    ("matrix_b", "u4", 8 * 8),
+    # For races.py.
+    ("finds_races", "i8"),
+    ("writes", "i8"),
+    ("race", "i8", 3),  # the last one's launch, the line that wrote, and the line that came after
+    ("time", "i8"),
+    ("launched_at", "i8"),
+    ("started_at", "i8"),
+    ("synced_at", "i8"),
+    ("met_at", "i8", MAX_THREADS * WARP_SIZE),  # each thread's last warp barrier with each lane
     ("shared", "i8", MAX_SHARED_BYTES // 8),
 )
 

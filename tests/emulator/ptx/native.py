@@ -4,14 +4,18 @@ import functools
 import hashlib
 import os
 import pickle
+import shutil
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from sametoken.utils.machine import cache_folder
+
+_SECONDS_KEPT = 7 * 24 * 3600
 
 _lock = threading.Lock()
 _addresses = {}
@@ -45,15 +49,32 @@ def key_of(text):
     return hashlib.sha256((_environment() + text).encode()).hexdigest()[:32]
 
 
+def _path(key):
+    return cache_folder() / "ptx-emulator" / _environment()[:16] / key
+
+
+def is_cached(key):
+    return _path(key).exists()
+
+
+def _make_folder(folder):
+    """Also removes what other versions of the emulator have left and not added to for a while."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for other in folder.parent.iterdir():
+        if other.stat().st_mtime < time.time() - _SECONDS_KEPT:
+            shutil.rmtree(other, ignore_errors=True)
+
+
 def cached(key, build):
     """Returns what `build` returns, from the disk if it has been built before."""
-    path = cache_folder() / "ptx-emulator" / key
+    path = _path(key)
     try:
         return pickle.loads(path.read_bytes())
     except (OSError, EOFError, pickle.UnpicklingError):
         built = build()
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.parent.exists():
+            _make_folder(path.parent)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
             pickle.dump(built, file)
         os.replace(file.name, path)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import threading
+import time
 
 import numpy as np
 
@@ -34,7 +35,9 @@ class _Workspace(threading.local):
         self.block = untouched_bytes(layout.BLOCK.itemsize).view(layout.BLOCK)
         self.threads = untouched_bytes(layout.MAX_THREADS * layout.THREAD.itemsize).view(layout.THREAD)
         self.copies = untouched_bytes(layout.MAX_THREADS * layout.MAX_PENDING_COPIES * layout.COPY.itemsize)
-        self.block["copies"] = self.copies.ctypes.data
+        self.writes = untouched_bytes(layout.NUM_WRITES * layout.WRITE.itemsize)
+        self.block["copies"], self.block["writes"] = self.copies.ctypes.data, self.writes.ctypes.data
+        self.race = self.block["race"][0]
         self.addresses = self.block.ctypes.data, self.threads.ctypes.data
         self.frames = np.empty(0, np.uint8)
 
@@ -60,9 +63,17 @@ def run(launches, memory, seed):
     _workspace.make_room(frame_bytes)
     block = _workspace.block[0]
     block["pages"], block["random"] = memory.pages_address, (seed + 1) * 0x9E37_79B9_7F4A_7C15 % (1 << 63)
+    block["max_turns"] = layout.MAX_LOOP_TURNS
     records = b"".join([launch.record for launch in launches])
+    scheduler, race, start = _scheduler(), _workspace.race, time.thread_time()
+    race[1] = 0
     with _default_float_environment():
-        fault = _scheduler()(*_workspace.addresses, records, len(launches))
+        fault = scheduler(*_workspace.addresses, records, len(launches))
+    seconds = time.thread_time() - start
+    for launch in launches:
+        launch.function.count_time(seconds / len(launches))
+    if race[1]:
+        launches[race[0]].function.races.add((int(race[1]), int(race[2])))
     if fault:
         raise Fault(_describe(Event(fault), launches[block["launch"]].function, block, memory))
 
@@ -106,8 +117,9 @@ def _describe(fault, function, block, memory):
         address=address,
         place=_describe_address(address, function, block, memory),
     )
+    races = f" These pairs of lines have raced: {sorted(function.races)}." if function.races else ""
     where = f"thread {tuple(thread['tid'].tolist())} of block {tuple(block['ctaid'].tolist())}"
-    return f"{function.name}, line {line} (`{text}`), {where}: {problem}."
+    return f"{function.name}, line {line} (`{text}`), {where}: {problem}.{races}"
 
 
 def _describe_lanes(warp):

@@ -11,9 +11,9 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from . import collectives
+from . import collectives, races
 from .collectives import array_at, native
-from .layout import BLOCK, LAUNCH, MAX_LOOP_TURNS, MAX_PENDING_COPIES, MAX_THREADS, POISON, THREAD, Event
+from .layout import BLOCK, LAUNCH, MAX_PENDING_COPIES, MAX_THREADS, POISON, THREAD, Event
 from .layout import WARP_SIZE as WARP
 
 _ALL_LANES = (1 << WARP) - 1
@@ -46,6 +46,10 @@ def _make_ready(block, num_ready, members):
     """Pushes lanes on the stack in a random order, and returns its height."""
     random = _random(block)
     stride, first, flips = random | 1, random >> 5, random >> 10
+    if members == 0xFFFF or members == 0xFFFF_0000:  # the usual masks
+        for index in range(16):
+            block.ready[np.uint64(num_ready + index)] = (first + stride * index ^ flips) & 15 | members >> 27 & 16
+        return num_ready + 16
     for index in range(WARP):
         lane = (first + stride * index ^ flips) & WARP - 1
         block.ready[num_ready] = lane
@@ -73,7 +77,10 @@ def _carry_out(block, lanes, thread, members):
             return _fault(block, lanes[culprit], Event.BAD_SOURCE_LANE)
     elif event == Event.VOTE.value:
         collectives.vote(lanes, members)
-    elif event != Event.WARP_BARRIER.value and members != _ALL_LANES:
+    elif event == Event.WARP_BARRIER.value:
+        if block.finds_races:
+            races.order_lanes(block, lanes, members)
+    elif members != _ALL_LANES:
         return _fault(block, thread, Event.PARTIAL_WARP)
     elif event == Event.LOAD_MATRIX.value:
         collectives.load_matrix(lanes, variant)
@@ -89,9 +96,11 @@ def _run_thread(block, thread):
     while True:
         thread.event = _call_kernel(block.code, block, thread, frame, block.pages)
         event = thread.event & 255
-        if not Event.COPY.value <= event <= Event.WAIT_FOR_COPIES.value:
+        if not Event.LOAD.value <= event <= Event.WAIT_FOR_COPIES.value:
             return event
-        if event == Event.COMMIT_COPIES.value:
+        if event <= Event.STORE.value:
+            races.access(block, thread, thread.event >> 8 & 255, event == Event.STORE.value)
+        elif event == Event.COMMIT_COPIES.value:
             thread.groups_committed += 1
         elif event == Event.WAIT_FOR_COPIES.value:
             collectives.finish_copies(block, thread, thread.event >> 8 & 255)
@@ -107,6 +116,7 @@ def _run_warp(block, lanes, warp):
     alive, waiting = block.alive[warp], 0
     num_ready = _make_ready(block, 0, alive)
     unchecked = 0  # waiting lanes that another's exit may have released
+    alike, their_event, their_mask = 0, 0, 0  # the latest arrivals, which saves most calls of _have_met
     while num_ready or waiting:
         if num_ready:
             num_ready -= 1
@@ -128,6 +138,9 @@ def _run_warp(block, lanes, warp):
             if not thread.mask >> lane & 1:
                 return _fault(block, thread, Event.OUTSIDE_OWN_MASK)
             waiting |= 1 << lane
+            if thread.event != their_event or thread.mask != their_mask:
+                alike, their_event, their_mask = 0, thread.event, np.int64(thread.mask)
+            alike |= 1 << lane
         else:
             lane, candidates = 0, unchecked & waiting
             while not (candidates or waiting) >> lane & 1:
@@ -137,11 +150,12 @@ def _run_warp(block, lanes, warp):
                 return _fault(block, thread, Event.DEADLOCK)
             unchecked &= ~(1 << lane)
         members = np.int64(thread.mask) & alive
-        if waiting & members == members and _have_met(lanes, thread, members):
+        if waiting & members == members and (alike & members == members or _have_met(lanes, thread, members)):
             fault = _carry_out(block, lanes, thread, members)
             if fault:
                 return fault
             waiting &= ~members
+            alike = 0
             num_ready = _make_ready(block, num_ready, members)
     block.alive[warp] = alive
     return 0
@@ -157,9 +171,9 @@ def _run_block(block, threads, num_threads):
     num_warps = (num_threads + WARP - 1) // WARP
     for warp in range(num_warps):
         block.alive[warp] = (1 << min(num_threads - WARP * warp, WARP)) - 1
-    block.turns_left = MAX_LOOP_TURNS
+    block.turns_left, block.started_at = block.max_turns, races.tick(block)
     while True:
-        block.barrier = 0
+        block.barrier, block.synced_at = 0, races.tick(block)
         for warp in range(num_warps):
             other = _random(block) * (warp + 1) >> 31
             block.warp_order[warp] = block.warp_order[other]
@@ -189,7 +203,8 @@ def _coprime(block, count):
 
 @native
 def _run_launch(block, threads, launch):
-    block.code, block.frame_bytes = launch.code, launch.frame_bytes
+    block.code, block.frame_bytes = array_at(launch.code, 1, np.int64)[0], launch.frame_bytes
+    block.finds_races, block.launched_at = launch.finds_races, races.tick(block)
     block.parameters, block.tables = launch.parameters, launch.tables
     block.shared_bytes, block.dynamic_smem_size = launch.shared_bytes, launch.dynamic_shared_bytes
     for axis in range(3):

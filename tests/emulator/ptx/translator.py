@@ -22,9 +22,10 @@ _SPECIAL_REGISTERS = {
 class Translator(Code):
     """What the functions in `instructions` use to read operands, write results, branch, stop and fault."""
 
-    def __init__(self, kernel):
+    def __init__(self, kernel, finds_races):
         super().__init__()
         self.kernel = kernel
+        self.finds_races = finds_races
         self.variables = {variable.name: variable for variable in kernel.variables}
         self.tables = [variable for variable in kernel.variables if variable.space in ("global", "const")]
         self.offsets, self.space_bytes = _lay_out(kernel.variables)

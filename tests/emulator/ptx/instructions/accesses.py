@@ -1,6 +1,6 @@
 """Loads, stores, atomics and asynchronous copies. Each checks its bounds and its alignment."""
 
-from ..layout import BLOCK, NUM_PAGES, PAGE, PAGE_BITS, SPACE_START, WINDOWS, Event, offset_of
+from ..layout import BLOCK, NUM_PAGES, PAGE, PAGE_BITS, SPACE_START, THREAD, WINDOWS, Event, offset_of
 from ..parser import number
 from ..values import BITS
 from .table import expect, instruction
@@ -77,6 +77,27 @@ def locate(code, space, address, num_bytes, writes=False, unless=None):
     return host
 
 
+def readable(code, space, host, num_bytes):
+    """Returns where to load from. When races are sought, the scheduler fetches the bytes."""
+    if not _may_race(code, space):
+        return host
+    _hand_over(code, host)
+    code.stop(Event.LOAD, num_bytes)
+    return _staged(code)
+
+
+def _may_race(code, space):
+    return code.finds_races and space in ("global", "shared", None)
+
+
+def _hand_over(code, host):
+    code.set_thread_field("address", code.value("u64", f"ptrtoint ptr {host} to i64"))
+
+
+def _staged(code):
+    return code.pointer("%thread", offset_of(THREAD, "results"))
+
+
 @instruction(
     rf"ldu?(?:\.weak|\.volatile|\.(?:relaxed|acquire){_SCOPE})?(?:\.(global|shared|local|const|param))?"
     rf"(?:\.(?:ca|cg|cs|lu|cv))?(?:(?:(?<=global)|(?<=global\.c[ags]))\.nc)?{_EVICTION}{_PREFETCH_SIZE}"
@@ -86,6 +107,7 @@ def load(code, space, count, type, d, a):
     targets, size = code.elements(d, int(count or 1)), BITS[type] // 8
     expect(size * len(targets) <= 16)
     host = locate(code, space, read_address(code, a, space), size * len(targets))
+    host = readable(code, space, host, size * len(targets))
     for index, target in enumerate(targets):
         code.write(target, code.load(code.moved_as(target, type), host, size * index), may_be_wider=True)
 
@@ -98,8 +120,13 @@ def store(code, space, count, type, a, b):
     sources, size = code.elements(b, int(count or 1)), BITS[type] // 8
     expect(size * len(sources) <= 16)
     host = locate(code, space, read_address(code, a, space), size * len(sources), writes=True)
+    if _may_race(code, space):
+        _hand_over(code, host)
+        host = _staged(code)
     for index, source in enumerate(sources):
         code.store(code.read(source, code.moved_as(source, type), may_be_wider=True), host, size * index)
+    if _may_race(code, space):
+        code.stop(Event.STORE, size * len(sources))
 
 
 @instruction(rf"atom{_ATOMIC}\.(add|min|max)\.([su](?:32|64))")
@@ -152,7 +179,7 @@ def start_copy(code, cache, target, source, size, source_size=None):
     code.require((source & size - 1).eq(0), Event.BAD_ACCESS, source)
     to_last = source_bytes.to("u64") - 1
     last = locate(code, "global", source + to_last, 1, unless=source_bytes.eq(0))
-    code.set_thread_field("address", code.value("u64", f"ptrtoint ptr {last} to i64") - to_last)
+    _hand_over(code, code.pointer(last, -to_last))
     for index, value in enumerate([(target - SPACE_START).to("u32"), source_bytes.like(size), source_bytes]):
         code.set_thread_field("operands", value, index)
     code.stop(Event.COPY)

@@ -2,7 +2,7 @@
 
 from .. import layout
 from ..layout import Event
-from .accesses import locate, read_address
+from .accesses import locate, read_address, readable
 from .table import instruction
 
 _SHUFFLES = ("up", "down", "bfly", "idx")
@@ -56,7 +56,7 @@ def load_matrix(code, count, transposed, space, d, a):
     count, address = int(count), read_address(code, a, space)
     has_no_row = code.lane() >= 8 * count
     row = locate(code, "shared", address if space else address - layout.WINDOWS["shared"], 16, unless=has_no_row)
-    row = code.assign(f"select {has_no_row}, ptr %block, ptr {row}")
+    row = readable(code, "shared", code.assign(f"select {has_no_row}, ptr %block, ptr {row}"), 16)
     variant = count | (layout.MATRIX_TRANSPOSED if transposed else 0)
     _meet(code, Event.LOAD_MATRIX, variant, _ALL_LANES, [code.load("b128", row)])
     for index, target in enumerate(code.elements(d, count)):
