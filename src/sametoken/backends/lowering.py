@@ -91,9 +91,8 @@ class Lowering:
                 yield self._by_row(rowwise.multiply, out, *operands, out.width, column_or_tensor.width == 1)
             case ops.Multiply(out, x, ops.Param() as vector):
                 yield self._by_row(rowwise.multiply, out, view(x), weights[vector].data, 0, view(out), out.width, False)
-            case ops.Concat(out, a, b):  # the second copy mends what the first spills over its end
-                for source, target in ((a, out), (b, replace(out, offset=a.width))):
-                    yield self._by_row(rowwise.scale, source, view(source), view(target), source.width, 1.0)
+            case ops.Concat(out, a, b):
+                yield self._by_row(rowwise.concat, out, view(a), view(b), view(out), a.width, b.width)
             case ops.ScaleByPosition(out, x, period, factors):
                 table = (self._batch.positions, period, np.array(factors, np.float32))
                 yield self._by_row(rowwise.scale_by_position, out, view(x), view(out), out.width, *table)

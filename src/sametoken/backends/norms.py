@@ -1,15 +1,19 @@
 """The step of a norm, which a product may also take as its first."""
 
+from dataclasses import replace
 from typing import Any
 
 from ..kernels import rowwise
+from ..kernels.constants import LANES
 from . import ops
 from .interface import Weights
 from .steps import Step, Strided, by_row
 
 
 def norm_step(norm: ops.Norm, weights: Weights, x: Strided, y: Strided) -> Step:
-    return by_row(rowwise.normalize, y, x, y, x.width // norm.weight.shape[0], *norm_arguments(norm, weights))
+    num_groups, width = x.width // norm.weight.shape[0], norm.weight.shape[0]
+    step = by_row(rowwise.normalize, y, x, y, num_groups, *norm_arguments(norm, weights))
+    return replace(step, num_iterations=num_groups * -(-width // (rowwise.NORM_BURST * LANES)))
 
 
 def norm_arguments(norm: ops.Norm, weights: Weights) -> tuple[Any, ...]:

@@ -3,21 +3,24 @@
 import math
 
 from .functions import exp, maximum
+from .language.overlap import load_first, vectors_in_bursts
 from .language.pointers import Floats
 from .language.primitive import inline
-from .language.vectors import LANES, Vec, lane_max, lane_numbers, lane_sum, load, select, splat
+from .language.vectors import Vec, lane_max, lane_sum, splat
+
+_BURST = 16
 
 
 @inline
 def load_or(row: Floats, first: int, width: int, padding: float) -> Vec:
     """16 elements from `first` on, with `padding` in place of those past the row's width."""
-    return select(lane_numbers() < width - first, load(row + first), padding)
+    return load_first(row + first, width - first, padding)
 
 
 @inline
 def row_sum(row: Floats, width: int) -> float:
     sums = splat(0.0)
-    for first in range(0, width, LANES):
+    for first in vectors_in_bursts(_BURST, width):
         sums += load_or(row, first, width, 0.0)
     return lane_sum(sums)
 
@@ -26,7 +29,7 @@ def row_sum(row: Floats, width: int) -> float:
 def row_max(row: Floats, width: int) -> float:
     """NaNs are passed over."""
     largest = splat(-math.inf)
-    for first in range(0, width, LANES):
+    for first in vectors_in_bursts(_BURST, width):
         largest = maximum(load_or(row, first, width, -math.inf), largest)
     return lane_max(largest)
 
@@ -34,6 +37,6 @@ def row_max(row: Floats, width: int) -> float:
 @inline
 def row_exp_sum(row: Floats, width: int, largest: float) -> float:
     sums = splat(0.0)
-    for first in range(0, width, LANES):
+    for first in vectors_in_bursts(_BURST, width):
         sums += exp(load_or(row, first, width, -math.inf) - largest)
     return lane_sum(sums)

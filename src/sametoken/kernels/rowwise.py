@@ -1,17 +1,37 @@
-"""Operations on one row at a time. Each tensor is a pointer and the stride between its rows."""
+"""Operations on one row at a time. Each tensor is a pointer and the stride between its rows.
+
+A store of a whole vector may spill into the padding at the end of a row, and nowhere else.
+"""
 
 import numpy as np
 
 from .functions import cos_sin, gelu, gelu_tanh, log, maximum, sigmoid, silu, tanh
 from .language.compiler import Kernel
+from .language.loops import prange
+from .language.overlap import burst, burst_size, float_registers, vectors_in_bursts
 from .language.pointers import Floats, Ints
 from .language.primitive import inline
-from .language.vectors import LANES, Vec, fma, lane_numbers, lane_sum, load, select, splat, square_root, store
-from .reductions import row_sum
+from .language.sharing import Share, group_share, lane_share, outer_prange, shared_range, store_scalar
+from .language.vectors import (
+    LANES,
+    Vec,
+    fma,
+    lane_numbers,
+    lane_sum,
+    load,
+    select,
+    splat,
+    square_root,
+    store_first,
+    store_private,
+)
+from .reductions import load_or, row_sum
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "square", "log10", "sigmoid", "tanh", "relu2")
 _SILU, _GELU, _GELU_TANH, _RELU, _SQUARE, _LOG10, _SIGMOID, _TANH, _RELU2 = range(9)
 _LOG10_E = 0.4342944819032518
+_SQUARES_BURST = 32
+NORM_BURST = 8  # vectors that a lane group writes. With fewer, more groups would repeat the statistics
 
 
 @Kernel
@@ -29,8 +49,8 @@ def add(
     width: int,
 ) -> None:
     for row in range(start, stop):
-        for k in range(0, width, LANES):
-            store(y + (row * y_stride + k), load(a + (row * a_stride + k)) + load(b + (row * b_stride + k)))
+        for k in prange(0, width, LANES):
+            store_private(y + (row * y_stride + k), load(a + (row * a_stride + k)) + load(b + (row * b_stride + k)))
 
 
 @Kernel
@@ -47,8 +67,8 @@ def scale(
     factor: float,
 ) -> None:
     for row in range(start, stop):
-        for k in range(0, width, LANES):
-            store(y + (row * y_stride + k), load(x + (row * x_stride + k)) * factor)
+        for k in prange(0, width, LANES):
+            store_private(y + (row * y_stride + k), load(x + (row * x_stride + k)) * factor)
 
 
 @Kernel
@@ -67,9 +87,9 @@ def multiply(
     is_column: int,
 ) -> None:
     for row in range(start, stop):
-        for k in range(0, width, LANES):
+        for k in prange(0, width, LANES):
             factors = splat(factor[row * factor_stride]) if is_column else load(factor + (row * factor_stride + k))
-            store(y + (row * y_stride + k), load(x + (row * x_stride + k)) * factors)
+            store_private(y + (row * y_stride + k), load(x + (row * x_stride + k)) * factors)
 
 
 @Kernel
@@ -88,8 +108,9 @@ def scale_by_position(
     factors: Floats,
 ) -> None:
     for row in range(start, stop):
-        for k in range(0, width, LANES):
-            store(y + (row * y_stride + k), load(x + (row * x_stride + k)) * factors[positions[row] // period])
+        factor = factors[positions[row] // period]
+        for k in prange(0, width, LANES):
+            store_private(y + (row * y_stride + k), load(x + (row * x_stride + k)) * factor)
 
 
 @Kernel
@@ -106,8 +127,31 @@ def gather(
     width: int,
 ) -> None:
     for row in range(start, stop):
-        for k in range(0, width, LANES):
-            store(y + (row * y_stride + k), load(x + (rows[row] * x_stride + k)))
+        source = x + rows[row] * x_stride
+        for k in prange(0, width, LANES):
+            store_private(y + (row * y_stride + k), load(source + k))
+
+
+@Kernel
+def concat(
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    a: Floats,
+    a_stride: int,
+    b: Floats,
+    b_stride: int,
+    y: Floats,
+    y_stride: int,
+    a_width: int,
+    b_width: int,
+) -> None:
+    for row in range(start, stop):
+        for k in prange(0, a_width, LANES):
+            store_first(y + (row * y_stride + k), load(a + (row * a_stride + k)), a_width - k)
+        for k in prange(0, b_width, LANES):
+            store_private(y + (row * y_stride + a_width + k), load(b + (row * b_stride + k)))
 
 
 @Kernel
@@ -124,13 +168,12 @@ def im2col(
     num_inputs: int,
     step: int,
 ) -> None:
-    """Each copy may spill over its end, and the next one mends that."""
     for row in range(start, stop):
         for place in range(3):
             source = row * step + place - 1
-            for k in range(0, width, LANES):
+            for k in prange(0, width, LANES):
                 values = load(x + (source * x_stride + k)) if 0 <= source < num_inputs else splat(0.0)
-                store(y + (row * y_stride + place * width + k), values)
+                store_first(y + (row * y_stride + place * width + k), values, width - k)
 
 
 @inline
@@ -170,11 +213,30 @@ def activate(
     has_factor: int,
 ) -> None:
     for row in range(start, stop):
-        for k in range(0, width, LANES):
+        for k in prange(0, width, LANES):
+            factors = load(factor + (row * factor_stride + k)) if has_factor else splat(1.0)  # early, to overlap
             result = apply_activation(kind, load(x + (row * x_stride + k)))
-            if has_factor:
-                result = result * load(factor + (row * factor_stride + k))
-            store(y + (row * y_stride + k), result)
+            store_private(y + (row * y_stride + k), result * factors if has_factor else result)
+
+
+@inline
+def row_statistics(source: Floats, width: int, centered: int, epsilon: float) -> tuple[Vec, Vec]:
+    """The mean and the inverse of the deviation. Order: as in `reductions`, the squares by fused multiply-add."""
+    mean = splat(row_sum(source, width)) / width if centered else splat(0.0)
+    squares = splat(0.0)
+    for k in vectors_in_bursts(_SQUARES_BURST, width):
+        deviation = select(lane_numbers() < width - k, load_or(source, k, width, 0.0) - mean, 0.0)
+        squares = fma(deviation, deviation, squares)
+    return mean, 1.0 / square_root(splat(lane_sum(squares)) / width + epsilon)
+
+
+@inline
+def normalized(source: Floats, k: int, statistics: tuple[Vec, Vec], weight: Floats, bias: Floats, has_bias: int) -> Vec:
+    """The 16 columns from `k` on."""
+    mean, inverse = statistics
+    biases = load(bias + k) if has_bias else splat(0.0)
+    result = (load(source + k) - mean) * inverse * load(weight + k)
+    return result + biases if has_bias else result
 
 
 @inline
@@ -187,17 +249,17 @@ def normalize_row(
     has_bias: int,
     centered: int,
     epsilon: float,
+    share: Share,
 ) -> None:
-    """Order: as in `reductions`, the squares by fused multiply-add."""
-    mean = splat(row_sum(source, width)) / width if centered else splat(0.0)
-    squares = splat(0.0)
-    for k in range(0, width, LANES):
-        deviation = select(lane_numbers() < width - k, load(source + k) - mean, 0.0)
-        squares = fma(deviation, deviation, squares)
-    inverse = 1.0 / square_root(splat(lane_sum(squares)) / width + epsilon)
-    for k in range(0, width, LANES):
-        result = (load(source + k) - mean) * inverse * load(weight + k)
-        store(target + k, result + load(bias + k) if has_bias else result)
+    """Each lane group that has a share of the columns computes the statistics for itself."""
+    statistics, results = row_statistics(source, width, centered, epsilon), float_registers(NORM_BURST)
+    last = (width - 1) // LANES * LANES
+    for first in shared_range(share, 0, width, burst_size(NORM_BURST) * LANES):
+        for index in burst(NORM_BURST):
+            k = min(first + index * LANES, last) if index else first
+            results[index] = normalized(source, k, statistics, weight, bias, has_bias)
+        for index in burst(NORM_BURST):
+            store_first(target + (first + index * LANES), results[index], width - first - index * LANES)
 
 
 @Kernel
@@ -219,10 +281,11 @@ def normalize(
     epsilon: float,
 ) -> None:
     """Normalise each group of `width` floats."""
+    groups, share = outer_prange(num_groups)
     for row in range(start, stop):
-        for group in range(num_groups):
+        for group in groups:
             source, target = x + (row * x_stride + group * width), y + (row * y_stride + group * width)
-            normalize_row(source, target, width, weight, bias, has_bias, centered, epsilon)
+            normalize_row(source, target, width, weight, bias, has_bias, centered, epsilon, share)
 
 
 @Kernel
@@ -239,11 +302,13 @@ def rope_angles(
     factor: float,
 ) -> None:
     """Each row's cosines, then its sines. The angle is rounded to float32 first, as it was in training."""
+    (group, num_groups), (lane, num_lanes) = group_share(), lane_share()
     for row in range(start, stop):
-        for pair in range(num_pairs):
+        for pair in shared_range((group * num_lanes + lane, num_groups * num_lanes), 0, num_pairs, 1):
             angle = np.float32(positions[row]) * frequencies[pair]
             cos, sin = cos_sin(np.float64(angle))
-            y[row * stride + pair], y[row * stride + num_pairs + pair] = cos * factor, sin * factor
+            store_scalar(y + (row * stride + pair), cos * factor)
+            store_scalar(y + (row * stride + num_pairs + pair), sin * factor)
 
 
 @Kernel
@@ -262,16 +327,15 @@ def rope(
     head_dim: int,
     num_pairs: int,
 ) -> None:
-    """Each run of stores may spill over its end, so the runs go in ascending order and mend the spill."""
+    heads, share = outer_prange(num_heads)
     for row in range(start, stop):
-        cos = angles + row * angles_stride
-        sin = cos + num_pairs
-        for head in range(num_heads):
-            first, target = x + (row * x_stride + head * head_dim), y + (row * y_stride + head * head_dim)
-            second = first + num_pairs
-            for k in range(0, num_pairs, LANES):
-                store(target + k, load(first + k) * load(cos + k) - load(second + k) * load(sin + k))
-            for k in range(0, num_pairs, LANES):
-                store(target + (num_pairs + k), load(second + k) * load(cos + k) + load(first + k) * load(sin + k))
-            for k in range(2 * num_pairs, head_dim, LANES):
-                store(target + k, load(first + k))
+        cosines = angles + row * angles_stride
+        for head in heads:
+            source, target = x + (row * x_stride + head * head_dim), y + (row * y_stride + head * head_dim)
+            for k in shared_range(share, 0, num_pairs, LANES):
+                first, second = load(source + k), load(source + (num_pairs + k))
+                cos, sin = load(cosines + k), load(cosines + (num_pairs + k))
+                store_first(target + k, first * cos - second * sin, num_pairs - k)
+                store_first(target + (num_pairs + k), second * cos + first * sin, num_pairs - k)
+            for k in shared_range(share, 2 * num_pairs, head_dim, LANES):
+                store_first(target + k, load(source + k), head_dim - k)

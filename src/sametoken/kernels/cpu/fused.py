@@ -47,7 +47,7 @@ def normalize_and_stage(
     words, normalized = copy_arguments(arguments, num_words, scratch), scratch + ARGUMENT_FLOATS
     words[1], words[2] = as_address(normalized), 0
     for row in range(start, stop):
-        normalize_row(x + row * stride, normalized, width, weight, bias, has_bias, centered, epsilon)
+        normalize_row(x + row * stride, normalized, width, weight, bias, has_bias, centered, epsilon, (0, 1))
         for columns in range(num_parts):
             call_entry(entry, row, row + 1, columns, 0, words)
 
