@@ -8,17 +8,22 @@ Every weight of these types is a scale times a small integer, with no rounding. 
 - the `target`, which takes a line of codes for each step and then each run's scale.
 """
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .constants import PANEL
+from ..utils.weight_types import CodebookType
+from .constants import GROUP, PANEL
+from .gguf_layouts import Packing
 from .language.codebooks import look_up_entries, select_bytes, ternary_digits
-from .language.nibbles import E2M1_BYTES, E2M1_OFFSET, byte_table, look_up
+from .language.lines import set_line
+from .language.loops import unrolled
+from .language.nibbles import E2M1_BYTES, E2M1_OFFSET, byte_table, look_up_at
 from .language.pointers import Ints
 from .language.primitive import inline
-from .language.shorts import load_float16, store_shorts
-from .language.vectors import LANES, Vec, bits_of, from_bits, load_words, select, store_words, to_floats
-from .layouts import STEPS
+from .language.shorts import float16_of, load_float16
+from .language.vectors import LANES, Vec, bits_of, from_bits, load_words, select, to_floats
+from .readers import STEPS, Decoder
 
 ENTRIES = 2 * LANES
 """Where a codebook's entries start among the words of its tables."""
@@ -31,7 +36,7 @@ _e2m1_bytes = byte_table(E2M1_BYTES)
 
 
 class Reader(NamedTuple):
-    read: Callable[[Ints, int, Vec, Ints, Ints], None]
+    read: Callable[[Ints, int, Vec, Ints, Any], None]
     offset: int
     num_runs: int = 1  # of weights that share a scale, in a group
 
@@ -48,17 +53,17 @@ def _field(block: Ints, first: int, index: int, width: int) -> Vec:
 
 
 @inline
-def _store_codes(target: Ints, step: int, codes: Vec) -> None:
-    store_words(target + step * PANEL, codes)
+def _store_codes(target: Any, step: int, codes: Vec) -> None:
+    set_line(target, step, codes)
 
 
 @inline
-def _store_scale(target: Ints, run: int, scale: Vec) -> None:
-    store_words(target + (STEPS + run) * PANEL, bits_of(scale))
+def _store_scale(target: Any, run: int, scale: Vec) -> None:
+    set_line(target, STEPS + run, bits_of(scale))
 
 
 @inline
-def _store_odd_multiple(target: Ints, run: int, unit: Vec, number: Vec) -> None:
+def _store_odd_multiple(target: Any, run: int, unit: Vec, number: Vec) -> None:
     _store_scale(target, run, unit * to_floats(number + number + 1))
 
 
@@ -79,7 +84,7 @@ def _nibbles(entries: tuple[Vec, Vec], index: int) -> Vec:
 
 @inline
 def _codes_of_eight(entries: tuple[Vec, Vec], tables: Ints, step: int) -> Vec:
-    return look_up(load_words(tables + step % 2 * LANES), _nibbles(entries, step // 2))
+    return look_up_at(tables + step % 2 * LANES, _nibbles(entries, step // 2))
 
 
 @inline
@@ -98,29 +103,29 @@ def _with_parity(sevens: Vec) -> Vec:
 
 
 @inline
-def _store_iq2(target: Ints, entries: tuple[Vec, Vec], tables: Ints, signs: Vec) -> None:
-    for step in range(STEPS):
+def _store_iq2(target: Any, entries: tuple[Vec, Vec], tables: Ints, signs: Vec) -> None:
+    for step in unrolled(range(STEPS)):
         _store_codes(target, step, _signed(_codes_of_eight(entries, tables, step), LARGE_OFFSET, signs, step))
 
 
 @inline
-def _store_iq3(target: Ints, run: int, entries: tuple[Vec, Vec], tables: Ints, offset: int, signs: Vec) -> None:
+def _store_iq3(target: Any, run: int, entries: tuple[Vec, Vec], tables: Ints, offset: int, signs: Vec) -> None:
     """Stores half a group."""
-    for index in range(4):
-        codes = look_up(load_words(tables), _nibbles(entries, index))
+    for index in unrolled(range(4)):
+        codes = look_up_at(tables, _nibbles(entries, index))
         _store_codes(target, 4 * run + index, _signed(codes, offset, signs, 4 * run + index))
 
 
 @inline
-def _store_iq1(target: Ints, entries: tuple[Vec, Vec], tables: Ints, flags: Vec, flag_stride: int) -> None:
+def _store_iq1(target: Any, entries: tuple[Vec, Vec], tables: Ints, flags: Vec, flag_stride: int) -> None:
     """The table adds an eighth to each weight. Where an entry's flag is set, an eighth is taken off instead."""
-    for step in range(STEPS):
+    for step in unrolled(range(STEPS)):
         codes, is_lower = _codes_of_eight(entries, tables, step), (flags & 1 << step // 2 * flag_stride) > 0
         _store_codes(target, step, select(is_lower, codes - 2 * _EACH_BYTE, codes))
 
 
 @inline
-def _iq1_s(block: Ints, group: int, unit: Vec, tables: Ints, target: Ints) -> None:
+def _iq1_s(block: Ints, group: int, unit: Vec, tables: Ints, target: Any) -> None:
     rest = _field(block, 8, group, 16)
     entries = look_up_entries(tables + ENTRIES, 2048, _indices(_word(block, group), rest, 3))
     _store_iq1(target, entries, tables, rest >> 15, 0)
@@ -128,19 +133,19 @@ def _iq1_s(block: Ints, group: int, unit: Vec, tables: Ints, target: Ints) -> No
 
 
 @inline
-def _iq1_m(block: Ints, group: int, unit: Vec, tables: Ints, target: Ints) -> None:
+def _iq1_m(block: Ints, group: int, unit: Vec, tables: Ints, target: Any) -> None:
     """Its float16 scale lies in the highest nibbles of four 16-bit words, above the runs' multipliers."""
     low, high, rest = _word(block, 12), _word(block, 13), _field(block, 8, group, 16)
-    store_shorts(target, ((low >> 12) & 0xF) | ((low >> 24) & 0xF0) | ((high >> 4) & 0xF00) | ((high >> 16) & 0xF000))
-    unit, multipliers = load_float16(target) * 0.125, _field(block, 12, group // 2, 16) >> group % 2 * 6
+    bits = ((low >> 12) & 0xF) | ((low >> 24) & 0xF0) | ((high >> 4) & 0xF00) | ((high >> 16) & 0xF000)
+    unit, multipliers = float16_of(bits) * 0.125, _field(block, 12, group // 2, 16) >> group % 2 * 6
     entries = look_up_entries(tables + ENTRIES, 2048, _indices(_word(block, group), rest, 4))
     _store_iq1(target, entries, tables, rest >> 3, 4)
-    for run in range(2):
+    for run in unrolled(range(2)):
         _store_odd_multiple(target, run, unit, (multipliers >> 3 * run) & 7)
 
 
 @inline
-def _iq2_xxs(block: Ints, group: int, unit: Vec, tables: Ints, target: Ints) -> None:
+def _iq2_xxs(block: Ints, group: int, unit: Vec, tables: Ints, target: Any) -> None:
     indices, rest = _word(block, 2 * group), _word(block, 2 * group + 1)
     entries = look_up_entries(tables + ENTRIES, 256, (indices, indices >> 8))
     _store_iq2(target, entries, tables, _with_parity(rest))
@@ -148,31 +153,31 @@ def _iq2_xxs(block: Ints, group: int, unit: Vec, tables: Ints, target: Ints) -> 
 
 
 @inline
-def _iq2_xs(block: Ints, group: int, unit: Vec, tables: Ints, target: Ints) -> None:
+def _iq2_xs(block: Ints, group: int, unit: Vec, tables: Ints, target: Any) -> None:
     """Eight weights have 16 bits: nine of an index, and seven of signs."""
     low, high = _word(block, 2 * group), _word(block, 2 * group + 1)
     even, odd = (low & 0xFFFF) | (high << 16), (low >> 16) | (high & -0x10000)
     sevens = ((low >> 9) & 0x7F) | (low >> 25 << 7) | ((high & 0xFE00) << 5) | (high >> 25 << 21)
     entries = look_up_entries(tables + ENTRIES, 512, (even, odd))
     _store_iq2(target, entries, tables, _with_parity(sevens))
-    for run in range(2):
+    for run in unrolled(range(2)):
         _store_odd_multiple(target, run, unit * 0.125, _field(block, 16, 2 * group + run, 4))
 
 
 @inline
-def _iq2_s(block: Ints, group: int, unit: Vec, tables: Ints, target: Ints) -> None:
+def _iq2_s(block: Ints, group: int, unit: Vec, tables: Ints, target: Any) -> None:
     indices = _indices(_word(block, group), _field(block, 16, group, 8), 2)
     entries = look_up_entries(tables + ENTRIES, 1024, indices)
     _store_iq2(target, entries, tables, _word(block, 8 + group))
-    for run in range(2):
+    for run in unrolled(range(2)):
         _store_odd_multiple(target, run, unit * 0.125, _field(block, 18, 2 * group + run, 4))
 
 
 @inline
-def _iq3_xxs(block: Ints, group: int, unit: Vec, tables: Ints, target: Ints) -> None:
+def _iq3_xxs(block: Ints, group: int, unit: Vec, tables: Ints, target: Any) -> None:
     rest = _word(block, 16 + group)
     signs = _with_parity(rest)
-    for run in range(2):
+    for run in unrolled(range(2)):
         indices = _word(block, 2 * group + run)
         entries = look_up_entries(tables + ENTRIES, 256, (indices, indices >> 8))
         _store_iq3(target, run, entries, tables, LARGE_OFFSET, signs)
@@ -180,9 +185,9 @@ def _iq3_xxs(block: Ints, group: int, unit: Vec, tables: Ints, target: Ints) -> 
 
 
 @inline
-def _iq3_s(block: Ints, group: int, unit: Vec, tables: Ints, target: Ints) -> None:
+def _iq3_s(block: Ints, group: int, unit: Vec, tables: Ints, target: Any) -> None:
     signs = _word(block, 18 + group)
-    for run in range(2):
+    for run in unrolled(range(2)):
         indices = _indices(_word(block, 2 * group + run), _field(block, 16, 2 * group + run, 4), 1)
         entries = look_up_entries(tables + ENTRIES, 512, indices)
         _store_iq3(target, run, entries, tables, SMALL_OFFSET, signs)
@@ -190,9 +195,9 @@ def _iq3_s(block: Ints, group: int, unit: Vec, tables: Ints, target: Ints) -> No
 
 
 @inline
-def _tq1_0(block: Ints, group: int, unit: Vec, tables: Ints, target: Ints) -> None:
+def _tq1_0(block: Ints, group: int, unit: Vec, tables: Ints, target: Any) -> None:
     """Each of five digits of eight words holds 32 weights. Then come five digits of four words, and four of one."""
-    for step in range(STEPS):
+    for step in unrolled(range(STEPS)):
         if group < 5:
             index, digit = step, group
         elif group < 7 or step < 4:
@@ -204,8 +209,8 @@ def _tq1_0(block: Ints, group: int, unit: Vec, tables: Ints, target: Ints) -> No
 
 
 @inline
-def _tq2_0(block: Ints, group: int, unit: Vec, tables: Ints, target: Ints) -> None:
-    for step in range(STEPS):
+def _tq2_0(block: Ints, group: int, unit: Vec, tables: Ints, target: Any) -> None:
+    for step in unrolled(range(STEPS)):
         _store_codes(target, step, (_word(block, group // 4 * STEPS + step) >> group % 4 * 2) & 3 * _EACH_BYTE)
     _store_scale(target, 0, unit)
 
@@ -219,12 +224,12 @@ def _halved_e4m3(byte: Vec) -> Vec:
 
 
 @inline
-def _nvfp4(block: Ints, group: int, unit: Vec, tables: Ints, target: Ints) -> None:
+def _nvfp4(block: Ints, group: int, unit: Vec, tables: Ints, target: Any) -> None:
     """Sixteen weights have a byte of scale, the low nibbles of two words, and then their high nibbles."""
-    for step in range(STEPS):
+    for step in unrolled(range(STEPS)):
         nibbles = _word(block, 1 + 4 * group + step // 4 * 2 + step % 2) >> (step & 2) * 2
         _store_codes(target, step, _e2m1_bytes(nibbles & 15 * _EACH_BYTE))
-    for run in range(2):
+    for run in unrolled(range(2)):
         _store_scale(target, run, _halved_e4m3(_field(block, 0, 2 * group + run, 8)))
 
 
@@ -240,3 +245,22 @@ READERS = {
     "TQ2_0": Reader(_tq2_0, 1),
     "NVFP4": Reader(_nvfp4, E2M1_OFFSET, num_runs=2),
 }
+
+
+def codebook_packing(kind: CodebookType) -> Packing:
+    num_factors = int(kind.scale_start is not None)
+    first_word = 0 if kind.scale_start else 2 * num_factors
+    return Packing(kind.scale_start or 0, num_factors, first_word, kind.num_bytes // 4, 0, -1)
+
+
+@functools.cache
+def codebook_decoder(kind: CodebookType) -> Decoder:
+    """A panel's block holds the file's own bytes, transposed as `gguf_layouts` describes."""
+    (read, offset, num_runs), packing = READERS[kind.name], codebook_packing(kind)
+    scale_words = packing.num_factors * LANES
+
+    @inline
+    def decode(block: Ints, tables: Ints, half: int, group: int, lines: Any) -> None:
+        read(block + (scale_words + half * LANES), group, load_float16(block + half * LANES // 2), tables, lines)
+
+    return Decoder(kind.name, decode, packing.panel_words, kind.num_weights // GROUP, offset, num_runs)

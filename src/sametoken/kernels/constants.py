@@ -15,5 +15,5 @@ SUM_BLOCK = 128
 """The inputs of one chain in a product of floats."""
 
 STAGED_PART = 2048  # the columns in a part of any staging kernel
-NO_SLOT = -1
+NO_SLOT = NO_ACTIVATION = -1
 BAD_LOGITS, NO_TOKEN_LEFT = -1, -2  # what the sampling kernel gives in place of a token

@@ -17,7 +17,8 @@ from .language.pointers import Ints
 from .language.primitive import inline
 from .language.shorts import load_float16, load_shorts
 from .language.vectors import LANES, Vec, bits_of, from_bits, select, to_floats
-from .layouts import STEPS, Layout, Reader, word
+from .layouts import Layout, Reader, word
+from .readers import STEPS
 
 _EACH_BYTE = 0x01010101
 _GROUP_SPANS = [(4, 16), (2, 8), (1, 4)]  # the widths and spans that hold one group

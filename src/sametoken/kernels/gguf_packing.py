@@ -1,6 +1,5 @@
-"""Moves a GGUF file's blocks into the layout of `gguf_layouts`, and reads rows back from it."""
+"""Moves a GGUF file's blocks into the layout of `gguf_layouts`, and back."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,8 @@ from .language.compiler import Kernel
 from .language.pointers import Address, Floats, Ints
 from .language.primitive import inline
 from .language.shorts import gather_words, store_shorts
-from .language.vectors import LANES, Vec, lane, load_words, splat, store_words, to_floats
-from .layouts import STEPS, Layout
+from .language.vectors import LANES, Vec, load_words, splat, store_words
+from .readers import STEPS
 
 
 @inline
@@ -79,37 +78,3 @@ def unpack_gguf(panels: NDArray[np.int32], kind: BlockType, packing: Packing) ->
     stored_factors.view(np.uint16).transpose(0, 2, 3, 1)[:] = factors
     blocks[..., packing.first_word : end].view(np.uint32).transpose(0, 2, 3, 1)[:] = words
     return blocks.view(kind.dtype).reshape(-1, num_blocks)
-
-
-@functools.cache
-def embed_kernel(layout: Layout) -> Kernel:
-    """The kernel reads the weights as the products do, and rounds each to a float once."""
-    codes, scale, minimum = layout.codes, layout.scale, layout.minimum or layout.scale
-    has_minimum, offset, run_steps = bool(layout.minimum), layout.offset, STEPS // layout.num_runs
-    groups_per_block, words = layout.num_groups, layout.num_words
-
-    def embed(
-        start: int,
-        stop: int,
-        part: int,
-        scratch: Floats,
-        ids: Ints,
-        table: Ints,
-        num_groups: int,
-        y: Floats,
-        stride: int,
-    ) -> None:
-        for row in range(start, stop):
-            half, output = ids[row] % PANEL // LANES, ids[row] % LANES
-            for number in range(num_groups):
-                block = table + (ids[row] // PANEL * num_groups + number) // groups_per_block * words
-                group, target = number % groups_per_block, y + (row * stride + number * GROUP)
-                for step in range(STEPS):
-                    least = minimum(block, half, group, step // run_steps) if has_minimum else splat(0.0)
-                    four, factor = codes(block, half, group, step), scale(block, half, group, step // run_steps)
-                    for byte in range(4):
-                        values = factor * to_floats(((four >> 8 * byte) & 0xFF) - offset) - least
-                        target[4 * step + byte] = lane(values, output)
-
-    embed.__name__ = f"embed_{layout.name}"
-    return Kernel(embed)

@@ -11,9 +11,28 @@ from .functions import maximum
 from .language.compiler import Kernel
 from .language.integers import DOT_BIAS, HAS_SHORT_SUMS, WIDE_DOT_BIAS
 from .language.pointers import Floats, Ints
-from .language.vectors import LANES, lane, lane_max, lane_sum, load, select, splat, store_bytes
+from .language.primitive import inline
+from .language.vectors import LANES, Vec, lane, lane_max, lane_sum, load, select, splat, store_bytes
 from .layouts import Layout
 from .quantize import INPUT_OFFSETS, INPUT_SCALE, INPUT_WORDS, first_term, integers, magnitude, rounded
+
+
+@inline
+def round_group(low: Vec, high: Vec) -> tuple[Vec, Vec, Vec]:
+    """A group of inputs as whole numbers, and their scale.
+
+    A group that is too small to invert is zero. One that is not finite has a scale of NaN.
+    """
+    peak = splat(lane_max(maximum(magnitude(low), magnitude(high))))
+    inverse = select(peak > 1e-36, 127.0 / peak, 0.0)
+    low, high = rounded(low * inverse), rounded(high * inverse)
+    total = lane_sum(low + high)  # exact, and NaN if an input is not finite
+    return low, high, peak * (1 / 127) + splat(total) * 0.0
+
+
+@inline
+def negated_sum(codes: Vec, scale: Vec) -> Vec:
+    return scale * -lane_sum(codes)
 
 
 def negated_sums_of(layout: Layout) -> int:
@@ -38,29 +57,23 @@ def stage_gguf(
     num_runs: int,
     has_minima: int,
 ) -> None:
-    """A group that is too small to invert is zero. One that is not finite has a scale of NaN."""
     for row in range(start, stop):
         source = x + rows[row] * stride
         for first in range(part * STAGED_PART, min((part + 1) * STAGED_PART, width), GROUP):
-            low, high = load(source + first), load(source + (first + LANES))
+            low, high, scale = round_group(load(source + first), load(source + (first + LANES)))
             target = staged + (first // GROUP * group_stride + row * INPUT_WORDS)
-            peak = splat(lane_max(maximum(magnitude(low), magnitude(high))))
-            inverse = select(peak > 1e-36, 127.0 / peak, 0.0)
-            low, high = rounded(low * inverse), rounded(high * inverse)
-            total = lane_sum(low + high)  # exact, and NaN if an input is not finite
-            scale = peak * (1 / 127) + splat(total) * 0.0
             target[INPUT_SCALE] = lane(scale, 0)
             store_bytes(target, integers(low))
             store_bytes(target + LANES // 4, integers(high))
             if num_runs == 2 and has_minima:
-                target[INPUT_OFFSETS] = lane(scale * -lane_sum(low), 0)
-                target[INPUT_OFFSETS + 1] = lane(scale * -lane_sum(high), 0)
+                target[INPUT_OFFSETS] = lane(negated_sum(low, scale), 0)
+                target[INPUT_OFFSETS + 1] = lane(negated_sum(high, scale), 0)
             elif num_runs == 2:
                 target[INPUT_OFFSETS] = first_term(low, factor, is_short)
                 target[INPUT_OFFSETS + 1] = first_term(high, factor, is_short)
             else:
                 target[INPUT_OFFSETS] = first_term(low + high, factor, is_short)
-                target[INPUT_OFFSETS + 1] = lane(scale * -total, 0)
+                target[INPUT_OFFSETS + 1] = lane(negated_sum(low + high, scale), 0)
 
 
 def dot_bias(short_steps: int) -> int:

@@ -11,7 +11,8 @@ from .constants import GROUP, PANEL
 from .language.pointers import Ints
 from .language.primitive import inline
 from .language.vectors import LANES, Vec, from_bits, load_words, to_floats
-from .layouts import BY_BITS, STEPS, Layout
+from .layouts import BY_BITS, Layout
+from .readers import STEPS
 
 
 @inline

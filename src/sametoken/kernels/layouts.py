@@ -1,19 +1,22 @@
 """What the integer product needs to know of a type of weights. A weight is `scale * (code - offset) - minimum`.
 
-Weights lie as [panel of 32 outputs][block]. A *step* is four inputs, which is what a dot-product instruction takes from
-each word, and a *group* is 32. A `Reader` gives 16 outputs, one `half` of the panel, for a `group` of the block.
+Weights lie as [panel of 32 outputs][block]. A *step* is four inputs, and a *group* is 32.
+A `Reader` gives 16 outputs, one `half` of the panel, for a `group` of the block.
 """
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from .constants import GROUP, PANEL
+from .constants import PANEL
+from .language.lines import set_line
+from .language.loops import unrolled
 from .language.pointers import Ints
 from .language.primitive import inline
-from .language.vectors import LANES, Vec, from_bits, load_words
+from .language.vectors import LANES, Vec, bits_of, from_bits, load_words
 from .quantize import group_words
+from .readers import STEPS, Decoder
 
-STEPS = GROUP // 4
 MAX_FACTORS = 4
 _NIBBLES = 0x0F0F0F0F
 
@@ -47,6 +50,20 @@ def factors_reader(kind: Layout) -> Reader:
         return scale(block, half, group, index) if index < num_runs else minimum(block, half, group, index - num_runs)
 
     return read
+
+
+@functools.cache
+def decoder_of(kind: Layout) -> Decoder:
+    codes, factor, num_factors = kind.codes, factors_reader(kind), kind.num_factors
+
+    @inline
+    def decode(block: Ints, side: Ints, half: int, group: int, lines: Any) -> None:
+        for step in unrolled(range(STEPS)):
+            set_line(lines, step, codes(block, half, group, step))
+        for index in unrolled(range(num_factors)):
+            set_line(lines, STEPS + index, bits_of(factor(block, half, group, index)))
+
+    return Decoder(kind.name, decode, kind.num_words, kind.num_groups, kind.offset, kind.num_runs, bool(kind.minimum))
 
 
 @inline

@@ -21,6 +21,7 @@ from .constants import GROUP, PANEL, STAGED_PART
 from .functions import maximum
 from .language.compiler import Kernel
 from .language.integers import DOT_BIAS, HAS_SHORT_SUMS
+from .language.loops import prange
 from .language.pointers import Floats, Ints, Weights
 from .language.primitive import inline
 from .language.tiles import load_weight_pair
@@ -47,7 +48,7 @@ from .reductions import load_or
 INPUT_SCALE, INPUT_OFFSETS, INPUT_WORDS = 8, 9, 11
 
 _INPUT_NORM, _WEIGHT_NORM = 160.0, 201.0  # rounding adds at most the root of 2 to each; the product stays below 2**15
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 _NUM_TRIALS = 8
 
 
@@ -57,12 +58,12 @@ def group_words(bits: int) -> int:
 
 @inline
 def rounded(x: Vec) -> Vec:
-    return x + _ROUNDER - _ROUNDER
+    return x + ROUNDER - ROUNDER
 
 
 @inline
 def integers(whole: Vec) -> Vec:
-    return bits_of(whole + _ROUNDER) - bits_of(splat(_ROUNDER))
+    return bits_of(whole + ROUNDER) - bits_of(splat(ROUNDER))
 
 
 @inline
@@ -191,6 +192,21 @@ def _least_squared_scale(x: Vec) -> Vec:
 
 
 @inline
+def mix_and_round_group(low: Vec, high: Vec) -> tuple[Vec, Vec, Vec]:
+    """A group of inputs as whole numbers, and their scale.
+
+    A group whose squares would underflow is zero. One whose squares overflow is NaN.
+    """
+    low, high = hadamard(signed(low, lane_numbers())), hadamard(signed(high, lane_numbers()))
+    low, high = low + high, low - high
+    squared = splat(lane_max(maximum(maximum(_least_squared_scale(low), _least_squared_scale(high)), splat(0.0))))
+    scale = square_root(squared)
+    inverse = select(squared > 1e-36, 1.0 / scale, 0.0)
+    poisoned = splat(lane(fma(low, 0.0, scale), 0))  # a NaN has reached every lane, and is carried along
+    return rounded(low * inverse), rounded(high * inverse), poisoned
+
+
+@inline
 def first_term(codes: Vec, factor: int, is_short: int) -> float:
     """The bits that a chain over these activations starts from: their sum times the factor, or each strand's."""
     terms = integers(_strand_sums(codes) * factor)
@@ -212,21 +228,15 @@ def stage_quantized(
     group_stride: int,
     bits: int,
 ) -> None:
-    """`bits` is the weights'. A group whose squares would underflow is zero; one whose squares overflow is NaN."""
+    """`bits` is the weights'."""
     factor = DOT_BIAS - (1 << bits - 1)
     for row in range(start, stop):
         source = x + rows[row] * stride
         for first in range(part * STAGED_PART, min((part + 1) * STAGED_PART, width), GROUP):
-            low = hadamard(signed(load_or(source, first, width, 0.0), lane_numbers()))
-            high = hadamard(signed(load_or(source, first + LANES, width, 0.0), lane_numbers()))
-            low, high = low + high, low - high
-            squared = splat(
-                lane_max(maximum(maximum(_least_squared_scale(low), _least_squared_scale(high)), splat(0.0)))
-            )
-            scale, target = square_root(squared), staged + (first // GROUP * group_stride + row * INPUT_WORDS)
-            inverse = select(squared > 1e-36, 1.0 / scale, 0.0)
-            target[INPUT_SCALE] = lane(fma(low, 0.0, scale), 0)  # a NaN has reached every lane, and is carried along
-            low, high = rounded(low * inverse), rounded(high * inverse)
+            low, high = load_or(source, first, width, 0.0), load_or(source, first + LANES, width, 0.0)
+            low, high, scale = mix_and_round_group(low, high)
+            target = staged + (first // GROUP * group_stride + row * INPUT_WORDS)
+            target[INPUT_SCALE] = lane(scale, 0)
             store_bytes(target, integers(low))
             store_bytes(target + LANES // 4, integers(high))
             if HAS_SHORT_SUMS and bits == 8:
@@ -254,7 +264,7 @@ def embed_quantized(
     num_groups = (depth + GROUP - 1) // GROUP
     for row in range(start, stop):
         half, output = ids[row] % PANEL // LANES, ids[row] % LANES
-        for number in range(num_groups):
+        for number in prange(0, num_groups, 1):
             group, target = (
                 table + (ids[row] // PANEL * num_groups + number) * words,
                 y + (row * stride + number * GROUP),

@@ -28,7 +28,9 @@ def test_rope():
     def run(weights):
         x = normal(3, 120)
         rope = ops.Rope(tuple(np.geomspace(1, 1e-4, 18)))
-        forward = compile_on_inputs(weights, 120, lambda graph, x: graph.concat(graph.rope(x, 40, rope), graph.activate(x, "silu", x)))
+        forward = compile_on_inputs(
+            weights, 120, lambda graph, x: graph.concat(graph.rope(x, 40, rope), graph.activate(x, "silu", x))
+        )
         return forward([Span([0] * 3, [0, 5, 99999], 0, [], 0, inputs=x)]).read("y", slice(None))
 
     same_on_both(run)

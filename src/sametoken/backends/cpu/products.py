@@ -17,11 +17,7 @@ _MAX_TASKS_PER_THREAD = 8  # that rows are cut for, since each run of rows reads
 
 def products_of(stack: Stack, width: int, max_rows: int) -> list["Product"]:
     """The products that give the stack's first `width` outputs."""
-    return [
-        Product(each, range(outputs.start, min(outputs.stop, width)), max_rows)
-        for each, outputs in zip(stack.matrices, stack.outputs, strict=True)
-        if outputs.start < width
-    ]
+    return [Product(matrix, outputs, max_rows) for matrix, outputs in stack.giving(width)]
 
 
 class Product:

@@ -8,16 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...kernels import gguf_packing, gguf_staging
+from ...kernels.codebook_readers import codebook_decoder, codebook_packing
 from ...kernels.cpu import codebook_matmul, integer_matmul
-from ...kernels.cpu.codebook_matmul import codebook_packing, decoded_layout
-from ...kernels.layouts import STEPS
+from ...kernels.cpu.codebook_matmul import decoded_layout
 from ...utils.weight_types import CodebookType, block_type_of
 from ..cpu.memory import Arena
 from ..cpu.thread_pool import ThreadPool
-from ..steps import Count, Step
 from .codebook_tables import tables_of
 from .gguf_blocks import pack_blocks
-from .matrix import Matrix, Multiplier, Staging
+from .matrix import Matrix, Multiplier, Reading, Staging
 
 
 @dataclass(eq=False)
@@ -40,6 +39,9 @@ class CodebookMatrix(Matrix):
     def unpack(self, panels: slice, pool: ThreadPool) -> NDArray[Any]:
         return gguf_packing.unpack_gguf(self.data[panels], self.kind, codebook_packing(self.kind))
 
+    def reading(self) -> Reading:
+        return Reading(codebook_decoder(self.kind), tables_of(self.kind))
+
     def staging(self) -> Staging:
         options = gguf_staging.staging_arguments(decoded_layout(self.kind))
         return Staging(gguf_staging.stage_gguf, options, integer_matmul.STAGED_BYTES)
@@ -47,13 +49,3 @@ class CodebookMatrix(Matrix):
     def multiplier(self) -> Multiplier:
         methods = (codebook_matmul.codebook_method(self.kind),)
         return Multiplier(self.kind.name, methods, self.num_inputs, is_integer=True, side=tables_of(self.kind))
-
-    def lookup_step(self, ids: NDArray[np.int32], count: Count, *target: Any) -> Step:
-        layout, decode = decoded_layout(self.kind), codebook_matmul.decoder(self.kind).address()
-        arguments = (
-            *(ids, self.data, self.data.strides[0], self.num_inputs),
-            *(decode, tables_of(self.kind), layout.offset, STEPS // layout.num_runs, *target),
-        )
-        return Step(
-            codebook_matmul.embed_decoded, arguments, count, scratch_floats=codebook_matmul.EMBED_SCRATCH_FLOATS
-        )

@@ -8,15 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...kernels import gguf_packing, gguf_staging
-from ...kernels.constants import GROUP, PANEL
+from ...kernels.constants import PANEL
 from ...kernels.cpu import integer_matmul
 from ...kernels.gguf_layouts import Packing, layout_of, packing_of
+from ...kernels.layouts import decoder_of
 from ...utils.weight_types import GgufType, block_type_of
 from ..cpu.memory import Arena
 from ..cpu.program import Program
 from ..cpu.thread_pool import ThreadPool
 from ..steps import Count, Step
-from .matrix import Matrix, Multiplier, Staging
+from .matrix import Matrix, Multiplier, Reading, Staging
 from .panels import whole_panels
 
 
@@ -40,6 +41,9 @@ class GgufMatrix(Matrix):
     def unpack(self, panels: slice, pool: ThreadPool) -> NDArray[Any]:
         return gguf_packing.unpack_gguf(self.data[panels], self.kind, packing_of(self.kind))
 
+    def reading(self) -> Reading:
+        return Reading(decoder_of(layout_of(self.kind)))
+
     def staging(self) -> Staging:
         options = gguf_staging.staging_arguments(layout_of(self.kind))
         return Staging(gguf_staging.stage_gguf, options, integer_matmul.STAGED_BYTES)
@@ -48,10 +52,6 @@ class GgufMatrix(Matrix):
         return Multiplier(
             self.kind.name, integer_matmul.integer_methods(layout_of(self.kind)), self.num_inputs, is_integer=True
         )
-
-    def lookup_step(self, ids: NDArray[np.int32], count: Count, *target: Any) -> Step:
-        arguments = (ids, self.data, self.num_inputs // GROUP, *target)
-        return Step(gguf_packing.embed_kernel(layout_of(self.kind)), arguments, count)
 
 
 def pack_blocks(parts: Sequence[NDArray[Any]], packing: Packing, pool: ThreadPool, arena: Arena) -> NDArray[np.int32]:

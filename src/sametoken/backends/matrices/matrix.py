@@ -7,13 +7,15 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.constants import PANEL
+from ...kernels import embedding
+from ...kernels.constants import GROUP, PANEL
 from ...kernels.cpu.matmul import STAGED
 from ...kernels.cpu.walk import Method, Staged
 from ...kernels.language.compiler import Kernel
+from ...kernels.readers import Decoder, PairReader
 from ..cpu.memory import Arena
 from ..cpu.thread_pool import ThreadPool
-from ..steps import Count, Step
+from ..steps import Array, Count, Step
 
 SAMPLE_PANELS = 16
 
@@ -36,11 +38,19 @@ class Multiplier(NamedTuple):
     side: NDArray[Any] | int = 0
 
 
+class Reading(NamedTuple):
+    """How a matrix is read, whatever the device and the schedule."""
+
+    reader: PairReader | Decoder
+    side: NDArray[np.int32] | int = 0
+    is_mixed: bool = False  # whether each group went through the transform that `kernels.quantize` describes
+
+
 class Matrix(Protocol):
     """Weights of one type in the layout of its kernels, in panels of 32 outputs."""
 
     is_exact: bool  # whether `unpack` gives the values that were packed
-    data: NDArray[Any]  # whose first axis is the panels
+    data: Array  # whose first axis is the panels
     num_inputs: int
 
     @classmethod
@@ -52,12 +62,27 @@ class Matrix(Protocol):
     def unpack(self, panels: slice, pool: ThreadPool) -> NDArray[Any]:
         """A copy of these panels' rows, with any that pad the last."""
 
+    def reading(self) -> Reading: ...
+
     def staging(self) -> Staging: ...
 
     def multiplier(self) -> Multiplier: ...
 
     def lookup_step(self, ids: NDArray[np.int32], count: Count, *target: Any) -> Step:
         """Writes the rows that `ids` names as floats, for an embedding."""
+        (reader, side, _), depth = self.reading(), self.num_inputs
+        arguments = (side, self.data.strides[0], depth, *target)
+        if isinstance(reader, PairReader):
+            table = self.data.view(reader.dtype)
+            return Step(embedding.embed_widened(reader), (ids, table, *arguments), count, num_iterations=-(-depth // 2))
+        kernel = embedding.embed_decoded(reader)
+        return Step(
+            kernel,
+            (ids, self.data, *arguments),
+            count,
+            scratch_floats=embedding.SCRATCH_FLOATS,
+            num_iterations=depth // GROUP,
+        )
 
     def sample(self, num_inputs: int, pool: ThreadPool) -> "Matrix":
         """A few panels of this type, filled with its first weights, for the tuner to time."""
@@ -69,7 +94,7 @@ class Matrix(Protocol):
 class Stack:
     """A loaded weight: a matrix for each run of parts of one type.
 
-    Their products must run in order, since each spills into the outputs of the next.
+    On the CPU their products must run in order, since each spills into the outputs of the next.
     """
 
     matrices: tuple[Matrix, ...]
@@ -78,6 +103,14 @@ class Stack:
     @property
     def is_exact(self) -> bool:
         return all(matrix.is_exact for matrix in self.matrices)
+
+    def giving(self, width: int) -> list[tuple[Matrix, range]]:
+        """The matrices that give its first `width` outputs, each with those that it gives."""
+        return [
+            (matrix, range(outputs.start, min(outputs.stop, width)))
+            for matrix, outputs in zip(self.matrices, self.outputs, strict=True)
+            if outputs.start < width
+        ]
 
     def slices(self, num_rows: int, pool: ThreadPool) -> Iterator[NDArray[Any]]:
         for matrix, outputs in zip(self.matrices, self.outputs, strict=True):

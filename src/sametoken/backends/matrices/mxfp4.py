@@ -9,20 +9,20 @@ from numpy.typing import NDArray
 
 from ...kernels.constants import PANEL
 from ...kernels.cpu import matmul
-from ...kernels.cpu.mxfp4_matmul import GROUP_WORDS, MXFP4_METHOD, SCALE_WORDS
+from ...kernels.cpu.mxfp4_matmul import MXFP4_METHOD
+from ...kernels.float_readers import MXFP4_GROUP_WORDS, MXFP4_READER, MXFP4_SCALE_WORDS
 from ...kernels.language.vectors import LANES
 from ...utils.weight_types import MXFP4
 from ..cpu.memory import Arena
 from ..cpu.thread_pool import ThreadPool
-from ..steps import Count, Step
-from .matrix import Matrix, Multiplier, Staging
+from .matrix import Matrix, Multiplier, Reading, Staging
 
 _BLOCK = np.dtype([("scale", np.uint8), ("codes", np.int32, 4)])
 
 
 @dataclass(eq=False)
 class Mxfp4Matrix(Matrix):
-    """`data` is [panel, group, word], laid out as `kernels.mxfp4_matmul` describes. Its outputs fill whole panels."""
+    """`data` is [panel, group, word], laid out as `kernels.float_readers` describes. Its outputs fill whole panels."""
 
     is_exact = True
     data: NDArray[np.int32]
@@ -37,7 +37,7 @@ class Mxfp4Matrix(Matrix):
         data = (
             replacing.data
             if isinstance(replacing, cls)
-            else arena.take((len(blocks), num_groups, GROUP_WORDS), np.int32)
+            else arena.take((len(blocks), num_groups, MXFP4_GROUP_WORDS), np.int32)
         )
         scales, codes = _fields(data)
         scales[:], codes[:] = blocks["scale"].reshape(scales.shape), blocks["codes"]
@@ -49,18 +49,18 @@ class Mxfp4Matrix(Matrix):
         blocks["scale"], blocks["codes"] = scales.reshape(blocks.shape), codes
         return blocks.reshape(-1, self.data.shape[1]).view(MXFP4.dtype)
 
+    def reading(self) -> Reading:
+        return Reading(MXFP4_READER)
+
     def staging(self) -> Staging:
         return Staging(matmul.stage)
 
     def multiplier(self) -> Multiplier:
         return Multiplier("widened_mxfp4", (MXFP4_METHOD,), self.num_inputs)
 
-    def lookup_step(self, ids: NDArray[np.int32], count: Count, *target: Any) -> Step:
-        raise NotImplementedError("only experts are read as MXFP4 from safetensors files")
-
 
 def _fields(data: NDArray[np.int32]) -> tuple[NDArray[Any], NDArray[Any]]:
     """Views: the scales as [panel, half, output, group], and the codes as [panel, output, group, word]."""
-    scales = data[..., :SCALE_WORDS].view(np.uint8).reshape(*data.shape[:2], LANES, -1)[..., :2]
-    codes = data[..., SCALE_WORDS:].reshape(*data.shape[:2], -1, PANEL)
+    scales = data[..., :MXFP4_SCALE_WORDS].view(np.uint8).reshape(*data.shape[:2], LANES, -1)[..., :2]
+    codes = data[..., MXFP4_SCALE_WORDS:].reshape(*data.shape[:2], -1, PANEL)
     return scales.transpose(0, 3, 2, 1), codes.transpose(0, 3, 1, 2)

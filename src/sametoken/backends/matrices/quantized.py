@@ -17,7 +17,7 @@ from ..cpu.memory import Arena
 from ..cpu.program import Program
 from ..cpu.thread_pool import ThreadPool
 from ..steps import Count, Step, round_up
-from .matrix import Matrix, Multiplier, Staging
+from .matrix import Matrix, Multiplier, Reading, Staging
 from .weights import FloatMatrix
 
 _SLICE_VALUES = 1 << 24
@@ -58,6 +58,9 @@ class QuantizedMatrix(Matrix):
         pool.run(Program([self.lookup_step(ids, Count(len(ids)), values, values.shape[1])]))
         return values[:, : self.num_inputs]
 
+    def reading(self) -> Reading:
+        return Reading(layouts.decoder_of(layouts.BY_BITS[self.bits]), is_mixed=True)
+
     def staging(self) -> Staging:
         return Staging(quantize.stage_quantized, (self.bits,), integer_matmul.STAGED_BYTES)
 
@@ -69,4 +72,4 @@ class QuantizedMatrix(Matrix):
 
     def lookup_step(self, ids: NDArray[np.int32], count: Count, *target: Any) -> Step:
         arguments = (ids, self.data, self.num_inputs, *target, self.data.shape[2], self.bits)
-        return Step(quantize.embed_quantized, arguments, count)
+        return Step(quantize.embed_quantized, arguments, count, num_iterations=self.data.shape[1])

@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...kernels import gguf_packing, gguf_staging
-from ...kernels.constants import GROUP, PANEL
+from ...kernels.constants import PANEL
 from ...kernels.cpu import integer_matmul, matmul
-from ...kernels.cpu.widening_matmul import PLACES, WIDENINGS, transpose_codes
+from ...kernels.cpu.widening_matmul import transpose_codes, widening_method
+from ...kernels.float_readers import PLACES, WIDENINGS
 from ...kernels.gguf_layouts import Packing
 from ...kernels.grouped_layouts import LAYOUTS
 from ...kernels.language.vectors import LANES
+from ...kernels.layouts import decoder_of
 from ...utils.scaled_blocks import dtype_of, fields_of, groups_of, scaled_type_of
 from ...utils.weight_types import SCALED_TYPES, BlockType, ScaledType
 from ..cpu.memory import Arena
@@ -21,7 +23,7 @@ from ..cpu.program import Program
 from ..cpu.thread_pool import ThreadPool
 from ..steps import Count, Step
 from .gguf_blocks import pack_blocks
-from .matrix import SAMPLE_PANELS, Matrix, Multiplier, Staging
+from .matrix import SAMPLE_PANELS, Matrix, Multiplier, Reading, Staging
 from .panels import whole_panels
 
 
@@ -50,6 +52,9 @@ class GroupedMatrix(Matrix):
             _transpose_scales(data, LANES, 2)
         return gguf_packing.unpack_gguf(data, self.kind, _packing_of(self.kind))
 
+    def reading(self) -> Reading:
+        return Reading(decoder_of(LAYOUTS[self.kind]))
+
     def staging(self) -> Staging:
         options = gguf_staging.staging_arguments(LAYOUTS[self.kind])
         return Staging(gguf_staging.stage_gguf, options, integer_matmul.STAGED_BYTES)
@@ -58,14 +63,10 @@ class GroupedMatrix(Matrix):
         layout = LAYOUTS[self.kind]
         return Multiplier(layout.name, integer_matmul.integer_methods(layout), self.num_inputs, is_integer=True)
 
-    def lookup_step(self, ids: NDArray[np.int32], count: Count, *target: Any) -> Step:
-        arguments = (ids, self.data, self.num_inputs // GROUP, *target)
-        return Step(gguf_packing.embed_kernel(LAYOUTS[self.kind]), arguments, count)
-
 
 @dataclass(eq=False)
 class WidenedMatrix(Matrix):
-    """FP8, or indexed integers. `data` is [panel, block, word], and `kernels.widening_matmul` describes `side`."""
+    """FP8, or indexed integers. `data` is [panel, block, word], and `kernels.float_readers` describes `side`."""
 
     is_exact = True
     data: NDArray[np.int32]
@@ -95,16 +96,15 @@ class WidenedMatrix(Matrix):
             stored[:] = packed
         return blocks
 
+    def reading(self) -> Reading:
+        return Reading(WIDENINGS[self.kind.form, self.kind.bits].reader, self.side)
+
     def staging(self) -> Staging:
         return Staging(matmul.stage)
 
     def multiplier(self) -> Multiplier:
-        kernels = WIDENINGS[self.kind.form, self.kind.bits]
-        return Multiplier(kernels.name, (kernels.method,), self.num_inputs, side=self.side)
-
-    def lookup_step(self, ids: NDArray[np.int32], count: Count, *target: Any) -> Step:
-        arguments = (ids, self.data, self.data.strides[0], self.side, self.num_inputs, *target)
-        return Step(WIDENINGS[self.kind.form, self.kind.bits].embed, arguments, count)
+        widening = WIDENINGS[self.kind.form, self.kind.bits]
+        return Multiplier(widening.reader.name, (widening_method(widening),), self.num_inputs, side=self.side)
 
     def sample(self, num_inputs: int, pool: ThreadPool) -> Matrix:
         groups = np.arange(num_inputs, dtype=np.int32) // self.kind.num_weights

@@ -15,7 +15,7 @@ from ..cpu.memory import Arena
 from ..cpu.program import Program
 from ..cpu.thread_pool import ThreadPool
 from ..steps import Count, Step, round_up
-from .matrix import SAMPLE_PANELS, Matrix, Multiplier, Staging
+from .matrix import SAMPLE_PANELS, Matrix, Multiplier, Reading, Staging
 from .weights import FloatMatrix, runs_of_panels
 
 _MAX_EXCEPTIONS = 1 / 8  # of the lines. Each zero makes one, so a pruned matrix has more
@@ -70,6 +70,9 @@ class TwelveBitMatrix(Matrix):
         arguments = (data, self.side, self.depth, floats.data)
         pool.run(Program([Step(twelve_bits.widen_twelve_bits, arguments, Count(len(data)))]))
         return floats.unpack(slice(None), pool)
+
+    def reading(self) -> Reading:
+        raise NotImplementedError("only the CPU packs weights in twelve bits, and it has kernels of their own")
 
     def staging(self) -> Staging:
         return Staging(matmul.stage)

@@ -10,20 +10,21 @@ from numpy.typing import NDArray
 from ...kernels.constants import PANEL
 from ...kernels.cpu import float_packing, matmul
 from ...kernels.cpu.walk import LINE_BYTES
+from ...kernels.float_readers import FLOAT_READERS
 from ...kernels.language.vectors import LANES
 from ...utils.floats import BFLOAT16, FLOAT16, FLOAT32, chunks, narrowest
 from ..cpu.memory import Arena
 from ..cpu.program import Program
 from ..cpu.thread_pool import ThreadPool
 from ..steps import Count, Step, round_up
-from .matrix import Matrix, Multiplier, Staging
+from .matrix import Matrix, Multiplier, Reading, Staging
 
 _FORMS = {BFLOAT16: float_packing.AS_PAIRS, FLOAT16: float_packing.AS_SHORTS, FLOAT32: float_packing.AS_WORDS}
 
 
 @dataclass(eq=False)
 class FloatMatrix(Matrix):
-    """Padded with zeros to whole panels and an even depth, and laid out as `kernels.matmul` describes."""
+    """Padded with zeros to whole panels and an even depth, and laid out as `kernels.float_readers` describes."""
 
     is_exact = True
     data: NDArray[Any]
@@ -51,14 +52,14 @@ class FloatMatrix(Matrix):
         words = _panels(self.data[panels]).transpose(0, 2, 4, 1, 3)
         return words.copy().reshape(len(words) * PANEL, -1).view(self.data.dtype)[:, : self.num_inputs]
 
+    def reading(self) -> Reading:
+        return Reading(FLOAT_READERS[self.data.dtype])
+
     def staging(self) -> Staging:
         return Staging(matmul.stage)
 
     def multiplier(self) -> Multiplier:
         return Multiplier(self.data.dtype.name, (matmul.float_method(self.data.dtype),), self.depth)
-
-    def lookup_step(self, ids: NDArray[np.int32], count: Count, *target: Any) -> Step:
-        return Step(matmul.embed, (ids, self.data, self.depth, *target), count)
 
 
 def runs_of_panels(parts: Sequence[NDArray[Any]], dtype: np.dtype[Any]) -> Iterator[tuple[int, NDArray[Any]]]:

@@ -14,8 +14,9 @@ from ..language.pointers import Floats, Ints, as_floats
 from ..language.primitive import inline
 from ..language.tiles import Tile, add_outer, load_tile, store_tile, with_tile
 from ..language.vectors import LANES, Vec, load_words, store
-from ..layouts import MAX_FACTORS, STEPS, Layout
+from ..layouts import MAX_FACTORS, Layout
 from ..quantize import INPUT_SCALE, INPUT_WORDS
+from ..readers import STEPS
 from .mma_chunks import FACTORS, ChunkProduct, fetch_words, unpacker
 from .walk import tile_rows
 

@@ -3,6 +3,7 @@
 These call the staging and product kernels by address, with a copy of their `arguments` that points into the scratch.
 """
 
+from ..constants import NO_ACTIVATION
 from ..language.compiler import Kernel
 from ..language.cpu.threads import call_entry
 from ..language.pointers import Floats, Ints, Longs, as_address, as_longs
@@ -12,8 +13,6 @@ from ..rowwise import apply_activation, normalize_row
 
 ARGUMENT_FLOATS = 2 * LANES
 """The copy comes first in the scratch."""
-
-NO_ACTIVATION = -1
 
 
 @inline

@@ -12,8 +12,9 @@ from ..language.cpu.i8mm import add_paired_dots, load_paired_inputs, pair_rows, 
 from ..language.pointers import Floats, Ints, as_floats
 from ..language.primitive import inline
 from ..language.vectors import LANES, Vec, fma, load, load_words, splat, store, to_floats
-from ..layouts import MAX_FACTORS, STEPS, Layout
+from ..layouts import MAX_FACTORS, Layout
 from ..quantize import INPUT_SCALE, INPUT_WORDS
+from ..readers import STEPS
 from .mma_chunks import FACTORS, ChunkProduct, fetch_words, unpacker
 
 NAME, CHUNK_GROUPS = "i8mm", 16

@@ -31,9 +31,10 @@ from ..language.integers import (
 from ..language.pointers import Floats, Ints, plus_bytes, prefetch
 from ..language.primitive import inline
 from ..language.tiles import Tile, add_outer, count_columns, count_rows, load_tile, store_tile
-from ..language.vectors import LANES, Vec, bits_of, from_bits, load_words, store_words
-from ..layouts import STEPS, Layout, factors_reader
+from ..language.vectors import LANES, Vec, from_bits, load_words
+from ..layouts import Layout, decoder_of
 from ..quantize import INPUT_OFFSETS, INPUT_SCALE, INPUT_WORDS
+from ..readers import STEPS
 from .mma_matmul import mma_methods
 from .walk import Fetch, Method, Staged, method
 
@@ -79,19 +80,15 @@ def unpacked_layout(num_runs: int, has_minimum: bool, has_first_term: bool, shor
 
 
 def _unpacker(kind: Layout) -> Kernel:
-    codes, factor, num_factors = kind.codes, factors_reader(kind), kind.num_factors
+    decode, num_lines = decoder_of(kind).decode, decoder_of(kind).num_lines
     block_groups, block_words = kind.num_groups, kind.num_words
 
     def unpack(start: int, stop: int, part: int, target: Ints, panel: Ints) -> None:
         for number in range(start // GROUP, stop // GROUP):
             block, group = panel + number // block_groups * block_words, number % block_groups
             for half in range(2):
-                lines = target + half * LANES
-                for step in range(STEPS):
-                    store_words(lines + step * PANEL, codes(block, half, group, step))
-                for index in range(num_factors):
-                    store_words(lines + (STEPS + index) * PANEL, bits_of(factor(block, half, group, index)))
-            target = target + (STEPS + num_factors) * PANEL
+                decode(block, panel, half, group, target + half * LANES)
+            target = target + num_lines * PANEL
 
     unpack.__name__ = f"unpack_{kind.name}"
     return Kernel(unpack)

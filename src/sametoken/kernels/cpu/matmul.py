@@ -3,7 +3,6 @@
 Order: an output is a chain of fused multiply-adds over each block of SUM_BLOCK inputs, ascending from zero, and
 the blocks' sums are added in ascending order. Vectors run across outputs, so no tiling can change a bit.
 
-Weights lie as [panel of 32 outputs][pair of inputs][half of the panel][32], so a thread reads one unbroken stream.
 Activations are first staged as [block][row][SUM_BLOCK], which puts a tile's operands at constant offsets.
 """
 
@@ -25,11 +24,10 @@ from ..language.tiles import (
     add_to_memory,
     count_columns,
     count_rows,
-    load_weight_pair,
     load_weight_rows,
     store_tile,
 )
-from ..language.vectors import LANES, lane, store
+from ..language.vectors import LANES, store
 from ..reductions import load_or
 from .walk import LINE_BYTES, Fetch, Method, Staged, method
 
@@ -134,15 +132,3 @@ def float_method(dtype: np.dtype[Any]) -> Method:
     return method(
         f"matmul_{dtype}", dtype, multiply, TILE_HEIGHTS, MAX_WIDE_ROWS, STAGED, PANEL * GROUP * dtype.itemsize
     )
-
-
-@Kernel
-def embed(
-    start: int, stop: int, part: int, scratch: Floats, ids: Ints, table: Weights, depth: int, y: Floats, stride: int
-) -> None:
-    """Read rows of a packed matrix, so that a tied embedding and output head are stored once."""
-    for row in range(start, stop):
-        half = table + (ids[row] // PANEL * PANEL * depth + ids[row] % PANEL // LANES * 2 * LANES)
-        for k in range(0, depth, 2):
-            even, odd = load_weight_pair(half + k * PANEL)
-            y[row * stride + k], y[row * stride + k + 1] = lane(even, ids[row] % LANES), lane(odd, ids[row] % LANES)

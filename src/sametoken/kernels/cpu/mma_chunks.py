@@ -11,7 +11,8 @@ from ..constants import PANEL
 from ..language.pointers import Floats, Ints, as_floats, prefetch
 from ..language.primitive import inline
 from ..language.vectors import LANES, Vec, store_words
-from ..layouts import STEPS, Layout, factors_reader
+from ..layouts import Layout, factors_reader
+from ..readers import STEPS
 
 FACTORS = STEPS * PANEL
 """Where an unpacked group's scales start."""

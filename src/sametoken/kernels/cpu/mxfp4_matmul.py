@@ -1,37 +1,25 @@
 """Matrix products with MXFP4 weights, which are widened in registers.
 
 Order: as in `matmul`. Widening is exact, so the bits are those of the same weights stored as floats.
-
-Weights lie as [panel of 32 outputs][group of 32 inputs]. A group is a line of 16 words with the scales, those of the
-panel's first half in the lowest byte and the others in the next. Then come the codes, [step][output]: a word holds
-eight consecutive inputs, the first in the lowest nibble.
 """
 
-import math
 from typing import Any
 
 import numpy as np
 
 from ..constants import GROUP, PANEL, SUM_BLOCK
+from ..float_readers import MXFP4_GROUP_WORDS, MXFP4_SCALE_WORDS, e8m0_scale
 from ..language.cpu.target import IS_ARM, TILE_ROWS
 from ..language.integers import as_row, in_order
 from ..language.nibbles import widen_e2m1
 from ..language.pointers import Floats, plus_bytes, prefetch
 from ..language.primitive import inline
 from ..language.tiles import Tile, add_outer, add_to_memory, count_columns, store_tile
-from ..language.vectors import LANES, Vec, from_bits, load_words, select
+from ..language.vectors import LANES, load_words
 from .matmul import STAGED
 from .walk import Fetch, method
 
-SCALE_WORDS = LANES
-GROUP_WORDS = SCALE_WORDS + 4 * PANEL
-
 _MAX_ROWS = TILE_ROWS * 2 // 3  # codes and scales take registers too
-
-
-@inline
-def _scale(exponent: Vec) -> Vec:
-    return select(exponent == 255, math.nan, select(exponent == 0, 2.0**-127, from_bits(exponent << 23)))
 
 
 @inline
@@ -43,11 +31,11 @@ def _multiply(
         for column in range(0, PANEL, count_columns(zeros)):
             sums = zeros
             for number in range(min(SUM_BLOCK, end - block) // GROUP):
-                group = panel[0] + (block // GROUP + number) * GROUP_WORDS
+                group = panel[0] + (block // GROUP + number) * MXFP4_GROUP_WORDS
                 exponents = load_words(group) >> (column // 2)
-                low_scale, high_scale = _scale(exponents & 0xFF), _scale((exponents >> 8) & 0xFF)
+                low_scale, high_scale = e8m0_scale(exponents & 0xFF), e8m0_scale((exponents >> 8) & 0xFF)
                 for step in range(4):
-                    codes, inputs = group + (SCALE_WORDS + step * PANEL + column), x + (number * GROUP + 8 * step)
+                    codes, inputs = group + (MXFP4_SCALE_WORDS + step * PANEL + column), x + (number * GROUP + 8 * step)
                     low, high = load_words(codes), load_words(codes + LANES)
                     for line in range(1 + count_columns(zeros) // LANES):
                         prefetch(ahead + line * LANES)
@@ -64,4 +52,4 @@ def _multiply(
         x = x + x_stride
 
 
-MXFP4_METHOD = method("matmul_mxfp4", np.int32, _multiply, (_MAX_ROWS,), 0, STAGED, 4 * GROUP_WORDS)
+MXFP4_METHOD = method("matmul_mxfp4", np.int32, _multiply, (_MAX_ROWS,), 0, STAGED, 4 * MXFP4_GROUP_WORDS)

@@ -1,4 +1,4 @@
-"""Looks up and changes the bytes of codebook weights. It is exact, so each CPU may use whatever instruction it has."""
+"""Looks up and changes the bytes of codebook weights. It is exact, so each device may use any instruction."""
 
 from typing import Any
 
@@ -11,9 +11,16 @@ from numpy.typing import NDArray
 
 from .cpu.target import FEATURES
 from .primitive import I8, I16, I32, I64, call_llvm, primitive
-from .vectors import LANES, WORDS, emit_load, words
+from .targets import on_gpu
+from .vectors import WORDS, emit_load, vector_of, words
 
-_BYTES, _SHORTS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
+
+def _bytes() -> Any:
+    return vector_of(I8, 4)
+
+
+def _shorts() -> Any:
+    return vector_of(I16, 2)
 
 
 def _filled(kind: Any, value: int) -> Any:
@@ -23,19 +30,19 @@ def _filled(kind: Any, value: int) -> Any:
 def _permuted(builder: Any, table: Any, size: int, low: Any, high: Any) -> Any:
     """One instruction chooses among two registers of bytes. Each higher bit of the index halves the candidates."""
     halves = [builder.gep(table, [I64(at)]) for at in (0, size // 2)]
-    if size == 2 * _BYTES.count:
-        first, second = (emit_load(builder, half, _BYTES) for half in halves)
-        return call_llvm(builder, "llvm.x86.avx512.vpermi2var.qi.512", _BYTES, first, low, second)
+    if size == 2 * _bytes().count:
+        first, second = (emit_load(builder, half, _bytes()) for half in halves)
+        return call_llvm(builder, "llvm.x86.avx512.vpermi2var.qi.512", _bytes(), first, low, second)
     first, second = (_permuted(builder, half, size // 2, low, high) for half in halves)
     byte, bit = (low, -128) if size == 256 else (high, size // 512)
-    is_second = builder.icmp_unsigned("!=", builder.and_(byte, _filled(_BYTES, bit)), _filled(_BYTES, 0))
+    is_second = builder.icmp_unsigned("!=", builder.and_(byte, _filled(_bytes(), bit)), _filled(_bytes(), 0))
     return builder.select(is_second, second, first)
 
 
 def _transposed(builder: Any, a: Any, b: Any) -> list[Any]:
     """The even bytes of both, taking turns, and then their odd bytes."""
-    orders = ([byte // 2 * 2 + odd + byte % 2 * _BYTES.count for byte in range(_BYTES.count)] for odd in (0, 1))
-    a, b = builder.bitcast(a, _BYTES), builder.bitcast(b, _BYTES)
+    orders = ([byte // 2 * 2 + odd + byte % 2 * _bytes().count for byte in range(_bytes().count)] for odd in (0, 1))
+    a, b = builder.bitcast(a, _bytes()), builder.bitcast(b, _bytes())
     return [builder.shuffle_vector(a, b, words(order)) for order in orders]
 
 
@@ -48,8 +55,8 @@ def _by_permuting(builder: Any, table: Any, size: int, indices: list[Any]) -> li
 def _one_by_one(builder: Any, table: Any, size: int, indices: list[Any]) -> list[Any]:
     table, results = builder.bitcast(table, I16.as_pointer()), []
     for vector in indices:
-        masked, found = builder.and_(builder.bitcast(vector, _SHORTS), _filled(_SHORTS, size - 1)), _SHORTS(None)
-        for lane in map(I32, range(_SHORTS.count)):
+        masked, found = builder.and_(builder.bitcast(vector, _shorts()), _filled(_shorts(), size - 1)), _shorts()(None)
+        for lane in map(I32, range(_shorts().count)):
             index = builder.zext(builder.extract_element(masked, lane), I64)
             found = builder.insert_element(found, builder.load(builder.gep(table, [index])), lane)
         results.append(found)
@@ -72,7 +79,7 @@ def look_up_entries(_: Any, table: Any, size: Any, indices: Any) -> Any:
         raise RequireLiteralValue(size)
 
     def emit(builder: Any, address: Any, _: Any, pair: Any) -> Any:
-        look_up = _by_permuting if "avx512vbmi" in FEATURES else _one_by_one
+        look_up = _by_permuting if "avx512vbmi" in FEATURES and not on_gpu() else _one_by_one
         found = look_up(builder, address, size.literal_value, [builder.extract_value(pair, each) for each in (0, 1)])
         return cgutils.pack_array(builder, [builder.bitcast(each, WORDS.ir) for each in found])
 
@@ -84,9 +91,9 @@ def select_bytes(_: Any, flags: Any, masks: Any, chosen: Any, otherwise: Any) ->
     """`chosen` in the bytes whose mask shares a bit with the lowest byte of their lane of `flags`."""
 
     def emit(builder: Any, *vectors: Any) -> Any:
-        flags, masks, chosen, otherwise = (builder.bitcast(each, _BYTES) for each in vectors)
-        lowest = builder.shuffle_vector(flags, flags, words([byte // 4 * 4 for byte in range(_BYTES.count)]))
-        is_set = builder.icmp_unsigned("!=", builder.and_(lowest, masks), _filled(_BYTES, 0))
+        flags, masks, chosen, otherwise = (builder.bitcast(each, _bytes()) for each in vectors)
+        lowest = builder.shuffle_vector(flags, flags, words([byte // 4 * 4 for byte in range(_bytes().count)]))
+        is_set = builder.icmp_unsigned("!=", builder.and_(lowest, masks), _filled(_bytes(), 0))
         return builder.bitcast(builder.select(is_set, chosen, otherwise), WORDS.ir)
 
     return WORDS(WORDS, WORDS, WORDS, WORDS), emit
@@ -97,10 +104,10 @@ def ternary_digits(_: Any, fractions: Any, power: Any) -> Any:
     """Each byte counts 256ths. This multiplies it by a power of three, and gives the first digit after the point."""
 
     def emit(builder: Any, fractions: Any, power: Any) -> Any:
-        first = builder.insert_element(ir.Constant(_BYTES, None), builder.trunc(power, I8), I32(0))
-        powers = builder.shuffle_vector(first, first, words([0] * _BYTES.count))
-        moved = builder.mul(builder.bitcast(fractions, _BYTES), powers)
-        thirds = (builder.icmp_unsigned(">", moved, _filled(_BYTES, 256 * each // 3)) for each in (1, 2))
-        return builder.bitcast(builder.add(*(builder.zext(each, _BYTES) for each in thirds)), WORDS.ir)
+        first = builder.insert_element(ir.Constant(_bytes(), None), builder.trunc(power, I8), I32(0))
+        powers = builder.shuffle_vector(first, first, words([0] * _bytes().count))
+        moved = builder.mul(builder.bitcast(fractions, _bytes()), powers)
+        thirds = (builder.icmp_unsigned(">", moved, _filled(_bytes(), 256 * each // 3)) for each in (1, 2))
+        return builder.bitcast(builder.add(*(builder.zext(each, _bytes()) for each in thirds)), WORDS.ir)
 
     return WORDS(WORDS, types.int64), emit

@@ -1,4 +1,4 @@
-"""Widens 4-bit codes. It is exact, so each CPU may use whatever instruction it has."""
+"""Widens 4-bit codes. It is exact, so each device may use whatever instruction it has."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,14 +6,17 @@ from typing import Any
 from llvmlite import ir
 
 from .cpu.target import FEATURES, IS_ARM
+from .cuda.lanes import emit_nvvm
 from .integers import emit_joined, emit_pieces
-from .primitive import I8, call_llvm, primitive
-from .vectors import FLOATS, LANES, WORDS, words
+from .primitive import I8, I32, call_llvm, primitive
+from .targets import on_gpu
+from .vectors import FLOATS, LANES, WORDS, emit_load, emit_splat, words
 
 _MAGNITUDES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 E2M1_OFFSET = 12
 E2M1_BYTES = [E2M1_OFFSET + sign * int(2 * each) for sign in (1, -1) for each in _MAGNITUDES]
 """For each code, twice the float that it stands for, plus E2M1_OFFSET."""
+_FOUR_WORDS = ir.VectorType(I32, 4)
 _LOOK_UPS = (
     ("avx512bw" in FEATURES, "llvm.x86.avx512.pshuf.b.512", 16),
     ("avx2" in FEATURES, "llvm.x86.avx2.pshuf.b", 8),
@@ -46,9 +49,9 @@ def widen_e2m1(_: Any, codes: Any) -> Any:
     """The float that each lane's lowest nibble stands for."""
 
     def emit(builder: Any, codes: Any) -> Any:
-        if "avx512f" in FEATURES:
+        if "avx512f" in FEATURES and not on_gpu():
             return _by_avx512(builder, codes)
-        magnitudes = (_magnitudes_by_avx2 if "avx2" in FEATURES else _magnitudes)(builder, codes)
+        magnitudes = (_magnitudes_by_avx2 if "avx2" in FEATURES and not on_gpu() else _magnitudes)(builder, codes)
         signs = builder.and_(builder.shl(codes, words(28)), words(-(2**31)))
         return builder.bitcast(builder.or_(magnitudes, signs), FLOATS.ir)
 
@@ -62,6 +65,20 @@ def _look_up_by_comparing(builder: Any, table: Any, codes: Any) -> Any:
         is_it = builder.icmp_unsigned("==", builder.bitcast(codes, kind), ir.Constant(kind, [code] * kind.count))
         found = builder.select(is_it, builder.shuffle_vector(table, table, words([code] * kind.count)), found)
     return builder.bitcast(found, WORDS.ir)
+
+
+def _look_up_on_gpu(builder: Any, table: Any, codes: Any) -> Any:
+    """`table` is four words. `prmt` chooses among eight bytes by nibbles, and one from 8 on spreads a byte's sign."""
+
+    def permuted(low: Any, high: Any, nibbles: Any) -> Any:
+        return emit_nvvm(builder, "prmt", I32, low, high, nibbles)
+
+    four, codes = [builder.extract_element(table, I32(at)) for at in range(4)], builder.extract_element(codes, I32(0))
+    low_bits = builder.and_(codes, I32(0x07070707))
+    nibbles = permuted(builder.or_(low_bits, builder.lshr(low_bits, I32(4))), I32(0), I32(0x4420))
+    first, second = permuted(*four[:2], nibbles), permuted(*four[2:], nibbles)
+    is_second = permuted(builder.shl(codes, I32(4)), I32(0), I32(0xBA98))
+    return emit_splat(builder, builder.xor(first, builder.and_(builder.xor(first, second), is_second)))
 
 
 def _emit_look_up(builder: Any, table: Any, codes: Any) -> Any:
@@ -80,6 +97,9 @@ def byte_table(values: Sequence[int]) -> Any:
     @primitive
     def bytes_of(_: Any, codes: Any) -> Any:
         def emit(builder: Any, codes: Any) -> Any:
+            if on_gpu():
+                table = ir.Constant(ir.VectorType(I8, 16), list(values))
+                return _look_up_on_gpu(builder, builder.bitcast(table, _FOUR_WORDS), codes)
             table = ir.Constant(ir.VectorType(I8, 4 * LANES), [*values] * 4)
             return _emit_look_up(builder, builder.bitcast(table, WORDS.ir), codes)
 
@@ -92,3 +112,15 @@ def byte_table(values: Sequence[int]) -> Any:
 def look_up(_: Any, table: Any, codes: Any) -> Any:
     """For a nibble in each byte, that byte of a table that repeats every 16."""
     return WORDS(WORDS, WORDS), _emit_look_up
+
+
+@primitive
+def look_up_at(_: Any, table: Any, codes: Any) -> Any:
+    """The same for a table in memory, which is aligned to its 16 bytes."""
+
+    def emit(builder: Any, address: Any, codes: Any) -> Any:
+        if on_gpu():
+            return _look_up_on_gpu(builder, builder.load(builder.bitcast(address, _FOUR_WORDS.as_pointer())), codes)
+        return _emit_look_up(builder, emit_load(builder, address, WORDS.ir), codes)
+
+    return WORDS(table, WORDS), emit

@@ -109,6 +109,8 @@ def as_address(_: Any, pointer: Any) -> Any:
 @primitive
 def plus_bytes(_: Any, pointer: Any, num_bytes: Any) -> Any:
     def emit(builder: Any, address: Any, num_bytes: Any) -> Any:
+        if on_gpu():  # an integer would lose which kind of memory it is in
+            return builder.bitcast(builder.gep(builder.bitcast(address, I8.as_pointer()), [num_bytes]), address.type)
         return builder.inttoptr(builder.add(builder.ptrtoint(address, num_bytes.type), num_bytes), address.type)
 
     return pointer(pointer, types.int64), emit

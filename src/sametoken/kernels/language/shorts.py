@@ -6,13 +6,19 @@ from llvmlite import ir
 from numba import types
 
 from .primitive import I8, I16, I32, primitive
-from .tiles import emit_strided, emit_widen_float16
+from .tiles import emit_float16_of, emit_strided, emit_widen_float16
 from .vectors import FLOATS, LANES, WORDS, emit_load, emit_store, vector_of
 
 
 @primitive
 def load_float16(_: Any, pointer: Any) -> Any:
     return FLOATS(pointer), emit_widen_float16
+
+
+@primitive
+def float16_of(_: Any, bits: Any) -> Any:
+    """The value of the low half of each lane."""
+    return FLOATS(WORDS), lambda builder, bits: emit_float16_of(builder, builder.trunc(bits, vector_of(I16)))
 
 
 @primitive

@@ -157,9 +157,13 @@ def add_outer(_: Any, tile: Any, column: Any, stride: Any, row: Any) -> Any:
 
 
 def emit_widen_float16(builder: Any, address: Any) -> Any:
+    return emit_float16_of(builder, emit_load(builder, address, vector_of(I16)))
+
+
+def emit_float16_of(builder: Any, shorts: Any) -> Any:
     if HAS_FLOAT16 or on_gpu():
-        return builder.fpext(emit_load(builder, address, vector_of(ir.HalfType())), FLOATS.ir)
-    bits = builder.zext(emit_load(builder, address, ir.VectorType(I16, LANES)), WORDS.ir)
+        return builder.fpext(builder.bitcast(shorts, vector_of(ir.HalfType())), FLOATS.ir)
+    bits = builder.zext(shorts, WORDS.ir)
     magnitude = builder.shl(builder.and_(bits, words(0x7FFF)), words(13))
     # The product moves the exponent's bias from 15 to 127, and is exact for subnormals too.
     scaled = builder.fmul(builder.bitcast(magnitude, FLOATS.ir), ir.Constant(FLOATS.ir, [2.0**112] * LANES))

@@ -69,6 +69,17 @@ get_four, get_four_words, get_two = _wide_loader(FLOATS, 4), _wide_loader(WORDS,
 """Each thread reads consecutive values in one instruction, from its own pointer, which is aligned to all of them."""
 
 
+@primitive
+def copy_four(_: Any, source: Any, target: Any) -> Any:
+    """The same for a copy of four words, with no barrier."""
+
+    def emit(builder: Any, source: Any, target: Any) -> None:
+        source, target = (builder.bitcast(each, ir.VectorType(I32, 4).as_pointer()) for each in (source, target))
+        builder.store(builder.load(source, align=16), target, align=16)
+
+    return types.none(source, target), emit
+
+
 class _RegistersType(types.Type):
     def __init__(self, vec: VecType) -> None:
         self.vec = vec

@@ -1,0 +1,75 @@
+"""Reads rows of a packed matrix as its products do, so that a tied embedding and output head are stored once."""
+
+import functools
+from typing import Annotated, Any
+
+from .constants import GROUP, LANES, PANEL
+from .language.compiler import Kernel
+from .language.loops import prange
+from .language.pointers import Floats, Ints, PointerType, as_floats, plus_bytes
+from .language.vectors import lane, lane_numbers, splat, store_first, to_floats
+from .readers import STEPS, Decoder, PairReader
+
+SCRATCH_FLOATS = (STEPS + 4) * PANEL
+
+
+@functools.cache
+def embed_widened(reader: PairReader) -> Kernel:
+    read = reader.read
+
+    def embed(
+        start: int,
+        stop: int,
+        part: int,
+        scratch: Floats,
+        ids: Ints,
+        table: Any,
+        side: Ints,
+        panel_bytes: int,
+        depth: int,
+        y: Floats,
+        stride: int,
+    ) -> None:
+        for row in range(start, stop):
+            panel, output = plus_bytes(table, ids[row] // PANEL * panel_bytes), ids[row] % PANEL
+            for k in prange(0, depth, 2):
+                even, odd = read(panel, side, output // LANES, k)
+                y[row * stride + k], y[row * stride + k + 1] = lane(even, output % LANES), lane(odd, output % LANES)
+
+    embed.__name__, embed.__annotations__["table"] = f"embed_{reader.name}", Annotated[Any, PointerType(reader.dtype)]
+    return Kernel(embed)
+
+
+@functools.cache
+def embed_decoded(decoder: Decoder) -> Kernel:
+    """A weight's product with its scale is rounded, and then its minimum is taken off."""
+    name, decode, block_words, block_groups, offset, num_runs, has_minima = decoder
+
+    def embed(
+        start: int,
+        stop: int,
+        part: int,
+        lines: Ints,
+        ids: Ints,
+        table: Ints,
+        side: Ints,
+        panel_bytes: int,
+        depth: int,
+        y: Floats,
+        stride: int,
+    ) -> None:
+        for row in range(start, stop):
+            panel, output = plus_bytes(table, ids[row] // PANEL * panel_bytes), ids[row] % PANEL
+            codes, factors = lines + output % LANES, as_floats(lines + (STEPS * PANEL + output % LANES))
+            for number in prange(0, depth // GROUP, 1):
+                decode(
+                    panel + number // block_groups * block_words, side, output // LANES, number % block_groups, lines
+                )
+                for step in range(STEPS):
+                    run, four = step * num_runs // STEPS, splat(codes[step * PANEL]) >> ((lane_numbers() & 3) << 3)
+                    values = to_floats((four & 0xFF) - offset) * factors[run * PANEL]
+                    values = values - factors[(num_runs + run) * PANEL] if has_minima else values
+                    store_first(y + (row * stride + number * GROUP + 4 * step), values, 4)
+
+    embed.__name__ = f"embed_{name}"
+    return Kernel(embed)
