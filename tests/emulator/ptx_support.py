@@ -3,6 +3,7 @@
 import importlib.util
 import struct
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +51,8 @@ def each_thread(body, block=(16, 2, 1), **options):
 @pytest.fixture(scope="module", autouse=True)
 def ptxas_accepts_the_kernels(tmp_path_factory):
     """So no test rests on PTX that only the emulator takes. It is one call for a whole file."""
+    if sys.platform != "linux":
+        pytest.skip("the emulator needs Linux")
     yield
     variables, kernels = (dict.fromkeys(each[part] for each in _used) for part in (0, 1))
     _used.clear()
