@@ -5,7 +5,6 @@ import pytest
 
 from sametoken.backends import ops
 from sametoken.backends.interface import Span
-from sametoken.kernels.rowwise import ACTIVATIONS
 from tests.support.graphs import compile_on_inputs, run_fixed, same_on_both
 
 pytestmark = pytest.mark.gpu

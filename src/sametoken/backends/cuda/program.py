@@ -46,7 +46,9 @@ class Program:
         num_groups = self._resident_groups
         if step.scratch_floats:
             num_groups = min(num_groups, len(self._scratch) // _group_floats(step))
-        num_shares = max(min(step.num_iterations, num_groups // num_tasks), 1) if step.kernel.has_prange else 1
+        wanted = step.num_iterations if step.kernel.has_prange else 1
+        wanted = round_up(wanted, _GROUPS_PER_BLOCK) if wanted > _GROUPS_PER_BLOCK else wanted
+        num_shares = max(min(wanted, num_groups // num_tasks), 1)
         height = min(num_shares, _GROUPS_PER_BLOCK)
         depth, num_rows = min(_GROUPS_PER_BLOCK // height, num_tasks), num_shares // height
         num_columns = min(-(-num_tasks // depth), num_groups // (depth * height * num_rows))
@@ -59,8 +61,7 @@ class Program:
 
     def _words_of(self, step: Step) -> list[int]:
         """As `kernels.language.cuda.ptx.entry_module` takes them."""
-        grain = step.grain if step.kernel.num_groups else 1
-        head = (step.count.cell, grain, step.num_parts, self._scratch, _group_floats(step))
+        head = (step.count.cell, step.grain, step.num_parts, self._scratch, _group_floats(step))
         return as_words((*head, *step.arguments), self._address_of)
 
     def _address_of(self, array: Array) -> int:

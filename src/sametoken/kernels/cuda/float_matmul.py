@@ -10,7 +10,7 @@ Rows of inputs must be aligned to four floats.
 import functools
 
 from ..constants import GROUP, LANES, SUM_BLOCK
-from ..language.cuda.blocks import float_registers, get_four, group_index, lane_index, put, sync_block
+from ..language.cuda.blocks import float_registers, get_four, group_index, lane_index, opaque, put, sync_block
 from ..language.loops import unrolled
 from ..language.pointers import Floats
 from ..language.primitive import inline
@@ -81,7 +81,7 @@ def _few_rows(reader: PairReader, num_rows: int, num_halves: int, chunk: int) ->
             store_private(shared + (row * (num_halves * LANES + SUMS_PADDING) + column), total)
 
     tile, shared_floats = (num_rows, num_halves * LANES), _NUM_GROUPS * num_sums * LANES
-    return product(f"matmul_{reader.name}", reader.dtype, multiply_tile, tile, _NUM_GROUPS, shared_floats)
+    return product(f"matmul_{reader.name}", reader.dtype, multiply_tile, tile, _NUM_GROUPS, 2, shared_floats)
 
 
 def _many_rows(reader: PairReader) -> Product:
@@ -95,7 +95,7 @@ def _many_rows(reader: PairReader) -> Product:
 
         A link past the last input is fma(0, -0, sum), which is the sum whatever its sign.
         """
-        group, side, depth = group_index(), panels[1], panels[3]
+        group, side, depth = opaque(group_index()), panels[1], panels[3]
         column, own = group % num_vectors * LANES, group // num_vectors * own_inputs
         panel, half = half_panel(panels, column)
         for k in unrolled(range(0, own_inputs, 2)):
@@ -120,20 +120,22 @@ def _many_rows(reader: PairReader) -> Product:
             for number in range(block // GROUP, (min(block + SUM_BLOCK, depth) + GROUP - 1) // GROUP):
                 fetch(shared, inputs, panels, number * GROUP)
                 sync_block()
+                rows = shared + (weight_floats + opaque(top * GROUP))
                 for k in range(0, GROUP if top < inputs[2] else 0, 4):
                     own = shared + (k * _TILE_COLUMNS + left)
                     w0, w1 = get_four(own), get_four(own + _TILE_COLUMNS)
                     w2, w3 = get_four(own + 2 * _TILE_COLUMNS), get_four(own + 3 * _TILE_COLUMNS)
                     for row in unrolled(range(_OWN_ROWS)):
-                        a, b, c, d = get_four(shared + (weight_floats + (top + row) * GROUP + k))
+                        a, b, c, d = get_four(rows + (row * GROUP + k))
                         for column in unrolled(range(4)):
                             total = fma(b, w1[column], fma(a, w0[column], sums[4 * row + column]))
                             sums[4 * row + column] = fma(d, w3[column], fma(c, w2[column], total))
                 sync_block()
             for cell in unrolled(range(num_sums)):
                 totals[cell] += sums[cell]
+        target = shared + opaque(top * (_TILE_COLUMNS + SUMS_PADDING) + left)
         for cell in unrolled(range(num_sums)):
-            put(shared + ((top + cell // 4) * (_TILE_COLUMNS + SUMS_PADDING) + left + cell % 4), totals[cell])
+            put(target + (cell // 4 * (_TILE_COLUMNS + SUMS_PADDING) + cell % 4), totals[cell])
 
     tile, shared_floats = (_TILE_ROWS, _TILE_COLUMNS), weight_floats + _TILE_ROWS * GROUP
-    return product(f"matmul_{reader.name}", reader.dtype, multiply_tile, tile, _NUM_GROUPS, shared_floats)
+    return product(f"matmul_{reader.name}", reader.dtype, multiply_tile, tile, _NUM_GROUPS, 2, shared_floats)

@@ -21,6 +21,7 @@ from ..language.cuda.blocks import (
     get_four_words,
     group_index,
     lane_index,
+    opaque,
     put,
     sync_block,
     word_registers,
@@ -119,7 +120,9 @@ def _few_rows(decoder: Decoder, num_rows: int) -> Product:
             store_private(shared + group * (LANES + SUMS_PADDING), total)
 
     shared_floats = round_groups * num_runs * link_floats
-    return product(f"dp4a_{decoder.name}", _INT32, multiply_tile, (num_rows, LANES), num_groups, shared_floats)
+    return product(
+        f"dp4a_{decoder.name}", _INT32, multiply_tile, (num_rows, LANES), num_groups, 32 // num_groups, shared_floats
+    )
 
 
 def _many_rows(decoder: Decoder, warps_across: int, across: int, down: int, span: int) -> Product:
@@ -140,12 +143,13 @@ def _many_rows(decoder: Decoder, warps_across: int, across: int, down: int, span
     # With these paddings, the threads of a warp find their words in different banks.
     line_words, row_words = num_vectors * LANES + 8, chunk * GROUP_WORDS + 4
     weight_words, row_pieces = chunk * num_lines * line_words, chunk * GROUP_WORDS // 4
+    sums_stride = num_vectors * LANES + SUMS_PADDING
     assert chunk <= MAX_GROUPS_PAST_END
 
     @inline
     def fetch(shared: Floats, inputs: Inputs, panels: Panels, turn: int) -> None:
         """The weights as [group][line][output], and then the inputs as [row][group][word]."""
-        group, lines = group_index(), word_registers(num_lines)
+        group, lines = opaque(group_index()), word_registers(num_lines)
         column, own = group % num_vectors * LANES, group // num_vectors
         panel, half = half_panel(panels, column)
         for index in unrolled(range(span)):
@@ -198,10 +202,10 @@ def _many_rows(decoder: Decoder, warps_across: int, across: int, down: int, span
                 for run in unrolled(range(num_runs)):
                     add_run(sums, lines, shared + (weight_words + top * row_words + group * GROUP_WORDS), run, (g, t))
             sync_block()
+        target = shared + opaque((top + 2 * t) * sums_stride + left + g)
         for cell in unrolled(range(num_sums)):
-            row = top + cell // 4 // across * 8 + 2 * t + cell % 2
-            column = left + cell // 4 % across * LANES + g + cell % 4 // 2 * 8
-            put(shared + (row * (num_vectors * LANES + SUMS_PADDING) + column), sums[cell])
+            row, column = cell // 4 // across * 8 + cell % 2, cell // 4 % across * LANES + cell % 4 // 2 * 8
+            put(target + (row * sums_stride + column), sums[cell])
 
     tile, shared_floats = (tile_rows, num_vectors * LANES), weight_words + tile_rows * row_words
-    return product(f"mma_{decoder.name}", _INT32, multiply_tile, tile, num_groups, shared_floats)
+    return product(f"mma_{decoder.name}", _INT32, multiply_tile, tile, num_groups, 32 // num_groups, shared_floats)

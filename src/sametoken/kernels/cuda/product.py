@@ -11,7 +11,7 @@ import numpy as np
 
 from ..constants import LANES, NO_ACTIVATION, PANEL
 from ..language.compiler import BlockKernel
-from ..language.cuda.blocks import group_index, sync_block
+from ..language.cuda.blocks import group_index, opaque, sync_block
 from ..language.pointers import Floats, Ints, Longs, PointerType, plus_bytes
 from ..language.primitive import inline
 from ..language.vectors import load, store_first
@@ -59,6 +59,7 @@ def product(
     multiply_tile: Callable[[Floats, Inputs, Panels], None],
     tile: tuple[int, int],
     num_groups: int,
+    min_blocks: int,
     shared_floats: int,
 ) -> Product:
     """`multiply_tile(shared, inputs, panels)` ends by writing its sums to the start of `shared`."""
@@ -113,7 +114,7 @@ def product(
             for half in range(1 + is_gated):
                 multiply_tile(shared, inputs, (weights, side, panel_bytes, depth, first + half * width, num_panels - 1))
                 sync_block()
-                for index in range(group_index(), inputs[2] * row_vectors, num_groups):
+                for index in range(opaque(group_index()), inputs[2] * row_vectors, num_groups):
                     row, column = index // row_vectors, index % row_vectors * LANES
                     k = first + column
                     if k < width:
@@ -132,4 +133,4 @@ def product(
 
     multiply.__name__ = f"{name}_{tile_rows}x{tile_columns}"
     multiply.__annotations__["weights"] = Annotated[Any, PointerType(dtype)]
-    return Product(BlockKernel(multiply, num_groups), *tile, max(shared_floats, tile_rows * sums_stride))
+    return Product(BlockKernel(multiply, num_groups, min_blocks), *tile, max(shared_floats, tile_rows * sums_stride))

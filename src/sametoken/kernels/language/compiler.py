@@ -36,6 +36,7 @@ class Kernel:
     """
 
     num_groups: int | None = None
+    min_blocks: int | None = None
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
@@ -112,7 +113,7 @@ class Kernel:
         if not (text := code_cache.read(name, for_gpu=True)):
             with lowering_for_gpu():
                 descriptor, modules = self._translate(weights)
-                entry = ptx.entry_module(_PREFIX + name, descriptor, self.num_groups)
+                entry = ptx.entry_module(_PREFIX + name, descriptor, self.num_groups, self.min_blocks)
             text = ptx.compile_to_ptx(_PREFIX + name, [str(entry), *modules]).encode()
             code_cache.write(name, text, for_gpu=True)
         return text.decode(), _PREFIX + name
@@ -124,11 +125,15 @@ class Kernel:
 
 
 class BlockKernel(Kernel):
-    """A GPU's kernel whose task takes a whole block of `num_groups` lane groups. Its scratch is their shared memory."""
+    """A GPU's kernel whose task takes a whole block of `num_groups` lane groups. Its scratch is their shared memory.
 
-    def __init__(self, function: Callable[..., None], num_groups: int) -> None:
+    `min_blocks` of them are to fit on a multiprocessor, which sets the registers that a thread may have. Without it, the
+    driver's compiler would rather spill a few than fit one block less.
+    """
+
+    def __init__(self, function: Callable[..., None], num_groups: int, min_blocks: int | None = None) -> None:
         super().__init__(function)
-        self.num_groups = num_groups
+        self.num_groups, self.min_blocks = num_groups, min_blocks
 
 
 def wait_until_compiled() -> None:

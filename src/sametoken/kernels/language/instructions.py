@@ -3,12 +3,13 @@
 LLVM would reduce Numba's forms to these, but writing, printing and parsing them takes a quarter of the time.
 """
 
+import functools
 import operator
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, ir_utils, lowering
+from numba.core import analysis, cgutils, ir_utils, lowering
 from numba.core import ir as numba_ir
 from numba.extending import models, register_model
 
@@ -47,21 +48,34 @@ class Lower(lowering.Lower):
         else:
             super().lower_inst(instruction)
 
-    def post_lower(self) -> None:
+    def lower_block(self, block: Any) -> None:
+        """Within an unrolled loop, a jump to its header goes to its latch."""
+        headers = self.blkmap
         if on_gpu():
-            self._mark_unrolled_loops()
-        super().post_lower()
+            self.blkmap = headers | {label: latch for label, latch, body in self._unrolled_loops if id(block) in body}
+        super().lower_block(block)
+        self.blkmap = headers
 
-    def _mark_unrolled_loops(self) -> None:
-        """LLVM reads a loop's hints on the branches back to its header."""
+    @functools.cached_property
+    def _unrolled_loops(self) -> list[tuple[int, Any, set[int]]]:
+        """Each one's header, its latch, and the ids of its blocks.
+
+        LLVM reads a loop's hints on the branch back to its header. It loses them if it merges that branch into others,
+        so each loop gets a single one, in a block that is not empty.
+        """
+        graph, loops = analysis.compute_cfg_from_blocks(self.blocks), []
         for label, block in self.blocks.items():
             for step in block.find_exprs("iternext"):
                 source = ir_utils.get_definition(self.func_ir, step.value)
                 if isinstance(kind := self.typeof(source.value.name), UnrolledRange):
+                    loop = min(graph.in_loops(label), key=lambda each: len(each.body))
+                    builder = ir.IRBuilder(latch := self.function.append_basic_block())
+                    nothing = ir.FunctionType(ir.VoidType(), [])
+                    builder.call(cgutils.get_or_insert_function(self.module, nothing, "llvm.sideeffect"), [])
                     hints = _unrolling_hints(self.module, kind.count)
-                    for each in self.function.blocks:
-                        if self.blkmap[label] in getattr(each.terminator, "operands", ()):
-                            each.terminator.set_metadata("llvm.loop", hints)
+                    builder.branch(self.blkmap[loop.header]).set_metadata("llvm.loop", hints)
+                    loops.append((loop.header, latch, {id(self.blocks[each]) for each in loop.body}))
+        return loops
 
     def alloca_lltype(self, name: str, kind: Any, datamodel: Any = None) -> Any:
         return _variable(self.builder, kind)

@@ -30,6 +30,16 @@ def group_index(_: Any) -> Any:
 
 
 @primitive
+def opaque(_: Any, value: Any) -> Any:
+    """The same small index. LLVM hoists nothing that is computed from it out of a loop, where it would hold registers."""
+
+    def emit(builder: Any, value: Any) -> Any:
+        return builder.asm(ir.FunctionType(I32, [I32]), "mov.b32 $0, $1;", "=r,r", [builder.trunc(value, I32)], True)
+
+    return types.int64(types.int64), lambda builder, value: builder.zext(emit(builder, value), I64)
+
+
+@primitive
 def sync_block(_: Any) -> Any:
     """Waits for all threads of the block, which must reach this same call. Their stores are then visible."""
     return types.none(), emit_block_barrier

@@ -16,13 +16,14 @@ _TRIPLE, _OLDEST_GPU, _PTX_VERSION = "nvptx64-nvidia-cuda", "sm_80", "+ptx70"
 _SHARED_SPACE = 3
 
 
-def entry_module(symbol: str, kernel: Any, num_groups: int | None) -> Any:
+def entry_module(symbol: str, kernel: Any, num_groups: int | None, min_blocks: int | None) -> Any:
     """A module whose kernel runs every task of a step, in a grid-stride loop. So any grid gives the same result.
 
     Its parameters take 8 bytes each: the address of the number of items, the items of a task, the number of parts,
     the scratch and its floats for each lane group, and then the kernel's arguments.
 
     With `num_groups`, a task takes a whole block of so many lane groups, and its scratch is the shared memory.
+    Otherwise it takes one lane group, and has one item.
     """
     context = target_context()
     module, kinds = context.create_module(symbol), [context.get_value_type(each) for each in kernel.argtypes]
@@ -32,11 +33,14 @@ def entry_module(symbol: str, kernel: Any, num_groups: int | None) -> Any:
     entry.attributes.add("convergent")
     if num_groups:  # llvmlite knows no attributes with values
         set.add(entry.attributes, f'"nvvm.maxntid"="{LANES},{num_groups},1"')
+    if min_blocks:
+        set.add(entry.attributes, f'"nvvm.minctasm"="{min_blocks}"')
     start, check, body, end = (entry.append_basic_block() for _ in range(4))
     count_cell, grain, num_parts, scratch, scratch_floats, *arguments = entry.args
 
     builder = ir.IRBuilder(start)
     count, grain, num_parts = (builder.trunc(each, I32) for each in (builder.load(count_cell), grain, num_parts))
+    grain = grain if num_groups else I32(1)
     num_blocks = builder.udiv(builder.add(count, builder.sub(grain, I32(1))), grain)
     depth = emit_register(builder, "ntid.z")
     first = builder.add(builder.mul(emit_register(builder, "ctaid.x"), depth), emit_register(builder, "tid.z"))
@@ -56,8 +60,9 @@ def entry_module(symbol: str, kernel: Any, num_groups: int | None) -> Any:
 
     builder.position_at_end(body)
     low = builder.mul(builder.urem(task, num_blocks), grain)
-    high = builder.add(low, grain)
-    high = builder.select(builder.icmp_unsigned("<", high, count), high, count)
+    high = builder.add(low, grain, flags=["nuw"])
+    if num_groups:
+        high = builder.select(builder.icmp_unsigned("<", high, count), high, count)
     place = [builder.zext(each, I64) for each in (low, high, builder.udiv(task, num_blocks))]
     emit_call(builder, kernel, [*place, scratch, *arguments])
     (emit_block_barrier if num_groups else emit_lane_barrier)(builder)  # the next task takes the same scratch
