@@ -7,10 +7,13 @@ import numpy as np
 
 from ..kernels import experts, rowwise
 from ..kernels.language.vectors import LANES
+from ..kernels.routing import route
 from . import ops
 from .interface import Weights
 from .steps import Array, BatchSize, Count, Step, Strided, by_row, every_row, round_up, row_stride
 from .target import SortedPairs, Target, View
+
+_SORTING_GROUPS = 16  # each counts all pairs, so more of them would only wait for each other
 
 
 def route_step(op: ops.Route, view: View, weights: Weights) -> Step:
@@ -25,7 +28,7 @@ def route_step(op: ops.Route, view: View, weights: Weights) -> Step:
     weighing = (routing.renormalize, float(routing.eps if is_sigmoid else 0), float(routing.scale))
     settings = (routing.top_k, is_sigmoid, ranks_logits, *weighing, groups.count, groups.top_k, groups.scored_by)
     arguments = (logits, view(op.out), logits.width, bias, scales, *settings)
-    return Step(experts.route, arguments, logits.count, 16, scratch_floats=3 * (logits.width + LANES))
+    return Step(route, arguments, logits.count, 16, scratch_floats=3 * (logits.width + LANES))
 
 
 class ExpertsLowering:
@@ -66,7 +69,13 @@ class ExpertsLowering:
         gate_up, hidden, down = by_pair(outputs, self._up_width), by_pair(activated, size), by_pair(outputs, y.width)
         arguments = (routes, x.count.cell, top_k, op.num_experts, pair_rows, pair_experts, places, blocks, block_pairs)
         sharing = (counts, self._gate_up.tasks_per_block, self._down.tasks_per_block)
-        yield Step(experts.sort_pairs, (*arguments, *sharing), Count(1), scratch_floats=op.num_experts)
+        yield Step(
+            experts.sort_pairs,
+            (*arguments, *sharing),
+            Count(1),
+            scratch_floats=2 * op.num_experts,
+            num_iterations=_SORTING_GROUPS,
+        )
         yield from self._gate_up.steps(x, pair_rows, first, staged, gate_up)
         yield from self._add_bias(op.gate_up_bias, gate_up, pair_experts)
         halves = (gate_up, outputs[size:], gate_up.stride, hidden, size)

@@ -49,6 +49,7 @@ class States:
             bias = weights[op.bias].data if op.bias else np.zeros(num_channels + LANES, np.float32)
             rest = (view(op.out), weights[op.weight].data, bias, num_channels, num_kept)
             num_parts, scratch_floats = -(-num_channels // scans.CHANNELS_PER_TASK), scans.CHANNELS_PER_TASK * num_kept
+            num_iterations = -(-min(num_channels, scans.CHANNELS_PER_TASK) // LANES)
         else:
             assert isinstance(op, ops.LinearAttention)
             kernel, logged, spec = scans.linear_attention, [op.keys, op.values, op.decays, op.rates], op.spec
@@ -56,16 +57,21 @@ class States:
             shape = (heads_per_key, spec.num_key_heads, spec.key_dim, spec.value_dim)
             rest = (view(op.queries), view(op.out), *shape, op.delta_rule)
             num_parts, scratch_floats = spec.num_heads, spec.key_dim * scans.VALUE_BLOCK
+            num_iterations = -(-spec.value_dim // scans.VALUE_BLOCK)
         log_starts = accumulate(_logged_floats(op.spec)[:-1], initial=self._log_starts[op.spec])
         inputs = [(view(x), self._data[start:]) for x, start in zip(logged, log_starts, strict=True)]
         slots = (self._data[self._starts[op.spec] :], self._slot_stride, self._entry_stride)
         arguments = (plan.spans, plan.steps, *slots, *(each for pair in inputs for each in pair), *rest)
-        yield Step(
-            kernel, arguments, Count.at(plan.num_spans, lambda batch: batch.num_sequences), 1, num_parts, scratch_floats
+        num_spans = Count.at(plan.num_spans, lambda batch: batch.num_sequences)
+        yield Step(kernel, arguments, num_spans, 1, num_parts, scratch_floats, num_iterations=num_iterations)
+        num_logged = Count.at(
+            plan.num_logged, lambda batch: min(batch.num_rows, batch.num_sequences * MAX_LOGGED_TOKENS)
         )
         for x, log in inputs:
             arguments = (plan.logged, x, x.width, log, self._entry_stride, self._slot_stride)
-            yield Step(scans.write_log, arguments, Count.at(plan.num_logged), _LOGGED_ROWS_PER_TASK)
+            yield Step(
+                scans.write_log, arguments, num_logged, _LOGGED_ROWS_PER_TASK, num_iterations=-(-x.width // LANES)
+            )
 
 
 def _state_floats(spec: StateSpec) -> int:

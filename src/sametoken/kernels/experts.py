@@ -1,102 +1,50 @@
-"""Routed experts.
+"""What surrounds the products of routed experts. A *pair* is one row and one of the experts that it chose.
 
-Order: a row is routed by itself. It takes the highest scores, of groups and then of experts, and of equal ones the
-lowest id. Its weights are summed as in `reductions`, by expert id. Its output is one chain of fused multiply-adds over
-its experts, in ascending id. The products are the ordinary ones, whose rows do not depend on each other.
+Order: a row's output is one chain of fused multiply-adds over its experts, in ascending id. The products are the
+ordinary ones, whose rows do not depend on each other.
 """
 
-import math
-
-from .functions import clamp, exp, maximum, sigmoid
+from .functions import clamp, sigmoid
 from .language.compiler import Kernel
+from .language.loops import prange, unrolled_by
 from .language.pointers import Floats, Ints, Longs
 from .language.primitive import inline
-from .language.vectors import LANES, any_lane, fma, lane, load, select, splat, store
-from .reductions import load_or, row_max, row_sum
+from .language.sharing import (
+    group_share,
+    increment,
+    lane_share,
+    quotient,
+    shared_range,
+    shared_run,
+    store_scalar,
+    sum_of_earlier_lanes,
+    sync_lanes,
+)
+from .language.vectors import LANES, fma, load, select, splat, store_private
 
 
 @inline
-def _take_best(ranks: Floats, count: int) -> int:
-    """Mark the first of the highest ranks that are left with a NaN, and return its index."""
-    best, index = row_max(ranks, count), 0
-    while not any_lane(load(ranks + index) == best):
-        index += LANES
-    while ranks[index] != best:
-        index += 1
-    ranks[index] = math.nan
-    return index
-
-
-@inline
-def _keep_best_groups(ranks: Floats, group_ranks: Floats, size: int, count: int, top_k: int, scored_by: int) -> None:
-    """The experts of all other groups rank last."""
-    for group in range(count):
-        members = ranks + group * size
-        best = row_max(members, size)
-        total = splat(best)
-        if scored_by == 2:
-            taken = _take_best(members, size)
-            total = total + row_max(members, size)
-            members[taken] = best
-        group_ranks[group] = lane(maximum(total, splat(-math.inf)), 0)
-    for _ in range(top_k):
-        _take_best(group_ranks, count)
-    for group in range(count):
-        if not math.isnan(group_ranks[group]):
-            for expert in range(group * size, (group + 1) * size):
-                ranks[expert] = -math.inf
-
-
-@Kernel
-def route(
-    start: int,
-    stop: int,
-    part: int,
-    scratch: Floats,
-    x: Floats,
-    x_stride: int,
-    y: Floats,
-    y_stride: int,
-    num_experts: int,
-    choice_bias: Floats,
-    expert_scales: Floats,
-    top_k: int,
-    is_sigmoid: int,
-    ranks_logits: int,
-    renormalize: int,
-    eps: float,
-    scale: float,
-    num_groups: int,
-    top_groups: int,
-    groups_scored_by: int,
-) -> None:
-    """A NaN ranks last, so the ids are valid whatever the logits are."""
-    scores, ranks, group_ranks = scratch, scratch + (num_experts + LANES), scratch + 2 * (num_experts + LANES)
-    for row in range(start, stop):
-        logits, ids = x + row * x_stride, y + row * y_stride
-        largest = row_max(logits, num_experts)
-        for first in range(0, num_experts, LANES):
-            values = load_or(logits, first, num_experts, -math.inf)
-            store(scores + first, sigmoid(values) if is_sigmoid else exp(values - largest))
-        total = splat(1.0) if is_sigmoid else splat(row_sum(scores, num_experts))
-        for first in range(0, num_experts, LANES):
-            rank = load(logits + first) if ranks_logits else load(scores + first) / total
-            store(ranks + first, maximum(rank + load(choice_bias + first), splat(-math.inf)))
-        if top_groups < num_groups:
-            _keep_best_groups(ranks, group_ranks, num_experts // num_groups, num_groups, top_groups, groups_scored_by)
-        for _ in range(top_k):
-            _take_best(ranks, num_experts)
-        count = 0
-        for expert in range(num_experts):
-            if math.isnan(ranks[expert]):
-                ids[count], count = expert, count + 1
-            elif renormalize:
-                scores[expert] = 0
-        if renormalize:
-            total = splat(row_sum(scores, num_experts)) + eps
+def _count_choices(routes: Floats, stride: int, start: int, stop: int, top_k: int, counts: Ints) -> None:
+    for row in shared_range(lane_share(), start, stop, 1):
         for choice in range(top_k):
-            expert = int(ids[choice])
-            ids[top_k + choice] = lane(scores[expert] / total * scale * expert_scales[expert], 0)
+            increment(counts + int(routes[row * stride + choice]))
+
+
+@inline
+def _num_runs(count: int, block_pairs: int) -> int:
+    return quotient(count + block_pairs - 1, max(block_pairs, 1)) if count > block_pairs else min(count, 1)
+
+
+@inline
+def _write_blocks(blocks: Ints, expert: int, first_pair: int, count: int, num_runs: int) -> None:
+    """The runs are as even as can be."""
+    start = first_pair
+    for run in range(num_runs):
+        stop = first_pair + (count if run + 1 == num_runs else (run + 1) * count // num_runs)
+        store_scalar(blocks + 3 * run, expert)
+        store_scalar(blocks + (3 * run + 1), start)
+        store_scalar(blocks + (3 * run + 2), stop)
+        start = stop
 
 
 @Kernel
@@ -122,27 +70,45 @@ def sort_pairs(
     """One task. `places` gets the sorted place of each row's choices, and `blocks` each expert with a run of its pairs.
 
     `counts` gets the number of pairs, and that of each product's tasks.
+
+    It is a counting sort. Each lane group counts all rows, and then places a run of them, whose choices are distinct.
     """
-    for expert in range(num_experts):
-        cursors[expert] = 0
-    for row in range(num_rows[0]):
-        for choice in range(top_k):
-            cursors[int(routes[row * stride + choice])] += 1
-    num_pairs = num_blocks = 0
-    for expert in range(num_experts):
-        count, cursors[expert] = cursors[expert], num_pairs
-        num_runs = (count + block_pairs - 1) // max(block_pairs, 1)
-        for run in range(num_runs):
-            block, num_blocks = blocks + 3 * num_blocks, num_blocks + 1
-            block[0] = expert
-            block[1], block[2] = num_pairs + run * count // num_runs, num_pairs + (run + 1) * count // num_runs
-        num_pairs += count
-    for row in range(num_rows[0]):
-        for choice in range(top_k):
+    (group, _), (start_row, stop_row) = group_share(), shared_run(group_share(), num_rows[0])
+    if group and start_row == stop_row:
+        return
+    earlier = cursors + num_experts  # the counts of the rows before this group's, while `cursors` has the others'
+    for index in shared_range(lane_share(), 0, 2 * num_experts, 1):
+        store_scalar(cursors + index, 0)
+    sync_lanes()
+    _count_choices(routes, stride, 0, start_row, top_k, earlier)
+    _count_choices(routes, stride, start_row, num_rows[0], top_k, cursors)
+    sync_lanes()
+    (low, high), num_pairs, num_blocks = shared_run(lane_share(), num_experts), 0, 0
+    for expert in unrolled_by(4, range(low, high)):
+        count = earlier[expert] + cursors[expert]
+        num_pairs, num_blocks = num_pairs + count, num_blocks + _num_runs(count, block_pairs)
+    num_pairs, num_blocks = sum_of_earlier_lanes(num_pairs), sum_of_earlier_lanes(num_blocks)
+    for expert in range(low, high):
+        count = earlier[expert] + cursors[expert]
+        if count:
+            store_scalar(cursors + expert, num_pairs + earlier[expert])
+            num_runs = _num_runs(count, block_pairs)
+            if not group:
+                _write_blocks(blocks + 3 * num_blocks, expert, num_pairs, count, num_runs)
+            num_pairs, num_blocks = num_pairs + count, num_blocks + num_runs
+    if not group and low < high == num_experts:
+        store_scalar(counts, num_pairs)
+        store_scalar(counts + 1, num_blocks * first_parts)
+        store_scalar(counts + 2, num_blocks * second_parts)
+    for row in range(start_row, stop_row):
+        sync_lanes()
+        for choice in shared_range(lane_share(), 0, top_k, 1):
             expert = int(routes[row * stride + choice])
-            place = places[row * top_k + choice] = cursors[expert]
-            pair_rows[place], pair_experts[place], cursors[expert] = row, expert, place + 1
-    counts[0], counts[1], counts[2] = num_pairs, num_blocks * first_parts, num_blocks * second_parts
+            place = cursors[expert]
+            store_scalar(places + (row * top_k + choice), place)
+            store_scalar(pair_rows + place, row)
+            store_scalar(pair_experts + place, expert)
+            store_scalar(cursors + expert, place + 1)
 
 
 @Kernel
@@ -159,9 +125,9 @@ def add_expert_bias(
     bias_stride: int,
 ) -> None:
     for pair in range(start, stop):
-        for k in range(0, width, LANES):
-            cell = y + (pair * stride + k)
-            store(cell, load(cell) + load(bias + (pair_experts[pair] * bias_stride + k)))
+        row, own_bias = y + pair * stride, bias + pair_experts[pair] * bias_stride
+        for k in prange(0, width, LANES):
+            store_private(row + k, load(row + k) + load(own_bias + k))
 
 
 @Kernel
@@ -181,10 +147,10 @@ def clamped_swiglu(
     limit: float,
 ) -> None:
     for pair in range(start, stop):
-        for k in range(0, width, LANES):
+        for k in prange(0, width, LANES):
             gate, up = load(gates + (pair * gates_stride + k)), load(x + (pair * x_stride + k))
             gate, up = select(gate > limit, limit, gate), clamp(up, splat(-limit), splat(limit))
-            store(y + (pair * y_stride + k), gate * sigmoid(gate * alpha) * (up + 1.0))
+            store_private(y + (pair * y_stride + k), gate * sigmoid(gate * alpha) * (up + 1.0))
 
 
 @Kernel
@@ -205,8 +171,8 @@ def combine(
 ) -> None:
     for row in range(start, stop):
         weights, own = routes + (row * routes_stride + top_k), places + row * top_k
-        for k in range(0, width, LANES):
+        for k in prange(0, width, LANES):
             total = splat(0.0)
-            for choice in range(top_k):
+            for choice in unrolled_by(4, range(top_k)):
                 total = fma(load(x + (own[choice] * x_stride + k)), weights[choice], total)
-            store(y + (row * y_stride + k), total)
+            store_private(y + (row * y_stride + k), total)

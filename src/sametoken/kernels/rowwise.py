@@ -1,6 +1,6 @@
 """Operations on one row at a time. Each tensor is a pointer and the stride between its rows.
 
-A store of a whole vector may spill into the padding at the end of a row, and nowhere else.
+A store of a whole vector may spill into the padding at the end of a row. Within a row, `store_run` ends each run.
 """
 
 import numpy as np
@@ -11,7 +11,7 @@ from .language.loops import prange
 from .language.overlap import burst, burst_size, float_registers, vectors_in_bursts
 from .language.pointers import Floats, Ints
 from .language.primitive import inline
-from .language.sharing import Share, group_share, lane_share, outer_prange, shared_range, store_scalar
+from .language.sharing import Share, group_share, lane_share, outer_prange, shared_range, store_run, store_scalar
 from .language.vectors import (
     LANES,
     Vec,
@@ -22,7 +22,6 @@ from .language.vectors import (
     select,
     splat,
     square_root,
-    store_first,
     store_private,
 )
 from .reductions import load_or, row_sum
@@ -149,7 +148,7 @@ def concat(
 ) -> None:
     for row in range(start, stop):
         for k in prange(0, a_width, LANES):
-            store_first(y + (row * y_stride + k), load(a + (row * a_stride + k)), a_width - k)
+            store_run(y + (row * y_stride + k), load(a + (row * a_stride + k)), a_width - k)
         for k in prange(0, b_width, LANES):
             store_private(y + (row * y_stride + a_width + k), load(b + (row * b_stride + k)))
 
@@ -173,7 +172,7 @@ def im2col(
             source = row * step + place - 1
             for k in prange(0, width, LANES):
                 values = load(x + (source * x_stride + k)) if 0 <= source < num_inputs else splat(0.0)
-                store_first(y + (row * y_stride + place * width + k), values, width - k)
+                store_run(y + (row * y_stride + place * width + k), values, width - k)
 
 
 @inline
@@ -259,7 +258,7 @@ def normalize_row(
             k = min(first + index * LANES, last) if index else first
             results[index] = normalized(source, k, statistics, weight, bias, has_bias)
         for index in burst(NORM_BURST):
-            store_first(target + (first + index * LANES), results[index], width - first - index * LANES)
+            store_run(target + (first + index * LANES), results[index], width - first - index * LANES)
 
 
 @Kernel
@@ -332,10 +331,12 @@ def rope(
         cosines = angles + row * angles_stride
         for head in heads:
             source, target = x + (row * x_stride + head * head_dim), y + (row * y_stride + head * head_dim)
+            second, sines = source + num_pairs, cosines + num_pairs
             for k in shared_range(share, 0, num_pairs, LANES):
-                first, second = load(source + k), load(source + (num_pairs + k))
-                cos, sin = load(cosines + k), load(cosines + (num_pairs + k))
-                store_first(target + k, first * cos - second * sin, num_pairs - k)
-                store_first(target + (num_pairs + k), second * cos + first * sin, num_pairs - k)
+                turned = load(source + k) * load(cosines + k) - load(second + k) * load(sines + k)
+                store_run(target + k, turned, num_pairs - k)
+            for k in shared_range(share, 0, num_pairs, LANES):
+                turned = load(second + k) * load(cosines + k) + load(source + k) * load(sines + k)
+                store_run(target + (num_pairs + k), turned, num_pairs - k)
             for k in shared_range(share, 2 * num_pairs, head_dim, LANES):
-                store_first(target + k, load(source + k), head_dim - k)
+                store_run(target + k, load(source + k), head_dim - k)

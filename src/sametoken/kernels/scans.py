@@ -6,6 +6,8 @@ comes from, and is cheap because a task's share of the state stays in the neares
 A step reads the state where the last one left it and writes it to its own target, which is how a snapshot is taken or
 resumed without a copy. A draft token's target is the thread's scratch.
 
+Each lane keeps to its own columns of the state, so a GPU needs no barrier.
+
 Order: a convolution is one chain of fused multiply-adds from its bias, the oldest input first. `key @ S` and
 `query @ S` are each one chain over the key dimension, ascending. Vectors run across channels or values.
 """
@@ -15,13 +17,17 @@ from typing import Any, TypeAlias
 from .constants import NO_SLOT
 from .functions import clamp, exp, softplus
 from .language.compiler import Kernel
+from .language.loops import prange, unrolled_by
+from .language.overlap import burst, burst_size, float_registers
 from .language.pointers import Floats, Ints, prefetch
 from .language.primitive import inline
-from .language.vectors import LANES, Vec, fma, lane, load, splat, store
+from .language.sharing import quotient
+from .language.vectors import LANES, Vec, fma, load, splat, store_first, store_private
 from .reductions import load_or
 
 CHANNELS_PER_TASK = 512
 VALUE_BLOCK = 2 * LANES
+_TAPS_BURST, _KEYS_BURST = 2, 16
 _STEPS_AHEAD = 3  # of the inputs that are fetched. Rows lie too far apart for the CPU's own prefetcher
 
 Slots: TypeAlias = Any
@@ -44,12 +50,12 @@ def discretize(
     lowest: float,
     highest: float,
 ) -> None:
-    """The decays go first, because their stores may spill over their end."""
     for row in range(start, stop):
-        for half in range(2):
-            for k in range(0, num_heads, LANES):
-                dt = clamp(softplus(load(x + (row * x_stride + k)) + load(dt_bias + k)), splat(lowest), splat(highest))
-                store(y + (row * y_stride + half * num_heads + k), dt if half else exp(0.0 - exp(load(a_log + k)) * dt))
+        for k in prange(0, num_heads, LANES):
+            rate = exp(load(a_log + k))
+            dt = clamp(softplus(load(x + (row * x_stride + k)) + load(dt_bias + k)), splat(lowest), splat(highest))
+            store_first(y + (row * y_stride + k), exp(0.0 - rate * dt), num_heads - k)
+            store_private(y + (row * y_stride + num_heads + k), dt)
 
 
 @Kernel
@@ -69,8 +75,8 @@ def write_log(
     """Items are draft tokens."""
     for index in range(start, stop):
         row, slot, entry = logged[3 * index], logged[3 * index + 1], logged[3 * index + 2]
-        for k in range(0, width, LANES):
-            store(log + (slot * slot_stride + entry * entry_stride + k), load(x + (row * x_stride + k)))
+        for k in prange(0, width, LANES):
+            store_private(log + (slot * slot_stride + entry * entry_stride + k), load(x + (row * x_stride + k)))
 
 
 @inline
@@ -83,7 +89,7 @@ def _target(slots: Slots, slot: int) -> Floats:
 def _source(slots: Slots, slot: int, size: int) -> Floats:
     state = _target(slots, slot)
     for k in range(0, size if slot == NO_SLOT else 0, LANES):
-        store(state + k, 0.0)
+        store_private(state + k, splat(0.0))
     return state
 
 
@@ -96,6 +102,26 @@ def _input(origin: int, x: Floats, stride: int, log: Floats, entry_stride: int) 
 def _fetch(values: Floats, count: int) -> None:
     for k in range(0, count, LANES):
         prefetch(values + k)
+
+
+@inline
+def _convolve(old: Floats, new: Floats, newest: Vec, total: Vec, weight: Floats, stride: int, num_kept: int) -> Vec:
+    """One vector of channels. Its inputs move one place on, from `old` to `new`, which may be the same."""
+    last, newest_weight = num_kept - 1, load(weight + num_kept * stride)
+    if not num_kept:
+        return fma(newest, newest_weight, total)
+    following, weights = float_registers(_TAPS_BURST), float_registers(_TAPS_BURST)
+    current, last_weight = load(old), load(weight + last * stride)
+    for first in range(0, last, burst_size(_TAPS_BURST)):
+        for index in burst(_TAPS_BURST):
+            tap = min(first + index, last - 1) if index else first
+            following[index], weights[index] = load(old + (tap + 1) * LANES), load(weight + tap * stride)
+        for index in burst(_TAPS_BURST):
+            if first + index < last:
+                total, current = fma(current, weights[index], total), following[index]
+                store_private(new + (first + index) * LANES, current)
+    store_private(new + last * LANES, newest)
+    return fma(newest, newest_weight, fma(current, last_weight, total))
 
 
 @Kernel
@@ -128,26 +154,46 @@ def causal_conv(
         for step in range(spans[3 * span], spans[3 * span + 3]):
             row, new = steps[2 * step], _target(slots, steps[2 * step + 1])
             inputs = _input(row, x, x_stride, log, entry_stride)
-            for k in range(low, high, LANES):
+            for k in prange(low, high, LANES):
                 prefetch(inputs + (x_stride + k))
-                at, total, newest = (k - low) * num_kept, load(bias + k), load_or(inputs, k, num_channels, 0.0)
-                for tap in range(num_kept):
-                    total = fma(load(old + (at + tap * LANES)), load(weight + (tap * num_channels + k)), total)
-                    following = load(old + (at + (tap + 1) * LANES)) if tap + 1 < num_kept else newest
-                    store(new + (at + tap * LANES), following)
+                at, newest = (k - low) * num_kept, load_or(inputs, k, num_channels, 0.0)
+                total = _convolve(old + at, new + at, newest, load(bias + k), weight + k, num_channels, num_kept)
                 if row >= 0:
-                    store(y + (row * y_stride + k), fma(newest, load(weight + (num_kept * num_channels + k)), total))
+                    store_private(y + (row * y_stride + k), total)
             old = new
 
 
 @inline
-def _store_first(target: Floats, values: Vec, count: int) -> None:
-    """What follows belongs to another task."""
-    if count >= LANES:
-        store(target, values)
-    else:
-        for k in range(count):
-            target[k] = lane(values, k)
+def _update(size: int, start: int, stop: int, update: Any, delta_rule: int, fetched: Any, sums: Any) -> Any:
+    """Takes keys `start` to `stop` of a block from `old` to `new`, which may be the same, in bursts of `size`.
+
+    `sums` are the two vectors of the output, and the two of what the state holds for the next key.
+    """
+    old, new, key, query, next_key, low, high, decay = update
+    (ahead, fetches), (low_out, high_out, low_held, high_held) = fetched, sums
+    lows, highs = float_registers(_KEYS_BURST), float_registers(_KEYS_BURST)
+    keys, queries, next_keys = float_registers(_KEYS_BURST), float_registers(_KEYS_BURST), float_registers(_KEYS_BURST)
+    for first in range(start, stop, burst_size(size)):
+        for index in burst(size):
+            k = first + index
+            lows[index], highs[index] = load(old + k * VALUE_BLOCK), load(old + (k * VALUE_BLOCK + LANES))
+            keys[index], queries[index], next_keys[index] = key[k], query[k], next_key[k]
+        for index in burst(size):
+            at = (first + index) * VALUE_BLOCK
+            if fetches:
+                prefetch(ahead + at)
+                prefetch(ahead + (at + LANES))
+            low_state, high_state = (
+                fma(low, keys[index], lows[index] * decay),
+                fma(high, keys[index], highs[index] * decay),
+            )
+            if delta_rule:
+                low_held = fma(low_state, next_keys[index], low_held)
+                high_held = fma(high_state, next_keys[index], high_held)
+            store_private(new + at, low_state)
+            store_private(new + (at + LANES), high_state)
+            low_out, high_out = fma(low_state, queries[index], low_out), fma(high_state, queries[index], high_out)
+    return low_out, high_out, low_held, high_held
 
 
 @Kernel
@@ -190,14 +236,16 @@ def linear_attention(
     """
     num_blocks, block_size = (value_dim + VALUE_BLOCK - 1) // VALUE_BLOCK, key_dim * VALUE_BLOCK
     first_key = head // heads_per_key % num_key_heads * key_dim
-    for item in range(start * num_blocks, stop * num_blocks):
-        span, column = item // num_blocks, item % num_blocks * VALUE_BLOCK
-        slots = (states + (head * num_blocks + item % num_blocks) * block_size, slot_stride, scratch)
+    num_burst_keys = key_dim - key_dim % burst_size(_KEYS_BURST)
+    for item in prange(start * num_blocks, stop * num_blocks, 1):
+        span = quotient(item, num_blocks)
+        block = item - span * num_blocks
+        column, slots = block * VALUE_BLOCK, (states + (head * num_blocks + block) * block_size, slot_stride, scratch)
         old, log = _source(slots, spans[3 * span + 1], block_size), spans[3 * span + 2] * slot_stride
         first_step, last_step, ahead = spans[3 * span], spans[3 * span + 3] - 1, old + block_size
         key = _input(steps[2 * first_step], keys, keys_stride, keys_log + log, entry_stride) + first_key
         low_held = high_held = splat(0.0)
-        for k in range(key_dim if delta_rule else 0):
+        for k in unrolled_by(_KEYS_BURST, range(key_dim if delta_rule else 0)):
             prefetch(ahead + k * VALUE_BLOCK)
             low_held = fma(load(old + k * VALUE_BLOCK), key[k], low_held)
             high_held = fma(load(old + (k * VALUE_BLOCK + LANES)), key[k], high_held)
@@ -216,22 +264,14 @@ def linear_attention(
             low, high = load_or(value, column, value_dim, 0.0), load_or(value, column + LANES, value_dim, 0.0)
             if delta_rule:
                 low, high = low - low_held * decay, high - high_held * decay
-            low, high = low * rate, high * rate
-            low_out = high_out = low_held = high_held = splat(0.0)
-            for k in range(key_dim):
-                at, own_key, own_query = k * VALUE_BLOCK, splat(key[k]), splat(query[k])
-                if step == first_step:  # later, the next block would push this one out of the cache
-                    prefetch(ahead + at)
-                    prefetch(ahead + (at + LANES))
-                low_state = fma(low, own_key, load(old + at) * decay)
-                high_state = fma(high, own_key, load(old + (at + LANES)) * decay)
-                store(new + at, low_state)
-                store(new + (at + LANES), high_state)
-                low_out, high_out = fma(low_state, own_query, low_out), fma(high_state, own_query, high_out)
-                if delta_rule:
-                    low_held, high_held = fma(low_state, next_key[k], low_held), fma(high_state, next_key[k], high_held)
+            update, zero = (old, new, key, query, next_key, low * rate, high * rate, decay), splat(0.0)
+            fetched = (ahead, step == first_step)  # later, the next block would push this one out of the cache
+            sums = _update(_KEYS_BURST, 0, num_burst_keys, update, delta_rule, fetched, (zero, zero, zero, zero))
+            low_out, high_out, low_held, high_held = _update(
+                1, num_burst_keys, key_dim, update, delta_rule, fetched, sums
+            )
             if row >= 0:
                 out = y + (row * y_stride + head * value_dim + column)
-                _store_first(out, low_out, value_dim - column)
-                _store_first(out + LANES, high_out, value_dim - column - LANES)
+                store_first(out, low_out, value_dim - column)
+                store_first(out + LANES, high_out, value_dim - column - LANES)
             old, key = new, next_key

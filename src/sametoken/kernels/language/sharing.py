@@ -3,6 +3,7 @@
 A CPU's thread takes all of each.
 """
 
+import contextlib
 from typing import Any, TypeAlias
 
 from numba import types
@@ -13,6 +14,7 @@ from .cuda.lanes import emit_lane_barrier, emit_lane_index, emit_shuffle
 from .loops import prange
 from .primitive import I32, I64, inline, primitive
 from .targets import on_gpu
+from .vectors import FLOATS, emit_private_store
 
 Share: TypeAlias = Any
 """An index among those who divide some work, and their number."""
@@ -82,6 +84,21 @@ def outer_prange(length: int) -> tuple[range, Share]:
     num_inner = quotient(count, num_outer)
     outer = quotient(index, num_inner)
     return range(outer if outer < num_outer else length, length, num_outer), (index - outer * num_inner, num_inner)
+
+
+@primitive
+def store_run(_: Any, pointer: Any, vector: Any, count: Any) -> Any:
+    """`store_first`, for a task that writes runs of floats in ascending order, up to the padding at a row's end.
+
+    A CPU stores all 16 lanes, which is quicker, and its next run overwrites the excess.
+    """
+
+    def emit(builder: Any, address: Any, vector: Any, count: Any) -> None:
+        is_wanted = builder.icmp_signed("<", builder.zext(emit_lane_index(builder), I64), count) if on_gpu() else None
+        with builder.if_then(is_wanted) if on_gpu() else contextlib.nullcontext():
+            emit_private_store(builder, address, vector)
+
+    return types.none(pointer, FLOATS, types.int64), emit
 
 
 @primitive
