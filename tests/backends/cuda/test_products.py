@@ -185,7 +185,7 @@ def test_experts_have_the_cpus_bits(compare, gates, ups):
         ("bfloat16", 1, 2048, "1x16"),
         ("bfloat16", 32, 16384, "8x32"),
         ("bfloat16", 64, 2048, "8x32"),
-        ("bfloat16", 512, 2048, "64x128"),
+        ("bfloat16", 512, 2048, "64x64"),
         ("Q4_K", 4, 2048, "4x16"),
         ("Q4_K", 8, 2048, "16x32"),
         ("Q4_K", 64, 16384, "64x128"),

@@ -37,18 +37,14 @@ from .product import SUMS_PADDING, Inputs, Panels, Product, half_panel, product,
 from .staging import GROUP_WORDS, RUN_WORDS
 
 MAX_GROUPS_PAST_END = 16
+_NUM_GROUPS = 8  # of lanes, in a block
 _INT32 = np.dtype(np.int32)
 
 
 @functools.cache
 def integer_products(decoder: Decoder) -> tuple[Product, ...]:
     """For ever more rows."""
-    return (
-        _few_rows(decoder, 1),
-        _few_rows(decoder, 4),
-        _many_rows(decoder, 2, 1, 1, 4),
-        _many_rows(decoder, 4, 2, 4, 2),
-    )
+    return _few_rows(decoder, 1), _few_rows(decoder, 4), _many_rows(decoder, 1, 1), _many_rows(decoder, 4, 4)
 
 
 @inline
@@ -75,9 +71,11 @@ def _few_rows(decoder: Decoder, num_rows: int) -> Product:
     Then a lane group for each row adds the links.
     """
     decode_group, num_lines = _group_decoder(decoder), decoder.num_lines
-    num_runs, has_minima, num_groups, span = decoder.num_runs, decoder.has_minima, 8, 8
-    run_steps, round_groups = STEPS // num_runs, num_groups * span
-    link_floats = (num_rows + 1 + has_minima) * LANES  # each row's dot product, the scale and the minimum
+    num_runs, has_minima, span = decoder.num_runs, decoder.has_minima, 8
+    run_steps, round_groups = STEPS // num_runs, _NUM_GROUPS * span
+    # A link has each row's dot product, the scale, the minimum, and then each row's staged words.
+    words_start = (num_rows + 1 + has_minima) * LANES
+    link_floats = words_start + num_rows * RUN_WORDS
 
     @inline
     def take_dots(links: Floats, inputs: Inputs, panels: Panels, first: int) -> None:
@@ -97,49 +95,43 @@ def _few_rows(decoder: Decoder, num_rows: int) -> Product:
                 store_private(link + num_rows * LANES, lines[STEPS + run])
                 if has_minima:
                     store_private(link + (num_rows + 1) * LANES, lines[STEPS + num_runs + run])
+        index = lane_index()
+        if index < span * num_runs:
+            words = (first + index // num_runs) * GROUP_WORDS + STEPS + index % num_runs * RUN_WORDS
+            for row in unrolled(range(num_rows)):
+                copy_four(row_of(inputs, row) + words, links + (index * link_floats + words_start + row * RUN_WORDS))
 
     @inline
     def multiply_tile(shared: Floats, inputs: Inputs, panels: Panels) -> None:
-        group, count, total = group_index(), (panels[3] + GROUP - 1) // GROUP, splat(0.0)
+        group, count, total = opaque(group_index()), (panels[3] + GROUP - 1) // GROUP, splat(0.0)
         for turn in range((count + round_groups - 1) // round_groups):
-            first = (turn * num_groups + group) * span
+            first = (turn * _NUM_GROUPS + group) * span
             if first < count:
                 take_dots(shared + group * span * num_runs * link_floats, inputs, panels, first)
             sync_block()
-            runs = row_of(inputs, group) + (turn * round_groups * GROUP_WORDS + STEPS)
             num_links = min(round_groups, count - turn * round_groups) * num_runs if group < inputs[2] else 0
             for index in unrolled_by(8, range(num_links)):
-                link, run = (
-                    shared + index * link_floats,
-                    runs + (index // num_runs * GROUP_WORDS + index % num_runs * RUN_WORDS),
-                )
+                link = shared + index * link_floats
+                run = get_four(link + (words_start + group * RUN_WORDS))
                 scale, minimum = load(link + num_rows * LANES), load(link + (num_rows + has_minima) * LANES)
-                total = _link(total, bits_of(load(link + group * LANES)), scale, minimum, get_four(run), has_minima)
+                total = _link(total, bits_of(load(link + group * LANES)), scale, minimum, run, has_minima)
             sync_block()
         if group < num_rows:
             store_private(shared + group * (LANES + SUMS_PADDING), total)
 
     shared_floats = round_groups * num_runs * link_floats
-    return product(
-        f"dp4a_{decoder.name}", _INT32, multiply_tile, (num_rows, LANES), num_groups, 32 // num_groups, shared_floats
-    )
+    return product(f"dp4a_{decoder.name}", _INT32, multiply_tile, (num_rows, LANES), _NUM_GROUPS, shared_floats)
 
 
-def _many_rows(decoder: Decoder, warps_across: int, across: int, down: int, span: int) -> Product:
+def _many_rows(decoder: Decoder, across: int, down: int) -> Product:
     """A chunk of weights is decoded into shared memory, and tensor cores take each run's dot products.
 
-    The warps lie in two rows of `warps_across`. Each has `across` times 16 outputs and `down` times 8 rows. A lane
-    group decodes `span` groups of 16 outputs.
+    Four warps lie in a square. Each has `across` times 16 outputs and `down` times 8 rows.
     """
     decode_group, num_lines = _group_decoder(decoder), decoder.num_lines
-    num_runs, has_minima, num_groups, num_sums = (
-        decoder.num_runs,
-        decoder.has_minima,
-        4 * warps_across,
-        4 * across * down,
-    )
-    tile_rows, num_vectors, is_whole = 16 * down, warps_across * across, decoder.num_runs == 1
-    chunk = num_groups // num_vectors * span
+    num_runs, has_minima, is_whole = decoder.num_runs, decoder.has_minima, decoder.num_runs == 1
+    tile_rows, num_vectors, num_sums, span = 16 * down, 2 * across, 4 * across * down, 4
+    chunk = _NUM_GROUPS // num_vectors * span  # groups of inputs. A lane group decodes a span of them for 16 outputs
     # With these paddings, the threads of a warp find their words in different banks.
     line_words, row_words = num_vectors * LANES + 8, chunk * GROUP_WORDS + 4
     weight_words, row_pieces = chunk * num_lines * line_words, chunk * GROUP_WORDS // 4
@@ -156,16 +148,21 @@ def _many_rows(decoder: Decoder, warps_across: int, across: int, down: int, span
             decode_group(panel, panels[1], half, (turn * (chunk // span) + own) * span + index, lines)
             for line in unrolled(range(num_lines)):
                 store_private(shared + (((own * span + index) * num_lines + line) * line_words + column), lines[line])
-        for first in unrolled(range(0, tile_rows * row_pieces, num_groups * LANES)):
+        for first in unrolled(range(0, tile_rows * row_pieces, _NUM_GROUPS * LANES)):
             piece = first + group * LANES + lane_index()
             row, word = piece // row_pieces, piece % row_pieces * 4
             source = row_of(inputs, row) + (turn * chunk * GROUP_WORDS + word)
             copy_four(source, shared + (weight_words + row * row_words + word))
 
     @inline
-    def add_run(sums: Any, lines: Ints, rows: Floats, run: int, place: tuple[int, int]) -> None:
-        """`lines` and `rows` are a group's, from this warp's first output and row. `mma` explains the `place`."""
-        g, t = place
+    def place() -> tuple[int, int, int, int]:
+        """The first row and output of this thread's warp, and its own g and t, as `mma` explains them."""
+        warp, thread = divmod(opaque(group_index() * LANES + lane_index()), 2 * LANES)
+        return warp // 2 * 8 * down, warp % 2 * across * LANES, thread // 4, thread % 4
+
+    @inline
+    def add_run(sums: Any, lines: Ints, rows: Floats, run: int, g: int, t: int) -> None:
+        """`lines` and `rows` are a group's, from this warp's first output and row."""
         for tile in unrolled(range(down)):
             words = as_ints(rows) + ((8 * tile + g) * row_words + 4 * run + t)
             staged = rows + ((8 * tile + 2 * t) * row_words + STEPS + run * RUN_WORDS)
@@ -191,21 +188,21 @@ def _many_rows(decoder: Decoder, warps_across: int, across: int, down: int, span
 
     @inline
     def multiply_tile(shared: Floats, inputs: Inputs, panels: Panels) -> None:
-        warp, thread = group_index() // 2, group_index() % 2 * LANES + lane_index()
-        top, left, g, t = warp // warps_across * 8 * down, warp % warps_across * across * LANES, thread // 4, thread % 4
         count, sums = (panels[3] + GROUP - 1) // GROUP, float_registers(num_sums)
         for turn in range((count + chunk - 1) // chunk):
             fetch(shared, inputs, panels, turn)
             sync_block()
+            top, left, g, t = place()
             for group in range(min(chunk, count - turn * chunk) if top < inputs[2] else 0):
                 lines = as_ints(shared) + (group * num_lines * line_words + left)
                 for run in unrolled(range(num_runs)):
-                    add_run(sums, lines, shared + (weight_words + top * row_words + group * GROUP_WORDS), run, (g, t))
+                    add_run(sums, lines, shared + (weight_words + top * row_words + group * GROUP_WORDS), run, g, t)
             sync_block()
-        target = shared + opaque((top + 2 * t) * sums_stride + left + g)
+        top, left, g, t = place()
+        target = shared + ((top + 2 * t) * sums_stride + left + g)
         for cell in unrolled(range(num_sums)):
             row, column = cell // 4 // across * 8 + cell % 2, cell // 4 % across * LANES + cell % 4 // 2 * 8
             put(target + (row * sums_stride + column), sums[cell])
 
     tile, shared_floats = (tile_rows, num_vectors * LANES), weight_words + tile_rows * row_words
-    return product(f"mma_{decoder.name}", _INT32, multiply_tile, tile, num_groups, 32 // num_groups, shared_floats)
+    return product(f"mma_{decoder.name}", _INT32, multiply_tile, tile, _NUM_GROUPS, shared_floats)

@@ -11,10 +11,11 @@ import numpy as np
 
 from ..constants import LANES, NO_ACTIVATION, PANEL
 from ..language.compiler import BlockKernel
-from ..language.cuda.blocks import group_index, opaque, sync_block
+from ..language.cuda.blocks import group_index, lane_index, opaque, put, sync_block
 from ..language.pointers import Floats, Ints, Longs, PointerType, plus_bytes
 from ..language.primitive import inline
-from ..language.vectors import load, store_first
+from ..language.sharing import quotient
+from ..language.vectors import splat
 from ..rowwise import apply_activation
 
 NOT_HELD = -1
@@ -59,12 +60,23 @@ def product(
     multiply_tile: Callable[[Floats, Inputs, Panels], None],
     tile: tuple[int, int],
     num_groups: int,
-    min_blocks: int,
     shared_floats: int,
 ) -> Product:
     """`multiply_tile(shared, inputs, panels)` ends by writing its sums to the start of `shared`."""
     tile_rows, tile_columns = tile
-    sums_stride, row_vectors = tile_columns + SUMS_PADDING, tile_columns // LANES
+    sums_stride = tile_columns + SUMS_PADDING
+
+    @inline
+    def place(start: int, part: int, turn: int, width: int, is_gated: int) -> tuple[int, int, int, int]:
+        """A turn's first row, its half of a gated product, its head and its first output."""
+        part, turn, parts_per_head = opaque(part), opaque(turn), (opaque(width) + tile_columns - 1) // tile_columns
+        head = quotient(part, parts_per_head)
+        return (
+            start + (turn >> is_gated) * tile_rows,
+            turn & is_gated,
+            head,
+            (part - head * parts_per_head) * tile_columns,
+        )
 
     def multiply(
         start: int,
@@ -99,38 +111,42 @@ def product(
         Items are rows, or if it `is_routed`, the `blocks` of sorted pairs. `experts` then has each one's offsets from
         `weights` and `side`. If it `is_gated`, a second `width` of outputs multiplies the first.
         """
-        parts_per_head = max((width + tile_columns - 1) // tile_columns, 1)
-        head = part // parts_per_head
-        first = (part - head * parts_per_head) * tile_columns
-        weights = plus_bytes(weights, head * num_panels * panel_bytes)
         if is_routed:
             block = blocks + 3 * start
-            start, stop, own = block[1], block[2], experts + 2 * block[0]
-            if own[1] == NOT_HELD:
+            start, stop, expert = block[1], block[2], block[0]
+            if experts[2 * expert + 1] == NOT_HELD:
                 return
-            weights, side = plus_bytes(weights, own[0]), side + own[1]
-        for top in range(start, stop, tile_rows):
+        else:
+            expert = 0
+        # Each phase works out its place afresh, so that few registers are held through the product.
+        for turn in range((stop - start + tile_rows - 1) // tile_rows << is_gated):
+            top, half, head, first = place(start, part, turn, width, is_gated)
             inputs = (x + (top * x_stride + head * x_head_floats), x_stride, min(tile_rows, stop - top))
-            for half in range(1 + is_gated):
-                multiply_tile(shared, inputs, (weights, side, panel_bytes, depth, first + half * width, num_panels - 1))
-                sync_block()
-                for index in range(opaque(group_index()), inputs[2] * row_vectors, num_groups):
-                    row, column = index // row_vectors, index % row_vectors * LANES
-                    k = first + column
-                    if k < width:
-                        target = y + ((top + row) * y_stride + head * y_head_floats + k)
-                        result = load(shared + (row * sums_stride + column))
-                        if has_bias:
-                            result = result + load(bias + (half * width + k))
-                        if half:
-                            result = load(target) * result
-                        elif activation != NO_ACTIVATION:
-                            result = apply_activation(activation, result)
-                        if has_residual and half == is_gated:
-                            result = load(residual + ((top + row) * residual_stride + k)) + result
-                        store_first(target, result, width - k)
-                sync_block()
+            offsets = (head * num_panels * panel_bytes, 0)
+            if is_routed:
+                offsets = (experts[2 * opaque(expert)], experts[2 * opaque(expert) + 1])
+            matrix = (plus_bytes(weights, offsets[0]), side + offsets[1], panel_bytes, opaque(depth))
+            multiply_tile(shared, inputs, (*matrix, first + half * width, num_panels - 1))
+            sync_block()
+
+            top, half, head, first = place(start, part, turn, width, is_gated)
+            thread = opaque(group_index() * LANES + lane_index())
+            for index in range(thread, min(tile_rows, stop - top) * tile_columns, num_groups * LANES):
+                row, k = index // tile_columns, first + index % tile_columns
+                if k < width:
+                    target = y + ((top + row) * y_stride + head * y_head_floats + k)
+                    result = splat(shared[row * sums_stride + index % tile_columns])
+                    if has_bias:
+                        result = result + bias[half * width + k]
+                    if half:
+                        result = target[0] * result
+                    elif activation != NO_ACTIVATION:
+                        result = apply_activation(activation, result)
+                    if has_residual and half == is_gated:
+                        result = residual[(top + row) * residual_stride + k] + result
+                    put(target, result)
+            sync_block()
 
     multiply.__name__ = f"{name}_{tile_rows}x{tile_columns}"
     multiply.__annotations__["weights"] = Annotated[Any, PointerType(dtype)]
-    return Product(BlockKernel(multiply, num_groups, min_blocks), *tile, max(shared_floats, tile_rows * sums_stride))
+    return Product(BlockKernel(multiply, num_groups), *tile, max(shared_floats, tile_rows * sums_stride))

@@ -127,8 +127,7 @@ class Kernel:
 class BlockKernel(Kernel):
     """A GPU's kernel whose task takes a whole block of `num_groups` lane groups. Its scratch is their shared memory.
 
-    `min_blocks` of them are to fit on a multiprocessor, which sets the registers that a thread may have. Without it, the
-    driver's compiler would rather spill a few than fit one block less.
+    With `min_blocks`, a thread gets no more registers than let so many fit on a multiprocessor, even if some spill.
     """
 
     def __init__(self, function: Callable[..., None], num_groups: int, min_blocks: int | None = None) -> None:

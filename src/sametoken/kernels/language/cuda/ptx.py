@@ -31,9 +31,8 @@ def entry_module(symbol: str, kernel: Any, num_groups: int | None, min_blocks: i
     entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [*head, *kinds[4:]]), symbol)
     entry.calling_convention = "ptx_kernel"
     entry.attributes.add("convergent")
-    if num_groups:  # llvmlite knows no attributes with values
+    if min_blocks:  # llvmlite knows no attributes with values
         set.add(entry.attributes, f'"nvvm.maxntid"="{LANES},{num_groups},1"')
-    if min_blocks:
         set.add(entry.attributes, f'"nvvm.minctasm"="{min_blocks}"')
     start, check, body, end = (entry.append_basic_block() for _ in range(4))
     count_cell, grain, num_parts, scratch, scratch_floats, *arguments = entry.args
