@@ -40,10 +40,10 @@ def _take_best(ranks: Floats, count: int) -> int:
         values = load_or(ranks, first, count, -math.inf)
         bests, firsts = maximum(values, bests), select(values > bests, first, firsts)
     best, index = lane_max(bests), 0
-    if best > -math.inf:
+    if count > LANES and best > -math.inf:
         index = int(-lane_max(select(bests == best, 0.0 - to_floats(firsts + lane_numbers()), -math.inf)))
     else:
-        while math.isnan(ranks[index]):
+        while ranks[index] != best:
             index += 1
     ranks[index] = math.nan
     return index
@@ -89,15 +89,15 @@ def _score(logits: Floats, scores: Floats, count: int, is_sigmoid: int) -> Vec:
 
 
 @inline
-def _rank(source: Floats, divisor: Vec, bias: Floats, ranks: Floats, count: int) -> None:
+def _rank(source: Floats, is_divided: bool, divisor: Vec, bias: Floats, ranks: Floats, count: int) -> None:
     values, biases = float_registers(_BURST), float_registers(_BURST)
     for start in range(0, count, burst_size(_BURST) * LANES):
         for index in burst(_BURST):
             first = start + index * LANES
             values[index], biases[index] = load_or(source, first, count, 0.0), load_or(bias, first, count, 0.0)
         for index in burst(_BURST):
-            first, rank = start + index * LANES, maximum(values[index] / divisor + biases[index], splat(-math.inf))
-            store_run(ranks + first, rank, count - first)
+            first, rank = start + index * LANES, values[index] / divisor if is_divided else values[index]
+            store_run(ranks + first, maximum(rank + biases[index], splat(-math.inf)), count - first)
     sync_lanes()
 
 
@@ -139,9 +139,8 @@ def route(
     for row in range(start, stop):
         logits, routes = x + row * x_stride, y + row * y_stride
         total = _score(logits, scores, num_experts, is_sigmoid)
-        _rank(
-            logits if ranks_logits else scores, splat(1.0) if ranks_logits else total, choice_bias, ranks, num_experts
-        )
+        source, is_divided = logits if ranks_logits else scores, not ranks_logits and not is_sigmoid
+        _rank(source, is_divided, total, choice_bias, ranks, num_experts)
         if top_groups < num_groups:
             _keep_best_groups(ranks, group_ranks, num_experts // num_groups, num_groups, top_groups, groups_scored_by)
         for choice in range(top_k):

@@ -213,8 +213,9 @@ def activate(
 ) -> None:
     for row in range(start, stop):
         for k in prange(0, width, LANES):
-            factors = load(factor + (row * factor_stride + k)) if has_factor else splat(1.0)  # early, to overlap
-            result = apply_activation(kind, load(x + (row * x_stride + k)))
+            values = load(x + (row * x_stride + k))
+            factors = load(factor + (row * factor_stride + k)) if has_factor else values  # early, so the loads overlap
+            result = apply_activation(kind, values)
             store_private(y + (row * y_stride + k), result * factors if has_factor else result)
 
 

@@ -105,8 +105,9 @@ def _fetch(values: Floats, count: int) -> None:
 
 
 @inline
-def _convolve(old: Floats, new: Floats, newest: Vec, total: Vec, weight: Floats, stride: int, num_kept: int) -> Vec:
+def _convolve(operands: Any, num_kept: int) -> Vec:
     """One vector of channels. Its inputs move one place on, from `old` to `new`, which may be the same."""
+    old, new, newest, total, weight, stride = operands
     last, newest_weight = num_kept - 1, load(weight + num_kept * stride)
     if not num_kept:
         return fma(newest, newest_weight, total)
@@ -157,7 +158,11 @@ def causal_conv(
             for k in prange(low, high, LANES):
                 prefetch(inputs + (x_stride + k))
                 at, newest = (k - low) * num_kept, load_or(inputs, k, num_channels, 0.0)
-                total = _convolve(old + at, new + at, newest, load(bias + k), weight + k, num_channels, num_kept)
+                operands = (old + at, new + at, newest, load(bias + k), weight + k, num_channels)
+                if num_kept == 3:  # the usual sizes need no loop
+                    total = _convolve(operands, 3)
+                else:
+                    total = _convolve(operands, 2) if num_kept == 2 else _convolve(operands, num_kept)
                 if row >= 0:
                     store_private(y + (row * y_stride + k), total)
             old = new
