@@ -113,8 +113,8 @@ def test_avx2_gives_the_same_bits(folders):
     assert digest(folders, **AVX2) == EXPECTED
     assert digest(folders, "--candidates", **AVX2) == EXPECTED
     # Its 16-bit sums could overflow with extreme codes and inputs, which random ones never are.
-    names = ("gguf_matmul", "codebook_matmul", "scaled_blocks", "candidates")
-    tests = [Path(__file__).parent / f"backends/cpu/test_{name}.py" for name in names]
+    tests = [Path(__file__).parent / f"kernels/cpu/test_{name}.py" for name in ("gguf_matmul", "codebook_matmul")]
+    tests += [Path(__file__).parent / f"backends/cpu/test_{name}.py" for name in ("scaled_blocks", "candidates")]
     command = [sys.executable, "-m", "pytest", "--noconftest", *tests]
     result = subprocess.run(command, env=os.environ | AVX2, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

@@ -27,7 +27,7 @@ CPUS = {
 }
 DESCRIBE = """
 import json, sys
-from sametoken.backends.cpu.simd import target
+from sametoken.kernels.language.cpu import target
 from tests.support.cpu_kernels import all_kernels
 print(json.dumps([target.TRIPLE, target.CPU_NAME, target.CPU_FEATURES, sys.version_info[:2], list(all_kernels())]))
 """

@@ -20,12 +20,13 @@ assert all(each > 0 for each in CpuBackend(1).measure_limits() if each is not No
 values, pool = np.random.default_rng(0).standard_normal((64, 256)).astype(BFLOAT16), ThreadPool(1)
 assert TwelveBitMatrix.pack([values], None, pool, Arena(), None).unpack(slice(None), pool).tobytes() == values.tobytes()
 
-folder = Path(__file__).parents[1] / "backends/cpu"
-files = [str(folder / name) for name in ("test_kernels.py", "test_gguf_matmul.py", "test_attention_sharing.py")]
-files += [str(folder / name) for name in ("test_mma_matmul.py", "test_codebook_matmul.py", "test_scaled_blocks.py")]
-candidates = f"{folder}/test_candidates.py::test_every_candidate_gives_the_same_bits_for_any_number_of_rows"
+kernels, backend = (Path(__file__).parents[1] / name for name in ("kernels", "backends/cpu"))
+names = ("gguf_matmul", "attention_sharing", "mma_matmul", "codebook_matmul")
+files = [f"{kernels}/test_kernels.py", *(f"{kernels}/cpu/test_{name}.py" for name in names)]
+files.append(f"{backend}/test_scaled_blocks.py")
+candidates = f"{backend}/test_candidates.py::test_every_candidate_gives_the_same_bits_for_any_number_of_rows"
 files += [f"{candidates}[{kind}]" for kind in ("twelve_bits", "Q4_K")]
-files.append(f"{folder}/test_sampler.py::test_threads_that_share_a_row_give_the_bits_of_one")
+files.append(f"{backend}/test_sampler.py::test_threads_that_share_a_row_give_the_bits_of_one")
 sys.exit(
     pytest.main(
         [

@@ -9,7 +9,7 @@ from sametoken.backends.cpu.tuning.trials import DEPTH
 from sametoken.utils import scaled_blocks
 from sametoken.utils.weight_types import SCALED_TYPES
 from tests.backends.cpu.test_candidates import multiply as multiply_with_plan
-from tests.backends.cpu.test_gguf_matmul import multiply, run
+from tests.kernels.cpu.test_gguf_matmul import multiply, run
 from tests.support.candidates import every_plan
 from tests.support.graphs import Weights
 

@@ -18,14 +18,15 @@ on_x86_linux = pytest.mark.skipif(not IS_X86 or sys.platform != "linux", reason=
 
 WITH_A_SMALL_SIGNAL_STACK = """
 import ctypes
-from sametoken.backends.cpu.kernels import integer_matmul, layouts
-from sametoken.backends.cpu.simd import amx
+from sametoken.kernels import layouts
+from sametoken.kernels.cpu import integer_matmul
+from sametoken.kernels.language.cpu import amx
 stack = ctypes.create_string_buffer(8192)
 assert not ctypes.CDLL(None).sigaltstack((ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, len(stack)), None)
 print(amx.IS_TARGETED, *(each.kernel.name() for each in integer_matmul.integer_methods(layouts.BY_BITS[8])))
 """
 COMPILE_FOR_EACH_LAYOUT = """
-from sametoken.backends.cpu.simd import amx
+from sametoken.kernels.language.cpu import amx
 from tests.support.cpu_kernels import all_kernels
 from tests.support.objects import symbols
 amx.request_permission = lambda: True

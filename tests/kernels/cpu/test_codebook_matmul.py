@@ -6,7 +6,7 @@ import pytest
 
 from sametoken.backends.cpu.backend import CpuBackend
 from sametoken.utils.weight_types import CODEBOOK_TYPES, GGUF_TYPES
-from tests.backends.cpu.test_gguf_matmul import multiply, run
+from tests.kernels.cpu.test_gguf_matmul import multiply, run
 from tests.support.codebook_blocks import random_codebook_blocks, set_scales
 from tests.support.gguf_blocks import dequantized
 from tests.support.graphs import Weights

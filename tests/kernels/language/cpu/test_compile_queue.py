@@ -210,8 +210,9 @@ def test_guesses_go_last_and_are_not_waited_for_until_they_are_needed(queue):
 # It has no guard for `__main__`. It prints its workers once they have been given work.
 SCRIPT = """
 import os, signal, sys, threading, psutil
-from sametoken.backends.cpu.kernels import rowwise
-from sametoken.backends.cpu.simd import compiler, worker
+from sametoken.kernels import rowwise
+from sametoken.kernels.language import compiler
+from sametoken.kernels.language.cpu import worker
 from sametoken.kernels.language.cpu.compile_queue import QUEUE
 from sametoken.utils import machine
 
