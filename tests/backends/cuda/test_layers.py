@@ -200,7 +200,7 @@ def test_experts(num_experts, top_k, activation, has_bias):
 
 
 def scan(weights, spec, width, operation):
-    """Three sequences take a prompt with a snapshot, drafts, a replay of some of them, and a start from the snapshot."""
+    """Sequences take a prompt with a snapshot, drafts, a replay of some of them, and a start from the snapshot."""
     cache, x = new_cache(weights.backend, [spec], num_slots=4), normal(24, width) / 2
     x[9], x[10, ::5] = x[9] * np.float32(1e-40), np.resize(UNUSUAL, len(x[10, ::5]))
     forward = compile_on_inputs(weights, width, operation, cache, Capacity(32, 3, 32))
