@@ -30,6 +30,6 @@ class SharedArena(Arena):
         is_gated = len(heights) == 2 and heights[0] == heights[1]  # then a thread reads the same run of each half
         if data.ndim > 1 and data.nbytes >= _MIN_BYTES and self._pool.num_threads > 1:
             runs = filter(len, np.array_split(data, 1 + is_gated))
-            steps = [Step(touch, (run, data[0].nbytes // 4), Count(len(run))) for run in runs]
+            steps = [Step(touch, (run.view(np.int32), data[0].nbytes // 4), Count(len(run))) for run in runs]
             self._pool.run(Program(steps))
         return data
