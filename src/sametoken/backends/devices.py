@@ -21,6 +21,18 @@ def create_backend(device: str = "cpu", kv_dtype: str = "float32", threads: int 
     return CudaBackend(device, kv_dtype, threads)
 
 
+def create_reference(kv_dtype: str, threads: int | None) -> Backend:
+    """The CPU backend that a GPU is checked against. It runs too briefly to gain from tuning."""
+    return CpuBackend(threads, kv_dtype, tunes=False)
+
+
+def has_gpu() -> bool:
+    """Whether "cuda" would be found. If so, a process that is forked later cannot use it."""
+    from .cuda import device
+
+    return device.has_gpu()
+
+
 def guessing_kernels() -> AbstractContextManager[None]:
     """Within it, this thread's CPU backends run nothing. They only start to compile the kernels that they would run."""
     return QUEUE.guessing()

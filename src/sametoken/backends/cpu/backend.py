@@ -4,15 +4,14 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ...kernels.constants import PANEL
 from ...kernels.language.cpu import target
 from ...utils import machine
-from ...utils.disk_entry import Bytes, Entry
+from ...utils.disk_entry import Entry
 from ...utils.floats import BFLOAT16, narrowest
-from ..cache_spec import CacheGroup, StateSpec
+from ..base import BaseBackend
 from ..graph import Graph
 from ..interface import Capacity, KVCache, Limits, Weights
 from ..matrices import export
@@ -20,8 +19,6 @@ from ..matrices.matrix import Matrix, Stack
 from ..matrices.packing import pack_stack
 from ..matrices.twelve_bits import TwelveBitMatrix
 from ..matrices.weights import FloatMatrix, PaddedVector, pad_vector
-from ..pages import Pages, page_bytes
-from ..states import States, slot_bytes
 from . import limits
 from .first_touch import SharedArena
 from .memory import reservable_bytes
@@ -30,16 +27,16 @@ from .target import CpuTarget
 from .thread_pool import ThreadPool
 from .tuning import tuner
 
-_ALL_ROWS = 1 << 40
 
-
-class CpuBackend:
+class CpuBackend(BaseBackend):
     name = "cpu"
     memory_name = "memory"
 
-    def __init__(self, num_threads: int | None, kv_dtype: str = "float32") -> None:
-        self._num_threads, self._kv_dtype = num_threads, np.dtype(kv_dtype)
-        self._bfloat16_packing: type[Matrix] | None = None
+    def __init__(self, num_threads: int | None, kv_dtype: str = "float32", *, tunes: bool = True) -> None:
+        """Unless it `tunes`, it never stops to measure which kernels are the fastest."""
+        super().__init__(CpuTarget(), kv_dtype)
+        self._num_threads, self._tunes = num_threads, tunes
+        self._bfloat16_packing: type[Matrix] | None = None if tunes else FloatMatrix
 
     @functools.cached_property
     def _pool(self) -> ThreadPool:
@@ -70,15 +67,8 @@ class CpuBackend:
     def load_vector(self, values: NDArray[Any], replacing: PaddedVector | None = None) -> PaddedVector:
         return pad_vector(values, self._arena, replacing if replacing and replacing.data.flags.writeable else None)
 
-    def read_weight(self, weight: Stack | PaddedVector) -> NDArray[Any]:
-        (values,) = self.read_slices(weight, _ALL_ROWS)
-        return values
-
     def read_slices(self, weight: Stack | PaddedVector, num_rows: int) -> Iterator[NDArray[Any]]:
         return weight.slices(num_rows, self._pool)
-
-    def is_exact(self, weight: Stack | PaddedVector) -> bool:
-        return weight.is_exact
 
     @property
     def export_format(self) -> str:
@@ -94,27 +84,6 @@ class CpuBackend:
     def import_weights(self, entry: Entry) -> Sequence[Stack | PaddedVector]:
         return export.import_weights(entry)
 
-    def page_bytes(self, group: CacheGroup) -> int:
-        return page_bytes(group, self._kv_dtype)
-
-    def allocate_pages(self, group: CacheGroup, num_pages: int) -> Pages:
-        return Pages(CpuTarget(), group, num_pages, self._kv_dtype)
-
-    def copy_page(self, pages: Pages, source: int, target: int) -> None:
-        pages.copy(source, target)
-
-    def view_page(self, pages: Pages, page: int) -> Bytes:
-        return pages.view(page)
-
-    def view_state(self, states: States, slot: int) -> Bytes:
-        return states.view(slot)
-
-    def slot_bytes(self, specs: Sequence[StateSpec]) -> int:
-        return slot_bytes(specs)
-
-    def allocate_states(self, specs: Sequence[StateSpec], num_slots: int) -> States:
-        return States(CpuTarget(), specs, num_slots)
-
     def compile(self, graph: Graph, weights: Weights, cache: KVCache, capacity: Capacity) -> CpuBatchPass:
         self._tune_for(weights)
         return CpuBatchPass(graph, weights, cache, capacity, self._pool)
@@ -124,8 +93,9 @@ class CpuBackend:
         return CpuFixedPass(graph, weights, cache, self._pool)
 
     def _tune_for(self, weights: Weights) -> None:
-        stacks = (each for each in weights.values() if isinstance(each, Stack))
-        tuner.tune_for({matrix for stack in stacks for matrix in stack.matrices}, self._pool)
+        if self._tunes:
+            stacks = (each for each in weights.values() if isinstance(each, Stack))
+            tuner.tune_for({matrix for stack in stacks for matrix in stack.matrices}, self._pool)
 
     def measure_limits(self) -> Limits:
         probes = limits.Probes(self._pool)
