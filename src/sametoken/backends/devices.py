@@ -22,7 +22,7 @@ def create_backend(device: str = "cpu", kv_dtype: str = "float32", threads: int 
 
 
 def create_reference(kv_dtype: str, threads: int | None) -> Backend:
-    """The CPU backend that a GPU is checked against. It runs too briefly to gain from tuning."""
+    """A CPU backend that runs too briefly to gain from tuning."""
     return CpuBackend(threads, kv_dtype, tunes=False)
 
 

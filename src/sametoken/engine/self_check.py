@@ -1,137 +1,181 @@
-"""Checks at load that a GPU keeps the guarantee, which rests on its compiler and its tensor cores."""
+"""Checks at load that a GPU gives the CPU's bits. That rests on the driver's compiler, which is not ours."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import accumulate
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backends.cache_spec import pages_for
-from ..backends.interface import Backend, Capacity, KVCache, Span, Weights
+from ..backends.cache_spec import PAGE_SIZE, CacheLayout, pages_for
+from ..backends.excerpt import MAX_TOKENS, Excerpt
+from ..backends.graph import Graph, Tracer, keep_logit_rows
+from ..backends.interface import NO_SLOT, Backend, Capacity, DeviceWeight, KVCache, PassResult, Span, StateSpan, Weights
 from ..backends.sampling import SampledToken, SamplingMetadata, SamplingSettings
 from ..errors import SametokenError
-from ..models.layers.module import Weight
 from ..models.loaded_model import LoadedModel
-from ..models.model import Model
+from .encoder_input import FeatureExtractor
 
-_NUM_TOKENS = 72  # past a tile of rows and a block of keys
-_NUM_COMPARED = 8  # the last tokens, whose logits depend on all the others
-_PROBE_TOKENS, _PROBE_VOCAB_SIZE = 24, 512
-_TOLERANCE = 0.04  # of the values' size. Rounding to bfloat16 accounts for about a tenth of it
-_SETTINGS = SamplingSettings(temperature=0.9, top_p=0.9, noise_key=1, num_top_logprobs=2, processed_logprobs=True)
+_LENGTH = 37  # of the one sequence that the CPU reads. A GPU reads copies of it, end to end, in batches of many sizes
+_FEW_ROWS = (17, 9, 5, 3, 2, 1)  # a GPU chooses its kernels by the next power of two. Together they are one copy
+_MAX_ROWS = 1024  # no kernel is for larger batches alone
+_FAR_START = 64 * PAGE_SIZE  # where attention has several blocks of keys to join
+_SAMPLING = (
+    SamplingSettings(repetition_penalty=1.3, presence_penalty=0.2, frequency_penalty=0.1, num_top_logprobs=5),
+    SamplingSettings(temperature=0.7, noise_key=1),
+    SamplingSettings(temperature=1.1, top_k=50, min_p=0.01, noise_key=2, processed_logprobs=True),
+    SamplingSettings(temperature=0.9, top_p=0.9, noise_key=3, num_top_logprobs=2, processed_logprobs=True),
+)
 
-_Plan: TypeAlias = Sequence[tuple[int, int]]  # for each pass, the rows of another sequence and then ours
-
-
-def check(loaded: LoadedModel, backend: Backend, reference: Backend) -> None:
-    try:
-        _check_bits(loaded, backend)
-        _check_values(loaded, backend, reference)
-    except SametokenError:
-        raise
-    except Exception as error:  # Triton and CUDA raise many kinds, for a missing C compiler or an old driver
-        raise SametokenError(f"the kernels do not run on the {backend.name}: {error}") from error
+_Results: TypeAlias = dict[str, NDArray[Any]]
 
 
-def _check_bits(loaded: LoadedModel, backend: Backend) -> None:
-    """The model itself reads one sequence in several batches."""
-    length = min(_NUM_TOKENS, loaded.model.num_positions)
-    trial, first = _Trial(loaded.model, loaded.weights, backend, length), max(0, length - _NUM_COMPARED)
-    plans = {
-        "in chunks and single tokens": [(0, first // 3), (0, first - first // 3 + 1), (0, 1), (0, 1), (0, length)],
-        "beside another sequence": [(3, first + 2), (length - 4, 1), (1, length)],
-    }
-    logits, tokens = trial.run([(0, length)])
-    for name, plan in plans.items():
-        other_logits, other_tokens = trial.run(plan)
-        if num_differing := int((logits.view(np.uint32) != other_logits.view(np.uint32)).sum()):
-            what = f"{num_differing} of {logits.size} logits differ, by up to {np.abs(logits - other_logits).max():.2g}"
-        elif repr(tokens) != repr(other_tokens):
-            what = "the same logits give other tokens or log-probabilities"
-        else:
-            continue
+class _GpuBackend(Backend, Protocol):
+    def download(self, weights: Sequence[DeviceWeight]) -> Sequence[DeviceWeight]: ...
+
+
+class _Graphs(NamedTuple):
+    """Excerpts of a model's."""
+
+    audio_encoder: Graph | None
+    cross_attention: Graph | None
+    decoder: Graph
+    layout: CacheLayout
+
+
+def check(
+    loaded: LoadedModel, backend: Backend, reference: Backend, max_rows: int, extractor: FeatureExtractor | None
+) -> None:
+    """Raises SametokenError unless each kind of op in the model, and sampling, give the same bits on both backends."""
+    if difference := next(_differences(loaded, backend, reference, max_rows, extractor), None):
         raise SametokenError(
-            f"the self-check failed on the {backend.name}: when {loaded.name} reads a prompt {name} and not all at"
-            f" once, {what}. Outputs would depend on the batch. Try another Triton version, or device='cpu'"
+            f"the {backend.name} does not give the CPU's results for {loaded.name}, so it is not used: {difference}."
+            " Use device='cpu' or another version of NVIDIA's driver, and please report this as a bug in sametoken"
         )
 
 
-def _check_values(loaded: LoadedModel, backend: Backend, reference: Backend) -> None:
-    """One layer of the model's shape. Its weights are random, so that rounding errors have a known size."""
-    model = loaded.model
-    first_matrix = next(weight for weight in model.layers[0].weights() if not weight.is_vector)
-    dtype = backend.read_weight(loaded.weights[first_matrix]).dtype
-    probe = replace(
-        model,
-        embed_tokens=replace(model.embed_tokens, num_embeddings=_PROBE_VOCAB_SIZE),
-        lm_head=replace(model.lm_head, out_features={"lm_head": _PROBE_VOCAB_SIZE}),
-        embed_positions=model.embed_positions and replace(model.embed_positions, num_embeddings=_PROBE_TOKENS),
-        layers=model.layers[:1],
-        encoder=model.encoder.with_one_layer() if model.encoder and loaded.has_encoder else None,
+def _differences(
+    loaded: LoadedModel, backend: Backend, reference: Backend, max_rows: int, extractor: FeatureExtractor | None
+) -> Iterator[str]:
+    model, excerpt = loaded.model, Excerpt(loaded.weights)
+    graphs = _Graphs(
+        excerpt.of(model.encoder.graph) if model.encoder and loaded.has_encoder else None,
+        excerpt.of(model.cross_attention_graph) if model.cache_layout.encoder_length else None,
+        excerpt.of(model.graph.select("logits")),
+        excerpt.cache_layout,
     )
+    copies = cast(_GpuBackend, backend).download(list(excerpt.weights.values()))
+    many_rows = [2**power + 1 for power in range(5, _MAX_ROWS.bit_length() - 1) if 2**power < max_rows]
+    sizes = (*_FEW_ROWS, *many_rows)
+    cpu = _Trial(loaded, graphs, reference, dict(zip(excerpt.weights, copies, strict=True)), (_LENGTH,))
+    gpu = _Trial(loaded, graphs, backend, excerpt.weights, sizes)
 
-    def results(backend: Backend) -> dict[str, NDArray[Any]]:
-        weights: Weights = {weight: _random_weight(backend, dtype, weight) for weight in probe.weights()}
-        found = {"logits": _Trial(probe, weights, backend, _PROBE_TOKENS).run([(0, _PROBE_TOKENS)])[0]}
-        if probe.encoder:
-            encode = backend.compile_fixed(probe.encoder.graph, weights)
-            found["encoder's outputs"] = encode(_random(probe.encoder.input_shape))["hidden_states"]
-        return found
+    if extractor:
+        features = ({"features": extractor.compile(each)(_random(4000))} for each in (backend, reference))
+        yield from _compare("the audio's features", *features)
+    yield from _compare("the encoder", gpu.encode(), cpu.encode())
+    expected, first = cpu.read(0, _LENGTH), 0
+    for size in sizes:
+        rows = np.arange(first, first + size) % _LENGTH
+        found, first = gpu.read(first, size), first + size
+        yield from _compare(f"a batch of {size}", found, {name: each[rows] for name, each in expected.items()})
+    yield from _compare("a long sequence", gpu.read_far(), cpu.read_far())
+    for ours, theirs in zip(*(_sample(each, model.vocab_size) for each in (backend, reference)), strict=True):
+        if repr(ours) != repr(theirs):
+            yield f"in sampling, it gives {ours} for the CPU's {theirs}"
 
-    for (name, ours), expected in zip(results(backend).items(), results(reference).values(), strict=True):
-        if not (error := float(np.linalg.norm(ours - expected) / np.linalg.norm(expected))) <= _TOLERANCE:
-            raise SametokenError(
-                f"the self-check failed on the {backend.name}: in a layer of {loaded.name}'s shape, the {name} differ"
-                f" from the CPU's by {error:.1%}, and {_TOLERANCE:.0%} is allowed. Try another Triton version"
-            )
+
+def _compare(where: str, found: _Results, expected: _Results) -> Iterator[str]:
+    """Devices give NaN other bits, and the engine reports it in any case."""
+    for name, theirs in expected.items():
+        ours = found[name]
+        differs = (ours.view(np.uint32) != theirs.view(np.uint32)) & ~(np.isnan(ours) & np.isnan(theirs))
+        if differs.any():
+            example = f"{float(ours[differs][0])!r} for {float(theirs[differs][0])!r}"
+            yield f"in {where}, {differs.sum()} of {differs.size} results of {name} differ, such as {example}"
 
 
 class _Trial:
-    """Two sequences with fixed pages, and no scheduler."""
+    """Reads copies of one sequence on one backend, with fixed pages and no scheduler."""
 
-    def __init__(self, model: Model, weights: Weights, backend: Backend, length: int) -> None:
-        layout, own = model.cache_layout, pages_for(length)
-        self._length, self._vocab_size, self._num_groups = length, model.vocab_size, len(layout.groups)
-        self._tables = (range(own), range(own, 2 * own))
-        self._encoder_pages = range(2 * own, 2 * own + pages_for(layout.encoder_length))
-        cache = KVCache.allocate(backend, layout, [self._encoder_pages.stop] * self._num_groups)
-        self._forward = backend.compile(model.graph.select("logits"), weights, cache, Capacity(2 * length, 2, length))
-        if layout.encoder_length:
-            write_cache = backend.compile_fixed(model.cross_attention_graph, weights, cache)
-            write_cache(_random((layout.encoder_length, model.hidden_size)), self._encoder_pages)
+    def __init__(
+        self, loaded: LoadedModel, graphs: _Graphs, backend: Backend, weights: Weights, sizes: Sequence[int]
+    ) -> None:
+        self._model, self._graphs, self._backend, self._weights = loaded.model, graphs, backend, weights
+        layout, self._num_copies = graphs.layout, -(-sum(sizes) // _LENGTH)
+        self._encoder_length = min(layout.encoder_length, 2 * _LENGTH) if layout.has_ragged_encoder else 0
+        first = (self._num_copies + 1) * pages_for(_LENGTH)  # the last copy's are for `read_far`
+        self._encoder_pages = range(first, first + pages_for(self._encoder_length or layout.encoder_length))
+        num_pages = [self._encoder_pages.stop] * len(layout.groups)
+        self._cache = KVCache.allocate(backend, layout, num_pages, self._num_copies + 1)
+        capacity = Capacity(max(sizes), max(sizes) // _LENGTH + 2, _FAR_START + PAGE_SIZE)
+        self._forward = backend.compile(graphs.decoder, weights, self._cache, capacity)
 
-    def run(self, plan: _Plan) -> tuple[NDArray[Any], list[SampledToken]]:
-        self._tables = self._tables[::-1]  # so that no run can lean on what the last one left in the cache
-        logits, tokens = [], []
-        starts = zip(*(accumulate(counts, initial=0) for counts in zip(*plan, strict=True)), strict=True)
-        for (other_start, start), (num_others, count) in zip(starts, plan, strict=False):
-            ours, other = self._span(0, start, count), self._span(1, other_start, num_others)
-            if ours.token_ids:
-                result = self._forward([other, ours] if other.token_ids else [ours])
-                rows = range(other.num_logits, other.num_logits + ours.num_logits)
-                logits += [result.read("logits", row) for row in rows]
-                tokens += result.sample([SamplingMetadata(row, _SETTINGS) for row in rows])
-        return np.array(logits), tokens
+    def encode(self) -> _Results:
+        """It also fills the pages that cross-attention reads."""
+        backend, weights, results = self._backend, self._weights, _Results()
+        if encoder := self._graphs.audio_encoder:
+            results |= backend.compile_fixed(encoder, weights)(_random_input(encoder))
+        if (graph := self._graphs.cross_attention) and (length := self._encoder_length):
+            forward = backend.compile(graph, weights, self._cache, Capacity(length, 1, length))
+            span = Span(self._tokens(range(length)), range(length), 0, (), 0, self._encoder_pages)
+            results |= _outputs(graph, forward([span._replace(encoder_length=length)]))
+        elif graph:
+            results |= backend.compile_fixed(graph, weights, self._cache)(_random_input(graph), self._encoder_pages)
+        return results
 
-    def _span(self, sequence: int, start: int, count: int) -> Span:
-        indices = range(self._length)[start : start + count]
-        token_ids = [(37 * index + 11 * sequence + 5) % self._vocab_size for index in indices]
-        num_logits = sum(index >= self._length - _NUM_COMPARED for index in indices)
-        tables = [self._tables[sequence]] * self._num_groups
-        return Span(token_ids, indices, start, tables, num_logits, self._encoder_pages)
+    def read(self, first: int, count: int) -> _Results:
+        """So many rows of the copies, which follow those that were read before."""
+        spans = []
+        for copy in range(first // _LENGTH, -(-(first + count) // _LENGTH)):
+            indices = range(_LENGTH)[max(first - copy * _LENGTH, 0) : first + count - copy * _LENGTH]
+            spans.append(self._span(copy, indices))
+        return _outputs(self._graphs.decoder, self._forward(spans))
+
+    def read_far(self) -> _Results:
+        """A token after a long context, which is the first page of the first copy over and over."""
+        span = self._span(self._num_copies, range(1))
+        tables = [[*[0] * pages_for(_FAR_START), table[0]] for table in span.page_tables]
+        return _outputs(self._graphs.decoder, self._forward([span._replace(start=_FAR_START, page_tables=tables)]))
+
+    def _span(self, copy: int, indices: range) -> Span:
+        """Recurrent layers take its last token for a draft, which they log, and which the next span replays."""
+        own, layout, num_replayed = pages_for(_LENGTH), self._graphs.layout, min(indices.start, 1)
+        targets = [copy] * (num_replayed + len(indices) - 1)
+        return Span(
+            token_ids=self._tokens(indices),
+            positions=[997 * index % self._model.num_positions for index in indices],
+            start=indices.start,
+            page_tables=[range(copy * own, (copy + 1) * own)] * len(layout.groups),
+            num_logits=len(indices),
+            encoder_pages=self._encoder_pages,
+            state=StateSpan(copy if indices.start > 1 else NO_SLOT, copy, num_replayed, targets),
+            encoder_length=self._encoder_length,
+        )
+
+    def _tokens(self, indices: range) -> list[int]:
+        return [(109 * index + 5) % min(self._model.vocab_size, MAX_TOKENS) for index in indices]
 
 
-def _random_weight(backend: Backend, dtype: np.dtype[Any], weight: Weight) -> Any:
-    if weight.is_vector:
-        is_gain = weight.name.endswith("weight")
-        return backend.load_vector(is_gain + _random(weight.shape, 0.1))
-    return backend.load_matrix([_random(weight.shape, weight.shape[1] ** -0.5, dtype)])
+def _sample(backend: Backend, vocab_size: int) -> list[SampledToken]:
+    """From random logits for the whole vocabulary."""
+    graph, count = Tracer(), len(_SAMPLING)
+    scaled = keep_logit_rows(graph.finish(logits=graph.scale(graph.input("tokens", vocab_size), 3.0)))
+    cache = KVCache.allocate(backend, CacheLayout(()), ())
+    forward = backend.compile(scaled, {}, cache, Capacity(count, 1, count))
+    result = forward([Span([0] * count, range(count), 0, (), count, inputs=_random(count, vocab_size))])
+    history, bias = [index % vocab_size for index in (1, 2, 2, 3)], {0: 2.5}
+    metadata = [SamplingMetadata(row, settings, 3, history, bias) for row, settings in enumerate(_SAMPLING)]
+    return result.sample([*metadata, SamplingMetadata(0, SamplingSettings(), scored_token=vocab_size - 1)])
 
 
-def _random(shape: tuple[int, ...], scale: float = 1.0, dtype: Any = np.float32) -> NDArray[Any]:
-    """They repeat after a prime number of values, which is much quicker than drawing them all."""
-    values = np.random.default_rng(shape).standard_normal(min(1_000_003, math.prod(shape)), np.float32)
-    return np.resize((values * np.float32(scale)).astype(dtype), shape)
+def _outputs(graph: Graph, result: PassResult) -> _Results:
+    return {name: result.read(name, slice(None)) for name in graph.outputs}
+
+
+def _random_input(graph: Graph) -> NDArray[np.float32]:
+    assert graph.input
+    return _random(int(graph.input.rows), graph.input.width)
+
+
+def _random(*shape: int) -> NDArray[np.float32]:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)

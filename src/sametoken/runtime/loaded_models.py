@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from ..backends.cache_spec import pages_for
-from ..backends.devices import create_backend
+from ..backends.devices import create_backend, create_reference
 from ..backends.interface import Backend, Capacity
 from ..config import EngineConfig
 from ..engine.core import EngineCore
@@ -32,8 +32,16 @@ _MIN_CACHED_CONTEXTS = 16  # with few sequences at a time, the rest is room for 
 
 
 def backend_for(config: EngineConfig) -> Backend:
-    kv_dtype = "float32" if config.kv_dtype == "auto" else config.kv_dtype  # where no checkpoint has decided it
-    return create_backend(config.device, kv_dtype, config.threads)
+    return create_backend(config.device, _kv_dtype(config), config.threads)
+
+
+def reference_for(config: EngineConfig) -> Backend:
+    """The CPU backend that a GPU is checked against."""
+    return create_reference(_kv_dtype(config), config.threads)
+
+
+def _kv_dtype(config: EngineConfig) -> str:
+    return "float32" if config.kv_dtype == "auto" else config.kv_dtype  # where no checkpoint has decided it
 
 
 @dataclass(frozen=True)

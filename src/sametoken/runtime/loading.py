@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..backends.devices import create_backend, is_code_cache_cold
+from ..backends.devices import is_code_cache_cold
 from ..backends.interface import Backend
 from ..config import EngineConfig
 from ..engine import self_check
@@ -17,6 +17,7 @@ from ..loader.locate import open_checkpoint
 from ..loader.tensors import Tensors
 from ..models.loaded_model import LoadedModel
 from ..models.model import Model
+from ..speech.log_mel import LogMel
 from ..text.chat import template_from
 from ..text.processor import TextProcessor
 from ..utils.machine import format_bytes
@@ -24,7 +25,7 @@ from .cache_size import least_bytes
 from .checkpoints import already_quantized, model_of, note_adapter_digest, tensors_of
 from .disk_cache import with_disk_cache
 from .drafts import Drafts
-from .loaded_models import LoadedModels, backend_for
+from .loaded_models import LoadedModels, backend_for, reference_for
 from .rehearsal import rehearse, rehearse_gguf
 
 
@@ -124,5 +125,7 @@ def load_weights(models: Sequence[LoadedModel], config: EngineConfig) -> None:
         for each in models:
             each.load(backend)
         if config.is_on_gpu:
-            with contextlib.closing(create_backend("cpu")) as reference:
-                self_check.check(models[0], backend, reference)
+            encoder = models[0].model.encoder
+            extractor = LogMel(*encoder.input_shape) if encoder and models[0].has_encoder else None
+            with contextlib.closing(reference_for(config)) as reference:
+                self_check.check(models[0], backend, reference, config.max_num_batched_tokens, extractor)

@@ -25,7 +25,7 @@ from ..loader.tensors import FLOAT_TYPES
 from ..models.families import build_model
 from ..models.model import Model
 from ..utils.weight_types import BLOCK_TYPES, CODEBOOK_TYPES, GGUF_TYPES
-from .loaded_models import backend_for
+from .loaded_models import backend_for, reference_for
 
 _ROWS, _COLUMNS = 64, 256  # of a stand-in, for each expert: whole panels in both halves, and whole blocks of any type
 _TYPICAL_CONFIG = {
@@ -58,10 +58,10 @@ def rehearse_gguf(file_names: Sequence[str], config: EngineConfig) -> None:
 
 
 def _rehearse(model: Model, type_names: Sequence[str], config: EngineConfig) -> None:
-    if config.is_on_gpu:
-        return
+    """A GPU needs the CPU's kernels too: they pack its weights, and it is checked against them."""
+    make_backend = reference_for if config.is_on_gpu else backend_for
     try:
-        with contextlib.closing(backend_for(config)) as backend, guessing_kernels():
+        with contextlib.closing(make_backend(config)) as backend, guessing_kernels():
             weights, layout = _stand_ins(model, type_names, config.weight_bits, backend), model.cache_layout
             cache = KVCache.allocate(backend, layout, [1] * len(layout.groups), 1)
             backend.compile(model.graph.select("logits"), weights, cache, Capacity(1, 1, PAGE_SIZE))
