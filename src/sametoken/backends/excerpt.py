@@ -10,7 +10,6 @@ from .cache_spec import CacheLayout, CacheSpec, PagedSpec
 from .fusion import fuse_products
 from .graph import Graph
 from .interface import DeviceWeight, Weights
-from .lowering import _can_gate
 from .matrices.matrix import Stack
 from .ops import Buffer, Op, Param, Tensor
 
@@ -39,7 +38,7 @@ class Excerpt:
         So the values mean nothing. Every row must be one that needs logits, since the two kinds are not told apart.
         A graph that fills a cache must come before one that only reads it.
         """
-        graph = fuse_products(graph, lambda op: _can_gate(op, self._model_weights))
+        graph = fuse_products(graph, self._model_weights)
         first_of_kind, buffers, kept = dict[Hashable, Op](), dict[Buffer, Buffer](), list[Op]()
         on_vocabulary = _from_head_on(graph)
         for op in graph.ops:

@@ -1,23 +1,24 @@
 """Joins a matrix product with the ops around it, so that what passes between them never goes to memory."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 
+from ..kernels.constants import PANEL
 from . import ops
 from .graph import Graph
+from .interface import Weights
 from .ops import Buffer, FusedLinear, Op, Tensor
 
 
-def fuse_products(graph: Graph, can_gate: Callable[[ops.Linear], bool]) -> Graph:
-    """The graph with every `Linear` as a `FusedLinear`. `can_gate` says whether one's halves can be computed together.
+def fuse_products(graph: Graph, weights: Weights) -> Graph:
+    """The graph with every `Linear` as a `FusedLinear`.
 
     An op joins in only if nothing else reads the values in between. The fused op runs where the last of them did.
     """
     reads = Counter(tensor.buffer for op in graph.ops for tensor in op.inputs.values())
     reads.update(tensor.buffer for tensor in graph.outputs.values())
     writers: dict[Buffer | Op, Op] = {}  # in order. An op that writes no buffer is its own key
-    gated = {op.out.buffer for op in graph.ops if isinstance(op, ops.Linear) and can_gate(op)}
+    gated = {op.out.buffer for op in graph.ops if isinstance(op, ops.Linear) and can_gate(op, weights)}
 
     def writer_of(*parts: Tensor) -> Op | None:
         """The op that produces exactly these tensors, if nothing else reads them."""
@@ -50,3 +51,8 @@ def fuse_products(graph: Graph, can_gate: Callable[[ops.Linear], bool]) -> Graph
             del writers[earlier.output.buffer]
         writers[op.output.buffer if op.output else op] = fused
     return replace(graph, ops=tuple(writers.values()))
+
+
+def can_gate(op: ops.Linear, weights: Weights) -> bool:
+    """Whether the two halves of its outputs can be computed together."""
+    return op.out.width % (2 * PANEL) == 0 and len(weights[op.weight].matrices) == 1

@@ -9,7 +9,6 @@ import numpy as np
 
 from ..errors import ModelError
 from ..kernels import rowwise, scans
-from ..kernels.constants import PANEL
 from ..kernels.language.compiler import Kernel
 from ..kernels.language.vectors import LANES
 from . import ops
@@ -43,7 +42,7 @@ class Lowering:
         batch: RaggedBatch | None = None,
         block: Array | None = None,
     ) -> None:
-        graph = fuse_products(graph, lambda op: _can_gate(op, weights))
+        graph = fuse_products(graph, weights)
         self._target, self._graph, self._weights, self._cache = target, graph, weights, cache
         if batch:
             self._capacity, self._batch = batch.capacity, batch.arrays(block)
@@ -211,10 +210,6 @@ class Lowering:
             )
             return self._target.attention_workspace_floats(*shape, is_encoder=is_encoder) or None
         return (self._lowerings[op].workspace_floats or None) if op in self._lowerings else None
-
-
-def _can_gate(op: ops.Linear, weights: Weights) -> bool:
-    return op.out.width % (2 * PANEL) == 0 and len(weights[op.weight].matrices) == 1
 
 
 def _one_sequence(length: int, pages: Any) -> SlotMapping:

@@ -1,12 +1,13 @@
 """A fused product has the bits of its ops run one by one."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
-from sametoken.backends import ops
+from sametoken.backends import fusion, ops
 from sametoken.backends.cache_spec import AttentionSpec, Heads
 from sametoken.backends.cpu.backend import CpuBackend
-from sametoken.backends.fusion import fuse_products
 from sametoken.backends.graph import Tracer
 from sametoken.backends.interface import Capacity, Span
 from sametoken.loader.locate import open_checkpoint
@@ -34,7 +35,8 @@ def mlp(weights, width, hidden, bits, is_gated):
 
 
 def kinds(graph):
-    return [type(op).__name__ for op in fuse_products(graph, lambda op: True).ops]
+    with mock.patch.object(fusion, "can_gate", return_value=True):
+        return [type(op).__name__ for op in fusion.fuse_products(graph, {}).ops]
 
 
 @pytest.mark.parametrize("bits", [None, 4])

@@ -88,7 +88,7 @@ def tuning(monkeypatch, tmp_path):
     def in_own_folder(function):
         def call(name, *data):
             with monkeypatch.context() as patch:
-                patch.setattr(code_cache, "folder", lambda: state.cache)
+                patch.setattr(code_cache, "folder", lambda **_: state.cache)
                 return function(name, *data)
 
         return call

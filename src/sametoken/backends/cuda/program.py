@@ -5,11 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from ...kernels import code_cache
 from ...kernels.constants import LANES
+from ...kernels.language.compiler import Kernel
+from ...utils import progress
 from ..steps import Array, BatchSize, Step, as_words, round_up
 from .commands import Launch
 from .device import Device, Function
 
+_BAR_DELAY_SECONDS = 0.5
 _GROUPS_PER_BLOCK = 8
 _GROUPS_PER_MULTIPROCESSOR = 128  # as many as can be resident there
 _MAX_BLOCKS_PER_MULTIPROCESSOR = 64  # more would only wait, so these take several tasks each
@@ -26,8 +30,8 @@ class Program:
         most = max((_group_floats(step) for step in steps), default=0)
         num_floats = max(min(most * self._resident_groups, _MAX_SCRATCH_FLOATS), most * _GROUPS_PER_BLOCK)
         self._scratch = device.allocate(num_floats + LANES, np.float32)
-        self._functions: dict[tuple[Any, Any], Function] = {}
-        self._calls = [(self._function_of(step), self._words_of(step)) for step in steps]
+        functions = _load_functions(device, steps)
+        self._calls = [(functions[step.kernel, step.weights_type], self._words_of(step)) for step in steps]
 
     def launches(self, size: BatchSize) -> Iterator[Launch]:
         for step, (function, words) in zip(self._steps, self._calls, strict=True):
@@ -54,11 +58,6 @@ class Program:
         num_columns = min(-(-num_tasks // depth), num_groups // (depth * height * num_rows))
         return (num_columns, num_rows, 1), (LANES, height, depth)
 
-    def _function_of(self, step: Step) -> Function:
-        if (key := (step.kernel, step.weights_type)) not in self._functions:
-            self._functions[key] = self._device.load(*step.kernel.ptx(step.weights_type))
-        return self._functions[key]
-
     def _words_of(self, step: Step) -> list[int]:
         """As `kernels.language.cuda.ptx.entry_module` takes them."""
         head = (step.count.cell, step.grain, step.num_parts, self._scratch, _group_floats(step))
@@ -70,6 +69,19 @@ class Program:
                 self._constants[key] = self._device.upload(array)
             array = self._constants[key]
         return int(array.address)
+
+
+def _load_functions(device: Device, steps: Sequence[Step]) -> dict[tuple[Kernel, Any], Function]:
+    """Every kernel that some batch may need, so that none is compiled while requests wait."""
+    variants = dict.fromkeys((step.kernel, step.weights_type) for step in steps)
+    if not progress.is_terminal() and not all(kernel.has_cached_ptx(weights) for kernel, weights in variants):
+        code_cache.say_once("sametoken: compiling kernels for the GPU. Later runs reuse them.")
+    functions = {}
+    with progress.progress_bar(len(variants), "Compiling kernels for the GPU", delay=_BAR_DELAY_SECONDS) as advance:
+        for kernel, weights in variants:
+            functions[kernel, weights] = device.load(*kernel.ptx(weights))
+            advance(1)
+    return functions
 
 
 def _group_floats(step: Step) -> int:

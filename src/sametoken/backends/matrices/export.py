@@ -27,8 +27,8 @@ def export_weights(weights: Sequence[Stack | PaddedVector]) -> Entry:
     arrays: list[Bytes] = []
 
     def describe(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            arrays.append(value.ravel().view(np.uint8))
+        if hasattr(value, "strides"):  # an array, in either device's memory
+            arrays.append(value.reshape(-1).view(np.uint8))
             return ["array", len(arrays) - 1, value.dtype.name, value.shape]
         if isinstance(value, tuple):
             return ["tuple", *map(describe, value)]

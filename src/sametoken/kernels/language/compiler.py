@@ -111,12 +111,15 @@ class Kernel:
         """Its text, from the code cache if it is there, and the name of its entry."""
         name = self.name(weights)
         if not (text := code_cache.read(name, for_gpu=True)):
-            with lowering_for_gpu():
+            with QUEUE.turn_to_compile(), lowering_for_gpu():
                 descriptor, modules = self._translate(weights)
                 entry = ptx.entry_module(_PREFIX + name, descriptor, self.num_groups, self.min_blocks)
-            text = ptx.compile_to_ptx(_PREFIX + name, [str(entry), *modules]).encode()
+                text = ptx.compile_to_ptx(_PREFIX + name, [str(entry), *modules]).encode()
             code_cache.write(name, text, for_gpu=True)
         return text.decode(), _PREFIX + name
+
+    def has_cached_ptx(self, weights: np.dtype[Any] | None = None) -> bool:
+        return code_cache.read(self.name(weights), for_gpu=True) is not None
 
     def _translate(self, weights: np.dtype[Any] | None) -> tuple[Any, list[str]]:
         return frontend.translate(

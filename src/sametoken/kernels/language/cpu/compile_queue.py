@@ -91,6 +91,10 @@ class CompileQueue:
         finally:
             self._guessing.is_on = was_on
 
+    def turn_to_compile(self) -> threading.Lock:
+        """For whatever else uses Numba or LLVM, so that no fork comes in the middle of it."""
+        return self._compiling
+
     @property
     def has_compiled(self) -> bool:
         """Whether any kernel so far was missing from the code cache."""
