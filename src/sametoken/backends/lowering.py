@@ -49,7 +49,9 @@ class Lowering:
             self._num_scratch_pages = batch.num_scratch_pages
         self.encoder_pages = target.allocate(pages_for(cache.layout.encoder_length) if cache else 0, np.int32)
         """Where a graph of a fixed shape writes its keys and values."""
-        self._scratch_pages = functools.cache(Pages)  # an encoder's layers take turns in them
+        self._scratch_pages = functools.cache(
+            functools.partial(Pages, target)
+        )  # an encoder's layers take turns in them
         self._lowerings = {op: lowering for op in graph.ops if (lowering := self._lowering_of(op))}
         self._memory = plan_buffers(
             graph, self._buffer_floats, lambda count: target.allocate(count, np.float32), self._workspace_floats
@@ -182,7 +184,7 @@ class Lowering:
             num_pages, last_indices = self._num_scratch_pages, self._batch.slot_mappings[-1].indices
             slots, tiles = self._batch.slot_mappings[0], self._batch.query_tiles[heads.queries_per_kv]
         group = CacheGroup(heads.num_kv_heads, heads.head_dim, None, 1)
-        pages, bias = self._scratch_pages(self._target, group, num_pages, np.dtype(np.float32)), self._bias(op, slots)
+        pages, bias = self._scratch_pages(group, num_pages, np.dtype(np.float32)), self._bias(op, slots)
         yield pages.write_step(self.view(op.keys), self.view(op.values), 0, slots, self._target.num_threads)
         slots = slots._replace(indices=last_indices)
         queries, y = self.view(op.queries), self.view(op.out)

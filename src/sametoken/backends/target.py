@@ -29,7 +29,7 @@ class OpLowering(Protocol):
 class SortedPairs(NamedTuple):
     """The *pairs* of a row and an expert that it chose, sorted by expert."""
 
-    count: Count
+    num_pairs: Count
     blocks: Array  # [block]: an expert, and the first and the end of a run of its pairs
     num_tasks: Count  # `tasks_per_block` for each block
 

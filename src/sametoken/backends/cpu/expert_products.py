@@ -45,7 +45,7 @@ class ExpertProduct:
 
     def steps(self, x: Strided, rows: Array, pairs: SortedPairs, staged: Array, y: Strided) -> Iterator[Step]:
         for product, shares in zip(self._products, self._shares(staged, y), strict=True):
-            yield product.stage_step(x, rows, pairs.count, staged)
+            yield product.stage_step(x, rows, pairs.num_pairs, staged)
             yield _for_each_expert(shares, pairs.blocks, pairs.num_tasks)
 
     def _shares(self, staged: Array, y: Strided) -> list[list[_Share]]:

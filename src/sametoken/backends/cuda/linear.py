@@ -40,7 +40,9 @@ class LinearLowering:
             if needs_staging := norm or not product.can_read(x):
                 yield product.stage_step(x, every_row(x.max_rows), x.count, staged, norm)
             bias = self._weights[op.bias].data[first:] if op.bias else None
-            epilogue = Epilogue(op.is_gated, bias, activation, op.residual and view(op.residual).from_column(first))
+            epilogue = Epilogue(
+                op.is_gated, bias, activation, view(op.residual).from_column(first) if op.residual else None
+            )
             yield from product.multiply_steps(staged if needs_staging else x, y.from_column(first), epilogue)
 
 
@@ -77,10 +79,10 @@ class ExpertProduct:
 
     def steps(self, x: Strided, rows: Array, pairs: SortedPairs, staged: Array, y: Strided) -> Iterator[Step]:
         def rows_per_block(size: BatchSize) -> int:
-            return min(-(-pairs.count.expected(size) // self._num_experts), PAIRS_PER_BLOCK)
+            return min(-(-pairs.num_pairs.expected(size) // self._num_experts), PAIRS_PER_BLOCK)
 
         for number, (first, outputs) in enumerate(self._runs):
-            yield self._product(first, outputs).stage_step(x, rows, pairs.count, staged)
+            yield self._product(first, outputs).stage_step(x, rows, pairs.num_pairs, staged)
             for held in self._experts_by_type(number):
                 matrix = next(iter(held.values()))
                 table, side = self._locate(held, matrix)
@@ -104,10 +106,10 @@ class ExpertProduct:
 
     def _locate(self, held: dict[int, Matrix], first: Matrix) -> tuple[Array, Array | int]:
         """Each expert's offsets, and the distinct sides end to end."""
-        table, sides, starts = np.full((self._num_experts, 2), NOT_HELD, np.int64), [], dict[int, int]()
+        table, sides, starts = np.full((self._num_experts, 2), NOT_HELD, np.int64), list[Array](), dict[int, int]()
         for expert, matrix in held.items():
             if id(side := matrix.reading().side) not in starts:
-                starts[id(side)] = sum(map(len, sides))
+                starts[id(side)] = sum(len(each) for each in sides)
                 sides += [] if isinstance(side, int) else [side.ravel()]
             table[expert] = matrix.data.address - first.data.address, starts[id(side)]
         return table, np.concatenate(sides) if sides else 0

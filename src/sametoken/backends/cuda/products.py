@@ -79,7 +79,6 @@ class GpuProduct:
         data, depth, num_heads = self._matrix.data, self._matrix.num_inputs, self._num_heads
         is_gated, bias, activation, residual = epilogue
         side, num_panels = (routes.side, routes.num_panels) if routes else (self._side, len(data) // num_heads)
-        is_integer = isinstance(self._reader, Decoder)
         arguments = (
             *(
                 (source, depth)
@@ -87,7 +86,7 @@ class GpuProduct:
                 else (source, num_heads * self._head_floats, self._head_floats)
             ),
             *(
-                data if is_integer else data.view(self._reader.dtype),
+                data if isinstance(self._reader, Decoder) else data.view(self._reader.dtype),
                 side,
                 data.strides[0],
                 num_panels,

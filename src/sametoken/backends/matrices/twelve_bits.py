@@ -26,7 +26,7 @@ class TwelveBitMatrix(Matrix):
     """`data` is [panel, word], and `side` holds the exceptions, laid out as `kernels.twelve_bits` describes."""
 
     is_exact = True
-    data: NDArray[np.int32]
+    data: NDArray[np.uint32]
     side: NDArray[np.int32]
     num_inputs: int
 
@@ -49,11 +49,11 @@ class TwelveBitMatrix(Matrix):
         if isinstance(replacing, cls):
             matrix = replacing
         else:
-            matrix = cls(arena.take(shape, np.int32, heights), np.empty(0, np.int32), parts[0].shape[1])
+            matrix = cls(arena.take(shape, np.uint32, heights), np.empty(0, np.int32), parts[0].shape[1])
         num_lines, num_used = shape[0] * depth // 2, np.zeros(1, np.int64)
         exceptions = np.empty(num_lines * LANES, np.int32)  # only the start of it is ever touched
         for panel, rows in runs_of_panels(parts, BFLOAT16):
-            arguments = (rows, rows.strides[0], matrix.data[panel:], depth, exceptions, num_used)
+            arguments = (rows, rows.strides[0], matrix.data[panel:].view(np.int32), depth, exceptions, num_used)
             count, scratch_floats = Count(len(rows) // PANEL), twelve_bits.PACKING_SCRATCH_FLOATS
             step = Step(twelve_bits.pack_twelve_bits, arguments, count, scratch_floats=scratch_floats)
             pool.run(Program([step]))
@@ -67,7 +67,7 @@ class TwelveBitMatrix(Matrix):
     def unpack(self, panels: slice, pool: ThreadPool) -> NDArray[Any]:
         data = self.data[panels]
         floats = FloatMatrix(np.empty((len(data), self.depth * PANEL), BFLOAT16), self.num_inputs)
-        arguments = (data, self.side, self.depth, floats.data)
+        arguments = (data.view(np.int32), self.side, self.depth, floats.data)
         pool.run(Program([Step(twelve_bits.widen_twelve_bits, arguments, Count(len(data)))]))
         return floats.unpack(slice(None), pool)
 
@@ -81,7 +81,9 @@ class TwelveBitMatrix(Matrix):
         return Multiplier("twelve_bits", twelve_bits.twelve_bit_methods(), self.depth, side=self.side)
 
     def lookup_step(self, ids: NDArray[np.int32], count: Count, *target: Any) -> Step:
-        return Step(twelve_bits.embed_twelve_bits, (ids, self.data, self.side, self.depth, *target), count)
+        return Step(
+            twelve_bits.embed_twelve_bits, (ids, self.data.view(np.int32), self.side, self.depth, *target), count
+        )
 
     def sample(self, num_inputs: int, pool: ThreadPool) -> Matrix:
         """Normal values have about as many exceptions as trained weights."""

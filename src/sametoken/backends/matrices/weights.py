@@ -16,7 +16,7 @@ from ...utils.floats import BFLOAT16, FLOAT16, FLOAT32, chunks, narrowest
 from ..cpu.memory import Arena
 from ..cpu.program import Program
 from ..cpu.thread_pool import ThreadPool
-from ..steps import Count, Step, round_up
+from ..steps import Array, Count, Step, round_up
 from .matrix import Matrix, Multiplier, Reading, Staging
 
 _FORMS = {BFLOAT16: float_packing.AS_PAIRS, FLOAT16: float_packing.AS_SHORTS, FLOAT32: float_packing.AS_WORDS}
@@ -81,7 +81,7 @@ def runs_of_panels(parts: Sequence[NDArray[Any]], dtype: np.dtype[Any]) -> Itera
 @dataclass(frozen=True, eq=False)
 class PaddedVector:
     is_exact = True
-    data: NDArray[np.float32]
+    data: Array
     width: int
 
     def slices(self, num_rows: int, pool: ThreadPool) -> Iterator[NDArray[Any]]:

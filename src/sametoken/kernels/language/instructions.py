@@ -23,7 +23,7 @@ class UnrolledRange(types.RangeType):
 
     def __init__(self, count: int) -> None:
         super().__init__(types.int64)
-        self.name, self.count = f"{self.name}_unrolled_{count}", count
+        self.name, self.count = f"unrolled_range_{count}", count
 
     @property
     def key(self) -> Any:
@@ -34,6 +34,8 @@ register_model(UnrolledRange)(models.RangeModel)
 
 
 class Lower(lowering.Lower):
+    blkmap: dict[int, Any]
+
     def pre_lower(self) -> None:
         super().pre_lower()
         if not self.fndesc.inline:

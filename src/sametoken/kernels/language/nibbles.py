@@ -76,7 +76,7 @@ def _look_up_on_gpu(builder: Any, table: Any, codes: Any) -> Any:
     four, codes = [builder.extract_element(table, I32(at)) for at in range(4)], builder.extract_element(codes, I32(0))
     low_bits = builder.and_(codes, I32(0x07070707))
     nibbles = permuted(builder.or_(low_bits, builder.lshr(low_bits, I32(4))), I32(0), I32(0x4420))
-    first, second = permuted(*four[:2], nibbles), permuted(*four[2:], nibbles)
+    first, second = permuted(four[0], four[1], nibbles), permuted(four[2], four[3], nibbles)
     is_second = permuted(builder.shl(codes, I32(4)), I32(0), I32(0xBA98))
     return emit_splat(builder, builder.xor(first, builder.and_(builder.xor(first, second), is_second)))
 
