@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from sametoken import LLM, Transcriber
+from tests.support import gpu
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import SMOL
 from tests.support.whisper import TINY, write_whisper
@@ -25,6 +26,15 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # If threads race to the first call of one of these, MKL gives one of them a result that is off by 1e-4.
 for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.tanh, torch.erf):
     function(torch.ones(1))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="Stop if neither a GPU nor the emulator can run")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and (missing := gpu._missing()):
+        raise pytest.UsageError(f"the GPU's tests would be skipped, since they need {missing}")
 
 
 def pytest_collection_modifyitems(items):

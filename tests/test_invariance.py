@@ -1,5 +1,6 @@
 """The guarantee as a property: whatever is drawn around a request, it equals its run alone."""
 
+import contextlib
 import functools
 import random
 from collections import Counter
@@ -14,7 +15,6 @@ from sametoken.engine.disk_prefixes import StoredPool
 from sametoken.engine.output_processor import to_completion
 from sametoken.spec_decode.draft_head import HeadDrafter
 from tests.support.checkpoints import (
-    GPU_VARIANTS,
     RECURRENT_VARIANTS,
     SCHEMA,
     SEQ2SEQ_VARIANTS,
@@ -23,8 +23,10 @@ from tests.support.checkpoints import (
     write_sentencepiece_tokenizer,
 )
 from tests.support.codebook_blocks import MIXED_KINDS
-from tests.support.engines import ScriptedDrafter, alone, assert_idle, record_spans, threads, vary, with_drafter
-from tests.support.gpu import on_gpu
+from tests.support.engines import ScriptedDrafter, alone, assert_idle, record_spans, vary, with_drafter
+from tests.support.gguf_blocks import write_quantized
+from tests.support.gpu import has_real_gpu, on_gpu
+from tests.support.gpu_schedules import large_gpu
 from tests.support.quantized import write_every_type
 from tests.support.whisper import melody, noise, speak
 
@@ -71,9 +73,40 @@ CASES = [
     ("qwen3-moe", {"quantized_safetensors": True}),  # every type
     *((variant, {"teams": (16, 64)}) for variant in ("llama", "qwen3.5-moe", "t5")),
     ("gemma4", {"teams": (16, 64), "quantize": "int4", "kv_dtype": "int8"}),
-    *(on_gpu(variant, {"device": "cuda"}) for variant in GPU_VARIANTS),
-    *(on_gpu(variant, {"device": "cuda", "kv_dtype": "float16"}) for variant in ("llama", "gemma3", "gpt2")),
 ]
+QUICK_GPU_CASE = ("llama", {})
+DEVICES = ["cpu", on_gpu("cuda")]
+
+
+def on_each_device(cases):
+    quick = [pytest.param("cuda", *case, marks=pytest.mark.gpu) for case in cases if case == QUICK_GPU_CASE]
+    slow = [on_gpu("cuda", *case) for case in cases if case != QUICK_GPU_CASE]
+    return [*(("cpu", *case) for case in cases), *quick, *slow]
+
+
+@pytest.fixture
+def device(request):
+    return "cpu" if request.param == "cpu" else request.getfixturevalue("unchecked_gpu")
+
+
+def rounds(device, count, least, is_done):
+    """The emulator is slow, so after the `least` number it stops as soon as the test has seen all its events."""
+    is_emulated = device != "cpu" and not has_real_gpu()
+    for number in range(count):
+        if is_emulated and number >= least and is_done():
+            return
+        yield number
+
+
+@contextlib.contextmanager
+def with_reference(kind, model, device, **options):
+    """The model on the device, and on the CPU. A GPU's outputs are compared with runs alone on the CPU."""
+    with kind(model, device=device, **options) as loaded:
+        if device == "cpu":
+            yield loaded, loaded
+        else:
+            with kind(model, **options | {"draft": None, "disk_cache": False}) as reference:
+                yield loaded, reference
 
 
 def draw_prompt(draw, stems, has_positions=True):
@@ -146,7 +179,7 @@ def draw_engine(draw, llm, drafter, expected, teams, more_cache=0):
         "max_num_batched_tokens": draw.choice([1, 5, 17, 64, 512]),
         "cache_tokens": draw.choice([128, 128, 160, 4096]) + more_cache,
         "prefix_cache": draw.random() < 0.7,
-        **threads(llm, draw.choice(teams)),
+        "threads": draw.choice(teams),
         "draft_tokens": draw.choice([None, 1, 3, 7]),
         "disk_store": llm._engine.models.disk_store,
     }
@@ -198,8 +231,6 @@ def record_head_drafts(monkeypatch):
 
 
 def write_file(folder, kinds, variant, **options):
-    from tests.support.gguf_blocks import write_quantized  # `make gpu` runs without the gguf package
-
     path = folder / f"{'-'.join(options)}-model.gguf"
     return write_quantized(path, variant, **options, **({} if kinds is True else {"kinds": kinds}))
 
@@ -208,9 +239,10 @@ def write_safetensors(folder, variant, **options):
     return write_every_type(folder / f"{'-'.join(options)}-model", variant, **options)
 
 
-@pytest.mark.parametrize(("variant", "options"), CASES, ids=str)
-def test_a_request_equals_its_run_alone(checkpoint, tmp_path, monkeypatch, variant, options):
+@pytest.mark.parametrize(("device", "variant", "options"), on_each_device(CASES), ids=str, indirect=["device"])
+def test_a_request_equals_its_run_alone(checkpoint, tmp_path, monkeypatch, device, variant, options):
     draw, seen, options = random.Random(f"{variant} {options}"), Counter(), dict(options)
+    machine = large_gpu() if "teams" in options and device != "cpu" else contextlib.nullcontext()
     teams = options.pop("teams", (1, 2, 3))
     if has_disk := "disk_cache" in options:
         options["disk_cache"] = tmp_path
@@ -224,18 +256,25 @@ def test_a_request_equals_its_run_alone(checkpoint, tmp_path, monkeypatch, varia
         write = functools.partial(write_safetensors, tmp_path)
     model = write(variant, mtp=True) if options.get("draft") == "mtp" else write(variant)
     head_drafts = record_head_drafts(monkeypatch)
-    with LLM(model, **{"draft": write(variant, noise=0.08), **options}) as llm:
-        for round_number in range(NUM_ROUNDS):
+    wanted = ["preemptions", "beams", "right accepted", "wrong rejected", "lookup rejected"]
+    wanted += ["cache_hits"] if variant not in SEQ2SEQ_VARIANTS else []
+    wanted += [f"{drafter} {fate}" for drafter in ("model", "partly right") for fate in ("accepted", "rejected")]
+    wanted += ["reads"] if has_disk else []
+    wanted += ["snapshot resumed", "draft cut short"] if variant in RECURRENT_VARIANTS else []
+    wanted += ["head drafts"] if options.get("draft") == "mtp" else []
+    options = {"draft": write(variant, noise=0.08), **options}
+    with machine, with_reference(LLM, model, device, **options) as (llm, reference):
+        for round_number in rounds(device, NUM_ROUNDS, len(DRAFTERS), lambda: all(seen[each] for each in wanted)):
             stems = [[draw.randrange(2, 285) for _ in range(40)], [draw.randrange(2, 6) for _ in range(40)]]
             prompts = [draw_prompt(draw, stems, variant in VARIANTS) for _ in range(draw.randint(3, 8))]
             params = [draw_params(draw) for _ in prompts]
             prompts.append(Prompt(stems[1]))  # an output that repeats itself gives lookup something to find
             params.append(SamplingParams(max_tokens=12, temperature=9, seed=0, logit_bias={2: 99, 3: 99}))
-            expected = alone(llm, prompts, params)
+            expected = alone(reference, prompts, params)
             drafter = DRAFTERS[round_number % len(DRAFTERS)]
             if has_disk:  # an earlier engine has stored some of the prompts
                 with draw_engine(draw, llm, drafter, expected, teams) as earlier:
-                    assert earlier.generate(prompts[::2], params[::2]) == alone(llm, prompts[::2], params[::2])
+                    assert earlier.generate(prompts[::2], params[::2]) == alone(reference, prompts[::2], params[::2])
             with draw_engine(draw, llm, drafter, expected, teams) as engine:
                 passes = record_spans(engine)
                 requests = engine._engine.prompt_requests([pad(draw, prompt) for prompt in prompts], params)
@@ -244,35 +283,36 @@ def test_a_request_equals_its_run_alone(checkpoint, tmp_path, monkeypatch, varia
                 assert_idle(engine)
             assert [completion.error for completion in actual if completion.error] == []
             seen.update(state_events(passes), beams=sum(each.beam_score is not None for each in actual))
+            seen["head drafts"] = sum(head_drafts)
             for stats in (completion.stats for completion in actual):
                 seen.update(preemptions=stats.preemptions, cache_hits=stats.cached_tokens)
                 seen.update(
                     {f"{drafter} accepted": stats.accepted, f"{drafter} rejected": stats.drafted - stats.accepted}
                 )
-    wanted = ["preemptions", "beams", "right accepted", "wrong rejected", "lookup rejected"]
-    wanted += ["cache_hits"] if variant not in SEQ2SEQ_VARIANTS else []
-    wanted += [f"{drafter} {fate}" for drafter in ("model", "partly right") for fate in ("accepted", "rejected")]
-    wanted += ["reads"] if has_disk else []
-    wanted += ["snapshot resumed", "draft cut short"] if variant in RECURRENT_VARIANTS else []
     assert [event for event in wanted if not seen[event]] == []
     assert any(head_drafts) == (options.get("draft") == "mtp")
 
 
+@pytest.mark.parametrize("device", DEVICES, indirect=True)
 @pytest.mark.parametrize(("variant", "kv_dtype"), [("llama", "int8"), ("qwen3.5", "float32")])
-def test_a_large_team_that_splits_long_contexts_and_a_large_vocabulary_changes_nothing(checkpoint, variant, kv_dtype):
+def test_a_large_team_that_splits_long_contexts_and_a_large_vocabulary_changes_nothing(
+    checkpoint, device, variant, kv_dtype
+):
     draw, model = random.Random(variant), checkpoint(variant, vocab_size=20011, max_position_embeddings=1024)
-    with LLM(model, draft=None, kv_dtype=kv_dtype) as llm:
+    machine = contextlib.nullcontext() if device == "cpu" else large_gpu()
+    with machine, with_reference(LLM, model, device, draft=None, kv_dtype=kv_dtype) as (llm, reference):
         for team in (3, 16, 64, 64):
             stem = [draw.randrange(2, 285) for _ in range(300)]
             lengths = [5, *draw.sample([127, 129, 256, 300], draw.randint(1, 3))]
             prompts, params = [Prompt(stem[:length]) for length in lengths], [draw_params(draw) for _ in lengths]
-            expected = alone(llm, prompts, params)
+            expected = alone(reference, prompts, params)
             with with_drafter(llm, ScriptedDrafter(expected, 0.3), threads=team, draft_tokens=3) as engine:
                 assert run_with_arrivals(draw, engine, engine._engine.prompt_requests(prompts, params)) == expected
 
 
+@pytest.mark.parametrize("device", DEVICES, indirect=True)
 @pytest.mark.parametrize("name", ["Hermes", "Qwen's XML", "Gemma 4", "Harmony", "Mistral", "LFM"])
-def test_a_reply_under_a_tool_grammar_equals_its_run_alone(tmp_path, name):
+def test_a_reply_under_a_tool_grammar_equals_its_run_alone(tmp_path, device, name):
     from tests.support.agents import TEMPLATES, chat_handler, make_template_model
 
     def requests(llm, body):
@@ -280,7 +320,7 @@ def test_a_reply_under_a_tool_grammar_equals_its_run_alone(tmp_path, name):
 
     draw, seen = random.Random(name), Counter()
     tools = [{"type": "function", "function": {"name": each, "parameters": SCHEMA, "strict": True}} for each in "fg"]
-    with LLM(make_template_model(tmp_path, *TEMPLATES[name]), draft="self") as llm:
+    with with_reference(LLM, make_template_model(tmp_path, *TEMPLATES[name]), device, draft="self") as (llm, reference):
         for drafter in DRAFTERS:
             bodies = [
                 {"messages": [{"role": "user", "content": "ab" * draw.randrange(9)}], "tools": tools, "max_tokens": 64}
@@ -288,7 +328,7 @@ def test_a_reply_under_a_tool_grammar_equals_its_run_alone(tmp_path, name):
                 | {"seed": draw.randrange(9), "cache_salt": "another user" if index == 4 else None}
                 for index in range(5)
             ]
-            with vary(llm, drafts=(), prefix_cache=False) as plain:
+            with vary(reference, drafts=(), prefix_cache=False) as plain:
                 expected = [plain._engine.complete(requests(plain, body))[0] for body in bodies]
             more_cache = 256 * (name == "Harmony")  # its prompt spells out the tools' schemas
             with draw_engine(draw, llm, drafter, expected, (1, 2, 3), more_cache) as engine:
@@ -299,8 +339,9 @@ def test_a_reply_under_a_tool_grammar_equals_its_run_alone(tmp_path, name):
     assert min(seen.values()) > 0
 
 
+@pytest.mark.parametrize("device", DEVICES, indirect=True)
 @pytest.mark.parametrize("tags", ["added", "special"])
-def test_parsed_calls_and_reasoning_equal_those_of_a_run_alone(tmp_path, tags):
+def test_parsed_calls_and_reasoning_equal_those_of_a_run_alone(tmp_path, device, tags):
     from tests.support.agents import HERMES_CALL, make_template_model, template
 
     thought, call = ["<think>", "Plan", " on", "</think>"], ["<tool_call>", '{"name": "f"}', "</tool_call>"]
@@ -308,7 +349,7 @@ def test_parsed_calls_and_reasoning_equal_those_of_a_run_alone(tmp_path, tags):
     special = [*thought[::3], *call[::2]] if tags == "special" else []
     folder = make_template_model(tmp_path, template(HERMES_CALL) + "{# </think> #}", special, script=script)
     draw, seen, tools = random.Random(tags), Counter(), [{"type": "function", "function": {"name": "f"}}]
-    with LLM(folder, draft="self") as llm:
+    with with_reference(LLM, folder, device, draft="self") as (llm, reference):
         for drafter in DRAFTERS:
             chats = [[{"role": "user", "content": "ab" * draw.randrange(9)}] for _ in range(6)]
             params = [
@@ -317,7 +358,7 @@ def test_parsed_calls_and_reasoning_equal_those_of_a_run_alone(tmp_path, tags):
                 )
                 for seed, stop in enumerate([None, None, None, None, "t he", "</s>"])
             ]
-            with vary(llm, drafts=(), prefix_cache=False) as plain:
+            with vary(reference, drafts=(), prefix_cache=False) as plain:
                 expected = [plain.chat(*each, tools=tools)[0] for each in zip(chats, params, strict=True)]
             with draw_engine(draw, llm, drafter, expected, (1, 2, 3)) as engine:
                 actual = run_with_arrivals(draw, engine, engine._engine.chat_requests(chats, params, tools=tools))
@@ -336,6 +377,7 @@ def uncompared(transcript):
     return transcript.notices, [(each.language, each.window_start) for each in transcript.segments]
 
 
+@pytest.mark.parametrize("device", DEVICES, indirect=True)
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
@@ -343,15 +385,18 @@ def uncompared(transcript):
         ({"english": True}, {"kv_dtype": "float16"}),
         ({}, {"quantize": "int8", "draft": "self"}),
         ({}, {"kv_dtype": "int8"}),
-        on_gpu({}, {"device": "cuda"}),
-        on_gpu({"english": True}, {"device": "cuda", "kv_dtype": "float16"}),
     ],
     ids=str,
 )
-def test_a_transcript_equals_its_run_alone(whisper, shape, options):
+def test_a_transcript_equals_its_run_alone(whisper, device, shape, options):
     draw, seen = random.Random(f"{shape} {options}"), Counter()
-    with Transcriber(whisper(**shape), **{"draft": whisper(**shape, noise=0.05), **options}) as loaded:
-        for round_number in range(16):
+    options = {"draft": whisper(**shape, noise=0.05), **options}
+
+    def has_seen_all():
+        return [event for event, count in seen.items() if not count] == ["errors"]
+
+    with with_reference(Transcriber, whisper(**shape), device, **options) as (loaded, on_cpu):
+        for round_number in rounds(device, 16, 5, has_seen_all):
             clips = [noise(draw.choice([0.3, 1.2, 1.3, 3]), draw.randrange(6)) for _ in range(draw.randint(2, 5))]
             settings = {
                 "language": draw.choice([None, "en"]),
@@ -363,7 +408,7 @@ def test_a_transcript_equals_its_run_alone(whisper, shape, options):
             }
             settings |= {"word_timestamps": round_number % 3 < 2, "vad": round_number in (0, 3, 6, 9)}
             settings["amplify"] = round_number not in (6, 7)
-            settings["vad"] &= "device" not in options  # `make gpu` has neither the detector nor a voice
+            settings["vad"] &= device == "cpu" or not has_real_gpu()  # `make gpu` has neither the detector nor a voice
             settings["multilingual"] = not settings["language"] and not shape and round_number % 8 < 4
             settings["multilingual"] = None if round_number % 3 == 0 and round_number % 2 else settings["multilingual"]
             if settings["vad"]:
@@ -373,7 +418,7 @@ def test_a_transcript_equals_its_run_alone(whisper, shape, options):
                 ]
                 clips[0] = (clips[0] * 2**-12, np.concatenate([melody(3), clips[0]]))[round_number % 2]
             settings["num_beams"] = 2 if round_number % 4 == 0 and settings["temperatures"] != 0.9 else 1
-            with vary(loaded, drafts=(), prefix_cache=False, **threads(loaded, 1)) as reference:
+            with vary(on_cpu, drafts=(), prefix_cache=False, threads=1) as reference:
                 expected = [reference.transcribe(clip, **settings)[0] for clip in clips]
             varied = {
                 "drafts": draw.choice([None, None, ["lookup"]]),
@@ -381,7 +426,7 @@ def test_a_transcript_equals_its_run_alone(whisper, shape, options):
                 "max_num_batched_tokens": draw.choice([1, 5, 17, 512]),
                 "cache_tokens": draw.choice([128, 208, 4096][settings["num_beams"] - 1 :]),
                 "prefix_cache": draw.random() < 0.7,
-                **threads(loaded, draw.choice([1, 2, 3])),
+                "threads": draw.choice([1, 2, 3]),
                 "draft_tokens": draw.choice([None, 1, 3, 7]),
             }
             with vary(loaded, **varied) as transcriber:
@@ -394,16 +439,17 @@ def test_a_transcript_equals_its_run_alone(whisper, shape, options):
                 seen.update(errors=each.error is not None, tokens=len(each.token_ids), accepted=each.stats.accepted)
                 seen.update(preemptions=each.stats.preemptions, cache_hits=each.stats.cached_tokens)
                 seen.update(rejected=each.stats.drafted - each.stats.accepted)
-    assert [event for event, count in seen.items() if not count] == ["errors"]
+    assert has_seen_all(), seen
 
 
+@pytest.mark.parametrize("device", DEVICES, indirect=True)
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_score_returns_the_log_probabilities_that_generation_reported(checkpoint, variant):
+def test_score_returns_the_log_probabilities_that_generation_reported(checkpoint, device, variant):
     draw = random.Random(variant)
     stems = [[draw.randrange(2, 285) for _ in range(40)]]
     prompts = [*stems, *stems, *(draw_prompt(draw, stems) for _ in range(6))]
     params = [SamplingParams(max_tokens=30, temperature=i % 2, seed=i, top_logprobs=2) for i in range(8)]
-    with LLM(checkpoint(variant), draft=checkpoint(variant, noise=0.08), draft_tokens=3) as llm:
+    with LLM(checkpoint(variant), draft=checkpoint(variant, noise=0.08), draft_tokens=3, device=device) as llm:
         completions = llm.generate(prompts, params)
         with vary(llm, max_num_batched_tokens=11, cache_tokens=128) as chunked:
             for scorer in (llm, chunked):
@@ -415,9 +461,13 @@ def test_score_returns_the_log_probabilities_that_generation_reported(checkpoint
                 assert any(score.stats.cached_tokens for score in scores)
 
 
-@pytest.mark.parametrize("tokenizer_mode", ["auto", "verbatim", "transformers"])
+@pytest.mark.parametrize(
+    ("device", "tokenizer_mode"),
+    [*(("cpu", mode) for mode in ("auto", "verbatim", "transformers")), on_gpu("cuda", "auto")],
+    indirect=["device"],
+)
 @pytest.mark.parametrize("option", [None, "allow_special_tokens", "verbatim_chat", "generation_config"])
-def test_a_chat_equals_its_run_alone(folder, tokenizer_mode, option):
+def test_a_chat_equals_its_run_alone(folder, device, tokenizer_mode, option):
     edit_json(folder / "generation_config.json", repetition_penalty=1.1, top_k=90, no_repeat_ngram_size=3)
     write_sentencepiece_tokenizer(folder, legacy=False)
     parts = [{"type": "text", "text": text} for text in ("a</s>", "<s>b")]
@@ -427,7 +477,7 @@ def test_a_chat_equals_its_run_alone(folder, tokenizer_mode, option):
         SamplingParams(max_tokens=40, temperature=1, seed=0, n=2, stop="<s><s>", logit_bias={0: 5}),
     ]
     options = {"tokenizer_mode": tokenizer_mode, "generation_config": False} | ({option: True} if option else {})
-    with LLM(folder, draft="self", draft_tokens=3, max_num_batched_tokens=7, **options) as llm:
+    with LLM(folder, draft="self", draft_tokens=3, max_num_batched_tokens=7, device=device, **options) as llm:
         together = llm.chat(chats, params, continue_final_message=True)
         with vary(llm, drafts=(), prefix_cache=False, max_num_seqs=1, max_num_batched_tokens=512) as reference:
             each = [reference.chat(*pair, continue_final_message=True) for pair in zip(chats, params, strict=True)]

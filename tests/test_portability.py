@@ -1,5 +1,6 @@
 """The same bits on other CPUs, in another floating-point mode, and as when they were recorded."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -51,48 +52,75 @@ LATER_KINDS_DIGEST = "5f25f8c09ee74091"  # of one file, with experts
 CODEBOOK_DIGEST = "39e4415158cec690"  # of one file with every type in MIXED_KINDS
 QUANTIZED_SAFETENSORS_DIGEST = "cfdd39257cddb250"  # of one checkpoint with every type
 INT8_CACHE_DIGESTS = {"gemma4": "d0b0b245fc918ae2", "llama": "b5c7cb8746c0174e"}  # with and without a rotation
-EXPECTED = " ".join(
-    [
-        DIGESTS[NUMERICS_VERSION],
-        *FAMILY_DIGESTS.values(),
-        *GGUF_DIGESTS.values(),
-        *GGUF_TYPE_DIGESTS.values(),
-        LATER_KINDS_DIGEST,
-        CODEBOOK_DIGEST,
-        QUANTIZED_SAFETENSORS_DIGEST,
-        *INT8_CACHE_DIGESTS.values(),
-    ]
-)
+*_BY_SETTING, _WHISPER_DIGEST = DIGESTS[NUMERICS_VERSION].split()
+# By the names that `arguments_for` takes, in the order in which digest.py prints them.
+PINNED = {
+    "settings": " ".join(_BY_SETTING),
+    "whisper": _WHISPER_DIGEST,
+    **{f"family:{name}": each for name, each in FAMILY_DIGESTS.items()},
+    **{f"gguf:{name}": each for name, each in GGUF_DIGESTS.items()},
+    **{f"gguf-type:{name}": each for name, each in GGUF_TYPE_DIGESTS.items()},
+    "later-kinds": LATER_KINDS_DIGEST,
+    "codebooks": CODEBOOK_DIGEST,
+    "safetensors": QUANTIZED_SAFETENSORS_DIGEST,
+    **{f"int8-cache:{name}": each for name, each in INT8_CACHE_DIGESTS.items()},
+}
+EXPECTED = " ".join(PINNED.values())
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
 
 
-@pytest.fixture(scope="module")
-def folders(checkpoint, whisper, tmp_path_factory):
-    """Every weight type, and a model whose result hangs on subnormal numbers."""
-    subnormal = shutil.copytree(checkpoint("llama-tied-biased"), tmp_path_factory.mktemp("subnormal") / "model")
+def write_subnormal(source, folder):
+    """A model whose result hangs on subnormal numbers."""
 
     def shrink_values(tensors):
         for name in ("v_proj.weight", "v_proj.bias"):
             tensors[f"model.layers.0.self_attn.{name}"] *= 2.0**-127
         tensors["model.layers.0.self_attn.o_proj.weight"] *= 2.0**127
 
-    edit_tensors(subnormal, shrink_values)
-    mxfp4 = tmp_path_factory.mktemp("mxfp4")
-    write_mxfp4(mxfp4)
-    files = tmp_path_factory.mktemp("gguf")
-    return [
-        subnormal,
-        *map(checkpoint, ("llama", "llama3", "mistral", "gpt2", "gpt2-options")),
-        f"--whisper={whisper()}",
-        *(f"--alone={mxfp4 if name == 'mxfp4' else checkpoint(name)}" for name in FAMILY_DIGESTS),
-        f"--drafts-for-itself={checkpoint('qwen3.5-moe')}",  # so that a recurrent layer logs drafts and replays them
-        *(f"--gguf={write_quantized(files / f'{name}.gguf', name)}" for name in GGUF_DIGESTS),
-        *(f"--gguf={write_quantized(files / f'{kind}.gguf', kinds=[kind])}" for kind in GGUF_TYPE_DIGESTS),
-        f"--gguf={write_quantized(files / 'later.gguf', 'mixtral', LATER_KINDS)}",
-        f"--gguf={write_mixed(files / 'codebooks.gguf')}",
-        f"--gguf={write_every_type(files / 'safetensors')}",  # like a GGUF file, it takes no `quantize`
-        *(f"--int8-cache={checkpoint(name)}" for name in INT8_CACHE_DIGESTS),
-    ]
+    edit_tensors(shutil.copytree(source, folder), shrink_values)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def arguments_for(checkpoint, whisper, tmp_path_factory):
+    """Writes the models of one entry of PINNED, and gives digest.py's arguments for them."""
+
+    @functools.cache
+    def arguments(name):
+        folder = tmp_path_factory.mktemp("digest")
+        file = folder / "model.gguf"
+        match name.split(":"):
+            case ["settings"]:
+                subnormal = write_subnormal(checkpoint("llama-tied-biased"), folder / "model")
+                return [subnormal, *map(checkpoint, ("llama", "llama3", "mistral", "gpt2", "gpt2-options"))]
+            case ["whisper"]:
+                return [f"--whisper={whisper()}"]
+            case ["family", "mxfp4"]:
+                write_mxfp4(folder)
+                return [f"--alone={folder}"]
+            case ["family", "qwen3.5-moe" as variant]:  # so that a recurrent layer logs drafts and replays them
+                return [f"--alone={checkpoint(variant)}", f"--drafts-for-itself={checkpoint(variant)}"]
+            case ["family", variant]:
+                return [f"--alone={checkpoint(variant)}"]
+            case ["gguf", variant]:
+                return [f"--gguf={write_quantized(file, variant)}"]
+            case ["gguf-type", kind]:
+                return [f"--gguf={write_quantized(file, kinds=[kind])}"]
+            case ["later-kinds"]:
+                return [f"--gguf={write_quantized(file, 'mixtral', LATER_KINDS)}"]
+            case ["codebooks"]:
+                return [f"--gguf={write_mixed(file)}"]
+            case ["safetensors"]:  # like a GGUF file, it takes no `quantize`
+                return [f"--gguf={write_every_type(folder / 'model')}"]
+            case ["int8-cache", variant]:
+                return [f"--int8-cache={checkpoint(variant)}"]
+
+    return arguments
+
+
+@pytest.fixture(scope="module")
+def folders(arguments_for):
+    return [argument for name in PINNED for argument in arguments_for(name)]
 
 
 def digest(folders, *flags, **environment):

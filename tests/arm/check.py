@@ -15,7 +15,7 @@ import pytest
 from sametoken.kernels.code_cache import _CHECKSUM_BYTES
 from sametoken.kernels.language.cpu.target import CPU_FEATURES, IS_ARM
 from tests.support.objects import ROOT, assert_all_kernels_link, cross_compile, instructions
-from tests.test_portability import EXPECTED, folders  # noqa: F401 (a fixture)
+from tests.test_portability import EXPECTED, arguments_for, folders  # noqa: F401 (fixtures)
 
 HERE, SETUP = Path(__file__).parent, ROOT / ".arm"
 ALWAYS_COMPILED_THERE = ("lead", "add")
@@ -28,8 +28,8 @@ CPUS = {
 DESCRIBE = """
 import json, sys
 from sametoken.kernels.language.cpu import target
-from tests.support.cpu_kernels import all_kernels
-print(json.dumps([target.TRIPLE, target.CPU_NAME, target.CPU_FEATURES, sys.version_info[:2], list(all_kernels())]))
+from tests.support.kernels import cpu_kernels
+print(json.dumps([target.TRIPLE, target.CPU_NAME, target.CPU_FEATURES, sys.version_info[:2], list(cpu_kernels())]))
 """
 
 
@@ -95,7 +95,7 @@ def test_every_kernel_runs_and_gives_the_recorded_bits(kind, folders, tmp_path):
     called = {name for name in in_twins if in_twins[name]}
     print(f"{kind}: {len(digested)} kernels gave the digests. Only in twins.py: {sorted(called - digested)}\n{summary}")
     assert sorted(set(names) - digested - called) == [], "these kernels never ran"
-    assert sorted({*loaded, *in_twins} - set(names)) == [], "all_kernels() does not find these"
+    assert sorted({*loaded, *in_twins} - set(names)) == [], "cpu_kernels() does not find these"
 
     if is_cross_compiled and tuple(version) == sys.version_info[:2]:  # Numba starts from bytecode
         for name in ALWAYS_COMPILED_THERE:

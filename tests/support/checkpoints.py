@@ -192,7 +192,6 @@ VARIANTS = {
         },
     ),
 }
-GPU_VARIANTS = list(VARIANTS)
 VARIANTS |= {
     "granitemoe": ("granitemoe", "bfloat16", {**_GRANITE, **_LOCAL_EXPERTS, "tie_word_embeddings": True}),
     "qwen3-moe": ("qwen3_moe", "bfloat16", {**_LLAMA, **_EXPERTS, "head_dim": 20, "mlp_only_layers": [0]}),

@@ -37,10 +37,10 @@ def main():
     options = parser.parse_args()
     pretend_to_be(options.triple, options.cpu, options.features)
 
-    from tests.support.cpu_kernels import all_kernels
+    from tests.support.kernels import cpu_kernels
 
     systems = dict(filter(None, [(options.triple, options.cpu), options.also]))
-    for name, (kernel, dtype) in all_kernels().items():
+    for name, (kernel, dtype) in cpu_kernels().items():
         module = None if options.cached else kernel.module(dtype)
         for triple, cpu in systems.items():
             (options.folder / triple).mkdir(parents=True, exist_ok=True)

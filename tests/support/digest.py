@@ -1,4 +1,7 @@
-"""For each numeric setting, prints a digest of many outputs of the given checkpoints. It runs as a process."""
+"""For each numeric setting, prints a digest of many outputs of the given checkpoints.
+
+The flags that change how the CPU computes need a process of their own.
+"""
 
 import hashlib
 import importlib.util
@@ -46,27 +49,38 @@ def add_outputs(digest, folder, **options):
             digest.update(repr((completion.token_ids, completion.logprobs, completion.top_logprobs)).encode())
 
 
-digests = [hashlib.sha256() for _ in SETTINGS]
-folders = [argument for argument in sys.argv[1:] if not argument.startswith("--")]
-for folder, (options, digest) in itertools.product(folders, zip(SETTINGS, digests, strict=True)):
-    add_outputs(digest, folder, **options)
-for folder in (argument.removeprefix("--whisper=") for argument in sys.argv if argument.startswith("--whisper=")):
-    digests.append(hashlib.sha256())
-    with Transcriber(folder, threads=2) as transcriber:
-        (heard,) = transcriber.transcribe(
-            np.random.RandomState(0).randint(-999, 999, 50000).astype(np.int16), vad=False
-        )
-        assert heard.token_ids
-        digests[-1].update(repr((heard.token_ids, heard.logprobs)).encode())
-for folder in (argument.removeprefix("--alone=") for argument in sys.argv if argument.startswith("--alone=")):
-    digests.append(hashlib.sha256())
-    drafter = {"draft": folder} if f"--drafts-for-itself={folder}" in sys.argv else {}
-    for options in SETTINGS:
-        add_outputs(digests[-1], folder, draft_tokens=2, **drafter, **options)
-for file in (argument.removeprefix("--gguf=") for argument in sys.argv if argument.startswith("--gguf=")):
-    digests.append(hashlib.sha256())
-    add_outputs(digests[-1], file, draft_tokens=2)
-for folder in (argument.removeprefix("--int8-cache=") for argument in sys.argv if argument.startswith("--int8-cache=")):
-    digests.append(hashlib.sha256())
-    add_outputs(digests[-1], folder, draft_tokens=2, kv_dtype="int8")
-print(*(digest.hexdigest()[:16] for digest in digests))
+def digests_of(arguments, device="cpu"):
+    """The arguments are those of the command line."""
+
+    def given(flag):
+        return [argument.removeprefix(flag) for argument in arguments if argument.startswith(flag)]
+
+    arguments = list(map(str, arguments))
+    folders = [argument for argument in arguments if not argument.startswith("--")]
+    digests = [hashlib.sha256() for _ in SETTINGS]
+    for folder, (options, digest) in itertools.product(folders, zip(SETTINGS, digests, strict=True)):
+        add_outputs(digest, folder, device=device, **options)
+    for folder in given("--whisper="):
+        digests.append(hashlib.sha256())
+        with Transcriber(folder, threads=2, device=device) as transcriber:
+            (heard,) = transcriber.transcribe(
+                np.random.RandomState(0).randint(-999, 999, 50000).astype(np.int16), vad=False
+            )
+            assert heard.token_ids
+            digests[-1].update(repr((heard.token_ids, heard.logprobs)).encode())
+    for folder in given("--alone="):
+        digests.append(hashlib.sha256())
+        drafter = {"draft": folder} if folder in given("--drafts-for-itself=") else {}
+        for options in SETTINGS:
+            add_outputs(digests[-1], folder, device=device, draft_tokens=2, **drafter, **options)
+    for file in given("--gguf="):
+        digests.append(hashlib.sha256())
+        add_outputs(digests[-1], file, device=device, draft_tokens=2)
+    for folder in given("--int8-cache="):
+        digests.append(hashlib.sha256())
+        add_outputs(digests[-1], folder, device=device, draft_tokens=2, kv_dtype="int8")
+    return " ".join(digest.hexdigest()[:16] for digest in digests[0 if folders else len(SETTINGS) :])
+
+
+if __name__ == "__main__":
+    print(digests_of(sys.argv[1:]))

@@ -27,15 +27,10 @@ def vary(llm, **changes):
     return varied
 
 
-def threads(llm, count):
-    """The option, where there is one."""
-    return {} if llm._engine.config.is_on_gpu else {"threads": count}
-
-
 def alone(llm, prompts, params):
     """The reference: one at a time, with no draft and no cache."""
     each = params if isinstance(params, list) else [params] * len(prompts)
-    with vary(llm, drafts=(), prefix_cache=False, max_num_seqs=1, **threads(llm, 1)) as reference:
+    with vary(llm, drafts=(), prefix_cache=False, max_num_seqs=1, threads=1) as reference:
         return [c for prompt, p in zip(prompts, each, strict=True) for c in reference.generate([prompt], p)]
 
 

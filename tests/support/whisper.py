@@ -5,7 +5,6 @@ import io
 import json
 import subprocess
 
-import av
 import numpy as np
 import tokenizers
 import transformers
@@ -118,6 +117,8 @@ def speak(text, voice="en-us"):
 
 
 def write_audio(path, samples, codec="pcm_s16le", rate=RATE, layout="mono", with_picture=False):
+    import av  # `make gpu` runs without it
+
     with av.open(str(path), "w") as container:
         picture = container.add_stream("mpeg4", rate=1, width=32, height=32) if with_picture else None
         if samples is not None:

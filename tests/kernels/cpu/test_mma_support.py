@@ -10,7 +10,7 @@ import pytest
 from sametoken.kernels.cpu import mma_matmul
 from sametoken.kernels.language.cpu.target import FEATURES, IS_X86
 from tests.support.objects import ROOT
-from tests.test_portability import EXPECTED, folders  # noqa: F401 (a fixture)
+from tests.test_portability import EXPECTED, arguments_for, folders  # noqa: F401 (fixtures)
 
 XEON = {"NUMBA_CPU_NAME": "sapphirerapids", "NUMBA_CPU_FEATURES": "+avx512f,+amx-tile,+amx-int8"}
 PRODUCT_TESTS = Path(__file__).with_name("test_mma_matmul.py")
@@ -27,10 +27,10 @@ print(amx.IS_TARGETED, *(each.kernel.name() for each in integer_matmul.integer_m
 """
 COMPILE_FOR_EACH_LAYOUT = """
 from sametoken.kernels.language.cpu import amx
-from tests.support.cpu_kernels import all_kernels
+from tests.support.kernels import cpu_kernels
 from tests.support.objects import symbols
 amx.request_permission = lambda: True
-for name, (kernel, _) in all_kernels().items():
+for name, (kernel, _) in cpu_kernels().items():
     if name.startswith("amx_"):
         print(name, *symbols(kernel.object_code())[1])
 """

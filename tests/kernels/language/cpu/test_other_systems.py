@@ -6,7 +6,7 @@ The compiler checks the IR itself, but LLVM adds calls after that: to memset, to
 import llvmlite.binding as llvm
 import pytest
 
-from tests.support.cpu_kernels import all_kernels
+from tests.support.kernels import cpu_kernels
 from tests.support.objects import assert_all_kernels_link, cross_compile, symbols
 
 LINUX, MACOS = "aarch64-unknown-linux-gnu", "arm64-apple-darwin23.0.0"
@@ -47,4 +47,4 @@ def test_a_call_that_only_the_object_has_is_seen(triple):
 
 def test_kernels_are_found_in_modules_tables_and_factories_for_each_type():
     expected = {"lead", "integer_matmul_int4", "integer_matmul_Q6_K", "embed_MXFP4", "matmul_bfloat16", "attend_int8"}
-    assert expected <= set(all_kernels())
+    assert expected <= set(cpu_kernels())

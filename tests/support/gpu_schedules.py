@@ -1,0 +1,27 @@
+"""Makes a GPU run the schedules that tiny models would never get."""
+
+import contextlib
+import functools
+
+from sametoken.backends.cuda.products import GpuProduct
+from tests.emulator import install
+from tests.support.gpu import has_real_gpu
+
+NUM_SCHEDULES = 4  # the most that an operation has
+
+
+@functools.cache
+def _large_gpu():
+    from tests.emulator.driver_objects import Gpu  # it needs cuda-bindings
+
+    return Gpu(capability=(9, 0), num_multiprocessors=132, max_shared_bytes=227 * 1024)
+
+
+def large_gpu():
+    """Within it, the emulated GPU has an H100's multiprocessors, and so its grids. A real GPU stays as it is."""
+    return contextlib.nullcontext() if has_real_gpu() else install().machine(_large_gpu())
+
+
+def force_schedule(monkeypatch, number):
+    """Every product takes that one of its type's schedules, whatever its size."""
+    monkeypatch.setattr(GpuProduct, "_choose", lambda _, products, *__: products[number % len(products)])
