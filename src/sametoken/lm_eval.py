@@ -4,7 +4,6 @@ Importing this module registers it as "sametoken". `python -m sametoken.lm_eval`
 """
 
 import collections
-import importlib.util
 import logging
 import sys
 from collections.abc import Callable, Sequence
@@ -20,6 +19,7 @@ from lm_eval.api.model import TemplateLM, hash_args  # noqa: E402
 from lm_eval.api.registry import register_model  # noqa: E402
 from tqdm import tqdm  # type: ignore[import-untyped]  # noqa: E402
 
+from .backends.devices import has_gpu  # noqa: E402
 from .config import EngineConfig  # noqa: E402
 from .engine.client import Collector  # noqa: E402
 from .engine.output_processor import to_score  # noqa: E402
@@ -373,8 +373,7 @@ def _engine_options(pretrained: str | LLM, given: dict[str, Any]) -> dict[str, A
 def _usable(device: str | None) -> str:
     if device != "cuda:0":
         return device or "cpu"
-    has_gpu = importlib.util.find_spec("torch") and importlib.import_module("torch").cuda.is_available()
-    return device if has_gpu else "cpu"
+    return device if has_gpu() else "cpu"
 
 
 if __name__ == "__main__":

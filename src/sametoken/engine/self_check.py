@@ -1,7 +1,7 @@
 """Checks at load that a GPU gives the CPU's bits. That rests on the driver's compiler, which is not ours."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ..backends.cache_spec import PAGE_SIZE, CacheLayout, pages_for
 from ..backends.excerpt import MAX_TOKENS, Excerpt
 from ..backends.graph import Graph, Tracer, keep_logit_rows
-from ..backends.interface import NO_SLOT, Backend, Capacity, DeviceWeight, KVCache, PassResult, Span, StateSpan, Weights
+from ..backends.interface import NO_SLOT, Backend, Capacity, KVCache, PassResult, Span, StateSpan, Weights
 from ..backends.sampling import SampledToken, SamplingMetadata, SamplingSettings
 from ..errors import SametokenError
 from ..models.loaded_model import LoadedModel
@@ -27,10 +27,6 @@ _SAMPLING = (
 )
 
 _Results: TypeAlias = dict[str, NDArray[Any]]
-
-
-class _GpuBackend(Backend, Protocol):
-    def download(self, weights: Sequence[DeviceWeight]) -> Sequence[DeviceWeight]: ...
 
 
 class _Graphs(NamedTuple):
@@ -63,7 +59,7 @@ def _differences(
         excerpt.of(model.graph.select("logits")),
         excerpt.cache_layout,
     )
-    copies = cast(_GpuBackend, backend).download(list(excerpt.weights.values()))
+    copies = backend.download(list(excerpt.weights.values()))
     many_rows = [2**power + 1 for power in range(5, _MAX_ROWS.bit_length() - 1) if 2**power < max_rows]
     sizes = (*_FEW_ROWS, *many_rows)
     cpu = _Trial(loaded, graphs, reference, dict(zip(excerpt.weights, copies, strict=True)), (_LENGTH,))

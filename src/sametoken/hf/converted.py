@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..backends.devices import create_backend
 from ..config import EngineConfig
 from ..engine.client import InlineClient
 from ..engine.core import EngineCore
@@ -25,6 +26,7 @@ from ..models.model import Model
 from ..runtime.loaded_models import LoadedModels, backend_for
 from ..runtime.loading import load_weights
 from .edits import Blueprint
+from .fallback import warn_once
 from .modules import live_tensors
 
 _MIN_CACHE_PAGES = 256
@@ -71,8 +73,22 @@ def without_errors(results: list[RequestOutput]) -> list[RequestOutput]:
 
 
 def device_of(model: Any) -> str:
-    """That of its first weight, if it is an NVIDIA GPU."""
-    return str(model.device) if model.device.type == "cuda" and torch.version.cuda else "cpu"
+    """That of its first weight, if it is an NVIDIA GPU that the engine can use. The results are the same on any."""
+    if model.device.type != "cuda" or not torch.version.cuda:
+        return "cpu"
+    if cause := _refusal_of(str(model.device)):
+        warn_once(model, "computes on the CPU, with the same results", cause)
+        return "cpu"
+    return str(model.device)
+
+
+@functools.cache
+def _refusal_of(device: str) -> SametokenError | None:
+    try:
+        create_backend(device).close()
+    except SametokenError as error:
+        return SametokenError(str(error))  # without the traceback, which would keep the caller's model alive
+    return None
 
 
 def convert(torch_model: Any, device: str, quantize: Any = None) -> ConvertedModel:

@@ -19,6 +19,11 @@ NO_MANIFEST = (
     "it is from the first release of sametoken. Run its job again into a new file with --reuse, and replay that"
 )
 """Why an output does not say how it was made."""
+MAY_BE_FROM_GPU = (
+    "If the first release made it on a GPU, its rows are sound, but no device gives those results any more, so the job"
+    " cannot go on in this file"
+)
+"""For records without a manifest that do not come out the same today. They do not name their device."""
 SETTINGS_WITHOUT_MANIFEST = {
     "tokenizer_mode": "transformers",
     "allow_special_tokens": True,

@@ -16,14 +16,24 @@ _DIGEST_LENGTH = len("sha256:") + 16
 
 
 def upgrade_manifest(values: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 gets the settings under which today's engine does what 0.1 did. Anything else comes back as it is."""
+    """Format 1 gets the settings under which today's engine does what 0.1 did. Any format loses its `device`."""
     settings = values.get("settings")
-    if values.get("version", 1) != 1 or not isinstance(settings, dict):
+    if not isinstance(settings, dict):
         return values
+    settings = {name: value for name, value in settings.items() if name != "device"}
+    if values.get("version", 1) != 1:
+        return values | {"settings": settings}
     settings = settings | {"generation_config": False, "verbatim_chat": True, "embedded_adapter": False}
     if settings.get("tokenizer_mode", "auto") == "auto":
         settings["tokenizer_mode"] = "verbatim"
     return values | {"version": 2, "sametoken_version": WRITER, "settings": settings}
+
+
+def old_gpu_cause(parts: Mapping[str, Any]) -> str | None:
+    """Why the outputs cannot be computed again, if the Triton backend made them. It wrote its GPU as the `backend`."""
+    if (backend := parts.get("backend", "cpu")) == "cpu":
+        return None
+    return f"an earlier release's GPU backend ({backend}) gave results that no device gives any more"
 
 
 def old_parts(
@@ -31,10 +41,11 @@ def old_parts(
 ) -> tuple[dict[str, Any], list[str]]:
     """An engine's parts as format 1 had them, and the names of those that cannot be computed and are left as stored."""
     parts = {name: each[:_DIGEST_LENGTH] if str(each).startswith("sha256:") else each for name, each in today.items()}
+    parts["backend"] = stored.get("backend")  # `old_gpu_cause` tells of it
     unknown, stored_types = ["architecture"], {_gguf_type(each) for weight in weights for each in _matrices(weight)}
     if widened := ", ".join(sorted(stored_types & _WIDENED_TYPES)):
         parts["numerics"] = f"{today['numerics']} with integer kernels for {widened}, which {WRITER} widened to floats"
-    if backend.name == "cpu" and not widened and stored.get("quantize") == today["quantize"]:
+    if not old_gpu_cause(stored) and not widened and stored.get("quantize") == today["quantize"]:
         digest = hashlib.sha256(b"".join(_weight_digest(weight, backend) for weight in weights))
         parts["weights"] = f"sha256:{digest.hexdigest()}"[:_DIGEST_LENGTH]
     else:
@@ -49,7 +60,7 @@ def _weight_digest(weight: DeviceWeight, backend: Backend) -> bytes:
     taken as they are. If their packing changes, convert them here, or leave out the part for such a model.
     """
     if any(matrix.data.dtype == np.int32 for matrix in _matrices(weight)):
-        digests = [_digest(matrix.data, _gguf_type(matrix)) for matrix in _matrices(weight)]
+        digests = [_digest(matrix.data, _gguf_type(matrix)) for matrix in _matrices(*backend.download([weight]))]
     else:
         digests = [_digest(_as_packed(backend.read_weight(weight)))]
     return hashlib.sha256(b"".join(digests)).digest() if len(digests) > 1 else digests[0]

@@ -1,5 +1,6 @@
 """Finds a model's weights in a checkpoint, loads them into a backend, and replaces them later."""
 
+import copy
 import functools
 import itertools
 import logging
@@ -104,6 +105,13 @@ class LoadedModel:
             self._is_in_blocks[weight] = any(self._unloaded[name].is_blocks for name in weight.part_names)
         self.mapped_bytes = self.num_bytes
         self._share_weights()
+
+    def downloaded(self, backend: Backend) -> "LoadedModel":
+        """A copy whose weights a CPU backend can compute with."""
+        other, weights = copy.copy(self), backend.download([self.weights[weight] for weight in self.own_weights])
+        other.weights = dict(zip(self.own_weights, weights, strict=True))
+        other._share_weights()  # noqa: SLF001
+        return other
 
     def update(self, tensors: Tensors, backend: Backend) -> None:
         """Replace some or all tensors. If one is refused, none is replaced. Graphs must then be compiled again."""

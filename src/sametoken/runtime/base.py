@@ -3,7 +3,7 @@
 import logging
 import weakref
 from collections.abc import Mapping
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any, Generic, Self, TypeVar
 
 from ..backends.interface import NUMERICS_VERSION, Backend
@@ -84,6 +84,11 @@ class Engine:
         models = self.models.varied(**changes)
         return type(self)(models, self.text.in_mode(models.config.tokenizer_mode))
 
+    def on_cpu(self) -> Self:
+        """Another engine, without drafts, on a copy of the weights in the host's memory."""
+        target = self.client.call(lambda core: self.models.target.downloaded(core.runner.backend))
+        return type(self)(replace(self.models.varied(drafts=(), device="cpu"), target=target), self.text)
+
     def update_weights(self, given: Tensors, adapter_config: Config | None = None) -> None:
         """Requests under way finish on the old weights first."""
         models, checkpoint = self.models, self.models.checkpoint
@@ -102,8 +107,8 @@ class Engine:
             self._manifest = None  # first, since a file may turn out damaged when some weights are replaced already
             checkpoint.adapter_digest = None
             try:
-                for replace in checked:
-                    replace(core.runner.backend)
+                for replace_weights in checked:
+                    replace_weights(core.runner.backend)
             finally:
                 core.weights_changed()
 
@@ -165,12 +170,14 @@ class PublicModel(Generic[EngineType]):
     def from_manifest(cls, manifest: Mapping[str, Any] | str, **options: Any) -> Self:
         """Load the model of a `manifest`, or of its JSON text, so that it gives the same outputs.
 
-        `options` are the constructor's, such as `draft`, or `model` and `base_model` if files have moved.
+        `options` are the constructor's, such as `draft` and `device`, or `model` and `base_model` if files have moved.
 
         Raises:
             SametokenError: If the fingerprint is not the manifest's. It names the parts that differ.
         """
         wanted = Manifest.read(manifest)
+        if cause := wanted.unrepeatable_cause:
+            raise ModelError(f"the manifest's outputs cannot be repeated, because {cause}. Load {wanted.model} anew")
         made = cls(**wanted.options(options))
         try:
             made._engine.check(wanted)

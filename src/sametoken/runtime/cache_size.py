@@ -14,6 +14,7 @@ from ..errors import ResourceError
 from ..models.loaded_head import LoadedHead
 from ..models.loaded_model import LoadedModel
 from ..utils.machine import available_bytes, format_bytes
+from .working_memory import working_bytes
 
 _CACHE_SHARE_OF_FREE_MEMORY = 0.5
 _IDLE_SHARE_OF_CACHE = 0.25
@@ -39,7 +40,9 @@ class CacheSize:
         """The first of the `models` is the target."""
         self._models, self._config, self._backend, self._context_length = models, config, backend, context_length
         available, slot_bytes = backend.available_bytes(), _slot_bytes(models, backend)
-        if mapped_bytes := sum(each.mapped_bytes for each in models):
+        if config.is_on_gpu:
+            available = max(available - working_bytes(models, config), 0)
+        elif mapped_bytes := sum(each.mapped_bytes for each in models):
             available = min(available, available_bytes(mapped_bytes))
         budget = int(available * _CACHE_SHARE_OF_FREE_MEMORY * memory_share)
         self._max_idle_snapshots = _SNAPSHOTS_EACH * max(config.max_num_seqs, _MIN_CONVERSATIONS)

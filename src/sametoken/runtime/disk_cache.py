@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import cast
 
 from ..backends.interface import Backend, ExportingBackend
+from ..config import EngineConfig
 from ..loader.checkpoint import Checkpoint
 from ..models.fingerprint import serialize
 from ..models.loaded_model import LoadedModel
@@ -31,15 +32,16 @@ def with_disk_cache(models: LoadedModels, checkpoints: Mapping[LoadedModel, Chec
     store = DiskStore(Path(root), int(config.disk_cache_gb * 1e9))
     for each in models.all:
         each.is_fingerprinted = True
-        each.weight_cache = DiskWeights(store, checkpoints.get(each, models.checkpoint), config.threads)
+        each.weight_cache = DiskWeights(store, checkpoints.get(each, models.checkpoint), config)
     return replace(models, disk_store=store)
 
 
 class DiskWeights:
     """A `WeightCache` for a model that is loaded from this checkpoint."""
 
-    def __init__(self, store: DiskStore, checkpoint: Checkpoint, num_threads: int | None) -> None:
-        self._store, self._checkpoint, self._num_threads = store, checkpoint, num_threads or machine.num_cores()
+    def __init__(self, store: DiskStore, checkpoint: Checkpoint, config: EngineConfig) -> None:
+        self._store, self._checkpoint, self._num_threads = store, checkpoint, config.threads or machine.num_cores()
+        self._is_on_gpu = config.is_on_gpu
 
     def load(self, model: LoadedModel, backend: Backend, load_tensors: Callable[[], None]) -> bytes:
         store, backend = self._store, cast(ExportingBackend, backend)
@@ -48,15 +50,21 @@ class DiskWeights:
         if not (known and self._map(model, backend, digests := known.description)):
             load_tensors()
             digests = [each.hex() for each in model.weight_digests(backend, self._num_threads)]
-            if not self._map(model, backend, digests):
+            if not self._share(model, backend, digests):
                 packed = backend.export_weights([model.weights[weight] for weight in model.own_weights])
                 if store.write(_weights_key(model, backend, digests), packed):
-                    self._map(model, backend, digests)
+                    self._share(model, backend, digests)
             if files_key and files_key == self._files_key(model):
                 store.write(files_key, Entry([], digests))
         if files_key:
             store.keep(files_key)
         return _key("outputs", serialize(model.model).decode(), backend.export_format, model.packing(), digests)
+
+    def _share(self, model: LoadedModel, backend: ExportingBackend, digests: list[str]) -> bool:
+        """Whether the loaded weights are in the store. The CPU then maps them. A GPU would only get a second copy."""
+        if self._is_on_gpu:
+            return bool(self._store.map(_weights_key(model, backend, digests)))
+        return self._map(model, backend, digests)
 
     def _map(self, model: LoadedModel, backend: ExportingBackend, digests: list[str]) -> bool:
         if entry := self._store.map(_weights_key(model, backend, digests)):

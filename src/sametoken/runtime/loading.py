@@ -27,6 +27,7 @@ from .disk_cache import with_disk_cache
 from .drafts import Drafts
 from .loaded_models import LoadedModels, backend_for, reference_for
 from .rehearsal import rehearse, rehearse_gguf
+from .working_memory import working_bytes
 
 
 def load_models(
@@ -103,14 +104,16 @@ def weight_bytes(models: Sequence[LoadedModel]) -> int:
 
 
 def loading_bytes(models: Sequence[LoadedModel], config: EngineConfig, backend: Backend) -> int:
-    """The most that the models take while they load, or with the states of one sequence."""
-    in_transit = 0 if config.is_on_gpu else max(each.peak_bytes - each.num_bytes for each in models)
-    return weight_bytes(models) + max(least_bytes(models, backend), in_transit)
+    """The most that the models take while they load, or as they run one sequence. A GPU's are packed on the host."""
+    states = least_bytes(models, backend)
+    if config.is_on_gpu:
+        return weight_bytes(models) + states + working_bytes(models, config)
+    return weight_bytes(models) + max(states, *(each.peak_bytes - each.num_bytes for each in models))
 
 
 def check_memory(models: Sequence[LoadedModel], config: EngineConfig, backend: Backend) -> None:
     if (needed := loading_bytes(models, config, backend)) > (available := backend.available_bytes()):
-        states = " and states" if least_bytes(models, backend) else ""
+        states = " and states" if least_bytes(models, backend) else " and activations" if config.is_on_gpu else ""
         advice = ". draft='lookup' needs no weights" if len(models) > 1 else ""
         raise ResourceError(
             f"the weights{states} of {' and '.join(each.name for each in models)} need {format_bytes(needed)}"

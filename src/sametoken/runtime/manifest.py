@@ -13,7 +13,7 @@ from ..errors import ArgumentError, ModelError
 from ..loader.adapter_base import CACHED_SNAPSHOT
 from ..loader.checkpoint import Checkpoint
 from ..loader.folder import ADAPTER_CONFIG
-from ..migrations.manifests import upgrade_manifest
+from ..migrations.manifests import old_gpu_cause, upgrade_manifest
 from ..models.lora_config import merge_settings
 from ..utils.checks import describe
 from ..version import __version__
@@ -23,7 +23,6 @@ SETTINGS = (
     "quantize",
     "kv_dtype",
     "max_model_len",
-    "device",
     "tokenizer_mode",
     "allow_special_tokens",
     "chat_template",
@@ -31,7 +30,7 @@ SETTINGS = (
     "generation_config",
     "embedded_adapter",
 )
-"""The options that can change an output."""
+"""The options that can change an output. The device is not among them."""
 _DIGEST = "sha256:"
 
 
@@ -95,7 +94,7 @@ class Manifest(pydantic.BaseModel, strict=True):
     def of(cls, config: EngineConfig, checkpoint: Checkpoint | None, parts: Mapping[str, Any]) -> "Manifest":
         """The fingerprint is the digest of the parts. A part that is given as bytes is written as their digest."""
         parts = {name: _DIGEST + _digest(each) if isinstance(each, bytes) else each for name, each in parts.items()}
-        settings = {name: getattr(config, name) for name in SETTINGS} | {"device": config.device.partition(":")[0]}
+        settings = {name: getattr(config, name) for name in SETTINGS}
         fingerprint = _digest(json.dumps(parts, sort_keys=True).encode())
         return cls(
             model=os.fspath(config.model),
@@ -122,6 +121,11 @@ class Manifest(pydantic.BaseModel, strict=True):
             raise ArgumentError(f"it is not a manifest: {'.'.join(map(str, first['loc']))} {first['msg']}") from None
         except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
             raise ArgumentError(f"a manifest is a dict or its JSON text, not {describe(given)} ({error})") from None
+
+    @property
+    def unrepeatable_cause(self) -> str | None:
+        """Why no engine gives its outputs any more, if that is so."""
+        return old_gpu_cause(self.parts)
 
     def options(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
         """Those of `EngineConfig`. The commit is the named model's, so it does not go with another."""

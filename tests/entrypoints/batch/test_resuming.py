@@ -124,7 +124,7 @@ def test_two_ray_workers_give_the_same_bytes_although_one_is_killed(job, output)
     try:
         wait_until(lambda: size_of(output) or process.poll() is not None, 300)
         workers = [
-            each for each in psutil.Process(process.pid).children(True) if "MapWorker" in " ".join(each.cmdline())
+            each for each in psutil.Process(process.pid).children(True) if "ray::Worker" in " ".join(each.cmdline())
         ]
         assert len(workers) == 2
         sockets = [each for child in psutil.Process(process.pid).children(True) for each in child.net_connections()]

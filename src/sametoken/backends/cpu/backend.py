@@ -70,6 +70,9 @@ class CpuBackend(BaseBackend):
     def read_slices(self, weight: Stack | PaddedVector, num_rows: int) -> Iterator[NDArray[Any]]:
         return weight.slices(num_rows, self._pool)
 
+    def download(self, weights: Sequence[Stack | PaddedVector]) -> Sequence[Stack | PaddedVector]:
+        return weights
+
     @property
     def export_format(self) -> str:
         return f"{target.TRIPLE} {target.CPU_NAME} {target.CPU_FEATURES}"

@@ -1,13 +1,13 @@
-"""Runs a job's items on Ray Data, with one engine in each actor. Ray restarts a lost actor and repeats its work."""
+"""Runs a job's items on Ray, with one engine in each actor. Ray restarts a lost actor and repeats its work."""
 
 import contextlib
 import dataclasses
 import itertools
 import logging
 import os
-import pickle
 import sys
-from collections.abc import Generator, Iterator
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -34,8 +34,8 @@ class Worker:
         if (found := self._engine.fingerprint) != fingerprint:
             raise SametokenError(f"a worker's {config.model} has the fingerprint {found}, not {fingerprint}")
 
-    def __call__(self, batch: dict[str, Any]) -> dict[str, list[bytes]]:
-        return {"records": [pickle.dumps(list(answer(self._engine, pickle.loads(block)))) for block in batch["items"]]}
+    def answer(self, items: list[Item]) -> list[dict[str, Any]]:
+        return list(answer(self._engine, items))
 
 
 def memory_share(config: EngineConfig, num_workers: int = sys.maxsize) -> float:
@@ -58,39 +58,52 @@ def with_port(address: str) -> str:
 
 
 def run_on_ray(
-    address: str, num_workers: int, engine: TextEngine, items: Iterator[Item], num_items: int
+    address: str, num_workers: int, num_gpus: int, engine: TextEngine, items: Iterator[Item], num_items: int
 ) -> Generator[dict[str, Any], None, None]:
-    """Closes the engine, and has each worker load one like it.
+    """Closes the engine, and has each worker load one like it. `num_gpus` of the workers get a GPU each.
 
     Items go through Ray's object store, which spills to disk, so workers need no access to the input.
     """
-    config, fingerprint, num_gpus = engine.config, engine.fingerprint, int(engine.config.is_on_gpu)
+    config, fingerprint = _for_workers(engine.config), engine.fingerprint
     if (adapter := engine.manifest.adapter) and adapter.base_model:  # a worker may have cached another commit
-        config = dataclasses.replace(config, base_model=adapter.base_model, base_revision=adapter.base_commit)
+        base = absolute_name(adapter.base_model)
+        config = dataclasses.replace(config, base_model=base, base_revision=adapter.base_commit)
     engine.close()
-    with _connected(with_port(address), num_workers, 1 if num_gpus else config.threads, num_gpus) as num_threads:
-        import pyarrow
+    num_on_cpu = num_workers - num_gpus
+    with _connected(with_port(address), num_workers, config.threads if num_on_cpu else 1, num_gpus) as num_threads:
         import ray
 
+        def start(worker_config: EngineConfig, **resources: int) -> Any:
+            actor = ray.remote(max_restarts=-1, max_task_retries=-1, **resources)(Worker)
+            return actor.remote(worker_config, fingerprint, num_on_cpu)  # type: ignore[attr-defined]
+
+        on_gpu = dataclasses.replace(config, device="cuda")  # Ray shows an actor its own GPU alone
+        on_cpu = dataclasses.replace(config, device="cpu", threads=num_threads)
+        workers = [start(on_gpu, num_cpus=1, num_gpus=1) for _ in range(num_gpus)]
+        workers += [start(on_cpu, num_cpus=num_threads) for _ in range(num_on_cpu)]
         size = max(1, min(_MAX_BLOCK_ROWS, num_items // (_BLOCKS_PER_WORKER * num_workers)))
-        blocks = iter(lambda: list(itertools.islice(items, size)), [])
-        dataset = ray.data.from_arrow_refs([ray.put(pyarrow.table({"items": [pickle.dumps(b)]})) for b in blocks])
-        # Ray shows an actor its own GPU alone.
-        changes: dict[str, Any] = {"device": "cuda"} if num_gpus else {"threads": num_threads}
-        answered = dataset.map_batches(
-            Worker,
-            fn_constructor_args=(dataclasses.replace(_for_workers(config), **changes), fingerprint, num_workers),
-            compute=ray.data.ActorPoolStrategy(size=num_workers),
-            num_cpus=num_threads,
-            num_gpus=num_gpus,
-            batch_size=1,
-        )
         try:
-            for batch in answered.iter_batches(batch_size=None, prefetch_batches=0):
-                for block in batch["records"]:
-                    yield from pickle.loads(block)
+            yield from _answers(workers, iter(lambda: list(itertools.islice(items, size)), []))
         except ray.exceptions.RayError as error:
             raise SametokenError(f"Ray failed: {str(error).strip().splitlines()[-1]}") from None
+
+
+def _answers(workers: Sequence[Any], blocks: Iterator[list[Item]]) -> Iterator[dict[str, Any]]:
+    """In order. A worker takes the next block whenever it is free, so a fast one never waits for a slow one."""
+    import ray
+
+    starting = {worker.__ray_ready__.remote(): worker for worker in workers}
+    running, unread, block = dict[Any, Any](), deque[Any](), next(blocks, None)
+    while block or unread:
+        (done,), _ = ray.wait([*starting, *running])
+        if done in starting:
+            ray.get(done)  # raises the error of a worker that could not load
+        worker = (starting if done in starting else running).pop(done)
+        if block:
+            unread.append(worker.answer.remote(block))
+            running[unread[-1]], block = worker, next(blocks, None)
+        while unread and unread[0] not in running:
+            yield from ray.get(unread.popleft())
 
 
 def start_local_ray(num_cpus: int) -> None:
@@ -116,16 +129,12 @@ def _connected(address: str, num_workers: int, num_threads: int | None, num_gpus
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise ArgumentError(f"cannot use Ray at {address}: {str(error).strip().partition(chr(10))[0]}") from None
     try:
-        context = ray.data.DataContext.get_current()
-        context.execution_options.preserve_order = True
-        context.enable_progress_bars = context.print_on_execution_start = False
-        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         sizes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
         fitting = (count for count in range(max(sizes), 0, -1) if sum(size // count for size in sizes) >= num_workers)
         most_threads, found = next(fitting, 0), int(ray.cluster_resources().get("GPU", 0))
-        if address == LOCAL and found < num_workers * num_gpus:
-            raise ResourceError(f"each of {num_workers} workers needs a GPU, and Ray has {found}")
-        if most_threads < (num_threads or 1) or found < num_workers * num_gpus:  # the cluster may grow
+        if address == LOCAL and found < num_gpus:
+            raise ResourceError(f"each of {num_gpus} workers needs a GPU, and Ray has {found}")
+        if most_threads < (num_threads or 1) or found < num_gpus:  # the cluster may grow
             _log.warning("sametoken: the cluster has no room for %d such workers yet, so the job waits", num_workers)
         yield num_threads or most_threads or 1
     finally:

@@ -44,6 +44,7 @@ class Origin:
         self.stamp: Mapping[str, Any] = first["sametoken"]
         self.provenance, self.is_old = Provenance.of(first), old_jobs.is_old(first)
         self.manifest = Manifest.read(self.stamp["manifest"]) if "manifest" in self.stamp else None
+        self.unrepeatable_cause = self.manifest.unrepeatable_cause if self.manifest else None
         self._predates_manifests = self.is_old and not self.manifest
 
     @classmethod

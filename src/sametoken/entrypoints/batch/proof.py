@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
+from ...runtime.manifest import Manifest
 from ...runtime.text import TextEngine
 from .origins import Case, Origin
 from .records import choices_of
@@ -33,6 +34,7 @@ def proof_failure(origin: Origin, engine: TextEngine, cases: Callable[[], Iterab
     """Why an origin's records are not this model's work, or None if they are. Each call of `cases` reads them anew.
 
     A few rows' log-probabilities identify a model. Text does not, and an OpenAI line's record may hold no more.
+    Records that cannot be repeated have only their manifest to show.
     """
     with_logprobs, text_only, doubtful = Sample[Case](), Sample[Case](), Sample[Case]()
     for case in cases():
@@ -47,6 +49,8 @@ def proof_failure(origin: Origin, engine: TextEngine, cases: Callable[[], Iterab
         if manifest and manifest.settings.get(name, now[name]) != now[name]:
             return f"{name} was {manifest.settings[name]}, and is {now[name]}"
     with origin.engine(engine) as own:
+        if manifest and origin.unrepeatable_cause:
+            return _other_files(manifest, own)
         if with_logprobs.values:
             return next(_differences(origin, with_logprobs.values, own), None)
         if text_only.values:
@@ -56,6 +60,12 @@ def proof_failure(origin: Origin, engine: TextEngine, cases: Callable[[], Iterab
         # A corrected fault may have touched each of the rest, so one that is the same is enough.
         differences = list(_differences(origin, doubtful.values, own))
         return differences[0] if differences and len(differences) == len(doubtful.values) else None
+
+
+def _other_files(manifest: Manifest, engine: TextEngine) -> str | None:
+    if manifest.commit and engine.manifest.commit and manifest.commit != engine.manifest.commit:
+        return f"the commit was {manifest.commit}, and is {engine.manifest.commit}"
+    return f"it differs in: {parts}" if (parts := engine.compare(manifest)[0]) else None
 
 
 def _differences(origin: Origin, cases: Iterable[Case], engine: TextEngine) -> Iterator[str]:

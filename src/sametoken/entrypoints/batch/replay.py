@@ -20,6 +20,8 @@ class Replay:
     def __init__(self, path: Path) -> None:
         self._path, self._origins = path, dict[str, Origin]()
         self.faults, self.num_completed, self.num_without_digests = list[Finding](), 0, 0
+        self.num_unrepeatable = 0
+        self.unrepeatable_cause: str | None = None
         chain, origin, has_records = Chain(), None, False
         for stored in read_stored(path):
             self.faults += filter(None, [chain.check(stored)])
@@ -28,11 +30,19 @@ class Replay:
                 origin = Origin.of(stored.record, origin)
                 self._origins[origin.provenance.name] = origin
                 self.num_without_digests += origin.is_old
+                self.num_unrepeatable += bool(origin.unrepeatable_cause)
+                self.unrepeatable_cause = self.unrepeatable_cause or origin.unrepeatable_cause
         self.faults += filter(None, [chain.check_end()])
         if not has_records:
             raise ArgumentError(f"{path} holds no records of a job")
-        self._newest = next((each for each in reversed(self._origins.values()) if each.manifest), None)
+        repeatable = (each for each in reversed(self._origins.values()) if not each.unrepeatable_cause)
+        self._newest = next((each for each in repeatable if each.manifest), None)
         if not self._newest and not self.faults:
+            if self.unrepeatable_cause:
+                raise ArgumentError(
+                    f"{path} cannot be replayed, because {self.unrepeatable_cause}. Its {chain.num_rows} records are in"
+                    " order. For an output that replays on any device, run its job into a new file"
+                )
             raise ArgumentError(f"{path} does not say how it was made, since {old_jobs.NO_MANIFEST}")
         self.num_rows = chain.num_rows
         self.trial_of = chain.num_input_rows if chain.is_trial else None
@@ -62,7 +72,8 @@ class Replay:
 
     def _cases(self, engine: TextEngine) -> Iterator[tuple[Origin, Case]]:
         for record in (each.record for each in read_stored(self._path, checks_cells=False) if has_shape(each.record)):
-            if not has_completion(record) or not (origin := self._origins.get(Provenance.of(record).name)):
+            origin = self._origins.get(Provenance.of(record).name)
+            if not has_completion(record) or not origin or origin.unrepeatable_cause:
                 continue
             if task := self._old_task(record, origin, engine) if origin.is_old else Task.read(record["sametoken"]):
                 if not origin.may_differ_today((case := Case.of(record, task)).task, engine):

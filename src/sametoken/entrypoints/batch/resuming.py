@@ -23,6 +23,10 @@ from .tasks import JobConfig, Task
 _ADVICE = "Choose another output, and pass this one as --reuse to keep what still holds"
 _OTHER_MODEL = "another model, or was edited"
 _DIFFERENCES = {"input": "another input", "settings": "other settings", "fingerprint": "another model fingerprint"}
+_UNREPEATABLE = (
+    "sametoken: the first %d rows of %s are kept, but cannot be replayed, because %s. Nor can they show that the"
+    " weights are the same. The other rows get today's results. For those throughout, run the job into a new output"
+)
 _log = logging.getLogger("sametoken")
 
 
@@ -75,6 +79,8 @@ def resume(output: Output, source: Input, provenance: Provenance, engine: TextEn
         _check_other_fingerprint(output, origin, provenance, engine)
     elif origin:
         header = {}
+    if origin and origin.unrepeatable_cause and output.chain.num_rows < source.num_rows:
+        _log.warning(_UNREPEATABLE, output.chain.num_rows, output.path, origin.unrepeatable_cause)
     is_reopened = last and ends_trial(last.record) != (last.record["row"] == output.trial_end)
     output.begin(num_torn_bytes, last if is_reopened else None)
     return Resumed(header, num_earlier)
@@ -133,7 +139,9 @@ def _check_old(output: Output, origin: Origin, source: Input, engine: TextEngine
     if old_jobs.input_digest(source.table, flags.columns, has_parameters) not in (None, origin.provenance.input):
         raise _refusal(output, _DIFFERENCES["input"])
     if failure:
-        parts = engine.compare(origin.manifest)[0] if origin.manifest else ""
+        if not origin.manifest:
+            raise ArgumentError(f"{_refusal(output, _OTHER_MODEL, failure)}. {old_jobs.MAY_BE_FROM_GPU}")
+        parts = "" if origin.unrepeatable_cause else engine.compare(origin.manifest)[0]
         raise _refusal(output, _OTHER_MODEL, f"{failure}; it differs in: {parts}" if parts else failure)
     if misread:
         raise misread

@@ -96,6 +96,9 @@ class EarlierResults:
         return list(others.values())
 
     def _proved(self, origin: Origin) -> _Release | None:
+        if cause := origin.unrepeatable_cause:
+            _log.warning("sametoken: rows of %s are not reused, because %s", self._path, cause)
+            return None
         flags = origin.flags(self._source.config)
 
         def cases() -> Iterator[Case]:

@@ -64,6 +64,10 @@ def batch(
         str | None, typer.Option(metavar="[ADDRESS]", help="Run on Ray: at the address, or locally.")
     ] = None,
     workers: Annotated[int | None, typer.Option(help="The number of Ray actors, each with an engine.")] = None,
+    gpu_workers: Annotated[
+        int | None,
+        typer.Option(help="How many of the workers get a GPU each. By default none, or all with --device cuda."),
+    ] = None,
     engine_flags: EngineFlags,
     sampling: SamplingFlags,
 ) -> None:
@@ -75,8 +79,13 @@ def batch(
     checks.optional_integer("--limit", limit, 1)
     if checks.optional_integer("--workers", workers, 1) and not ray:
         raise ArgumentError("--workers needs --ray")
+    if checks.optional_integer("--gpu-workers", gpu_workers, 0) is not None and not ray:
+        raise ArgumentError("--gpu-workers needs --ray")
+    workers = workers or gpu_workers or 1
+    if (gpu_workers or 0) > workers:
+        raise ArgumentError(f"--gpu-workers is {gpu_workers}, but there are only {workers} --workers in all")
     if ray:
-        require_extra("--ray", "ray", "ray", "pyarrow")
+        require_extra("--ray", "ray", "ray")
     for other in (Path(source), reuse):
         if other and other.exists() and output.exists() and other.samefile(output):
             raise ArgumentError(f"{output} would be both read and written. Choose another output")
@@ -100,7 +109,8 @@ def batch(
             given.check_columns()
         num_rows = min(given.num_rows, limit or given.num_rows)
         with contextlib.closing(open_output(output, num_rows)) as file, engine_flags.load(model) as engine:
-            on_ray = functools.partial(cluster.run_on_ray, ray, workers or 1) if ray else None
+            num_gpus = workers * engine.config.is_on_gpu if gpu_workers is None else gpu_workers
+            on_ray = functools.partial(cluster.run_on_ray, ray, workers, num_gpus) if ray else None
             summary = job.Job(given, engine).run(file, reuse, on_ray, limit)
     counts = {"already there": summary.num_resumed, "reused": summary.num_reused, "failed": summary.num_errors}
     notes = "".join(f", {count} {text}" for text, count in counts.items() if count)

@@ -40,7 +40,7 @@ def bench(
     ] = "chat",
     batch_size: Annotated[list[int] | None, typer.Option(help="May be repeated. By default 1, 2, 4 and 8.")] = None,
     repeats: Annotated[int, typer.Option(help="The run with the median total speed is shown.")] = 3,
-    tune: Annotated[bool, typer.Option("--tune", help="First measure again which kernels suit this machine.")] = False,
+    tune: Annotated[bool, typer.Option("--tune", help="First measure again which kernels suit this CPU.")] = False,
     raw: RawFlag = False,
     as_json: JsonFlag = False,
     engine_flags: EngineFlags,
@@ -53,6 +53,8 @@ def bench(
     if params.n != 1:
         raise ArgumentError("n must be 1 here. Use --batch-size")
     conversations = workloads.load_conversations(prompts)
+    if tune and engine_flags.config(model).is_on_gpu:
+        raise ArgumentError("--tune chooses among the CPU's kernels, and a GPU has nothing to tune. Leave it out")
     if tune:
         devices.forget_tuning()
     with engine_flags.load(model) as engine:
@@ -65,7 +67,7 @@ def bench(
         limits = speed.measure_limits(engine)
         peaks = f"reads {limits.bytes_per_second / 1e9:.0f} GB/s, computes {limits.flops / 1e9:.0f} GFLOP/s"
         with_bytes = f", or {limits.integer_ops / 1e9:.0f} GOP/s with bytes" if limits.integer_ops else ""
-        print(f"The machine: {peaks}{with_bytes}.", file=sys.stderr)
+        print(f"The {'GPU' if engine.config.is_on_gpu else 'machine'}: {peaks}{with_bytes}.", file=sys.stderr)
         if not as_json:
             print("  ".join(_HEADINGS))
         for batch in batches:

@@ -22,18 +22,18 @@ _VERDICTS = {
 @with_flag_groups
 def inspect(model: ModelArgument, *, as_json: JsonFlag = False, engine_flags: EngineFlags) -> None:
     """Say whether a model will load and what it needs, from its configs and headers. No weights are downloaded."""
-    found = inspect_model(engine_flags.config(model))
+    found = inspect_model(config := engine_flags.config(model))
     code, verdict = _VERDICTS[found.verdict]
     if as_json:
         print(json.dumps(dataclasses.asdict(found)))
     else:
         print(f"{found.model} {verdict}{f': {found.reason}' if found.reason else '.'}")
-        for heading, text in _rows(found):
+        for heading, text in _rows(found, config.is_on_gpu):
             print(f"  {heading:<15}{text}")
     raise typer.Exit(code)
 
 
-def _rows(found: Inspection) -> Iterator[tuple[str, str]]:
+def _rows(found: Inspection, is_on_gpu: bool) -> Iterator[tuple[str, str]]:
     if found.model_type:
         size = _format_count(found.num_parameters) if found.num_parameters else ""
         notes = ("speech" * (found.modality == "audio"), size, "with an adapter" * found.has_adapter)
@@ -41,7 +41,7 @@ def _rows(found: Inspection) -> Iterator[tuple[str, str]]:
     if found.commit:
         yield "Commit", found.commit
     if found.memory:
-        yield from _memory_rows(found, found.memory)
+        yield from _memory_rows(found, found.memory, is_on_gpu)
         others = f" (--draft also takes {', '.join(found.other_drafters)})" if found.other_drafters else ""
         yield "Drafters", (", ".join(found.drafters) or "none") + others
     if found.tool_format:
@@ -52,9 +52,10 @@ def _rows(found: Inspection) -> Iterator[tuple[str, str]]:
     yield from (("Warning", each) for each in found.warnings)
 
 
-def _memory_rows(found: Inspection, memory: MemoryNeeds) -> Iterator[tuple[str, str]]:
+def _memory_rows(found: Inspection, memory: MemoryNeeds, is_on_gpu: bool) -> Iterator[tuple[str, str]]:
     yield "Weights", f"{format_bytes(memory.weights)}, stored as {', '.join(found.weight_types)}"
-    yield "While loading", f"{format_bytes(memory.loading_peak)}, of {format_bytes(memory.available)} available"
+    peak = f"{format_bytes(memory.loading_peak)}, of {format_bytes(memory.available)} available"
+    yield ("On the GPU", f"{peak}, before the cache") if is_on_gpu else ("While loading", peak)
     context = f"{format_bytes(memory.cache_per_context)} for its context of {found.context_length:,}"
     yield "Cache", f"{memory.cache_per_token / 1e3:,.1f} kB a token in {found.kv_dtype}, and {context}"
     if memory.states_per_sequence:

@@ -51,6 +51,7 @@ def verify(
     """Check that batching, padding, chunking, caching, preemption and drafts change no bit of any output.
 
     Each prompt is run greedily and at temperature 0.8, for 32 tokens, unless the flags say otherwise.
+    With --device cuda, the CPU's outputs are compared too.
     """
     if replay:
         if prompts or raw or sampling.changed().keys() - {"seed"}:
@@ -107,6 +108,8 @@ def _replay(path: Path, count: int, seed: int, options: dict[str, Any], as_json:
             print(f"All {job.num_rows} records fit their digests.{earlier} The last digest is {job.last_digest}.")
         else:
             print(f"The {job.num_rows} records are in order. They have no digests, so other edits would not show.")
+        if job.unrepeatable_cause:
+            print(f"The first {job.num_unrepeatable} cannot be replayed, because {job.unrepeatable_cause}.")
         if job.trial_of and not job.faults:
             print(f"It is a trial: --limit stopped the job after {job.num_rows} of its {job.trial_of} rows.")
         verdict = "Outputs DIFFER." if differs else "Every token and log-probability is identical."

@@ -14,6 +14,7 @@ from ...errors import SametokenError
 from ...inputs import SamplingParams
 from ...models.loaded_model import LoadedModel
 from ...outputs import Stats
+from ...runtime.loading import weight_bytes
 from ...runtime.text import TextEngine
 from ...utils import checks, machine
 
@@ -26,7 +27,7 @@ class Speed:
     tokens_per_second: float  # new tokens, prefill included
     first_token_seconds: float  # the median request's
     acceptance: float | None
-    peak_bytes: int  # the process's resident memory at the end of the run: the weights and all that the run touched
+    peak_bytes: int  # at the end of the run: the process's resident memory, or what the run holds of a GPU's
     bandwidth_share: float | None  # in decoding: the target's matrices once a step, without drafts or the KV cache
     fma_share: float  # in prefill: the matrix products. Integer kernels can pass 1
     integer_share: float | None = None  # the same, of the peak with bytes, if the products are of integers
@@ -45,6 +46,7 @@ def measure_limits(engine: TextEngine) -> Limits:
 
 def measure(engine: TextEngine, prompts: Sequence[list[int]], params: SamplingParams, limits: Limits) -> Speed:
     """All the prompts at once, on a new core with caching off. Decoding is what follows the last first token."""
+    free_before = engine.client.call(lambda core: core.runner.backend.available_bytes())
     core = engine.models.varied(max_num_seqs=len(prompts), prefix_cache=False).build_core()
     with contextlib.closing(core.runner.backend):
         inputs = engine.models.input_processor(core, engine.text)
@@ -54,6 +56,8 @@ def measure(engine: TextEngine, prompts: Sequence[list[int]], params: SamplingPa
                 requests += inputs.text_requests(engine.encode(token_ids), params)
         prefill, decode, stats = _run_phases(InlineClient(core), requests)
         peak_bytes = machine.resident_bytes()
+        if engine.config.is_on_gpu:
+            peak_bytes = weight_bytes(engine.models.all) + max(free_before - core.runner.backend.available_bytes(), 0)
     num_prompt_tokens = sum(map(len, prompts))
     drafted, accepted = sum(each.drafted for each in stats), sum(each.accepted for each in stats)
     every_row, last_row, matrix_bytes = matrix_sizes(engine.models.target)

@@ -11,6 +11,7 @@ from ...engine.request import EngineRequest
 from ...inputs import Prompt, SamplingParams
 from ...outputs import Completion
 from ...runtime.text import TextEngine
+from ...utils import machine
 
 _CHUNK_TOKENS = 7
 _SIGNS = {"cached": "cached_tokens", "preempted": "preemptions", "drafted": "drafted"}  # in `Stats`
@@ -40,9 +41,11 @@ def verify(engine: TextEngine, cases: Sequence[Case]) -> Iterator[Outcome]:
     least_pages = max(_pages_needed(each[0]) for each in requests)
     everything = range(len(cases))
 
-    def run(name: str, order: Sequence[int] = everything, *, padded: bool = False, **options: Any) -> Outcome:
+    def run(
+        name: str, order: Sequence[int] = everything, *, padded: bool = False, on: TextEngine = engine, **options: Any
+    ) -> Outcome:
         prompts = [_pad(cases[i].token_ids, i) if padded else Prompt(cases[i].token_ids) for i in order]
-        with engine.variant(**{"drafts": (), "prefix_cache": False, "max_num_seqs": len(order), **options}) as variant:
+        with on.variant(**{"drafts": (), "prefix_cache": False, "max_num_seqs": len(order), **options}) as variant:
             results = variant.complete(variant.prompt_requests(prompts, [cases[i].params for i in order]))
         expected = [(cases[i], reference) for i in order for reference in references[i]]
         differences = [_difference(*pair, result) for pair, result in zip(expected, results, strict=True)]
@@ -64,6 +67,11 @@ def verify(engine: TextEngine, cases: Sequence[Case]) -> Iterator[Outcome]:
     yield run("preempted", crowd, cache_tokens=small_cache)
     if not engine.config.is_on_gpu:
         yield run("one thread", threads=1)
+    elif 2 * engine.models.target.num_bytes > machine.available_bytes():
+        yield Outcome("on the CPU", 0, 0, "NOT EXERCISED: it takes more of the host's memory", None)
+    else:
+        with engine.on_cpu() as cpu:
+            yield run("on the CPU", on=cpu)
     drafts = engine.models.drafts or ["lookup"]
     yield run("drafted", drafts=drafts, draft_tokens=engine.config.draft_tokens or 4)
     mixed = {"drafts": drafts, "prefix_cache": True, "max_num_batched_tokens": 3 * _CHUNK_TOKENS}

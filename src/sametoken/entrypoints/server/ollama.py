@@ -27,7 +27,7 @@ def routes(service: Service, engine: TextEngine) -> list[Route]:
     name, started = service.name if ":" in service.name else f"{service.name}:latest", timestamp(int(time.time()))
     details = _details(engine)
     card = {"name": name, "model": name, "size": target.num_bytes, "digest": engine.fingerprint, "details": details}
-    size_on_gpu = 0 if engine.config.device == "cpu" else target.num_bytes
+    size_on_gpu = target.num_bytes if engine.config.is_on_gpu else 0
     running = {"expires_at": _NEVER, "size_vram": size_on_gpu, "context_length": context_length}
 
     def fixed(path: str, body: Any) -> Route:
