@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from sametoken.config import EngineConfig
@@ -12,3 +15,57 @@ def test_workers_in_another_directory_use_the_same_model_and_disk_cache(tmp_path
     assert (config.model, list(config.drafts)) == (str(model), ["lookup", str(model)])
     assert config.disk_cache == (str(tmp_path / "cache") if where == "cache" else where)
     assert _for_workers(EngineConfig("owner/adapter", base_model="model")).base_model == str(model)
+
+
+MIXED = """
+import functools, os, sys
+from sametoken.entrypoints import cli
+from sametoken.entrypoints.batch import cluster
+os.environ.update(cluster._LOCAL_ENVIRONMENT)
+import ray
+
+class Worker(cluster.Worker):
+    def __init__(self, config, *others):
+        from tests.support.gpu import has_real_gpu, install
+        has_real_gpu() or install()
+        super().__init__(config, *others)
+
+    def answer(self, items):
+        import pathlib
+        from tests.support.server import wait_until
+        pathlib.Path(FOLDER, self._engine.config.device).touch()
+        wait_until(lambda: all(pathlib.Path(FOLDER, each).exists() for each in ("cpu", "cuda")), 200)
+        return super().answer(items)
+
+def start(num_cpus, start=cluster.start_local_ray, init=ray.init):
+    ray.init = functools.partial(init, num_gpus=1)
+    start(num_cpus)
+    ray.init = init
+
+FOLDER, cluster.Worker, cluster.start_local_ray = sys.argv.pop(), Worker, start
+cli.main()
+"""
+
+
+@pytest.mark.slow_cuda
+def test_a_cpu_worker_and_a_gpu_worker_share_a_job_and_write_the_same_bytes(gpu, run, checkpoint, tmp_path):
+    (tmp_path / "in.txt").write_text("".join(f"Row {number}\n" for number in range(8)))
+    command = ["batch", checkpoint(), tmp_path / "in.txt", "--max-tokens", 4, "--temperature", 1, "-o"]
+    run(*command, tmp_path / "alone.jsonl")
+    mixed = [*command, tmp_path / "mixed.jsonl", "--ray", "--workers", 2, "--gpu-workers", 1, tmp_path]
+    result = subprocess.run(
+        [sys.executable, "-c", MIXED, *map(str, mixed)], capture_output=True, text=True, timeout=300
+    )
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "mixed.jsonl").read_bytes() == (tmp_path / "alone.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--gpu-workers 1", "--gpu-workers needs --ray"),
+        ("--ray --workers 2 --gpu-workers 3", "--gpu-workers is 3, but there are only 2 --workers"),
+    ],
+)
+def test_gpu_workers_are_some_of_rays_workers(run, flags, message):
+    assert message in run("batch", "model", "in.txt", "-o", "out.jsonl", *flags.split()).err
