@@ -8,6 +8,7 @@ import pytest
 from tests.released.observations_e380c1d import RECORDS
 from tests.support.checkpoints import EOS, edit_json
 from tests.support.gguf_blocks import write_quantized
+from tests.support.gpu import on_gpu
 from tests.support.pages import code_blocks, run_python, write_recordings
 from tests.support.server import serving
 from tests.support.whisper import TINY
@@ -36,9 +37,10 @@ def commands(*names):
                 yield shlex.split(command, comments=True)[1:], stdin.encode()
 
 
-# The replay in evaluation.md reads the output of a job in jobs.md. gpu.md needs a GPU.
+# The replay in evaluation.md reads the output of a job in jobs.md.
 @pytest.mark.parametrize(
-    "pages", ["README.md", "cli.md", "gguf.md", "jobs.md evaluation.md", "server.md", "transcription.md"]
+    "pages",
+    ["README.md", "cli.md", "gguf.md", "jobs.md evaluation.md", "server.md", "transcription.md", on_gpu("gpu.md")],
 )
 def test_the_commands_of_a_released_page_succeed_on_small_models(pages, run, folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -62,10 +62,11 @@ def _pieces(entry: Entry) -> Iterator[Bytes]:
 
 
 def _chunks(pieces: Iterable[Bytes]) -> Iterator[Bytes]:
+    """A piece may be anything that can be sliced and that NumPy can read, such as a GPU's memory."""
     held, room = list[Bytes](), _CHUNK_BYTES
     for piece in pieces:
         while len(piece) >= room:
-            yield np.concatenate([*held, piece[:room]]) if held else piece[:room]
+            yield np.concatenate([*held, piece[:room]]) if held else np.asarray(piece[:room])
             held, piece, room = [], piece[room:], _CHUNK_BYTES
         held.append(piece)
         room -= len(piece)

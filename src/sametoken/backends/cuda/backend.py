@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ...utils.disk_entry import Entry
@@ -17,7 +18,7 @@ from ..matrices.matrix import Stack
 from ..matrices.packing import pack_stack
 from ..matrices.weights import PaddedVector, pad_vector
 from .device import find_gpu
-from .export import download_weight
+from .export import DeviceBytes, download_weight
 from .limits import measure_limits
 from .passes import CudaBatchPass, CudaFixedPass
 from .target import CudaTarget
@@ -60,7 +61,11 @@ class CudaBackend(BaseBackend):
         return [download_weight(self._device, each, arena) for each in weights]
 
     def export_weights(self, weights: Sequence[Stack | PaddedVector]) -> Entry:
-        return export.export_weights(self.download(weights))
+        entry = export.export_weights(weights)
+        arrays: list[Any] = [
+            each if isinstance(each, np.ndarray) else DeviceBytes(self._device, each) for each in entry.arrays
+        ]
+        return entry._replace(arrays=arrays)
 
     def import_weights(self, entry: Entry) -> Sequence[Stack | PaddedVector]:
         return [

@@ -1,6 +1,10 @@
 """Whole weights from a GPU, in their packed form: for the CPU to compute with, or for the disk cache."""
 
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..cpu.memory import Arena
 from ..matrices.matrix import Stack
@@ -9,6 +13,22 @@ from ..steps import Array
 from .device import Device
 
 _SLICE_BYTES = 16 << 20
+
+
+class DeviceBytes:
+    """Stands for an array of bytes that is downloaded a slice at a time, as NumPy comes to read it."""
+
+    def __init__(self, device: Device, data: Array) -> None:
+        self._device, self._data = device, data
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __getitem__(self, part: slice) -> "DeviceBytes":
+        return DeviceBytes(self._device, self._data[part])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[np.uint8]:
+        return self._device.download(self._data)
 
 
 def download_weight(device: Device, weight: Stack | PaddedVector, arena: Arena) -> Stack | PaddedVector:
