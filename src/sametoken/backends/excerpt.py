@@ -56,7 +56,7 @@ class Excerpt:
         outputs = {f"{_describe(op)} (op {number})": op.output for number, op in enumerate(kept) if op.output}
         return Graph(tuple(kept), outputs, graph.input)
 
-    def _kind_of(self, value: Any) -> Hashable:
+    def _kind_of(self, value: Any) -> Any:
         """All of an op, or of a field of one, that can matter to the choice of a kernel or to the path through it."""
         if isinstance(value, Tensor):
             return isinstance(value.rows, int) and value.rows, value.width, value.buffer.width, value.offset % LANES
@@ -67,7 +67,7 @@ class Excerpt:
             return replace(value, name="")
         if isinstance(value, Op | ops.RelativeBias):
             return type(value), *map(self._kind_of, vars(value).values())
-        return value  # type: ignore[no-any-return]
+        return value
 
     def _smaller(self, op: Any, is_on_vocabulary: bool) -> list[Op]:
         """With less of a vocabulary or fewer experts, and with the matrices and the cache of earlier ops."""

@@ -75,7 +75,7 @@ def run_on_ray(
 
         def start(worker_config: EngineConfig, **resources: int) -> Any:
             actor = ray.remote(max_restarts=-1, max_task_retries=-1, **resources)(Worker)
-            return actor.remote(worker_config, fingerprint, num_on_cpu)  # type: ignore[attr-defined]
+            return actor.remote(worker_config, fingerprint, num_on_cpu)
 
         on_gpu = dataclasses.replace(config, device="cuda")  # Ray shows an actor its own GPU alone
         on_cpu = dataclasses.replace(config, device="cpu", threads=num_threads)

@@ -74,7 +74,7 @@ def verify(engine: TextEngine, cases: Sequence[Case]) -> Iterator[Outcome]:
             yield run("on the CPU", on=cpu)
     drafts = engine.models.drafts or ["lookup"]
     yield run("drafted", drafts=drafts, draft_tokens=engine.config.draft_tokens or 4)
-    mixed = {"drafts": drafts, "prefix_cache": True, "max_num_batched_tokens": 3 * _CHUNK_TOKENS}
+    mixed: dict[str, Any] = {"drafts": drafts, "prefix_cache": True, "max_num_batched_tokens": 3 * _CHUNK_TOKENS}
     yield run("all at once", crowd[::-1], padded=True, cache_tokens=small_cache, **mixed)
 
 
