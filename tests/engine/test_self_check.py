@@ -24,13 +24,15 @@ def cpu_as_gpu(monkeypatch):
     return "cuda"
 
 
-def unfuse(monkeypatch, kernel, count=0):
-    """The driver gets PTX in which so many of these kernels' multiply-adds round twice, or all of them."""
+def unfuse(monkeypatch, kernel, only_one=False):
+    """The driver gets PTX in which these kernels' multiply-adds round twice, or only the middle one does."""
     load = Device.load
 
     def load_unfused(self, ptx, name):
-        wrong = FMA.sub(r"mul.rn.f32 \1, \2, \3;\n\tadd.rn.f32 \1, \1, \4;", ptx, count)
-        return load(self, wrong if re.search(kernel, name) else ptx, name)
+        if re.search(kernel, name) and (found := list(FMA.finditer(ptx))):
+            start = found[len(found) // 2].start() if only_one else 0
+            ptx = ptx[:start] + FMA.sub(r"mul.rn.f32 \1, \2, \3;\n\tadd.rn.f32 \1, \1, \4;", ptx[start:], int(only_one))
+        return load(self, ptx, name)
 
     monkeypatch.setattr(Device, "load", load_unfused)
 
@@ -82,15 +84,17 @@ def test_it_launches_every_kernel_that_the_model_does(emulator, checkpoint, vari
 
 
 @pytest.mark.parametrize(
-    ("kernel", "count", "message"),
+    ("kernel", "only_one", "message"),
     [
-        ("norm", 1, r"in a batch of 17, \d+ of \d+ results of .* differ, such as"),
-        on_gpu("attend|attention", 0, r"results of PagedAttention"),
-        on_gpu("sampl", 0, r"in sampling, it gives SampledToken"),
+        ("matmul_bfloat16_64x", True, r"in a batch of \d\d, \d+ of \d+ results of Linear with .* differ, such as"),
+        on_gpu("matmul_bfloat16_1x", False, "in a batch of 1, "),
+        on_gpu("stage_floats", False, "results of Linear"),
+        on_gpu("attend|attention", False, r"results of PagedAttention"),
+        on_gpu("sampl", False, r"in sampling, it gives SampledToken"),
     ],
 )
-def test_a_gpu_that_rounds_a_multiply_add_twice_is_refused(gpu, checkpoint, monkeypatch, kernel, count, message):
-    unfuse(monkeypatch, kernel, count)
+def test_a_gpu_that_rounds_a_multiply_add_twice_is_refused(gpu, checkpoint, monkeypatch, kernel, only_one, message):
+    unfuse(monkeypatch, kernel, only_one)
     with pytest.raises(SametokenError, match=f"does not give the CPU's results .*{message}.* Use device='cpu'"):
         LLM(checkpoint("llama"), device=gpu)
 

@@ -134,8 +134,9 @@ def test_the_disk_cache_spares_the_packing_and_holds_one_copy(unchecked_gpu, emu
 
 
 @pytest.mark.slow_cuda
-def test_manifests_of_the_last_release_are_checked_on_a_gpu(unchecked_gpu, checkpoint, caplog):
-    for manifest in json.loads((RECORDS / "manifests.json").read_text()).values():
+def test_manifests_of_the_last_release_are_checked_on_a_gpu(unchecked_gpu, checkpoint):
+    for stored in json.loads((RECORDS / "manifests.json").read_text()).values():
+        manifest = stored["manifest"]
         LLM.from_manifest(manifest, model=checkpoint("llama"), device=unchecked_gpu).close()
         with pytest.raises(SametokenError, match=r"differs in: weights$"):
             LLM.from_manifest(manifest, model=checkpoint("llama", seed=1), device=unchecked_gpu)
