@@ -14,7 +14,6 @@ from sametoken import LLM, SametokenError, SamplingParams, Transcriber
 from sametoken.backends.cuda import driver
 from sametoken.hf import converted
 from sametoken.hf.modules import fold
-from sametoken.runtime.working_memory import working_bytes
 from tests.emulator.driver_objects import Gpu
 from tests.released.observations_e380c1d import RECORDS
 from tests.support.batches import padded
@@ -96,13 +95,15 @@ def test_closing_frees_the_memory_without_the_garbage_collector(emulator, checkp
             gc.enable()
 
 
-def test_the_default_cache_leaves_room_for_a_step_of_many_logits(unchecked_gpu, emulator, checkpoint):
-    folder = checkpoint("llama", vocab_size=100_000, max_position_embeddings=1 << 20)
+def test_the_default_cache_takes_half_of_what_the_activations_leave(unchecked_gpu, emulator, checkpoint):
+    folder, logits_bytes = checkpoint("llama", vocab_size=100_000, max_position_embeddings=1 << 20), 4 * 512 * 100_000
     with emulator.machine(Gpu(total_bytes=7 * 10**8)) as gpu, LLM(folder, device="cuda") as llm:
         llm.generate([[5]], exactly(1, temperature=1, top_p=0.5))
-        models = llm._engine.models
-        assert gpu.used_bytes > models.target.num_bytes + working_bytes(models.all, models.config) / 3
-        assert gpu.total_bytes - gpu.used_bytes > 4 * 512 * 100_000 / 2
+        runner = llm._engine.client.call(lambda core: core.runner)
+        (num_pages,), (group,) = runner.cache.limits.num_pages, runner.cache.layout.groups
+        assert (
+            gpu.total_bytes / 20 < num_pages * runner.backend.page_bytes(group) < (gpu.total_bytes - logits_bytes) / 2
+        )
 
 
 def test_too_little_memory_is_named_before_the_weights_are_read(unchecked_gpu, emulator, checkpoint, run):
