@@ -7,7 +7,7 @@ import numpy as np
 from ..errors import ModelError
 from ..kernels import int8_cache, pages
 from ..kernels.constants import PANEL
-from ..kernels.cpu.int8_attention import MAX_HEAD_DIM
+from ..kernels.int8_cache import MAX_HEAD_DIM
 from .batch import SlotMapping
 from .cache_spec import PAGE_SIZE, CacheGroup
 from .steps import Array, Step, Strided, round_up

@@ -23,6 +23,7 @@ class BatchSize(NamedTuple):
     num_rows: int
     num_logit_rows: int
     num_sequences: int
+    num_keys: int = 1 << 31  # of the longest sequence or encoder input
 
 
 class Count:

@@ -5,18 +5,29 @@ through fixed signs and a Hadamard matrix, which leaves their dot products as th
 of two that divides `head_dim`. Below 16 there is none.
 
 The two bytes of a dot product's pair are neighbours: keys lie as [head_dim / 2][16][2], and values as [8][head_dim][2].
+
+Attention's two products are then of integers: bytes by 16 bits. A query is rotated as the keys were, and rounded to 15
+bits with one scale. A score is their exact dot product, times the product of the two scales. A query's weights are
+multiplied by their values' scales, and rounded to 16 bits with one scale for each 64 keys of the sequence. An output is
+one chain over those blocks of `fma(dot product, scale, sum)`.
 """
 
 from .constants import PAGE_SIZE
 from .functions import maximum
 from .language.pointers import Floats, Weights
 from .language.primitive import inline
+from .language.shorts import store_shorts
 from .language.vectors import LANES, Vec, fma, lane, lane_max, lane_numbers, lane_sum, load, select, splat, store
 from .quantize import hadamard, integers, magnitude, rounded, signed
 from .reductions import load_or
+from .softmax import is_seen
 
 SCALE_BYTES = 2 * PAGE_SIZE * 4
 """After a head's values in a page come the keys' scales, and then the values'."""
+
+MAX_HEAD_DIM = 1024  # so that a score stays within 32 bits
+WEIGHT_BLOCK = 64  # the keys whose weights share a scale
+_LARGEST_QUERY, _LARGEST_WEIGHT = 16383.0, 32767.0
 
 
 @inline
@@ -57,3 +68,33 @@ def write_int8(target: Weights, pair_stride: int, stride: int, source: Floats, h
         for k in range(min(LANES, head_dim - first)):
             target[(first + k) // 2 * pair_stride + k % 2 * stride] = lane(codes, k)
     return scale
+
+
+@inline
+def store_rounded(target: Floats, values: Vec, inverse: Vec) -> None:
+    """They take 8 words, as pairs of 16-bit integers."""
+    store_shorts(target, integers(rounded(values * inverse)))
+
+
+@inline
+def round_query(target: Floats, source: Floats, spare: Floats, head_dim: int) -> float:
+    """Writes its pairs to `target`, which may be `spare`, and returns its scale."""
+    source = rotated(source, spare, head_dim, True)
+    scale, inverse = scales_for(source, head_dim, _LARGEST_QUERY)
+    for first in range(0, head_dim, LANES):
+        store_rounded(target + first // 2, load(source + first), inverse)
+    return scale
+
+
+@inline
+def scaled_weights(weights: Vec, value_scales: Vec, key: int, low: int, high: int) -> Vec:
+    """Those of keys that the query does not see are zero, whatever their slots hold."""
+    return select(is_seen(key, low, high), weights * value_scales, 0.0)
+
+
+@inline
+def weight_scales(largest: Vec, sums: Vec) -> tuple[float, Vec]:
+    """A block's scale, which is NaN if a weight is not finite, and its inverse, from its `scaled_weights`."""
+    peak = splat(lane_max(largest))
+    inverse = select(peak > 1e-30, _LARGEST_WEIGHT / peak, 0.0)
+    return lane(peak * (1 / _LARGEST_WEIGHT) + splat(lane_sum(sums)) * 0.0, 0), inverse

@@ -1,47 +1,62 @@
-"""From one query's scores to its weights, in place. `attention` gives the order of the sums."""
+"""The arithmetic from a query's scores to its weights, 16 keys at a time. Each device has its own loops over it.
+
+Order: a score is biased, capped and then scaled. The sum puts key i in lane i mod 16, and takes a sink last.
+"""
 
 import math
 from typing import Any, TypeAlias
 
 from .constants import PAGE_SIZE
-from .cpu.query_tiles import cell_of
 from .functions import exp, maximum, tanh
 from .language.pointers import Floats
 from .language.primitive import inline
-from .language.vectors import LANES, lane, lane_max, lane_numbers, lane_sum, load, select, splat, store
+from .language.vectors import Vec, lane, lane_max, lane_numbers, lane_sum, load, select, splat
 
 Bias: TypeAlias = Any
 """The middle of a head's `RelativeBias` table, its reach or 0, and the query's own index."""
 
 
 @inline
-def add_bias(scores: Floats, height: int, low: int, high: int, bias: Bias) -> None:
-    middle, reach, own_index = bias
-    if reach:
-        for key in range(low - low % LANES, high, LANES):
-            cell, offset = cell_of(scores, height, key), min(max(key - own_index, -reach - PAGE_SIZE), reach)
-            store(cell, load(cell) + load(middle + offset))
+def bias_of(table: Floats, head: int, reach: int, own_index: int) -> Bias:
+    return table + (2 * head + 1) * (reach + PAGE_SIZE), reach, own_index
 
 
 @inline
-def exponentiate(scores: Floats, height: int, low: int, high: int, scale: float, softcap: float, sink: float) -> float:
-    """Turn one query's scores into weights and return their sum. The scale is positive.
+def biased(scores: Vec, key: int, bias: Bias) -> Vec:
+    middle, reach, own_index = bias
+    return scores + load(middle + min(max(key - own_index, -reach - PAGE_SIZE), reach))
 
-    A `softcap` of 0 is none. So is a `sink` of minus infinity, which changes no bit.
-    """
-    if softcap:
-        for key in range(low - low % LANES, high, LANES):
-            store(cell_of(scores, height, key), tanh(load(cell_of(scores, height, key)) * (scale / softcap)))
-        scale = softcap
-    for key in (low - low % LANES, (high - 1) // LANES * LANES):
-        keys, cell = lane_numbers() + key, cell_of(scores, height, key)
-        store(cell, select((keys >= low) & (keys < high), load(cell), -math.inf))
-    largest, sums = splat(-math.inf), splat(0.0)
-    for key in range(low - low % LANES, high, LANES):
-        largest = maximum(load(cell_of(scores, height, key)), largest)
-    peak = maximum(splat(sink), splat(lane_max(largest)) * scale)
-    for key in range(low - low % LANES, high, LANES):
-        weights = exp(load(cell_of(scores, height, key)) * scale - peak)
-        store(cell_of(scores, height, key), weights)
-        sums += weights
+
+@inline
+def capped(scores: Vec, scale: float, softcap: float) -> Vec:
+    """The scale of the result is `softcap`."""
+    return tanh(scores * (scale / softcap))
+
+
+@inline
+def is_seen(key: int, low: int, high: int) -> Vec:
+    """Which of the 16 keys from `key` on lie between `low` and `high`."""
+    keys = lane_numbers() + key
+    return (keys >= low) & (keys < high)
+
+
+@inline
+def masked(scores: Vec, key: int, low: int, high: int) -> Vec:
+    """A key that the query does not see gets a weight of zero, whatever its slot holds."""
+    return select(is_seen(key, low, high), scores, -math.inf)
+
+
+@inline
+def peak_of(largest: Vec, scale: float, sink: float) -> Vec:
+    """The scale is positive. A sink of minus infinity is none, and changes no bit."""
+    return maximum(splat(sink), splat(lane_max(largest)) * scale)
+
+
+@inline
+def weights_of(scores: Vec, scale: float, peak: Vec) -> Vec:
+    return exp(scores * scale - peak)
+
+
+@inline
+def total_of(sums: Vec, sink: float, peak: Vec) -> float:
     return lane(exp(sink - peak) + lane_sum(sums), 0)

@@ -1,8 +1,7 @@
 """Causal attention over the paged cache.
 
 Order: `float_attention` and `int8_attention` give that of the two products, and `latent_attention` keeps the former's.
-A score is biased, and then scaled. The softmax's sum puts key i in lane i mod 16, and takes a sink last. An output is
-divided by that sum at the end.
+`kernels.softmax` gives that of the weights and their sum. An output is divided by that sum at the end.
 
 A *query* is one head of one token, and a *query tile* is up to QUERY_TILE consecutive queries. It is taken in *pieces*,
 whose queries share one reading of the pages: first the prefix that all its sequences have in common, and then the rest
@@ -23,7 +22,7 @@ from ..language.primitive import inline, subroutine
 from ..language.tiles import TILE_COLUMNS, with_tile
 from ..language.vectors import LANES, load, store
 from ..pages import head_of, head_size, scales_of
-from ..softmax import add_bias, exponentiate
+from ..softmax import bias_of
 from . import float_attention, int8_attention, latent_attention
 from .query_tiles import (
     BLOCK_KEYS,
@@ -39,6 +38,7 @@ from .query_tiles import (
     register_tiles,
     visible,
 )
+from .softmax import add_bias, exponentiate
 
 assert PAGE_SIZE == LANES
 assert TILE_VECTORS <= 2  # any two pages are some stride apart; three are not
@@ -226,8 +226,7 @@ def attend(
             (low, high), own = visible((indices, window, 0, 1 << 31), query), weights + query * TILE_COLUMNS
             for key in range(low - low % LANES, high if stage == OUTPUTS else 0, LANES):
                 store(cell_of(own, height, key), load(cell_of(scores, height, key) + query * TILE_COLUMNS))
-            bias = (biases + (2 * (first_head + member) + 1) * (reach + PAGE_SIZE), reach, own_indices[row])
-            add_bias(own, height, low, high, bias)
+            add_bias(own, height, low, high, bias_of(biases, first_head + member, reach, own_indices[row]))
             totals[query] = exponentiate(own, height, low, high, scale, softcap, sinks[first_head + member])
             for k in range(columns[0], columns[1], LANES):
                 store(cell_of(mixed, height, k) + query * TILE_COLUMNS, 0.0)

@@ -1,23 +1,16 @@
-"""Attention's two products, with an int8 cache. They are of integers: bytes by 16 bits.
-
-A query is rotated as the keys were, and rounded to 15 bits with one scale. A score is their exact dot product, times
-the product of the two scales. A query's weights are multiplied by their values' scales, and rounded to 16 bits with one
-scale for each 64 keys of the sequence. An output is one chain over those blocks of `fma(dot product, scale, sum)`.
-"""
+"""Attention's two products, with an int8 cache. `int8_cache` gives their arithmetic."""
 
 from ..constants import PAGE_SIZE
 from ..functions import maximum
-from ..int8_cache import rotated, scales_for
+from ..int8_cache import WEIGHT_BLOCK, round_query, scaled_weights, store_rounded, weight_scales
 from ..language.cpu.pairs import add_pair_dots, load_byte_pairs
 from ..language.cpu.target import TILE_VECTORS
 from ..language.integers import as_row, scaled_sum
 from ..language.pointers import Floats, Weights, prefetch
 from ..language.primitive import inline, subroutine
-from ..language.shorts import store_shorts
 from ..language.tiles import TILE_COLUMNS, Tile, load_tile, store_tile, with_tile
-from ..language.vectors import LANES, lane, lane_max, lane_numbers, lane_sum, load, select, splat, store
+from ..language.vectors import LANES, load, splat, store
 from ..pages import scales_of
-from ..quantize import integers, rounded
 from .query_tiles import (
     BLOCK_KEYS,
     BLOCK_PAGES,
@@ -32,18 +25,15 @@ from .query_tiles import (
     visible,
 )
 
-MAX_HEAD_DIM = 1024  # so that a score stays within 32 bits
-_LARGEST_QUERY, _LARGEST_WEIGHT = 16383.0, 32767.0
+assert BLOCK_KEYS == WEIGHT_BLOCK
+
 _PAIRS = LANES // 2  # a page's rounded weights take so many of its scores' words. The block's scale is in the next
 
 
 @inline
 def load_query(target: Floats, source: Floats, spare: Floats, head_dim: int) -> None:
     """As pairs, and then its scale."""
-    source = rotated(source, spare, head_dim, True)
-    scale, inverse = scales_for(source, head_dim, _LARGEST_QUERY)
-    for first in range(0, head_dim, LANES):
-        store_shorts(spare + first // 2, integers(rounded(load(source + first) * inverse)))
+    scale = round_query(spare, source, spare, head_dim)
     for pair in range(head_dim // 2):
         target[pair * QUERY_TILE] = spare[pair]
     target[head_dim // 2 * QUERY_TILE] = scale
@@ -81,17 +71,14 @@ def _round_weights(weights: Floats, height: int, keys: Pages, first: int, low: i
             cell_of(weights, height, key),
             scales_of(cache + pages[min(key // PAGE_SIZE, last)] * stride, head_dim),
         )
-        is_seen = (lane_numbers() + key >= low) & (lane_numbers() + key < high)
-        scaled = select(is_seen, load(cell) * load(scales + PAGE_SIZE), 0.0)
+        scaled = scaled_weights(load(cell), load(scales + PAGE_SIZE), key, low, high)
         store(cell, scaled)
         peak, total = maximum(scaled, peak), total + scaled
-    peak = splat(lane_max(peak))
-    inverse = select(peak > 1e-30, _LARGEST_WEIGHT / peak, 0.0)
+    scale, inverse = weight_scales(peak, total)
     for number in range(BLOCK_PAGES):
         cell = cell_of(weights, height, first + number * PAGE_SIZE)
-        store_shorts(cell, integers(rounded(load(cell) * inverse)))
-    poison = splat(lane_sum(total)) * 0.0
-    cell_of(weights, height, first)[_PAIRS] = lane(peak * (1 / _LARGEST_WEIGHT) + poison, 0)
+        store_rounded(cell, load(cell), inverse)
+    cell_of(weights, height, first)[_PAIRS] = scale
 
 
 @inline
