@@ -74,7 +74,8 @@ def _differences(
         rows = np.arange(first, first + size) % _LENGTH
         found, first = gpu.read(first, size), first + size
         yield from _compare(f"a batch of {size}", found, {name: each[rows] for name, each in expected.items()})
-    yield from _compare("a long sequence", gpu.read_far(), cpu.read_far())
+    for size in (1, PAGE_SIZE):
+        yield from _compare(f"a batch of {size} after a long context", gpu.read_far(size), cpu.read_far(size))
     for ours, theirs in zip(*(_sample(each, model.vocab_size) for each in (backend, reference)), strict=True):
         if repr(ours) != repr(theirs):
             yield f"in sampling, it gives {ours} for the CPU's {theirs}"
@@ -127,9 +128,9 @@ class _Trial:
             spans.append(self._span(copy, indices))
         return _outputs(self._graphs.decoder, self._forward(spans))
 
-    def read_far(self) -> _Results:
-        """A token after a long context, which is the first page of the first copy over and over."""
-        span = self._span(self._num_copies, range(1))
+    def read_far(self, count: int) -> _Results:
+        """At most a page of tokens after a long context, which is the first copy's first page over and over."""
+        span = self._span(self._num_copies, range(count))
         tables = [[*[0] * pages_for(_FAR_START), table[0]] for table in span.page_tables]
         return _outputs(self._graphs.decoder, self._forward([span._replace(start=_FAR_START, page_tables=tables)]))
 
