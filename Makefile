@@ -41,7 +41,7 @@ gpu: export SAMETOKEN_EMULATE = 0
 gpu: export HF_HUB_OFFLINE = 1
 gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu: $(if $(filter .venv-gpu/%,$(GPU_PYTHON)),.venv-gpu/.ready)
-	$(GPU_PYTHON) -c "from sametoken.backends.cuda.device import find_gpu; print(find_gpu('cuda').model)"
+	$(GPU_PYTHON) -m benchmarks.gpu --find
 	$(GPU_PYTHON) -m tests.support.precompile
 	$(GPU_PYTHON) -m pytest --numprocesses $(GPU_JOBS) --dist worksteal --durations 5 -m gpu --require-gpu \
 		--ignore tests/backends/cuda/test_models.py tests/backends/cuda tests/test_invariance.py

@@ -204,6 +204,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda", help="cuda or cuda:N")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--find", action="store_true", help="Only print the GPU's name, or fail if there is none")
     arguments = parser.parse_args()
     try:
         print(find_gpu(arguments.device).model, flush=True)
@@ -211,7 +212,9 @@ def main() -> None:
         sys.exit(str(error))
     if not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} finds no GPU, so transformers cannot race. Install a build for CUDA")
-    sys.exit(not run(Sizes(), arguments.device, arguments.device, arguments.repeats))
+    if not arguments.find:
+        transformers.logging.disable_progress_bar()
+        sys.exit(not run(Sizes(), arguments.device, arguments.device, arguments.repeats))
 
 
 if __name__ == "__main__":

@@ -31,5 +31,5 @@ def test_make_gpu_fails_without_a_gpu_and_does_not_emulate_one():
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "SAMETOKEN_EMULATE": "1"}
     result = subprocess.run(command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True)
     assert result.returncode != 0
-    assert "GPU" in result.stderr
+    assert "device='cpu'" in result.stderr
     assert "pytest" not in result.stdout
