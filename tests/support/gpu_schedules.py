@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+from sametoken.backends.cuda import attention
 from sametoken.backends.cuda.products import GpuProduct
 from tests.emulator import install
 from tests.support.gpu import has_real_gpu
@@ -23,5 +24,12 @@ def large_gpu():
 
 
 def force_schedule(monkeypatch, number):
-    """Every product takes that one of its type's schedules, whatever its size."""
+    """Every product takes that one of its type's schedules, whatever its size.
+
+    From the second on, attention also splits the shortest contexts among blocks, into ever more parts.
+    """
     monkeypatch.setattr(GpuProduct, "_choose", lambda _, products, *__: products[number % len(products)])
+    if number:
+        monkeypatch.setattr(attention, "_MAX_UNSPLIT_KEYS", 0)
+        monkeypatch.setattr(attention, "_BLOCKS_PER_MULTIPROCESSOR", 0)
+        monkeypatch.setattr(attention, "_SPLITS", attention._SPLITS[number - 1 :])
