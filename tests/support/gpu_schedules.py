@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
+from collections import Counter
+from dataclasses import replace
 
 from sametoken.backends.cuda import attention
 from sametoken.backends.cuda.products import GpuProduct
 from tests.emulator import install
 from tests.support.gpu import has_real_gpu
 
-NUM_SCHEDULES = 4  # the most that an operation has
+NUM_WAYS_TO_SPLIT = len(attention._SPLITS)
 
 
 @functools.cache
@@ -24,12 +26,34 @@ def large_gpu():
 
 
 def force_schedule(monkeypatch, number):
-    """Every product takes that one of its type's schedules, whatever its size.
-
-    From the second on, attention also splits the shortest contexts among blocks, into ever more parts.
-    """
+    """Every product takes that one of its type's schedules, whatever its size."""
     monkeypatch.setattr(GpuProduct, "_choose", lambda _, products, *__: products[number % len(products)])
-    if number:
-        monkeypatch.setattr(attention, "_MAX_UNSPLIT_KEYS", 0)
-        monkeypatch.setattr(attention, "_BLOCKS_PER_MULTIPROCESSOR", 0)
-        monkeypatch.setattr(attention, "_SPLITS", attention._SPLITS[number - 1 :])
+
+
+def use_every_schedule_in_turn(monkeypatch):
+    """For each size of batch that it meets, a product takes its type's next schedule.
+
+    Returns a function that says whether every type so far has had all of its schedules.
+    """
+    turns, multiply_steps = Counter(), GpuProduct.multiply_steps
+
+    def in_turn(*arguments, **options):
+        steps = list(multiply_steps(*arguments, **options))
+        kernels = tuple(step.kernel for step in steps)
+
+        @functools.cache
+        def choice(size):
+            turns[kernels] += 1
+            return kernels[-turns[kernels] % len(kernels)]  # the first batch is the largest, as is the last tile
+
+        return (replace(step, suits=lambda size, own=step.kernel: choice(size) is own) for step in steps)
+
+    monkeypatch.setattr(GpuProduct, "multiply_steps", in_turn)
+    return lambda: bool(turns) and all(count >= len(kernels) for kernels, count in turns.items())
+
+
+def split_attention(monkeypatch, number):
+    """Even the shortest contexts are split among blocks, in that one of the ways that attention has."""
+    monkeypatch.setattr(attention, "_MAX_UNSPLIT_KEYS", 0)
+    monkeypatch.setattr(attention, "_BLOCKS_PER_MULTIPROCESSOR", 0)
+    monkeypatch.setattr(attention, "_SPLITS", attention._SPLITS[number:])

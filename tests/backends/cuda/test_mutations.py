@@ -70,7 +70,7 @@ def test_one_changed_instruction_changes_a_product(mutants, monkeypatch, kind, s
 
 def test_one_unfused_multiply_add_changes_a_digest(mutants, unchecked_gpu, arguments_for):  # noqa: F811
     """`test_digests.py` shows that the shipped kernels give it."""
-    first_few = itertools.islice(mutants("activate", _FMA, _UNFUSED), 4)
+    first_few = itertools.islice(mutants("matmul_bfloat16_8x32", _FMA, _UNFUSED), 4)
     assert any(digests_of(arguments_for(QUICK), unchecked_gpu) != PINNED[QUICK] for _ in first_few)
 
 
