@@ -13,6 +13,7 @@ from tests.support.checkpoints import SEQ2SEQ_VARIANTS, VARIANTS
 from tests.support.gguf_blocks import write_quantized
 from tests.support.gpu import on_gpu
 
+QUICK_VARIANTS = ("smollm3", "gemma4-moe", "deepseek-v3", "qwen3.5-moe", "nemotron-h", "gpt-oss", "opt-350m", "flan-t5")
 FMA = re.compile(r"fma\.rn\.f32\s+(%\w+), (\S+), (\S+), (?!\1;)(\S+);")
 
 
@@ -37,7 +38,13 @@ def unfuse(monkeypatch, kernel, only_one=False):
     monkeypatch.setattr(Device, "load", load_unfused)
 
 
-@pytest.mark.parametrize("variant", [*VARIANTS, *SEQ2SEQ_VARIANTS])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        each if each in QUICK_VARIANTS else pytest.param(each, marks=pytest.mark.slow_cuda)
+        for each in (*VARIANTS, *SEQ2SEQ_VARIANTS)
+    ],
+)
 def test_a_right_device_passes_with_every_family(cpu_as_gpu, checkpoint, variant):
     LLM(checkpoint(variant), draft=None, device=cpu_as_gpu, max_num_batched_tokens=64).close()
 

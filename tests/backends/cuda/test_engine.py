@@ -123,15 +123,18 @@ def test_a_missing_gpu_is_named_before_the_model_is_sought(gpu):
         LLM("/no/such/model", device="cuda:99")
 
 
-def test_the_disk_cache_spares_the_packing_and_holds_one_copy(unchecked_gpu, emulator, checkpoint, tmp_path):
-    options = {"device": "cuda", "disk_cache": tmp_path, "draft": None}
+def test_the_disk_cache_spares_the_packing_and_holds_one_copy(unchecked_gpu, checkpoint, tmp_path):
+    options = {"device": "cuda", "disk_cache": tmp_path, "draft": None, "prefix_cache": False}
     expected = outputs(checkpoint("llama"), draft=None)
     with mock.patch("sametoken.backends.cuda.backend.CudaBackend.import_weights", None):
         assert outputs(checkpoint("llama"), **options) == expected
     with mock.patch("sametoken.backends.cuda.backend.pack_stack", None):
-        completions, manifest = outputs(checkpoint("llama"), **options)
-    assert (completions, manifest) == expected
-    assert completions[0].stats.cached_tokens == 16
+        assert outputs(checkpoint("llama"), **options) == expected
+
+
+def test_a_prompt_is_found_in_the_disk_cache(unchecked_gpu, checkpoint, tmp_path):
+    first, second = (outputs(checkpoint("llama"), device=unchecked_gpu, disk_cache=tmp_path)[0] for _ in range(2))
+    assert (first, first[0].stats.cached_tokens, second[0].stats.cached_tokens) == (second, 0, 16)
 
 
 @pytest.mark.slow_cuda
