@@ -16,6 +16,7 @@ from .constants import PAGE_SIZE
 from .functions import maximum
 from .language.pointers import Floats, Weights
 from .language.primitive import inline
+from .language.sharing import lane_share, shared_lane, shared_range, store_scalar
 from .language.shorts import store_shorts
 from .language.vectors import LANES, Vec, fma, lane, lane_max, lane_numbers, lane_sum, load, select, splat, store
 from .quantize import hadamard, integers, magnitude, rounded, signed
@@ -65,8 +66,8 @@ def write_int8(target: Weights, pair_stride: int, stride: int, source: Floats, h
     scale, inverse = scales_for(source, head_dim, 127.0)
     for first in range(0, head_dim, LANES):
         codes = integers(rounded(load(source + first) * inverse))
-        for k in range(min(LANES, head_dim - first)):
-            target[(first + k) // 2 * pair_stride + k % 2 * stride] = lane(codes, k)
+        for k in shared_range(lane_share(), 0, min(LANES, head_dim - first), 1):
+            store_scalar(target + ((first + k) // 2 * pair_stride + k % 2 * stride), shared_lane(codes, k))
     return scale
 
 

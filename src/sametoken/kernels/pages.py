@@ -9,6 +9,7 @@ from .int8_cache import SCALE_BYTES, rotated, write_int8
 from .language.compiler import Kernel
 from .language.pointers import Floats, Ints, Longs, Weights, as_address, as_floats, cast_like, is_float16, is_int8
 from .language.primitive import inline
+from .language.sharing import lane_share, shared_range, store_scalar
 from .language.shorts import store_shorts
 from .language.vectors import LANES, load
 
@@ -35,11 +36,11 @@ def _write(target: Weights, stride: int, source: Floats, head_dim: int, scratch:
         rounded = cast_like(target, as_address(scratch))
         for first in range(0, head_dim, LANES):
             store_shorts(rounded + first, float16_bits(load(source + first)))
-        for k in range(head_dim):
-            target[k * stride] = rounded[k]
+        for k in shared_range(lane_share(), 0, head_dim, 1):
+            store_scalar(target + k * stride, rounded[k])
     else:
-        for k in range(head_dim):
-            target[k * stride] = source[k]
+        for k in shared_range(lane_share(), 0, head_dim, 1):
+            store_scalar(target + k * stride, source[k])
 
 
 @inline
@@ -69,8 +70,10 @@ def write_cache(
     is_latent: int,
     num_rows: Longs,
 ) -> None:
-    """The rows of a page share cache lines, so they all go to the task that has the first of them."""
-    for row in range(_page_end(start, num_rows[0], indices), _page_end(stop, num_rows[0], indices)):
+    """The rows of a page share cache lines, so on a CPU they all go to the task that has the first of them."""
+    if lane_share()[1] == 1:
+        start, stop = _page_end(start, num_rows[0], indices), _page_end(stop, num_rows[0], indices)
+    for row in range(start, stop):
         page, slot = page_tables[table_starts[row] + indices[row] // PAGE_SIZE], indices[row] % PAGE_SIZE
         block = head_of(cache, head, head_dim) + page * page_stride
         key, value = keys + (row * keys_stride + head * head_dim), values + (row * values_stride + head * head_dim)

@@ -41,7 +41,7 @@ def workspace_floats(heads: Heads, max_rows: int, length: int, device: Device) -
 
 
 def _split_floats(num_keys: int) -> int:
-    """What a query takes of the workspace. Its tile's keys may begin late in a block, and a long block is read whole."""
+    """A query's share of the workspace. Its tile's keys may begin late in a block, and a long block is read whole."""
     return MAX_SPLITS + num_keys + QUERY_TILE + BLOCK_KEYS + LONG_BLOCK_KEYS + LANES
 
 

@@ -11,6 +11,7 @@ A few long sequences would leave most of a GPU idle. Their first sweep is split 
 their scores to a workspace, and `attention_outputs` takes the place of the second.
 """
 
+import functools
 from typing import Any
 
 from ..constants import PAGE_SIZE
@@ -146,7 +147,8 @@ def _sweep(stage: Floats, piece: Any, pages: Pages, keys: Any, value_dim: int, s
             next_number = num_key_stages if next_sweep and are_kept else 0
 
 
-def _attend_tiles(
+@functools.partial(BlockKernel, num_groups=NUM_GROUPS)
+def attend_tiles(
     tile: int,
     stop: int,
     part: int,
@@ -200,7 +202,8 @@ def _attend_tiles(
         low, high = low + split * share, min(low + (split + 1) * share, end)
         for query in range(group_index(), count, NUM_GROUPS):
             row, head = (first + query) // queries_per_kv, kv_head * queries_per_kv + (first + query) % queries_per_kv
-            source, place = x + (row * x_stride + head * head_dim), (row, head) + visible(row_indices, row, window)
+            own_low, own_high = visible(row_indices, row, window)
+            source, place = x + (row * x_stride + head * head_dim), (row, head, own_low, own_high)
             open_record(cache, records + query * record_floats, source, head_dim, value_dim, place)
         if low < high:
             table_stride = (table_floats // count // LANES - 1 | 1) * LANES  # an odd number of vectors
@@ -217,7 +220,3 @@ def _attend_tiles(
                 split_scores_of(workspace, floats_per_head, num_rows, row, head)[split] = lane_max(load(record))
             else:
                 write_outputs(record, y, y_stride, head_dim, value_dim, sinks)
-
-
-_attend_tiles.__name__ = "attend_tiles"
-attend_tiles = BlockKernel(_attend_tiles, NUM_GROUPS)

@@ -4,6 +4,7 @@ An output is one chain over all the keys, so its time is that of one link after 
 single chain, and a stage is 16 columns of a long block of keys, which lasts about as long as the next takes to arrive.
 """
 
+import functools
 import math
 
 from ..constants import PAGE_SIZE
@@ -53,7 +54,8 @@ def _mix(cache: Weights, total: Vec, weights: Floats, stage: Floats, low: int, h
     return total
 
 
-def _attention_outputs(
+@functools.partial(BlockKernel, num_groups=NUM_GROUPS)
+def attention_outputs(
     tile: int,
     stop: int,
     part: int,
@@ -119,7 +121,3 @@ def _attention_outputs(
         if has_query:
             target = y + (row * y_stride + head * value_dim + column)
             store_first(target, total / total_of(sums, sinks[head], peak), value_dim - column)
-
-
-_attention_outputs.__name__ = "attention_outputs"
-attention_outputs = BlockKernel(_attention_outputs, NUM_GROUPS)

@@ -146,3 +146,11 @@ def sum_of_earlier_lanes(_: Any, value: Any) -> Any:
 def sync_lanes(_: Any) -> Any:
     """After it, each lane sees what the others of its group have stored without a barrier."""
     return types.none(), lambda builder: emit_lane_barrier(builder) if on_gpu() else None
+
+
+@primitive
+def shared_lane(_: Any, vector: Any, index: Any) -> Any:
+    """`lane` for an index that `lane_share` dealt out from 0, which is a GPU thread's own."""
+    return vector.lane(vector, types.int64), lambda builder, values, at: builder.extract_element(
+        values, I32(0) if on_gpu() else at
+    )
