@@ -16,7 +16,7 @@ from typing import Any
 
 from ..constants import PAGE_SIZE
 from ..language.compiler import BlockKernel
-from ..language.cuda.blocks import float_registers, group_index, sync_block, word_registers
+from ..language.cuda.blocks import float_registers, group_index, opaque, sync_block, word_registers
 from ..language.loops import unrolled
 from ..language.pointers import Floats, Ints, Longs, Weights, as_ints, is_int8
 from ..language.primitive import inline
@@ -75,7 +75,7 @@ def _multiply(cache: Weights, product: Product, piece: Any, key: int, num_links:
     """At an edge, some of the queries do not see all of the block's keys."""
     records, record_floats, _, _, count = piece
     if is_edge or num_links % 4:
-        for query in range(group_index(), count, NUM_GROUPS):
+        for query in range(opaque(group_index()), count, NUM_GROUPS):
             low, high = bounds_of(records + query * record_floats) if is_edge else (key, key + num_links)
             continue_query(cache, product, query, max(low - key, 0), min(high - key, num_links))
     elif group_index() + NUM_GROUPS < count:
@@ -110,7 +110,7 @@ def _sweep(stage: Floats, piece: Any, pages: Pages, keys: Any, value_dim: int, s
         if sweep >= 0 and group_index() < count:
             blocks, are_outputs = table + (key - first if are_kept else 0), number >= num_key_stages
             fetch_scales(scales, pages, key, 4, are_outputs)
-            for query in range(group_index(), count if number == num_key_stages else 0, NUM_GROUPS):
+            for query in range(opaque(group_index()), count if number == num_key_stages else 0, NUM_GROUPS):
                 record = records + query * record_floats
                 if key == first:
                     find_peak(record, softmax)
@@ -125,7 +125,7 @@ def _sweep(stage: Floats, piece: Any, pages: Pages, keys: Any, value_dim: int, s
                 num_links = min(depth - number * STAGE_ROWS, STAGE_ROWS)
             is_edge = are_outputs and not is_int8(cache) and (key < common_low or key + BLOCK_KEYS > common_high)
             _multiply(cache, product, piece, key, num_links, is_edge)
-            for query in range(group_index(), count if number == num_key_stages - 1 else 0, NUM_GROUPS):
+            for query in range(opaque(group_index()), count if number == num_key_stages - 1 else 0, NUM_GROUPS):
                 record, block = records + query * record_floats, blocks + query * table_stride
                 finish_scores(cache, record, block, key, scales, softmax)
                 if sweep == 0:
@@ -189,6 +189,7 @@ def attend_tiles(
     """
     kv_head, split = part // num_pieces // num_splits, part // num_pieces % num_splits
     table, records = shared + STAGE_FLOATS, shared + (STAGE_FLOATS + table_floats)
+    is_latent = 0 if is_int8(layer_cache) else is_latent  # an int8 cache is never latent, and this saves registers
     cache, softmax = head_of(layer_cache, kv_head, head_dim), (scale, softcap, sinks, biases, reach, own_indices)
     tile_first, tile_end = tile_starts[tile] + 0, tile_starts[tile + 1] + 0
     origin = first_block(row_indices, tile_first // queries_per_kv, window)
@@ -200,7 +201,7 @@ def attend_tiles(
         low = first_block(row_indices, first_row, window)
         share = (end - low + num_splits * BLOCK_KEYS - 1) // (num_splits * BLOCK_KEYS) * BLOCK_KEYS
         low, high = low + split * share, min(low + (split + 1) * share, end)
-        for query in range(group_index(), count, NUM_GROUPS):
+        for query in range(opaque(group_index()), count, NUM_GROUPS):
             row, head = (first + query) // queries_per_kv, kv_head * queries_per_kv + (first + query) % queries_per_kv
             own_low, own_high = visible(row_indices, row, window)
             source, place = x + (row * x_stride + head * head_dim), (row, head, own_low, own_high)
@@ -213,7 +214,7 @@ def attend_tiles(
             )
             to_workspace = (num_splits > 1, workspace + (MAX_SPLITS - origin), floats_per_head, num_rows)
             _sweep(shared, piece, pages, keys, value_dim, softmax, to_workspace)
-        for query in range(group_index(), count, NUM_GROUPS):
+        for query in range(opaque(group_index()), count, NUM_GROUPS):
             record = records + query * record_floats
             if num_splits > 1:
                 row, head = as_ints(record)[ROW] + 0, as_ints(record)[HEAD] + 0

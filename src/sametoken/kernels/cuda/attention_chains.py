@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from ..constants import PAGE_SIZE
 from ..functions import maximum
 from ..int8_cache import scaled_weights, store_rounded, weight_scales
-from ..language.cuda.blocks import float_registers, get_four, group_index, lane_index
+from ..language.cuda.blocks import float_registers, get_four, group_index, lane_index, opaque
 from ..language.cuda.cache_elements import add_link
 from ..language.loops import unrolled, unrolled_by
 from ..language.pointers import Floats, Weights, is_int8
@@ -100,7 +100,7 @@ def continue_queries(cache: Weights, product: Product, count: int, num_links: in
     `per_group` is a constant. A group with fewer queries computes its first again, and drops the result.
     """
     _, _, factors, stride, stage, _, _ = product
-    sums, group = float_registers(16), group_index()
+    sums, group = float_registers(16), opaque(group_index())
     for index in unrolled(range(per_group)):
         query = group + index * NUM_GROUPS
         if query < count:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from ..constants import PAGE_SIZE
 from ..int8_cache import WEIGHT_BLOCK
-from ..language.cuda.blocks import group_index, lane_index
+from ..language.cuda.blocks import group_index, lane_index, opaque
 from ..language.cuda.cache_elements import load_elements, put_elements
 from ..language.loops import unrolled
 from ..language.pointers import Floats, Weights, is_int8
@@ -63,7 +63,7 @@ def fetch_scales(scales: Any, pages: Pages, key: int, num_pages: int, of_values:
 @inline
 def fetch_keys(fetched: Any, pages: Pages, key: int, first: int, count: int) -> None:
     """Row i is element `first + i` of a block's keys, up to `count`. A thread gets its slot of each of four pages."""
-    head_dim, is_latent, group = pages[4], pages[5], group_index()
+    head_dim, is_latent, group = pages[4], pages[5], opaque(group_index())  # hoisted addresses would fill the registers
     for number in unrolled(range(4)):
         page = _page(pages, key + number * PAGE_SIZE)
         if is_latent:  # its keys lie as values do, so lanes run along a key
@@ -79,9 +79,9 @@ def fetch_keys(fetched: Any, pages: Pages, key: int, first: int, count: int) -> 
 @inline
 def fetch_values(fetched: Any, pages: Pages, key: int, column: int) -> None:
     """The rows are a block's keys. A thread gets its column from each of four vectors, from `column` on."""
-    per_page = in_elements(pages[0], PAGE_SIZE // NUM_GROUPS)
+    per_page, group = in_elements(pages[0], PAGE_SIZE // NUM_GROUPS), opaque(group_index())
     for turn in unrolled(range(4 * per_page)):
-        page, slot = _values(pages, key + turn // per_page * PAGE_SIZE), group_index() + turn % per_page * NUM_GROUPS
+        page, slot = _values(pages, key + turn // per_page * PAGE_SIZE), group + turn % per_page * NUM_GROUPS
         for vector in unrolled(range(4)):
             fetched[4 * turn + vector] = _load(page, slot * pages[4] + column + vector * LANES)
 
@@ -89,9 +89,9 @@ def fetch_values(fetched: Any, pages: Pages, key: int, column: int) -> None:
 @inline
 def fetch_long_values(fetched: Any, pages: Pages, key: int, column: int) -> None:
     """One vector of columns for a long block. A row is four consecutive elements of each column."""
-    per_page = in_elements(pages[0], PAGE_SIZE // 4)
+    per_page, group = in_elements(pages[0], PAGE_SIZE // 4), opaque(group_index())
     for turn in unrolled(range(4 * per_page // 2)):
-        row = group_index() + turn * NUM_GROUPS
+        row = group + turn * NUM_GROUPS
         page = _values(pages, key + row // per_page * PAGE_SIZE)
         for index in unrolled(range(4)):
             fetched[4 * turn + index] = _load(page, (row % per_page * 4 + index) * pages[4] + column)
@@ -100,7 +100,8 @@ def fetch_long_values(fetched: Any, pages: Pages, key: int, column: int) -> None
 @inline
 def put_fetched(stage: Floats, fetched: Any, cache: Weights, are_latent_keys: bool) -> None:
     """All threads must have finished with the stage before."""
-    row, column = (lane_index(), group_index()) if are_latent_keys else (group_index(), lane_index())
+    group = opaque(group_index())
+    row, column = (lane_index(), group) if are_latent_keys else (group, lane_index())
     to_odd_turn = 4 * NUM_GROUPS if are_latent_keys else NUM_GROUPS * ROW_FLOATS
     for turn in unrolled(range(_TURNS)):
         target = stage + ((row + turn // 2 * LANES) * ROW_FLOATS + 4 * column + turn % 2 * to_odd_turn)
