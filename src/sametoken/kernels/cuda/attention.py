@@ -109,7 +109,8 @@ def _sweep(stage: Floats, piece: Any, pages: Pages, keys: Any, value_dim: int, s
 
         if sweep >= 0 and group_index() < count:
             blocks, are_outputs = table + (key - first if are_kept else 0), number >= num_key_stages
-            fetch_scales(scales, pages, key, 4, are_outputs)
+            if number == num_key_stages:
+                fetch_scales(scales, pages, key, 4, True)
             for query in range(opaque(group_index()), count if number == num_key_stages else 0, NUM_GROUPS):
                 record = records + query * record_floats
                 if key == first:
@@ -125,6 +126,8 @@ def _sweep(stage: Floats, piece: Any, pages: Pages, keys: Any, value_dim: int, s
                 num_links = min(depth - number * STAGE_ROWS, STAGE_ROWS)
             is_edge = are_outputs and not is_int8(cache) and (key < common_low or key + BLOCK_KEYS > common_high)
             _multiply(cache, product, piece, key, num_links, is_edge)
+            if number == num_key_stages - 1:
+                fetch_scales(scales, pages, key, 4, False)
             for query in range(opaque(group_index()), count if number == num_key_stages - 1 else 0, NUM_GROUPS):
                 record, block = records + query * record_floats, blocks + query * table_stride
                 finish_scores(cache, record, block, key, scales, softmax)
@@ -189,7 +192,6 @@ def attend_tiles(
     """
     kv_head, split = part // num_pieces // num_splits, part // num_pieces % num_splits
     table, records = shared + STAGE_FLOATS, shared + (STAGE_FLOATS + table_floats)
-    is_latent = 0 if is_int8(layer_cache) else is_latent  # an int8 cache is never latent, and this saves registers
     cache, softmax = head_of(layer_cache, kv_head, head_dim), (scale, softcap, sinks, biases, reach, own_indices)
     tile_first, tile_end = tile_starts[tile] + 0, tile_starts[tile + 1] + 0
     origin = first_block(row_indices, tile_first // queries_per_kv, window)

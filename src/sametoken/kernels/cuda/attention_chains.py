@@ -105,7 +105,7 @@ def continue_queries(cache: Weights, product: Product, count: int, num_links: in
         query = group + index * NUM_GROUPS
         if query < count:
             _load_sums(cache, sums, 4 * index, product, query)
-    for link in unrolled_by(2, range(0, num_links, 4)):
+    for link in unrolled_by(1, range(0, num_links, 4)):
         rows = stage + (link * ROW_FLOATS + 4 * lane_index())
         w, x = get_four(rows), get_four(rows + ROW_FLOATS)
         y, z = get_four(rows + 2 * ROW_FLOATS), get_four(rows + 3 * ROW_FLOATS)
