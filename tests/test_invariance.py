@@ -89,13 +89,10 @@ def device(request):
     return "cpu" if request.param == "cpu" else request.getfixturevalue("unchecked_gpu")
 
 
-def rounds(device, count, least, is_done):
-    """The emulator is slow, so after the `least` number it stops as soon as the test has seen all its events."""
+def rounds(device, count, least, is_needed):
+    """The emulator is slow, so after the `least` number it runs only those that may show an event not yet seen."""
     is_emulated = device != "cpu" and not has_real_gpu()
-    for number in range(count):
-        if is_emulated and number >= least and is_done():
-            return
-        yield number
+    return (number for number in range(count) if not is_emulated or number < least or is_needed(number))
 
 
 @contextlib.contextmanager
@@ -263,8 +260,14 @@ def test_a_request_equals_its_run_alone(checkpoint, tmp_path, monkeypatch, devic
     wanted += ["snapshot resumed", "draft cut short"] if variant in RECURRENT_VARIANTS else []
     wanted += ["head drafts"] if options.get("draft") == "mtp" else []
     options = {"draft": write(variant, noise=0.08), **options}
+
+    def is_needed(round_number):
+        drafter = DRAFTERS[round_number % len(DRAFTERS)]
+        causes = {event.rpartition(" ")[0] for event in wanted if not seen[event]}
+        return drafter in causes or not causes <= set(DRAFTERS)
+
     with machine, with_reference(LLM, model, device, **options) as (llm, reference):
-        for round_number in rounds(device, NUM_ROUNDS, len(DRAFTERS), lambda: all(seen[each] for each in wanted)):
+        for round_number in rounds(device, NUM_ROUNDS, len(DRAFTERS), is_needed):
             stems = [[draw.randrange(2, 285) for _ in range(40)], [draw.randrange(2, 6) for _ in range(40)]]
             prompts = [draw_prompt(draw, stems, variant in VARIANTS) for _ in range(draw.randint(3, 8))]
             params = [draw_params(draw) for _ in prompts]
@@ -396,7 +399,7 @@ def test_a_transcript_equals_its_run_alone(whisper, device, shape, options):
         return [event for event, count in seen.items() if not count] == ["errors"]
 
     with with_reference(Transcriber, whisper(**shape), device, **options) as (loaded, on_cpu):
-        for round_number in rounds(device, 16, 5, has_seen_all):
+        for round_number in rounds(device, 16, 5, lambda _: not has_seen_all()):
             clips = [noise(draw.choice([0.3, 1.2, 1.3, 3]), draw.randrange(6)) for _ in range(draw.randint(2, 5))]
             settings = {
                 "language": draw.choice([None, "en"]),

@@ -31,13 +31,19 @@ def test_a_drafted_batch_equals_each_run_alone_on_the_cpu(unchecked_gpu, model):
     assert actual[0].stats.accepted
 
 
-def test_a_drafted_batch_of_transcripts_equals_each_run_alone_on_the_cpu(unchecked_gpu):
-    """Each window takes the emulator long, so the two beams of one clip are the batch."""
-    clip, settings = speak("Thank you. Thank you."), {"language": "en", "vad": False}
-    with Transcriber(TINY, draft=None) as transcriber:
-        expected = transcriber.transcribe(clip, **settings)
-    with large_gpu(), Transcriber(TINY, device=unchecked_gpu, draft="lookup", draft_tokens=3) as transcriber:
-        actual = transcriber.transcribe(clip, **settings)
+def test_drafted_transcripts_equal_the_cpus(unchecked_gpu):
+    """One greedy transcript, and a batch of two sampled ones."""
+    clip = speak("Thank you, thank you, thank you.")
+
+    def transcribe(transcriber):
+        runs = [([clip], 0), ([clip, clip], 0.4)]
+        options = {"language": "en", "vad": False, "timestamps": False, "seed": 0}
+        return [each for clips, t in runs for each in transcriber.transcribe(clips, temperatures=t, **options)]
+
+    with Transcriber(TINY, draft=None, max_num_seqs=1) as transcriber:
+        expected = transcribe(transcriber)
+    assert "thank you" in expected[0].text.lower()
+    with large_gpu(), Transcriber(TINY, device=unchecked_gpu, draft="lookup", draft_tokens=3, max_num_seqs=2) as on_gpu:
+        actual = transcribe(on_gpu)
     assert actual == expected
-    assert "thank you" in actual[0].text.lower()
-    assert actual[0].stats.accepted
+    assert any(each.stats.accepted for each in actual)
