@@ -27,12 +27,15 @@ test-arm: .venv/.dev $(if $(filter aarch64 arm64,$(shell uname -m)),,.arm/.ready
 	touch $@
 
 # On the emulator, even where there is a GPU. See docs/development/gpu.md.
+# The digests and the kernels' own tests run with the search for data races, which is too slow for the rest.
 CUDA_JOBS ?= 2
+CUDA_PYTEST := $(BIN)/pytest --numprocesses $(CUDA_JOBS) --dist worksteal --durations 5 -m "gpu or slow_cuda" --require-gpu
+RACE_TESTS := $(patsubst %,tests/backends/cuda/test_%.py,digests attention benchmark layers products sampler)
 test-cuda: export SAMETOKEN_EMULATE = 1
 test-cuda: .venv/.dev speech c-compiler
 	$(BIN)/python -m tests.support.precompile
-	$(BIN)/pytest --numprocesses $(CUDA_JOBS) --dist worksteal --durations 15 -p tests.backends.cuda.every_kernel \
-		-m "gpu or slow_cuda" --require-gpu
+	SAMETOKEN_FIND_RACES=1 $(CUDA_PYTEST) -p tests.backends.cuda.every_kernel $(RACE_TESTS)
+	$(CUDA_PYTEST) $(RACE_TESTS:%=--ignore %)
 
 # On hardware. It needs no network if a Python already has the packages: make gpu GPU_PYTHON=python3
 GPU_PYTHON ?= .venv-gpu/bin/python

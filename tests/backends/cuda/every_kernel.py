@@ -1,7 +1,7 @@
 """A plugin for `make test-cuda`, which fails a run on the emulator unless every kernel was launched in a passing test.
 
 The launch must be in a test of a pinned digest. Kernels that no digest can reach are listed here, and those must be
-launched by another test in this folder, which compares them with the CPU.
+launched by another test in this folder, which compares any output with the CPU's.
 """
 
 import fnmatch
@@ -10,6 +10,10 @@ import pytest
 
 NOT_IN_DIGESTS = {
     "embed_*": "a pinned model has one embedding, so most types of weights never are one",
+    "*_grouped_int8_32_*": "no pinned checkpoint has this type",
+    "multiply_add_in_registers": "it measures the GPU, and has no output",
+    "multiply_bytes": "it measures the GPU, and has no output",
+    "read_device_memory": "it measures the GPU, and has no output",
 }
 
 _FOLDER = "tests/backends/cuda/"
