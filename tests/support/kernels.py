@@ -39,8 +39,6 @@ _FACTORY_ARGUMENTS = {
 _FACTORY_RESULTS = (Kernel, BlockKernel, Method, tuple[Method, ...], tuple[Product, ...])
 _KV_DTYPES = typing.get_args(typing.get_type_hints(EngineConfig)["kv_dtype"])
 _CACHE_DTYPES = [np.dtype(name) for name in _KV_DTYPES if name != "auto"]
-# These lie beside the shared kernels, but only a CPU runs them: it packs the weights, and stages its own inputs.
-_CPU_ONLY = ("pack_gguf", "quantize_weights", "stage_gguf", "stage_quantized")
 
 
 def cpu_kernels():
@@ -50,7 +48,7 @@ def cpu_kernels():
 
 def gpu_kernels():
     """The same for a GPU."""
-    return {name: each for name, each in _find_kernels(without="cpu").items() if each[0].name() not in _CPU_ONLY}
+    return _find_kernels(without="cpu")
 
 
 def _find_kernels(without):

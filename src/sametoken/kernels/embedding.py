@@ -7,8 +7,9 @@ from .constants import GROUP, LANES, PANEL
 from .language.compiler import Kernel
 from .language.loops import prange
 from .language.pointers import Floats, Ints, PointerType, as_floats, plus_bytes
-from .language.vectors import lane, lane_numbers, splat, store_first, to_floats
+from .language.vectors import from_bits, lane, lane_numbers, load, splat, store, store_first, to_floats
 from .readers import STEPS, Decoder, PairReader
+from .rounding import hadamard, signed
 
 SCRATCH_FLOATS = (STEPS + 4) * PANEL
 
@@ -73,3 +74,35 @@ def embed_decoded(decoder: Decoder) -> Kernel:
 
     embed.__name__ = f"embed_{name}"
     return Kernel(embed)
+
+
+@Kernel
+def embed_quantized(
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    ids: Ints,
+    table: Ints,
+    depth: int,
+    y: Floats,
+    stride: int,
+    words: int,
+    bits: int,
+) -> None:
+    """It writes whole groups."""
+    num_groups = (depth + GROUP - 1) // GROUP
+    for row in range(start, stop):
+        half, output = ids[row] % PANEL // LANES, ids[row] % LANES
+        for number in prange(0, num_groups, 1):
+            group, target = (
+                table + (ids[row] // PANEL * num_groups + number) * words,
+                y + (row * stride + number * GROUP),
+            )
+            for k in range(GROUP):
+                word = group[(1 + k // 4 % bits * 2 + half) * LANES + output] >> (k % 4 * 8 + k // (4 * bits) * 4)
+                target[k] = (word & (1 << bits) - 1) - (1 << bits - 1)
+            scale = from_bits(splat(group[output] << (16 - 16 * half)) & -0x10000)
+            low, high = hadamard(load(target)), hadamard(load(target + LANES))
+            store(target, signed(low + high, lane_numbers()) * scale)
+            store(target + LANES, signed(low - high, lane_numbers()) * scale)

@@ -24,8 +24,7 @@ from .language.byte_codes import E4M3_DIVISOR, load_bytes, load_e4m3
 from .language.nibbles import widen_e2m1
 from .language.pointers import Ints, PointerType, Weights, as_floats
 from .language.primitive import inline
-from .language.shorts import load_shorts
-from .language.tiles import load_weight_pair
+from .language.shorts import load_shorts, load_weight_pair
 from .language.vectors import Vec, from_bits, load, load_words, select, to_floats
 from .readers import PairReader
 

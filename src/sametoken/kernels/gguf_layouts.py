@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..utils.weight_types import IQ4_VALUES, Bits, Factor, GgufType, Multipliers
 from .constants import GROUP, PANEL
 from .gguf_multipliers import multipliers_reader
-from .language.integers import DOT_BIAS
+from .language.cpu.integers import DOT_BIAS
 from .language.nibbles import E2M1_BYTES, E2M1_OFFSET, byte_table
 from .language.pointers import Ints
 from .language.primitive import inline

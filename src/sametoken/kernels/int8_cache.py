@@ -19,8 +19,8 @@ from .language.primitive import inline
 from .language.sharing import lane_share, shared_lane, shared_range, store_scalar
 from .language.shorts import store_shorts
 from .language.vectors import LANES, Vec, fma, lane, lane_max, lane_numbers, lane_sum, load, select, splat, store
-from .quantize import hadamard, integers, magnitude, rounded, signed
 from .reductions import load_or
+from .rounding import hadamard, integers, magnitude, rounded, signed
 from .softmax import is_seen
 
 SCALE_BYTES = 2 * PAGE_SIZE * 4

@@ -14,7 +14,6 @@ from .language.loops import unrolled
 from .language.pointers import Ints
 from .language.primitive import inline
 from .language.vectors import LANES, Vec, bits_of, from_bits, load_words
-from .quantize import group_words
 from .readers import STEPS, Decoder
 
 MAX_FACTORS = 4
@@ -66,6 +65,10 @@ def decoder_of(kind: Layout) -> Decoder:
     return Decoder(kind.name, decode, kind.num_words, kind.num_groups, kind.offset, kind.num_runs, bool(kind.minimum))
 
 
+def group_words(bits: int) -> int:
+    return bits * PANEL + LANES
+
+
 @inline
 def word(block: Ints, half: int, index: int) -> Vec:
     """After a line of scales."""
@@ -91,4 +94,9 @@ BY_BITS = {
     4: Layout("int4", _nibble_codes, _bfloat16_scale, group_words(4), offset=8),
     8: Layout("int8", _byte_codes, _bfloat16_scale, group_words(8), offset=128, short_steps=STEPS // 2, is_bytes=True),
 }
-"""Those that `quantize` writes."""
+"""Those that sametoken quantises.
+
+Weights lie as [panel of 32 outputs][group], and a group as lines of 16 words. First comes a line of bfloat16
+scales, the first half of the panel's in the low bits. Then come the codes, [step][half]: a word holds one output's
+next four inputs, and with 4 bits, those 16 inputs later in its upper nibbles. Codes are offset to be unsigned.
+"""

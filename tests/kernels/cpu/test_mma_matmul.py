@@ -12,9 +12,10 @@ from sametoken.backends.cpu.program import as_words
 from sametoken.backends.cpu.thread_pool import _Entry
 from sametoken.backends.cpu.tuning.plans import table_of
 from sametoken.kernels.cpu import mma_matmul, walk
+from sametoken.kernels.cpu.quantize import GROUP
+from sametoken.kernels.cpu.staging import INPUT_WORDS
 from sametoken.kernels.language.compiler import wait_until_compiled
 from sametoken.kernels.layouts import BY_BITS
-from sametoken.kernels.quantize import GROUP, INPUT_WORDS
 from sametoken.utils.weight_types import GGUF_TYPES
 from tests.support.candidates import every_plan
 from tests.support.gguf_blocks import random_blocks

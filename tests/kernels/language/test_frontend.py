@@ -14,9 +14,9 @@ from sametoken.backends.cpu.thread_pool import ThreadPool
 from sametoken.backends.steps import Count, Step
 from sametoken.kernels.language import frontend
 from sametoken.kernels.language.compiler import Kernel
+from sametoken.kernels.language.cpu.tiles import TILE_ROWS, store_tile, with_tile
 from sametoken.kernels.language.pointers import Doubles, Floats, Ints
 from sametoken.kernels.language.primitive import inline, subroutine
-from sametoken.kernels.language.tiles import TILE_ROWS, store_tile, with_tile
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...kernels.cpu import attention, latent_attention
-from ...kernels.language.tiles import TILE_COLUMNS
+from ...kernels.language.cpu.tiles import TILE_COLUMNS
 from ..steps import Array, Count, Step
 from ..target import Attention
 

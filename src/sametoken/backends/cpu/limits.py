@@ -7,7 +7,7 @@ import numpy as np
 from ...kernels.cpu import probes
 from ...kernels.language.compiler import Kernel
 from ...kernels.language.cpu.target import TILE_ROWS
-from ...kernels.language.tiles import TILE_COLUMNS
+from ...kernels.language.cpu.tiles import TILE_COLUMNS
 from ..steps import Count, Step
 from .memory import allocate
 from .program import Program

@@ -7,9 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels import gguf_packing, gguf_staging
 from ...kernels.codebook_readers import codebook_decoder, codebook_packing
-from ...kernels.cpu import codebook_matmul, integer_matmul
+from ...kernels.cpu import codebook_matmul, gguf_packing, integer_matmul, staging
 from ...kernels.cpu.codebook_matmul import decoded_layout
 from ...utils.weight_types import CodebookType, block_type_of
 from ..cpu.memory import Arena
@@ -43,8 +42,8 @@ class CodebookMatrix(Matrix):
         return Reading(codebook_decoder(self.kind), tables_of(self.kind))
 
     def staging(self) -> Staging:
-        options = gguf_staging.staging_arguments(decoded_layout(self.kind))
-        return Staging(gguf_staging.stage_gguf, options, integer_matmul.STAGED_BYTES)
+        options = staging.staging_arguments(decoded_layout(self.kind))
+        return Staging(staging.stage_gguf, options, integer_matmul.STAGED_BYTES)
 
     def multiplier(self) -> Multiplier:
         methods = (codebook_matmul.codebook_method(self.kind),)

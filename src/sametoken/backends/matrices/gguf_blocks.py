@@ -7,9 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels import gguf_packing, gguf_staging
 from ...kernels.constants import PANEL
-from ...kernels.cpu import integer_matmul
+from ...kernels.cpu import gguf_packing, integer_matmul, staging
 from ...kernels.gguf_layouts import Packing, layout_of, packing_of
 from ...kernels.layouts import decoder_of
 from ...utils.weight_types import GgufType, block_type_of
@@ -45,8 +44,8 @@ class GgufMatrix(Matrix):
         return Reading(decoder_of(layout_of(self.kind)))
 
     def staging(self) -> Staging:
-        options = gguf_staging.staging_arguments(layout_of(self.kind))
-        return Staging(gguf_staging.stage_gguf, options, integer_matmul.STAGED_BYTES)
+        options = staging.staging_arguments(layout_of(self.kind))
+        return Staging(staging.stage_gguf, options, integer_matmul.STAGED_BYTES)
 
     def multiplier(self) -> Multiplier:
         return Multiplier(

@@ -43,7 +43,7 @@ class Reading(NamedTuple):
 
     reader: PairReader | Decoder
     side: NDArray[np.int32] | int = 0
-    is_mixed: bool = False  # whether each group went through the transform that `kernels.quantize` describes
+    is_mixed: bool = False  # whether each group was mixed, as `kernels.rounding` describes
 
 
 class Matrix(Protocol):

@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels import layouts, quantize
+from ...kernels import embedding, layouts
 from ...kernels.constants import GROUP, PANEL
-from ...kernels.cpu import integer_matmul
+from ...kernels.cpu import integer_matmul, quantize, staging
 from ...kernels.language.vectors import LANES
 from ...utils.floats import slices_of
 from ..cpu.first_touch import SharedArena
@@ -25,7 +25,7 @@ _SLICE_VALUES = 1 << 24
 
 @dataclass(eq=False)
 class QuantizedMatrix(Matrix):
-    """`data` is [panel, group, word], laid out as `kernels.quantize` describes."""
+    """`data` is [panel, group, word], laid out as `kernels.layouts.BY_BITS` describes."""
 
     is_exact = False
     data: NDArray[np.int32]
@@ -38,7 +38,7 @@ class QuantizedMatrix(Matrix):
     ) -> Self:
         """A slice of rows is packed at a time, so that a large table needs no second copy."""
         assert bits
-        heights, num_inputs, words = list(map(len, parts)), parts[0].shape[1], quantize.group_words(bits)
+        heights, num_inputs, words = list(map(len, parts)), parts[0].shape[1], layouts.group_words(bits)
         shape = (-(-sum(heights) // PANEL), -(-num_inputs // GROUP), words)
         data = replacing.data if isinstance(replacing, cls) else arena.take(shape, np.int32, heights)
         num_panels = _SLICE_VALUES // (num_inputs * PANEL) + 1
@@ -62,7 +62,7 @@ class QuantizedMatrix(Matrix):
         return Reading(layouts.decoder_of(layouts.BY_BITS[self.bits]), is_mixed=True)
 
     def staging(self) -> Staging:
-        return Staging(quantize.stage_quantized, (self.bits,), integer_matmul.STAGED_BYTES)
+        return Staging(staging.stage_quantized, (self.bits,), integer_matmul.STAGED_BYTES)
 
     def multiplier(self) -> Multiplier:
         layout = layouts.BY_BITS[self.bits]
@@ -72,4 +72,4 @@ class QuantizedMatrix(Matrix):
 
     def lookup_step(self, ids: NDArray[np.int32], count: Count, *target: Any) -> Step:
         arguments = (ids, self.data, self.num_inputs, *target, self.data.shape[2], self.bits)
-        return Step(quantize.embed_quantized, arguments, count, num_iterations=self.data.shape[1])
+        return Step(embedding.embed_quantized, arguments, count, num_iterations=self.data.shape[1])

@@ -7,9 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels import gguf_packing, gguf_staging
 from ...kernels.constants import PANEL
-from ...kernels.cpu import integer_matmul, matmul
+from ...kernels.cpu import gguf_packing, integer_matmul, matmul, staging
 from ...kernels.cpu.widening_matmul import transpose_codes, widening_method
 from ...kernels.float_readers import PLACES, WIDENINGS
 from ...kernels.gguf_layouts import Packing
@@ -56,8 +55,8 @@ class GroupedMatrix(Matrix):
         return Reading(decoder_of(LAYOUTS[self.kind]))
 
     def staging(self) -> Staging:
-        options = gguf_staging.staging_arguments(LAYOUTS[self.kind])
-        return Staging(gguf_staging.stage_gguf, options, integer_matmul.STAGED_BYTES)
+        options = staging.staging_arguments(LAYOUTS[self.kind])
+        return Staging(staging.stage_gguf, options, integer_matmul.STAGED_BYTES)
 
     def multiplier(self) -> Multiplier:
         layout = LAYOUTS[self.kind]

@@ -6,18 +6,17 @@ integers from the scratch, AMX replaces them with those of the next tile.
 """
 
 from ..constants import PANEL
-from ..gguf_staging import negated_sums_of
 from ..language.cpu import amx
+from ..language.cpu.integers import as_row, in_order, scaled_sum
 from ..language.cpu.target import TILE_ROWS
-from ..language.integers import as_row, in_order, scaled_sum
+from ..language.cpu.tiles import Tile, add_outer, load_tile, store_tile, with_tile
 from ..language.pointers import Floats, Ints, as_floats
 from ..language.primitive import inline
-from ..language.tiles import Tile, add_outer, load_tile, store_tile, with_tile
 from ..language.vectors import LANES, Vec, load_words, store
 from ..layouts import MAX_FACTORS, Layout
-from ..quantize import INPUT_SCALE, INPUT_WORDS
 from ..readers import STEPS
 from .mma_chunks import FACTORS, ChunkProduct, fetch_words, unpacker
+from .staging import INPUT_SCALE, INPUT_WORDS, negated_sums_of
 from .walk import tile_rows
 
 NAME, CHUNK_GROUPS = "amx", 8

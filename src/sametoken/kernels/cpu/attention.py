@@ -17,9 +17,9 @@ from typing import Any
 from ..constants import PAGE_SIZE
 from ..language.compiler import Kernel
 from ..language.cpu.target import TILE_VECTORS
+from ..language.cpu.tiles import TILE_COLUMNS, with_tile
 from ..language.pointers import Floats, Ints, Longs, Weights, as_address, as_longs, if_int8, is_int8, prefetch
 from ..language.primitive import inline, subroutine
-from ..language.tiles import TILE_COLUMNS, with_tile
 from ..language.vectors import LANES, load, store
 from ..pages import head_of, head_size, scales_of
 from ..softmax import bias_of

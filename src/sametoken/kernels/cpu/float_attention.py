@@ -5,9 +5,9 @@ Order: a score is one chain of fused multiply-adds over `head_dim`. An output is
 
 from ..constants import PAGE_SIZE
 from ..language.cpu.target import TILE_VECTORS
+from ..language.cpu.tiles import TILE_COLUMNS, Tile, add_outer, load_row, load_tile, store_tile, with_tile
 from ..language.pointers import Floats, Weights, prefetch
 from ..language.primitive import inline, subroutine
-from ..language.tiles import TILE_COLUMNS, Tile, add_outer, load_row, load_tile, store_tile, with_tile
 from ..language.vectors import LANES
 from .query_tiles import BLOCK_KEYS, QUERY_TILE, Pages, View, cell_of, later_page, pages_ahead, register_tiles, visible
 

@@ -7,15 +7,14 @@ unpacking puts the codes and the factors in that order too. So the inner loop sh
 from typing import Any
 
 from ..constants import PANEL
-from ..gguf_staging import negated_sums_of
 from ..language.cpu.i8mm import add_paired_dots, load_paired_inputs, pair_rows, pair_steps, unpair_rows
 from ..language.pointers import Floats, Ints, as_floats
 from ..language.primitive import inline
 from ..language.vectors import LANES, Vec, fma, load, load_words, splat, store, to_floats
 from ..layouts import MAX_FACTORS, Layout
-from ..quantize import INPUT_SCALE, INPUT_WORDS
 from ..readers import STEPS
 from .mma_chunks import FACTORS, ChunkProduct, fetch_words, unpacker
+from .staging import INPUT_SCALE, INPUT_WORDS, negated_sums_of
 
 NAME, CHUNK_GROUPS = "i8mm", 16
 

@@ -3,12 +3,12 @@
 from ..constants import PAGE_SIZE
 from ..functions import maximum
 from ..int8_cache import WEIGHT_BLOCK, round_query, scaled_weights, store_rounded, weight_scales
+from ..language.cpu.integers import as_row, scaled_sum
 from ..language.cpu.pairs import add_pair_dots, load_byte_pairs
 from ..language.cpu.target import TILE_VECTORS
-from ..language.integers import as_row, scaled_sum
+from ..language.cpu.tiles import TILE_COLUMNS, Tile, load_tile, store_tile, with_tile
 from ..language.pointers import Floats, Weights, prefetch
 from ..language.primitive import inline, subroutine
-from ..language.tiles import TILE_COLUMNS, Tile, load_tile, store_tile, with_tile
 from ..language.vectors import LANES, load, splat, store
 from ..pages import scales_of
 from .query_tiles import (

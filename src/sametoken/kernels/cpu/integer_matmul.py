@@ -1,4 +1,4 @@
-"""Matrix products of quantised weights with inputs that `quantize` or `gguf_staging` has rounded.
+"""Matrix products of quantised weights with inputs that `staging` has rounded.
 
 Order: the dot product of a run, which is a group or in some types half of one, is an exact integer. An output is one
 chain over the runs, ascending, of `fma(dot product, weight scale * input scale, sum)`. In a type with minima, each such
@@ -15,10 +15,8 @@ from typing import Any
 import numpy as np
 
 from ..constants import GROUP, PANEL
-from ..gguf_staging import dot_bias, negated_sums_of, staging_arguments
 from ..language.compiler import Kernel
-from ..language.cpu.target import TILE_VECTORS
-from ..language.integers import (
+from ..language.cpu.integers import (
     HAS_SHORT_SUMS,
     add_dots,
     add_wide_dots,
@@ -28,14 +26,15 @@ from ..language.integers import (
     splat_rows,
     total_dots,
 )
+from ..language.cpu.target import TILE_VECTORS
+from ..language.cpu.tiles import Tile, add_outer, count_columns, count_rows, load_tile, store_tile
 from ..language.pointers import Floats, Ints, plus_bytes, prefetch
 from ..language.primitive import inline
-from ..language.tiles import Tile, add_outer, count_columns, count_rows, load_tile, store_tile
 from ..language.vectors import LANES, Vec, from_bits, load_words
 from ..layouts import Layout, decoder_of
-from ..quantize import INPUT_OFFSETS, INPUT_SCALE, INPUT_WORDS
 from ..readers import STEPS
 from .mma_matmul import mma_methods
+from .staging import INPUT_OFFSETS, INPUT_SCALE, INPUT_WORDS, dot_bias, negated_sums_of, staging_arguments
 from .walk import Fetch, Method, Staged, method
 
 STAGED_BYTES = Staged(GROUP, INPUT_WORDS)

@@ -15,10 +15,10 @@ from ..constants import PAGE_SIZE
 from ..language.compiler import Kernel
 from ..language.cpu.target import TILE_VECTORS
 from ..language.cpu.threads import call_entry
+from ..language.cpu.tiles import TILE_COLUMNS, Tile, add_outer, load_row, load_tile, store_tile, with_tile
 from ..language.cpu.transpose import transpose_floats
 from ..language.pointers import Floats, Ints, Longs, PointerType, Weights, as_address, as_longs, prefetch, store_longs
 from ..language.primitive import inline
-from ..language.tiles import TILE_COLUMNS, Tile, add_outer, load_row, load_tile, store_tile, with_tile
 from ..language.vectors import LANES
 from .query_tiles import QUERY_TILE, cell_of, later_page, pages_ahead, register_tiles
 

@@ -14,19 +14,11 @@ import numpy as np
 
 from ..constants import GROUP, PANEL, STAGED_PART, SUM_BLOCK
 from ..language.compiler import Kernel
+from ..language.cpu.integers import in_order
 from ..language.cpu.target import TILE_ROWS
-from ..language.integers import in_order
+from ..language.cpu.tiles import Tile, add_outer, add_to_memory, count_columns, count_rows, load_weight_rows, store_tile
 from ..language.pointers import Floats, Ints, Weights, as_address, item_bytes, plus_bytes, prefetch
 from ..language.primitive import inline
-from ..language.tiles import (
-    Tile,
-    add_outer,
-    add_to_memory,
-    count_columns,
-    count_rows,
-    load_weight_rows,
-    store_tile,
-)
 from ..language.vectors import LANES, store
 from ..reductions import load_or
 from .walk import LINE_BYTES, Fetch, Method, Staged, method

@@ -13,8 +13,8 @@ from ..language.compiler import Kernel
 from ..language.cpu import amx, i8mm
 from ..language.pointers import Floats, Ints, Longs
 from ..layouts import Layout
-from ..quantize import INPUT_WORDS
 from . import amx_matmul, i8mm_matmul
+from .staging import INPUT_WORDS
 from .walk import Method
 
 _INSTRUCTIONS = i8mm_matmul if i8mm.IS_TARGETED else amx_matmul

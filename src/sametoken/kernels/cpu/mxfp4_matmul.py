@@ -9,12 +9,12 @@ import numpy as np
 
 from ..constants import GROUP, PANEL, SUM_BLOCK
 from ..float_readers import MXFP4_GROUP_WORDS, MXFP4_SCALE_WORDS, e8m0_scale
+from ..language.cpu.integers import as_row, in_order
 from ..language.cpu.target import IS_ARM, TILE_ROWS
-from ..language.integers import as_row, in_order
+from ..language.cpu.tiles import Tile, add_outer, add_to_memory, count_columns, store_tile
 from ..language.nibbles import widen_e2m1
 from ..language.pointers import Floats, plus_bytes, prefetch
 from ..language.primitive import inline
-from ..language.tiles import Tile, add_outer, add_to_memory, count_columns, store_tile
 from ..language.vectors import LANES, load_words
 from .matmul import STAGED
 from .walk import Fetch, method

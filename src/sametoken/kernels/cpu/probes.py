@@ -1,11 +1,11 @@
 """Loops that do nothing but read memory, or nothing but multiply and add in registers."""
 
 from ..language.compiler import Kernel
+from ..language.cpu.integers import add_own_dots, in_order
 from ..language.cpu.target import TILE_ROWS
-from ..language.integers import add_own_dots, in_order
+from ..language.cpu.tiles import TILE_COLUMNS, Tile, load_row, load_tile, square_and_add, store_tile, with_tile
 from ..language.pointers import Floats, prefetch
 from ..language.primitive import inline
-from ..language.tiles import TILE_COLUMNS, Tile, load_row, load_tile, square_and_add, store_tile, with_tile
 from ..language.vectors import LANES, bits_of, from_bits, load, splat, store
 
 

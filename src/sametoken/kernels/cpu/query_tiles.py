@@ -4,9 +4,9 @@ from typing import Any, TypeAlias
 
 from ..constants import PAGE_SIZE
 from ..language.cpu.target import TILE_ROWS
+from ..language.cpu.tiles import TILE_COLUMNS
 from ..language.pointers import Floats, Weights, cast_like, is_int8
 from ..language.primitive import inline
-from ..language.tiles import TILE_COLUMNS
 
 QUERY_TILE = 24
 BLOCK_PAGES = 4  # whose values stay in the nearest cache while the register tiles take their turns

@@ -18,10 +18,10 @@ from ..language.compiler import Kernel
 from ..language.cpu.high_bytes import as_weight_rows, join_bytes, largest_bytes, load_twice, split_bytes, store_nibbles
 from ..language.cpu.target import TILE_ROWS, TILE_VECTORS
 from ..language.cpu.threads import atomic_add
+from ..language.cpu.tiles import rarely, tile_caller
 from ..language.nibbles import look_up
 from ..language.pointers import Address, Bfloats, Floats, Ints, Longs, as_address, as_ints, as_longs, prefetch
 from ..language.primitive import inline
-from ..language.tiles import rarely, tile_caller
 from ..language.vectors import (
     LANES,
     Vec,

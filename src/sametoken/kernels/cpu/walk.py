@@ -15,9 +15,9 @@ from numpy.typing import DTypeLike
 from ..constants import GROUP, PANEL
 from ..language.compiler import Kernel
 from ..language.cpu.threads import call_entry
+from ..language.cpu.tiles import tile_caller
 from ..language.pointers import Address, Floats, Longs, PointerType, as_address, cast_like, plus_bytes, store_longs
 from ..language.primitive import inline
-from ..language.tiles import tile_caller
 from ..language.vectors import LANES
 
 LINE_BYTES = 64

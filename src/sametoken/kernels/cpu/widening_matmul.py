@@ -12,7 +12,7 @@ import numpy as np
 from ..constants import GROUP, PANEL
 from ..float_readers import PLACES, Widening
 from ..language.compiler import Kernel
-from ..language.integers import as_row
+from ..language.cpu.integers import as_row
 from ..language.pointers import Address, Floats, Ints, as_ints, plus_bytes
 from ..language.primitive import inline
 from ..language.shorts import gather_words

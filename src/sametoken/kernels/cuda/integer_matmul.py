@@ -31,8 +31,8 @@ from ..language.loops import unrolled, unrolled_by
 from ..language.pointers import Floats, Ints, as_ints
 from ..language.primitive import inline
 from ..language.vectors import Vec, bits_of, fma, from_bits, load, splat, store_private
-from ..quantize import ROUNDER
 from ..readers import STEPS, Decoder
+from ..rounding import ROUNDER
 from .product import SUMS_PADDING, Inputs, Panels, Product, half_panel, product, row_of
 from .staging import GROUP_WORDS, RUN_WORDS
 

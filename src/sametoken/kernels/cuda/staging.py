@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 from ..constants import GROUP, LANES
-from ..gguf_staging import negated_sum, round_group
 from ..language.compiler import Kernel
 from ..language.loops import prange
 from ..language.pointers import Floats, Ints
@@ -26,8 +25,8 @@ from ..language.vectors import (
     store_first,
     store_private,
 )
-from ..quantize import ROUNDER, integers, mix_and_round_group
 from ..readers import STEPS
+from ..rounding import ROUNDER, integers, mix_and_round_group, negated_sum, round_group
 from ..rowwise import normalized, row_statistics
 
 RUN_WORDS = 4

@@ -5,9 +5,9 @@ from typing import Any
 
 from llvmlite import ir
 
+from .cpu.integers import emit_joined, emit_pieces
 from .cpu.target import FEATURES, IS_ARM
 from .cuda.lanes import emit_nvvm
-from .integers import emit_joined, emit_pieces
 from .primitive import I8, I32, call_llvm, primitive
 from .targets import on_gpu
 from .vectors import FLOATS, LANES, WORDS, emit_load, emit_splat, words

@@ -70,6 +70,10 @@ def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call_llvm(builder, f"llvm.fma.v{lanes_per_thread()}f32", FLOATS.ir, a, b, c)
 
 
+def emit_strided(builder: Any, address: Any, stride: Any, count: int) -> list[Any]:
+    return [builder.gep(address, [builder.mul(stride, I64(index))]) for index in range(count)]
+
+
 def _emit_own_address(builder: Any, address: Any, vector_ir: Any) -> Any:
     """Where this thread's lanes of a vector lie."""
     address = builder.bitcast(address, vector_ir.as_pointer())

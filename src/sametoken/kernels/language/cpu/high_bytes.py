@@ -7,9 +7,10 @@ from numba import types
 from numba.core import cgutils
 
 from ..primitive import I8, I32, call_llvm, primitive
-from ..tiles import WIDE_ROW, emit_pack, emit_split_pair
+from ..shorts import emit_split_pair
 from ..vectors import LANES, WORDS, emit_load, emit_store, words
 from .target import TILE_VECTORS
+from .tiles import WIDE_ROW, emit_pack
 
 _NUM_BYTES = 4 * LANES
 _BYTES = ir.VectorType(I8, _NUM_BYTES)

@@ -10,9 +10,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ..integers import emit_joined, emit_pieces
 from ..primitive import I8, I32, I64, call_llvm, primitive
 from ..vectors import LANES, WORDS, emit_load, words
+from .integers import emit_joined, emit_pieces
 from .target import FEATURES, IS_ARM
 
 IS_TARGETED = IS_ARM and "i8mm" in FEATURES

@@ -5,11 +5,11 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from ..integers import emit_joined, emit_pieces
 from ..primitive import I8, I16, I32, call_llvm, primitive
-from ..tiles import TileType, emit_pack, emit_strided, emit_unpack
-from ..vectors import FLOATS, LANES, WORDS, emit_load, emit_splat, words
+from ..vectors import FLOATS, LANES, WORDS, emit_load, emit_splat, emit_strided, words
+from .integers import emit_joined, emit_pieces
 from .target import FEATURES, IS_ARM, TILE_VECTORS
+from .tiles import TileType, emit_pack, emit_unpack
 
 _NUM_LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4
 _HAS_VNNI = ("avx512vnni" if _NUM_LANES == 16 else "avxvnni") in FEATURES

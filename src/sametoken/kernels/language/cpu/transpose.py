@@ -6,8 +6,8 @@ from numba import types
 
 from ....utils.floats import FLOAT16
 from ..primitive import I8, I64, primitive
-from ..tiles import emit_strided, emit_widen_float16
-from ..vectors import LANES, WORDS, emit_load, emit_store, words
+from ..shorts import emit_widen_float16
+from ..vectors import LANES, WORDS, emit_load, emit_store, emit_strided, words
 
 _INTERLEAVED = [[at for lane in range(first, first + LANES // 2) for at in (lane, LANES + lane)] for first in (0, 8)]
 

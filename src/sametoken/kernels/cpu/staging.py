@@ -1,38 +1,68 @@
-"""Rounds the inputs of a product with GGUF weights to bytes, in groups of 32 that share a scale.
-
-A group's scale is its largest magnitude over 127. It belongs to one row, so no row can affect another.
+"""Lays out the inputs of an integer product, once `rounding` has made them bytes.
 
 Inputs are staged as [group][row][INPUT_WORDS]: 32 signed bytes, their scale, and for each run a first term that cancels
 the weights' offset. For weights with minima, the last words are instead each run's negated sum of the rounded inputs.
 """
 
-from .constants import GROUP, STAGED_PART
-from .functions import maximum
-from .language.compiler import Kernel
-from .language.integers import DOT_BIAS, HAS_SHORT_SUMS, WIDE_DOT_BIAS
-from .language.pointers import Floats, Ints
-from .language.primitive import inline
-from .language.vectors import LANES, Vec, lane, lane_max, lane_sum, load, select, splat, store_bytes
-from .layouts import Layout
-from .quantize import INPUT_OFFSETS, INPUT_SCALE, INPUT_WORDS, first_term, integers, magnitude, rounded
+from ..constants import GROUP, STAGED_PART
+from ..language.compiler import Kernel
+from ..language.cpu.integers import DOT_BIAS, HAS_SHORT_SUMS, WIDE_DOT_BIAS
+from ..language.pointers import Floats, Ints
+from ..language.primitive import inline
+from ..language.vectors import (
+    LANES,
+    Vec,
+    from_bits,
+    lane,
+    load,
+    store_bytes,
+    swap_lanes,
+)
+from ..layouts import Layout
+from ..reductions import load_or
+from ..rounding import integers, mix_and_round_group, negated_sum, round_group, strand_sums
+
+INPUT_SCALE, INPUT_OFFSETS, INPUT_WORDS = 8, 9, 11
 
 
 @inline
-def round_group(low: Vec, high: Vec) -> tuple[Vec, Vec, Vec]:
-    """A group of inputs as whole numbers, and their scale.
-
-    A group that is too small to invert is zero. One that is not finite has a scale of NaN.
-    """
-    peak = splat(lane_max(maximum(magnitude(low), magnitude(high))))
-    inverse = select(peak > 1e-36, 127.0 / peak, 0.0)
-    low, high = rounded(low * inverse), rounded(high * inverse)
-    total = lane_sum(low + high)  # exact, and NaN if an input is not finite
-    return low, high, peak * (1 / 127) + splat(total) * 0.0
+def first_term(codes: Vec, factor: int, is_short: int) -> float:
+    """The bits that a chain over these activations starts from: their sum times the factor, or each strand's."""
+    terms = integers(strand_sums(codes) * factor)
+    others = swap_lanes(terms, 2)
+    return lane(from_bits((terms & 0xFFFF) | (others << 16) if is_short else terms + others), 0)
 
 
-@inline
-def negated_sum(codes: Vec, scale: Vec) -> Vec:
-    return scale * -lane_sum(codes)
+@Kernel
+def stage_quantized(
+    start: int,
+    stop: int,
+    part: int,
+    scratch: Floats,
+    rows: Ints,
+    x: Floats,
+    stride: int,
+    width: int,
+    staged: Floats,
+    group_stride: int,
+    bits: int,
+) -> None:
+    """`bits` is the weights'."""
+    factor = DOT_BIAS - (1 << bits - 1)
+    for row in range(start, stop):
+        source = x + rows[row] * stride
+        for first in range(part * STAGED_PART, min((part + 1) * STAGED_PART, width), GROUP):
+            low, high = load_or(source, first, width, 0.0), load_or(source, first + LANES, width, 0.0)
+            low, high, scale = mix_and_round_group(low, high)
+            target = staged + (first // GROUP * group_stride + row * INPUT_WORDS)
+            target[INPUT_SCALE] = lane(scale, 0)
+            store_bytes(target, integers(low))
+            store_bytes(target + LANES // 4, integers(high))
+            if HAS_SHORT_SUMS and bits == 8:
+                target[INPUT_OFFSETS] = first_term(low, factor, HAS_SHORT_SUMS)
+                target[INPUT_OFFSETS + 1] = first_term(high, factor, HAS_SHORT_SUMS)
+            else:
+                target[INPUT_OFFSETS] = first_term(low + high, factor, HAS_SHORT_SUMS)
 
 
 def negated_sums_of(layout: Layout) -> int:

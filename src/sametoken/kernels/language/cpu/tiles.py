@@ -12,11 +12,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from ...utils.floats import BFLOAT16, FLOAT16
-from .cpu.target import HAS_FLOAT16, TILE_ROWS, TILE_VECTORS
-from .primitive import I16, I64, call_llvm, intrinsic, primitive
-from .targets import on_gpu
-from .vectors import FLOATS, LANES, WORDS, emit_fma, emit_load, emit_splat, emit_store, vector_of, words
+from ..primitive import I64, call_llvm, intrinsic, primitive
+from ..shorts import emit_weight_pair, emit_widen_float16
+from ..vectors import FLOATS, LANES, emit_fma, emit_load, emit_splat, emit_store, emit_strided
+from .target import TILE_ROWS, TILE_VECTORS
 
 TILE_COLUMNS = TILE_VECTORS * LANES
 
@@ -53,10 +52,6 @@ def emit_pack(builder: Any, vectors: list[Any]) -> Any:
 
 def emit_unpack(builder: Any, tile: Any) -> list[Any]:
     return [builder.extract_value(tile, index) for index in range(tile.type.count)]
-
-
-def emit_strided(builder: Any, address: Any, stride: Any, count: int) -> list[Any]:
-    return [builder.gep(address, [builder.mul(stride, I64(index))]) for index in range(count)]
 
 
 def emit_addresses(builder: Any, tile: TileType, address: Any, stride: Any) -> Iterator[Any]:
@@ -156,23 +151,6 @@ def add_outer(_: Any, tile: Any, column: Any, stride: Any, row: Any) -> Any:
     return tile(tile, column, types.int64, row), emit
 
 
-def emit_widen_float16(builder: Any, address: Any) -> Any:
-    return emit_float16_of(builder, emit_load(builder, address, vector_of(I16)))
-
-
-def emit_float16_of(builder: Any, shorts: Any) -> Any:
-    if HAS_FLOAT16 or on_gpu():
-        return builder.fpext(builder.bitcast(shorts, vector_of(ir.HalfType())), FLOATS.ir)
-    bits = builder.zext(shorts, WORDS.ir)
-    magnitude = builder.shl(builder.and_(bits, words(0x7FFF)), words(13))
-    # The product moves the exponent's bias from 15 to 127, and is exact for subnormals too.
-    scaled = builder.fmul(builder.bitcast(magnitude, FLOATS.ir), ir.Constant(FLOATS.ir, [2.0**112] * LANES))
-    is_finite = builder.icmp_signed("<", magnitude, words(0x7C00 << 13))
-    widened = builder.select(is_finite, builder.bitcast(scaled, WORDS.ir), builder.or_(magnitude, words(0x7F800000)))
-    sign = builder.shl(builder.and_(bits, words(0x8000)), words(16))
-    return builder.bitcast(builder.or_(widened, sign), FLOATS.ir)
-
-
 @primitive
 def load_row(_: Any, pointer: Any, stride: Any) -> Any:
     """A tile of one row, from float32 or float16 vectors `stride` elements apart."""
@@ -184,42 +162,16 @@ def load_row(_: Any, pointer: Any, stride: Any) -> Any:
     return TileType(1)(pointer, types.int64), emit
 
 
-def emit_split_pair(builder: Any, both: Any) -> list[Any]:
-    halves = builder.shl(both, words(16)), builder.and_(both, words(-0x10000))
-    return [builder.bitcast(half, FLOATS.ir) for half in halves]
-
-
-def _load_pair(builder: Any, stored: Any, address: Any) -> list[Any]:
-    """16 outputs' weights for an even input and the next.
-
-    They lie as 16 and 16, but interleaved in bfloat16, where a shift widens the even ones and a mask the odd.
-    """
-    if stored == BFLOAT16:
-        return emit_split_pair(builder, emit_load(builder, address, WORDS.ir))
-    widen = emit_widen_float16 if stored == FLOAT16 else emit_load
-    return [widen(builder, at) for at in emit_strided(builder, address, I64(LANES), 2)]
-
-
 @primitive
 def load_weight_rows(_: Any, pointer: Any) -> Any:
     """Two wide rows, for an even input and the next, from packed weights."""
 
     def emit(builder: Any, address: Any) -> Any:
         addresses = emit_strided(builder, address, I64(2 * LANES), 2)
-        pairs = [_load_pair(builder, pointer.stored, at) for at in addresses]
+        pairs = [emit_weight_pair(builder, pointer.stored, at) for at in addresses]
         return cgutils.pack_array(builder, [emit_pack(builder, list(row)) for row in zip(*pairs, strict=True)])
 
     return types.UniTuple(WIDE_ROW, 2)(pointer), emit
-
-
-@primitive
-def load_weight_pair(_: Any, pointer: Any) -> Any:
-    """Two vectors: 16 outputs' packed weights for an even input and the next."""
-
-    def emit(builder: Any, address: Any) -> Any:
-        return cgutils.pack_array(builder, _load_pair(builder, pointer.stored, address))
-
-    return types.UniTuple(FLOATS, 2)(pointer), emit
 
 
 @primitive

@@ -5,10 +5,10 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from .cpu.target import FEATURES, IS_ARM, IS_X86
-from .primitive import I8, I16, call_llvm, primitive
-from .tiles import WIDE_ROW, TileType, emit_pack, emit_strided, emit_unpack
-from .vectors import FLOATS, LANES, WORDS, emit_fma, emit_splat, words
+from ..primitive import I8, I16, call_llvm, primitive
+from ..vectors import FLOATS, LANES, WORDS, emit_fma, emit_splat, emit_strided, words
+from .target import FEATURES, IS_ARM, IS_X86
+from .tiles import WIDE_ROW, TileType, emit_pack, emit_unpack
 
 _HAS_VNNI = bool({"avx512vnni", "avxvnni"} & FEATURES)
 _HAS_ARM_DOT = IS_ARM and "dotprod" in FEATURES

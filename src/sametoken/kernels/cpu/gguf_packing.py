@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..utils.weight_types import BlockType
-from .constants import GROUP, PANEL
-from .gguf_layouts import Packing
-from .language.compiler import Kernel
-from .language.pointers import Address, Floats, Ints
-from .language.primitive import inline
-from .language.shorts import gather_words, store_shorts
-from .language.vectors import LANES, Vec, load_words, splat, store_words
-from .readers import STEPS
+from ...utils.weight_types import BlockType
+from ..constants import GROUP, PANEL
+from ..gguf_layouts import Packing
+from ..language.compiler import Kernel
+from ..language.pointers import Address, Floats, Ints
+from ..language.primitive import inline
+from ..language.shorts import gather_words, store_shorts
+from ..language.vectors import LANES, Vec, load_words, splat, store_words
+from ..readers import STEPS
 
 
 @inline
