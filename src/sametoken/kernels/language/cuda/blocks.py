@@ -31,7 +31,7 @@ def group_index(_: Any) -> Any:
 
 @primitive
 def opaque(_: Any, value: Any) -> Any:
-    """The same small index. LLVM hoists nothing that is computed from it out of a loop, where it would hold registers."""
+    """The same small index. LLVM hoists nothing computed from it out of a loop, where it would hold registers."""
 
     def emit(builder: Any, value: Any) -> Any:
         return builder.asm(ir.FunctionType(I32, [I32]), "mov.b32 $0, $1;", "=r,r", [builder.trunc(value, I32)], True)
