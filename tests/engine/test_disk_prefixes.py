@@ -158,7 +158,8 @@ def test_pages_bring_along_the_hidden_states_that_a_draft_head_reads(checkpoint,
             target.hidden_states._rows[:], head.disk = float("nan"), None
             with mock.patch.object(head, "run", side_effect=head.run) as forward:
                 (completion,) = again.generate([SYSTEM], PARAMS)
-        return completion.stats.cached_tokens, forward.call_args_list[0].args[0][0].inputs.tolist()
+        table, indices = forward.call_args_list[0].args[0][0].inputs
+        return completion.stats.cached_tokens, table[indices].tolist()
 
     with LLM(checkpoint("qwen3.5", mtp=True), draft="mtp", draft_tokens=3, disk_cache=tmp_path) as llm:
         cached_tokens(llm, SYSTEM, drafts=())  # these pages have none

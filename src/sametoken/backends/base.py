@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..utils.disk_entry import Bytes
 from .cache_spec import CacheGroup, StateSpec
 from .matrices.matrix import Stack
 from .matrices.weights import PaddedVector
 from .pages import Pages, page_bytes
 from .states import States, slot_bytes
+from .steps import Array
 from .target import Target
 
 _ALL_ROWS = 1 << 40
@@ -41,11 +41,17 @@ class BaseBackend(abc.ABC):
     def copy_page(self, pages: Pages, source: int, target: int) -> None:
         pages.copy(source, target)
 
-    def view_page(self, pages: Pages, page: int) -> Bytes:
+    def view_page(self, pages: Pages, page: int) -> Array:
         return pages.view(page)
 
-    def view_state(self, states: States, slot: int) -> Bytes:
+    def view_state(self, states: States, slot: int) -> Array:
         return states.view(slot)
+
+    def allocate_rows(self, num_rows: int, width: int) -> Array:
+        return self._target.allocate(num_rows * width, np.float32).reshape(num_rows, width)
+
+    def view_rows(self, table: Array, rows: range) -> Array:
+        return table[rows.start : rows.stop].reshape(-1).view(np.uint8)
 
     def slot_bytes(self, specs: Sequence[StateSpec]) -> int:
         return slot_bytes(specs)

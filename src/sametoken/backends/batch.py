@@ -9,7 +9,6 @@ from itertools import accumulate, chain, groupby, pairwise, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from . import ops
 from .cache_spec import MAX_LOGGED_TOKENS, PAGE_SIZE, CrossAttentionSpec, pages_for
@@ -105,6 +104,11 @@ class RaggedBatch:
 
     def max_tiles(self, queries_per_kv: int, num_rows: int) -> int:
         return min(num_rows, self.capacity.num_sequences) + num_rows * queries_per_kv // self._tile_size
+
+    @property
+    def first_token_id(self) -> int:
+        """Where the rows' token ids start in the block."""
+        return self._starts["token_ids"]
 
     @property
     def num_scratch_pages(self) -> int:
@@ -244,10 +248,6 @@ def _rows_by_prefix(spans: Sequence[Span], group: int | None) -> list[int]:
             counts.append(len(span.token_ids))
             leader = table
     return counts
-
-
-def input_rows(spans: Sequence[Span]) -> NDArray[Any]:
-    return np.concatenate([span.inputs for span in spans if span.inputs is not None])
 
 
 def tile_starts(queries_by_sequence: Sequence[int], tile_size: int) -> list[int]:

@@ -1,6 +1,6 @@
 """What a backend provides. Its duty is that a row's result never depends on the other rows of a batch."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -11,7 +11,7 @@ from ..utils.disk_entry import Bytes, Entry
 from .cache_spec import CacheGroup, CacheLayout, StateSpec
 from .graph import Graph
 from .ops import Param
-from .sampling import SampledToken, SamplingMetadata
+from .sampling import PendingToken, SampledToken, SamplingMetadata
 
 NUMERICS_VERSION = 2
 """Part of every fingerprint. Released bits are frozen, so new arithmetic comes under a new model type or option."""
@@ -72,6 +72,13 @@ class StateSpan(NamedTuple):
     """Where the state goes after each token, the replayed ones first. Any later tokens are drafts, and are logged."""
 
 
+class Rows(NamedTuple):
+    """Rows of a table from `allocate_rows`, which carries any output of one pass to the input of another."""
+
+    table: Any
+    indices: Sequence[int]  # a list, or a range with step 1
+
+
 class Span(NamedTuple):
     """One sequence's share of a ragged batch: its next tokens."""
 
@@ -82,21 +89,36 @@ class Span(NamedTuple):
     num_logits: int  # how many of the last tokens need logits
     encoder_pages: Sequence[int] = ()
     state: StateSpan | None = None  # for a model with recurrent layers
-    inputs: NDArray[Any] | None = None  # a row for each token, for a graph that has an input
+    inputs: NDArray[Any] | Rows | None = None  # a row for each token, for a graph that has an input
     encoder_length: int = 0  # of its input, if the encoder is ragged
 
 
 class PassResult(Protocol):
-    """The outputs of a forward pass, which may still be running. They are valid until the next pass."""
+    """The outputs of a forward pass. They are valid until its next call."""
+
+    is_queued: bool
+    """Whether the pass starts only when a result is needed. Each wait then costs more than many rows of sampling."""
+
+    def start(self) -> None:
+        """Start what is queued, and do not wait for it."""
 
     def seconds(self) -> float | None:
-        """How long the pass took, or None while it runs."""
+        """How long the pass took, or None until it has ended. 0 if that cannot be known."""
+
+    def prefetch(self, output: str, rows: Iterable[int]) -> None:
+        """These will be read, so they should come back with the next results."""
 
     def read(self, output: str, row: int | slice) -> NDArray[Any]:
         """A float32 copy."""
 
+    def keep(self, output: str, target: Rows) -> None:
+        """Copy its first rows to a table, without leaving the device."""
+
     def sample(self, metadata: Sequence[SamplingMetadata]) -> list[SampledToken]:
         """From the output called "logits"."""
+
+    def sample_later(self, metadata: Sequence[SamplingMetadata], vocab_size: int) -> list[PendingToken]:
+        """The same without a wait, if it `is_queued`. The passes that read the tokens have `vocab_size` ids or more."""
 
 
 class BatchPass(Protocol):
@@ -104,20 +126,18 @@ class BatchPass(Protocol):
 
 
 class FixedPass(Protocol):
-    def __call__(self, values: NDArray[Any], encoder_pages: Sequence[int] = ()) -> dict[str, NDArray[Any]]:
-        """A float32 copy of each output. The pass writes any keys and values to the given pages."""
+    def __call__(
+        self, values: NDArray[Any] | Rows, encoder_pages: Sequence[int] = (), kept: Mapping[str, Rows] | None = None
+    ) -> dict[str, NDArray[Any]]:
+        """A float32 copy of each output that is not `kept` in a table. Any keys and values go to the given pages."""
 
 
 class Backend(Protocol):
     name: str
-    """For fingerprints: all about the machine that the bits depend on."""
+    """For messages."""
     memory_name: str
-    max_weight_bytes: int
 
     def available_bytes(self) -> int: ...
-
-    def lacks(self, graph: Graph) -> list[str]:
-        """The mechanisms of a graph that it has no kernel for, by name."""
 
     def load_matrix(
         self, parts: Sequence[NDArray[Any]], replacing: DeviceWeight | None = None, bits: int | None = None
@@ -140,6 +160,9 @@ class Backend(Protocol):
         That is a multiple of 32. A vector comes whole. Any thread may read a weight that `is_exact`.
         """
 
+    def download(self, weights: Sequence[DeviceWeight]) -> Sequence[DeviceWeight]:
+        """The same weights in the host's memory, where a CPU backend can compute with them."""
+
     def is_exact(self, weight: DeviceWeight) -> bool:
         """Whether it reads back as the values that were loaded, so that none was rounded."""
 
@@ -153,6 +176,9 @@ class Backend(Protocol):
     def slot_bytes(self, specs: Sequence[StateSpec]) -> int: ...
 
     def allocate_states(self, specs: Sequence[StateSpec], num_slots: int) -> Any: ...
+
+    def allocate_rows(self, num_rows: int, width: int) -> Any:
+        """A table of float32 in the device's memory."""
 
     def compile(self, graph: Graph, weights: Weights, cache: KVCache, capacity: Capacity) -> BatchPass:
         """For a graph that runs on a batch of tokens. Each span of a text encoder's is one whole input."""
@@ -181,8 +207,15 @@ class ExportingBackend(Backend, Protocol):
     def import_weights(self, entry: Entry) -> Sequence[DeviceWeight]:
         """They use the entry's memory, which may be read-only. Then a weight that replaces one takes other memory."""
 
-    def view_page(self, pages: Any, page: int) -> Bytes:
-        """The memory of one page of what `allocate_pages` returned, to read or write between passes."""
+    def view_page(self, pages: Any, page: int) -> Any:
+        """The bytes of one page of what `allocate_pages` returned, in the device's memory. It has a length."""
 
-    def view_state(self, states: Any, slot: int) -> Bytes:
+    def view_state(self, states: Any, slot: int) -> Any:
         """The same for a slot's state, without its log."""
+
+    def view_rows(self, table: Any, rows: range) -> Any: ...
+
+    def read_memory(self, view: Any) -> Bytes:
+        """A copy of a view, as the passes so far leave it."""
+
+    def write_memory(self, view: Any, data: Bytes) -> None: ...

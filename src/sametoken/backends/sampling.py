@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels.constants import BAD_LOGITS, NO_TOKEN_LEFT
+from ..kernels.constants import BAD_LOGITS
+from ..kernels.constants import NO_TOKEN_LEFT as NO_TOKEN_LEFT
 from ..utils.exact import exact_exp
 
 ERRORS = {
@@ -33,6 +34,7 @@ class SamplingSettings:
     noise_key: int = 0  # 64 bits, signed
     num_top_logprobs: int = 0
     processed_logprobs: bool = False
+    is_ranked: bool = False  # whether a scored token gets its rank among the logits
 
     @property
     def has_penalties(self) -> bool:
@@ -62,10 +64,41 @@ class SampledToken(NamedTuple):
     rank: int = 0  # of a scored token, from 1, if it was asked for
 
 
+class PendingToken(int):
+    """Stands for a draft token that a GPU has yet to sample. As a number it is 0.
+
+    It may end a span's tokens or a history, after all known tokens. The GPU then puts the real token in its place.
+    """
+
+    limit: int  # an error, or a token that is not below this, counts as token 0
+
+    def result(self) -> SampledToken:
+        """Waits for it."""
+        raise NotImplementedError
+
+    def token_id(self) -> int:
+        token_id = self.result().token_id
+        return token_id if 0 <= token_id < self.limit else 0
+
+
+def num_known(token_ids: Sequence[int]) -> int:
+    """How many come before the pending ones."""
+    count = len(token_ids)
+    while count and isinstance(token_ids[count - 1], PendingToken):
+        count -= 1
+    return count
+
+
+def known(token_id: int) -> int:
+    """Waits for it, if it is pending."""
+    return token_id.token_id() if isinstance(token_id, PendingToken) else token_id
+
+
 def penalty_counts(metadata: SamplingMetadata) -> dict[int, int]:
     """Each token that the penalties apply to, with how often it occurs in the output: 0 if only in the prompt."""
     history = metadata.history if metadata.settings.has_penalties else ()
-    return dict.fromkeys(history, 0) | Counter(history[max(0, len(history) - metadata.output_index) :])
+    first_output = max(0, len(history) - metadata.output_index)
+    return dict.fromkeys(history[:first_output], 0) | Counter(history[first_output:])
 
 
 def restricted(metadata: SamplingMetadata, logits: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -23,6 +23,11 @@ def with_queries(decoder: Graph) -> Graph:
     return replace(decoder, outputs={**decoder.outputs, **{f"queries {n}": each for n, each in enumerate(queries)}})
 
 
+def prefetch_queries(result: PassResult, rows: range, heads: AlignmentHeads) -> None:
+    for layer in dict(heads.places):
+        result.prefetch(f"queries {layer}", rows)
+
+
 def read_queries(result: PassResult, row: int, heads: AlignmentHeads) -> NDArray[Any]:
     """[head, `head_dim`]."""
     layers = {layer: result.read(f"queries {layer}", row).reshape(-1, heads.head_dim) for layer in dict(heads.places)}

@@ -1,25 +1,20 @@
 """The one generation loop. A step schedules, drafts, runs and commits."""
 
-import functools
 import logging
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from ..backends.cache_spec import PAGE_SIZE
-from ..backends.interface import PassResult, Span
-from ..backends.sampling import SamplingMetadata
-from ..sampling.logits_processor import LogitsRow
-from .alignment import read_queries
 from .beams import BeamState
+from .commit import commit, commit_beams
 from .cost_model import Workload
-from .model_runner import ModelRunner, span_of
+from .model_runner import ModelRunner
 from .request import Beams, EngineRequest
 from .request_output import ENGINE_FAILED, RequestOutput
-from .request_state import RequestState, Schedulable
+from .request_state import RequestState
+from .scheduled import Scheduled
 from .scheduler import Scheduler
 from .sequence import TokenSequence
-from .steering import SteeredSequence
 
 _log = logging.getLogger("sametoken")
 
@@ -47,30 +42,6 @@ class EngineStats(NamedTuple):
     num_waiting: int
     cache_used_tokens: int  # of the largest cache group
     cache_capacity_tokens: int
-
-
-@dataclass(eq=False)
-class _Scheduled:
-    """One sequence's rows in a step: `count` of its own tokens, then its draft."""
-
-    state: RequestState
-    item: Schedulable
-    count: int
-    draft: list[int] = field(default_factory=list)
-    logit_rows: range = range(0)
-    end_row: int = 0  # after its last, among the rows of all the step's tokens
-    num_undecided: int = 0  # draft tokens that keep their pages, because the caller has yet to accept or reject them
-
-    def keep_queries(self, result: PassResult, logit_row: int) -> None:
-        if (source := self.state.request.encoder_input) and source.alignment_heads:
-            row = self.end_row - (self.logit_rows.stop - logit_row)
-            self.state.queries.append(read_queries(result, row, source.alignment_heads))
-
-    def span(self) -> Span:
-        table = self.item.table
-        start, stop = table.num_computed, table.num_computed + self.count
-        num_logits = max(0, stop - self.item.first_logit_index) + len(self.draft)
-        return span_of(table, start, table.sequence.token_ids[start:stop] + self.draft, num_logits)
 
 
 class EngineCore:
@@ -131,7 +102,7 @@ class EngineCore:
         self._scheduler.add(state)
 
     def step(self) -> list[RequestOutput]:
-        batch = [_Scheduled(item.owner, item, count) for item, count in self._scheduler.schedule().items()]
+        batch = [Scheduled(item.owner, item, count) for item, count in self._scheduler.schedule().items()]
         if not batch:
             return []
         tables = [each.item.table for each in batch]
@@ -147,15 +118,13 @@ class EngineCore:
             each.logit_rows = range(num_logits, num_logits + span.num_logits)
             num_logits += span.num_logits
             each.end_row = num_rows = num_rows + len(span.token_ids)
-        self._commit_scores(batch, result)
-        self._pause_steered(batch, result)
-        self._commit_tokens(batch, result)
+        beam_rows = commit(self.runner, batch, result)
         for each, table in zip(batch, tables, strict=True):
             self._cache.trim(table, len(table.sequence) + each.num_undecided)
             if self.runner.disk:
                 self.runner.disk.save(table)
             self._cache.slide_windows(table)
-        self._commit_beams(batch, result)
+        commit_beams(beam_rows, result)
         return self._report(list(dict.fromkeys(each.state for each in batch if each.state.has_output)))
 
     def abort(self, requests: Iterable[EngineRequest], reason: str) -> list[RequestOutput]:
@@ -207,7 +176,7 @@ class EngineCore:
                 del self._states[state.request]
         return [output for state in states for output in state.take_outputs()]
 
-    def _draft(self, batch: list[_Scheduled]) -> None:
+    def _draft(self, batch: list[Scheduled]) -> None:
         """Drafts get the rows and pages that are left over, so they never delay a prompt or preempt anyone."""
         if not self.proposer.has_drafters:
             return
@@ -232,69 +201,3 @@ class EngineCore:
             if draft := drafts.get(state.sequence):
                 each.draft = draft[: self._cache.extend(state.table, length + len(draft)) - length]
                 state.drafted += len(each.draft)
-
-    def _commit_scores(self, batch: list[_Scheduled], result: PassResult) -> None:
-        states, metadata = [], []
-        for each in batch:
-            sequence, num_unscored = each.state.sequence, each.state.num_unscored
-            if num_unscored and each.logit_rows:
-                for row, token_id in zip(each.logit_rows, sequence.token_ids[-num_unscored:], strict=False):
-                    each.keep_queries(result, row)
-                    states.append(each.state)
-                    metadata.append(sequence.sampler.for_scoring(row, token_id))
-                each.logit_rows = each.logit_rows[num_unscored:]
-        scores = list(self.runner.sample(result, metadata))
-        # A request with its own `scoring` is scored again. It keeps the plain score's token, which is the likeliest.
-        asked = {index: state.request.scoring for index, state in enumerate(states) if state.request.scoring}
-        again = [metadata[index]._replace(settings=scoring.settings) for index, scoring in asked.items()]
-        for index, sampled, score in zip(asked, again, self.runner.sample(result, again) if again else (), strict=True):
-            if asked[index].has_ranks:
-                logits = result.read("logits", sampled.row)
-                score = score._replace(rank=1 + int((logits > logits[sampled.scored_token]).sum()))
-            scores[index] = score._replace(token_id=scores[index].token_id)
-        for state, score in zip(states, scores, strict=True):
-            state.add_score(score)
-
-    def _pause_steered(self, batch: list[_Scheduled], result: PassResult) -> None:
-        for each in batch:
-            if isinstance(each.state, SteeredSequence):
-                each.state.pause([result.read("logits", row) for row in each.logit_rows], each.draft)
-                each.logit_rows, each.num_undecided = range(0), len(each.draft)
-
-    def _commit_tokens(self, batch: list[_Scheduled], result: PassResult) -> None:
-        """In each round, every request samples one token exactly as it would with no draft.
-
-        If that is the draft token, the next row was computed from the right input, and the request goes on to it.
-        """
-        active = [each for each in batch if each.logit_rows and each.state.width == 1 and not each.state.finish_reason]
-        depth = 0
-        while active:
-            metadata = [self._sampling_metadata(each.state, result, each.logit_rows[depth]) for each in active]
-            agreed = []
-            for each, token in zip(active, self.runner.sample(result, metadata), strict=True):
-                each.keep_queries(result, each.logit_rows[depth])
-                each.state.add_token(token)
-                if each.draft[depth : depth + 1] == [token.token_id]:
-                    each.state.accepted += 1
-                    if not each.state.finish_reason:
-                        each.state.table.num_computed += 1
-                        agreed.append(each)
-            active, depth = agreed, depth + 1
-
-    def _commit_beams(self, batch: list[_Scheduled], result: PassResult) -> None:
-        rows = [
-            (each.state, each.item, row)
-            for each in batch
-            if isinstance(each.state, BeamState)
-            for row in each.logit_rows
-        ]
-        metadata = [state.sequence.sampler.for_scoring(row, None) for state, _, row in rows]
-        for (state, item, row), likeliest in zip(rows, self.runner.sample(result, metadata), strict=True):
-            state.add_logits(item, result.read("logits", row), likeliest)
-
-    def _sampling_metadata(self, state: RequestState, result: PassResult, row: int) -> SamplingMetadata:
-        metadata = state.sequence.sampler.for_next_token(row, state.sequence.token_ids)
-        if processor := state.request.logits_processor:
-            logits = LogitsRow(self.runner.model.vocab_size, functools.partial(result.read, "logits", row))
-            return processor.process(metadata, logits)
-        return metadata

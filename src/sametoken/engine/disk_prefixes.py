@@ -10,12 +10,11 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
-
-import numpy as np
+from typing import Any, Literal, NamedTuple
 
 from ..backends.cache_spec import PAGE_SIZE
-from ..utils.disk_entry import Bytes, Entry
+from ..backends.interface import ExportingBackend
+from ..utils.disk_entry import Entry
 from ..utils.disk_store import DiskStore
 from .kv_cache import KVCacheManager, PageTable
 from .page_pool import PagePool
@@ -31,7 +30,8 @@ class StoredPool:
     """A pool of pages or slots together with its entries on disk."""
 
     pool: PagePool
-    views: Callable[[int], Sequence[Bytes]]  # of all the memory that belongs to a page
+    backend: ExportingBackend
+    views: Callable[[int], Sequence[Any]]  # of all the memory that belongs to a page
     store: DiskStore
     prefix: bytes  # of its entries' keys
 
@@ -44,7 +44,7 @@ class StoredPool:
             return None
         page = self.pool.allocate()
         for view, stored in zip(self.views(page), entry.arrays, strict=True):
-            view[:] = stored
+            self.backend.write_memory(view, stored)
         self.pool.publish(key, page)
         return page
 
@@ -140,8 +140,9 @@ class DiskPrefixes:
             return
         views = stored.views(page)
         if stored.store.may_take(num_bytes := sum(map(len, views))):
+            entry = Entry(list(map(stored.backend.read_memory, views)))
             with contextlib.suppress(RuntimeError):  # the interpreter is shutting down
-                done = self._writer.submit(stored.store.write, name, Entry(list(map(np.copy, views))), used_ns)
+                done = self._writer.submit(stored.store.write, name, entry, used_ns)
                 self._writes[name] = _Write(done, num_bytes)
                 self._unwritten_bytes += num_bytes
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backends.interface import Backend
+from ..backends.interface import Backend, Rows
 
 
 class FeatureExtractor(Hashable, Protocol):
@@ -37,7 +37,7 @@ class EncoderInput:
         """While this is true, the input's pages are kept between requests, unless others need the room."""
         # The rest belongs to the engine once a request has been submitted.
         self.values, self.feature_extractor = values, feature_extractor
-        self.encoder_output: NDArray[Any] | None = None  # the target's, kept only if a draft model shares it
+        self.encoder_output: Rows | None = None  # the target's, kept only if a draft model shares it
 
     def close(self) -> None:
         """Promise that no further request will use this input. Any thread may call it."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from ..backends import ops
-from ..backends.interface import Backend, Capacity, KVCache, Span
+from ..backends.interface import Backend, Capacity, KVCache, Rows, Span
 from ..models.loaded_model import LoadedModel
 from .alignment import with_keys
 from .encoder_input import EncoderInput
@@ -75,6 +75,9 @@ class AudioEncoderRunner(EncoderRunner):
             target.keeps_outputs |= is_shared
         self._compiled_extractor = functools.cache(lambda extractor: extractor.compile(backend))
         self._encode = None if is_shared else backend.compile_fixed(encoder.graph, loaded.weights)
+        shape = (self._length, encoder.graph.outputs["hidden_states"].width)
+        self._new_output = lambda: Rows(backend.allocate_rows(*shape), range(shape[0]))
+        self._own_output = functools.cache(self._new_output)
         graph = model.cross_attention_graph
         self._cache_writer = functools.cache(
             lambda heads: backend.compile_fixed(with_keys(graph, heads) if heads else graph, loaded.weights, cache)
@@ -89,10 +92,14 @@ class AudioEncoderRunner(EncoderRunner):
                 window.values = self._compiled_extractor(window.feature_extractor)(window.values)
                 window.feature_extractor = None
             start = time.perf_counter()
-            output = self._encode(window.values)["hidden_states"] if self._encode else window.encoder_output
-            assert output is not None
-            if self.keeps_outputs:
-                window.encoder_output = output
+            if self._encode:
+                output = self._new_output() if self.keeps_outputs else self._own_output()
+                self._encode(window.values, kept={"hidden_states": output})
+                if self.keeps_outputs:
+                    window.encoder_output = output
+            else:
+                assert window.encoder_output
+                output = window.encoder_output
             if keys := self._cache_writer(None if self._target else window.alignment_heads)(output, pages):
                 window.keys = list(keys.values())
             self._record(start, self._length)

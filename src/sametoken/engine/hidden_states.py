@@ -1,22 +1,25 @@
 """The target's final hidden state for each token in its cache, which is what a draft head reads."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..backends.cache_spec import PAGE_SIZE
-from ..backends.interface import PassResult, Span
+from ..backends.interface import Backend, ExportingBackend, PassResult, Rows, Span
 from .kv_cache import KVCacheManager, PageTable
 from .sequence import TokenSequence
 
 
 class HiddenStates:
-    """They are numbered like the pages of a full-attention group, so a cached prefix brings its own along."""
+    """They are numbered like the pages of a full-attention group, so a cached prefix brings its own along.
 
-    def __init__(self, cache: KVCacheManager, hidden_size: int) -> None:
+    They stay in the device's memory.
+    """
+
+    def __init__(self, backend: Backend, cache: KVCacheManager, hidden_size: int) -> None:
         self._group = next(number for number, group in enumerate(cache.layout.groups) if not group.sliding_window)
-        self._rows = np.empty((cache.pools[self._group].num_pages * PAGE_SIZE, hidden_size), np.float32)
+        self._rows = backend.allocate_rows(cache.pools[self._group].num_pages * PAGE_SIZE, hidden_size)
         self._tables: dict[TokenSequence, PageTable] = {}
 
     @staticmethod
@@ -27,12 +30,12 @@ class HiddenStates:
         places = []
         for table, span in spans:
             places += self._places(table, span.start, span.start + len(span.token_ids))
-        self._rows[places] = result.read("hidden_states", slice(len(places)))
+        result.keep("hidden_states", Rows(self._rows, places))
 
-    def views(self, group: int, page: int) -> list[NDArray[np.uint8]]:
+    def views(self, backend: ExportingBackend, group: int, page: int) -> list[Any]:
         """The memory of those that go with a group's page, if any do."""
-        rows = self._rows[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]
-        return [rows.ravel().view(np.uint8)] if group == self._group else []
+        rows = range(page * PAGE_SIZE, (page + 1) * PAGE_SIZE)
+        return [backend.view_rows(self._rows, rows)] if group == self._group else []
 
     def follow(self, table: PageTable) -> None:
         """Let a head read the table's sequence, until that is released."""
@@ -42,8 +45,8 @@ class HiddenStates:
         """How many of its tokens have one."""
         return self._tables[sequence].num_computed if sequence in self._tables else 0
 
-    def read(self, sequence: TokenSequence, start: int, stop: int) -> NDArray[np.float32]:
-        return self._rows[self._places(self._tables[sequence], start, stop)]
+    def rows(self, sequence: TokenSequence, start: int, stop: int) -> Rows:
+        return Rows(self._rows, self._places(self._tables[sequence], start, stop))
 
     def release(self, sequence: TokenSequence) -> None:
         self._tables.pop(sequence, None)

@@ -3,12 +3,11 @@
 import functools
 from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import cast
+from typing import Any, cast
 
 from ..backends.interface import Backend, Capacity, ExportingBackend, KVCache, PassResult, Span
 from ..backends.sampling import SampledToken, SamplingMetadata
 from ..models.loaded_model import LoadedModel
-from ..utils.disk_entry import Bytes
 from ..utils.disk_store import DiskStore
 from ..utils.faults import FaultLog
 from .alignment import with_queries
@@ -43,7 +42,7 @@ class ModelRunner:
         self._cost_faults = FaultLog("the cost model failed. Outputs are not affected.")
         self._pages = pages = KVCache.allocate(backend, cache.layout, cache.limits.num_pages, cache.limits.num_slots)
         cache.copy_page = lambda group, source, target: backend.copy_page(pages.storage[group], source, target)
-        self.hidden_states = HiddenStates(cache, self.model.hidden_size) if keeps_hidden_states else None
+        self.hidden_states = HiddenStates(backend, cache, self.model.hidden_size) if keeps_hidden_states else None
         self.disk: DiskPrefixes | None = None
         self.compile()
 
@@ -52,18 +51,25 @@ class ModelRunner:
         backend, cache, pages, loaded = cast(ExportingBackend, self.backend), self.cache, self._pages, self.loaded
         hidden_states = self.hidden_states
 
-        def views(group: int, page: int) -> list[Bytes]:
+        def views(group: int, page: int) -> list[Any]:
             own = backend.view_page(pages.storage[group], page)
-            return [own, *(hidden_states.views(group, page) if hidden_states else ())]
+            return [own, *(hidden_states.views(backend, group, page) if hidden_states else ())]
 
         key += b"with hidden states" if hidden_states else b""
         pools = [
-            StoredPool(pool, functools.partial(views, group), store, key + b"group %d:" % group)
+            StoredPool(pool, backend, functools.partial(views, group), store, key + b"group %d:" % group)
             for group, pool in enumerate(cache.pools)
         ]
         if cache.states:
-            prefix = key + b"snapshot:"
-            pools.append(StoredPool(cache.states.pool, lambda n: [backend.view_state(pages.states, n)], store, prefix))
+            pools.append(
+                StoredPool(
+                    cache.states.pool,
+                    backend,
+                    lambda n: [backend.view_state(pages.states, n)],
+                    store,
+                    key + b"snapshot:",
+                )
+            )
         self.disk = DiskPrefixes(cache, pools, lambda: loaded.disk_key is not None)
 
     def compile(self) -> None:

@@ -36,6 +36,7 @@ class Scoring(NamedTuple):
             temperature=self.temperature,
             num_top_logprobs=self.num_top_logprobs,
             processed_logprobs=self.temperature > 0,
+            is_ranked=self.has_ranks,
         )
 
 

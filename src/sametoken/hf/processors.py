@@ -100,8 +100,12 @@ class RowLogitsProcessor(LogitsProcessor):
     def is_needed(self) -> bool:
         return bool(self.processors.deciding or self.criteria or self.keeps_scores or self.keeps_logits)
 
+    @property
+    def reads_logits(self) -> bool:
+        return bool(self.processors.deciding or self.keeps_scores or self.keeps_logits)
+
     def process(self, metadata: SamplingMetadata, logits: LogitsRow) -> SamplingMetadata:
-        if not (self.processors.deciding or self.keeps_scores or self.keeps_logits):
+        if not self.reads_logits:
             return metadata
         scores = torch.from_numpy(logits.read())[None].to(self.token_ids.device)
         if self.keeps_logits:

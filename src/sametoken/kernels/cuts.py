@@ -1,125 +1,165 @@
-"""Top-k and top-p without a sort.
+"""Top-k and top-p. A cut gathers the few scores that may stay, skipping whole blocks, and searches among those.
 
-Order: a sum of masses is taken as in `reductions`. Of equal scores at the cut, the lowest ids stay.
-
-Such a sum never falls when a term is added, so any search that brackets the cut finds the same one. A score known
-to be below the cut adds a zero to every later sum, so it can be left out, if the others keep their lanes and order.
+It returns a *floor*, below which every score is cut. Of equal scores at the floor, the lowest ids stay.
 """
 
 import math
 
 import numpy as np
 
-from .functions import maximum
+from .cut_search import FIRST_GAP, find_cut
+from .functions import exp, maximum
+from .language.loops import unrolled, unrolled_by
 from .language.pointers import Floats
 from .language.primitive import inline, subroutine
-from .language.vectors import LANES, any_lane, bits_of, from_bits, lane, lane_max, lane_sum, load, select, splat, store
-from .reductions import row_max
+from .language.sharing import lane_share
+from .language.vectors import (
+    LANES,
+    Vec,
+    any_lane,
+    lane,
+    lane_max,
+    lane_numbers,
+    lane_sum,
+    load,
+    select,
+    splat,
+    store_private,
+    to_floats,
+)
+from .reductions import load_or
 
-_INFINITE_RANK = 0x7F800000
-_FIRST_GAP = 8.0  # the cut is first looked for this far below the best score, then twice as far again
-_NUM_GUESSES = 24  # and then the ranks are bisected, which is slow but sure
+BLOCK = 8 * LANES
+"""A row of scores is padded with -inf to whole blocks. A block's *peak* is at least its highest score."""
 
-
-@inline
-def _float_of_rank(rank: int) -> float:
-    """The float32 values in ascending order, from -inf at -_INFINITE_RANK to inf at _INFINITE_RANK."""
-    return lane(from_bits(splat(rank if rank >= 0 else 0x80000000 - rank)), 0)
-
-
-@inline
-def _rank_of(value: float) -> int:
-    bits = lane(bits_of(splat(value)), 0)
-    return bits if bits >= 0 else -(bits & 0x7FFFFFFF)
-
-
-@inline
-def _survey(scores: Floats, masses: Floats, width: int, threshold: float) -> tuple[float, float, float, float]:
-    """The mass, the number and the lowest of the scores from `threshold` on, and the highest of the others."""
-    sums, counts, lowest, highest = splat(0.0), splat(0.0), splat(math.inf), splat(-math.inf)
-    for first in range(0, width, LANES):
-        values = load(scores + first)
-        stays = values >= threshold
-        sums += select(stays, load(masses + first), 0.0)
-        counts += select(stays, splat(1.0), 0.0)
-        staying = select(stays, values, math.inf)
-        lowest = select(staying < lowest, staying, lowest)
-        highest = maximum(select(stays, -math.inf, values), highest)
-    return lane_sum(sums), lane_sum(counts), -lane_max(0.0 - lowest), lane_max(highest)
-
-
-@inline
-def _sift(scores: Floats, masses: Floats, width: int, threshold: float, to_scores: Floats, to_masses: Floats) -> int:
-    """Keep the scores from `threshold` on, each in its lane. Returns the new width.
-
-    A vector joins the last one kept if they use different lanes. The target may be the source.
-    """
-    end, kept, kept_masses = 0, splat(-math.inf), splat(0.0)
-    for first in range(0, width, LANES):
-        values, own = load(scores + first), load(masses + first)
-        stays = values >= threshold
-        if any_lane(stays):
-            if any_lane(stays & (kept > -math.inf)):
-                store(to_scores + end, kept)
-                store(to_masses + end, kept_masses)
-                end, kept = end + LANES, splat(-math.inf)
-            kept, kept_masses = select(stays, values, kept), select(stays, own, kept_masses)
-    store(to_scores + end, kept)
-    store(to_masses + end, kept_masses)
-    return end + LANES
-
-
-@inline
-def _guess(low: float, high: float, excess: float, lack: float, wanted: float, num_tries: int) -> float:
-    """The mass has an `excess` at `low` and a `lack` at `high`. A poor guess costs time and changes no result."""
-    if low == -math.inf:
-        return high - _FIRST_GAP * (1 << num_tries)
-    share = 0.5 if excess > 3 * wanted else excess / (excess + lack)  # far from the cut, mass is not at all linear
-    return low + share * (high - low)
-
-
-@inline
-def _find_cut(scores: Floats, masses: Floats, room: Floats, width: int, wanted: float) -> tuple[float, float]:
-    """The highest threshold whose mass reaches `wanted`, and the mass above it."""
-    to_scores, to_masses = room, room + (width + LANES - 1) // LANES * LANES
-    low, high, above = -_INFINITE_RANK, _rank_of(row_max(scores, width)) + 1, 0.0
-    excess, lack, num_tries, was_enough = 0.0, wanted, 0, False
-    while high - low > 1:
-        middle = (low + high) >> 1
-        if num_tries < _NUM_GUESSES:
-            guess = _guess(_float_of_rank(low), _float_of_rank(high), excess, lack, wanted, num_tries)
-            middle = min(max(_rank_of(guess), low + 1), high - 1)
-        mass, count, lowest, next_lower = _survey(scores, masses, width, _float_of_rank(middle))
-        # Each end moves on to the nearest score. An end that stays twice pulls harder, as in the Illinois method.
-        if mass >= wanted:
-            low, excess, lack = _rank_of(lowest), mass - wanted, lack / 2 if was_enough else lack
-            if count * LANES < width:
-                width = _sift(scores, masses, width, lowest, to_scores, to_masses)
-                scores, masses = to_scores, to_masses
-        else:
-            high, above = _rank_of(next_lower) + 1, mass
-            lack, excess = wanted - mass, excess if was_enough else excess / 2
-        num_tries, was_enough = num_tries + 1, mass >= wanted
-    return _float_of_rank(low), above
+_LOWEST_FINITE = float(np.finfo(np.float32).min)
+_LAST_GAP = 128.0  # no score that far below the best has any mass
 
 
 @subroutine
-def keep_mass(scores: Floats, masses: Floats, room: Floats, width: int, wanted: float) -> None:
-    """Keep the fewest highest scores whose masses reach `wanted`, and set the rest to -inf. `room` holds two rows."""
-    cut, above = _find_cut(scores, masses, room, width, wanted)
-    kept = np.float64(above)
+def _find_count(scores: Floats, spare: Floats, width: int, count: int) -> tuple[float, float]:
     for first in range(0, width, LANES):
-        values = load(scores + first)
-        store(scores + first, select(values < cut, -math.inf, values))
-        if cut > -math.inf and any_lane(values == cut):
-            for token in range(first, first + LANES):
-                if scores[token] == cut:
-                    scores[token] = cut if kept < wanted else -math.inf
-                    kept += masses[token]
+        store_private(spare + first, splat(1.0))
+    return find_cut(scores, spare, width, np.float64(count))
+
+
+@subroutine
+def _gather(scores: Floats, peaks: Floats, width: int, threshold: float, target: Floats) -> int:
+    """Copies the finite scores from `threshold` on, each in its lane and order. Returns the width of the copy."""
+    end, kept, threshold = 0, splat(-math.inf), max(threshold, _LOWEST_FINITE)
+    start = next_block(peaks, 0, width, threshold)
+    while start < width:
+        # On a GPU this test fetches the whole block at once, which the votes below would do vector by vector.
+        if lane_share()[1] == 1 or any_lane(_block_maxima(scores + start) >= threshold):
+            for first in range(start, start + BLOCK, LANES):
+                values = load(scores + first)
+                stays = values >= threshold
+                if any_lane(stays):
+                    if any_lane(stays & (kept > -math.inf)):
+                        store_private(target + end, kept)
+                        end, kept = end + LANES, splat(-math.inf)
+                    kept = select(stays, values, kept)
+        start = next_block(peaks, start + BLOCK, width, threshold)
+    store_private(target + end, kept)
+    return end + LANES
+
+
+@subroutine
+def _break_ties(
+    scores: Floats, peaks: Floats, width: int, cut: float, mass: float, above: float, wanted: float
+) -> None:
+    """Of the scores at the cut, each of which has `mass`, sets those that are not needed to -inf."""
+    kept = np.float64(above)
+    start = next_block(peaks, 0, width, cut) if cut > -math.inf else width
+    while start < width:
+        ties = splat(0)
+        for offset in unrolled(range(0, BLOCK, LANES)):
+            ties = select(load(scores + (start + offset)) == cut, 1, ties)
+        for first in range(start, start + BLOCK if any_lane(ties > 0) else start, LANES):
+            if any_lane(load(scores + first) == cut):
+                for token in range(first, first + LANES):
+                    if scores[token] == cut:
+                        scores[token] = cut if kept < wanted else -math.inf
+                        kept += mass
+        start = next_block(peaks, start + BLOCK, width, cut)
 
 
 @inline
-def keep_top(scores: Floats, spare: Floats, room: Floats, width: int, count: int) -> None:
-    for first in range(0, width, LANES):
-        store(spare + first, 1.0)
-    keep_mass(scores, spare, room, width, np.float64(count))
+def _block_maxima(block: Floats) -> Vec:
+    largest = splat(-math.inf)
+    for offset in unrolled(range(0, BLOCK, LANES)):
+        largest = maximum(load(block + offset), largest)
+    return largest
+
+
+@subroutine
+def find_peaks(scores: Floats, peaks: Floats, start: int, stop: int) -> None:
+    """For a part of a row that starts a block. It pads the row's last block."""
+    for first in range(stop + -stop % LANES, stop + -stop % BLOCK, LANES):
+        store_private(scores + first, splat(-math.inf))
+    for first in range(start, stop, BLOCK):
+        peaks[first // BLOCK] = lane_max(_block_maxima(scores + first))
+
+
+@inline
+def next_block(peaks: Floats, start: int, width: int, threshold: float) -> int:
+    """The first column of the first block from `start` on whose peak reaches the threshold, or one past the row."""
+    while start < width and not peaks[start // BLOCK] >= threshold:
+        reaching = load_or(peaks, start // BLOCK, (width + BLOCK - 1) // BLOCK, -math.inf) >= threshold
+        start += BLOCK * (LANES - int(lane_max(select(reaching, to_floats(LANES - lane_numbers()), 0.0))))
+    return start
+
+
+@subroutine
+def total_mass(masses: Floats, width: int) -> float:
+    """`row_sum` of a row that is padded with zeros. The order is fixed, so a GPU can only overlap the loads."""
+    sums = splat(0.0)
+    for first in unrolled_by(32, range(0, width, LANES)):
+        sums += load(masses + first)
+    return lane_sum(sums)
+
+
+@subroutine
+def keep_top(scores: Floats, peaks: Floats, room: Floats, spare: Floats, width: int, count: int) -> float:
+    """Returns the floor of the `count` highest scores. `room` and `spare` each hold a row."""
+    num_blocks, bound = (width + BLOCK - 1) // BLOCK, -math.inf
+    if count <= num_blocks:  # the peaks are scores, so the cut among them is no higher than the row's
+        for first in range(0, num_blocks, LANES):
+            store_private(room + first, load_or(peaks, first, num_blocks, -math.inf))
+        bound = _find_count(room, spare, num_blocks, count)[0]
+    cut, above = _find_count(room, spare, _gather(scores, peaks, width, bound, room), count)
+    _break_ties(scores, peaks, width, cut, 1.0, above, np.float64(count))
+    return cut
+
+
+@inline
+def _gather_masses(
+    scores: Floats, peaks: Floats, room: Floats, masses: Floats, width: int, threshold: float
+) -> tuple[int, float]:
+    num_kept, sums = _gather(scores, peaks, width, threshold, room), splat(0.0)
+    for first in range(0, num_kept, LANES):
+        own = exp(load(room + first))
+        store_private(masses + first, own)
+        sums += own
+    return num_kept, lane_sum(sums)
+
+
+@subroutine
+def keep_mass(
+    scores: Floats, peaks: Floats, room: Floats, masses: Floats, width: int, share: float, floor: float, has_floor: bool
+) -> float:
+    """Returns the floor of the fewest highest scores that have `share` of the mass. The highest score must be 0.
+
+    The scores below the `floor` of `keep_top` have no mass. Without one, `masses` must hold those of the whole row.
+    """
+    if has_floor:
+        num_kept, mass = _gather_masses(scores, peaks, room, masses, width, floor)
+        wanted = share * mass
+    else:
+        wanted, num_kept, mass, gap = share * total_mass(masses, width), 0, -1.0, FIRST_GAP
+        while not mass >= wanted and gap <= _LAST_GAP:
+            num_kept, mass = _gather_masses(scores, peaks, room, masses, width, -gap)
+            gap *= 2
+    cut, above = find_cut(room, masses, num_kept, wanted)
+    _break_ties(scores, peaks, width, cut, lane(exp(splat(cut)), 0), above, wanted)
+    return max(cut, floor)

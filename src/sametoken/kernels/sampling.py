@@ -2,70 +2,80 @@
 
 Order: every sum of probabilities is taken as in `reductions`. Ties go to the lowest id.
 
-A row goes through five phases. Three treat each column by itself, so threads can share a row in *parts*. The other two
-take the sums, whose order is fixed, and have one task for each row.
+A row goes through up to eight phases. Five treat each column by itself, so threads can share a row in *parts*. The
+other three take the sums, whose order is fixed, and have one task for each row.
 """
 
 import math
-from typing import Annotated, Any, TypeAlias
-
-import numpy as np
 
 from .constants import BAD_LOGITS, NO_TOKEN_LEFT
-from .cuts import keep_mass, keep_top
+from .cuts import BLOCK, find_peaks, keep_mass, keep_top, next_block, total_mass
 from .functions import exp, log, maximum
 from .language.compiler import Kernel
-from .language.pointers import Doubles, Floats, Ints, Longs, PointerType
+from .language.pointers import Floats, Longs
 from .language.primitive import inline, subroutine
-from .language.vectors import LANES, any_lane, lane, lane_max, lane_numbers, load, select, splat, store
-from .noise import gumbel
-from .reductions import load_or, row_exp_sum, row_max, row_sum
-
-TASK = np.dtype(
-    [
-        *(
-            (name, np.int64)
-            for name in ("logits", "adjusted", "output_index", "scored_token", "noise_key", "top_k", "processed")
-        ),
-        *((name, np.int64) for name in ("history_start", "history_stop", "bias_start", "bias_stop")),
-        *((name, np.float64) for name in ("repetition", "presence", "frequency", "temperature", "top_p", "min_p")),
-        *((name, np.int64) for name in ("top_start", "top_stop", "token")),
-        ("logprob", np.float64),
-    ],
-    align=True,
+from .language.sharing import lane_share
+from .language.vectors import (
+    LANES,
+    any_lane,
+    lane,
+    lane_max,
+    lane_numbers,
+    lane_sum,
+    load,
+    select,
+    splat,
+    store_private,
+    to_floats,
 )
-"""One row to sample from. `logits` and `adjusted` are offsets; starts and stops index the kernel's lists.
-The last four fields hold the answer."""
+from .noise import gumbel
+from .penalties import TAIL_MARGIN, best_allowed, copy_allowed, penalize, tail_weight
+from .reductions import load_or, row_exp_sum, row_max, row_sum
+from .sampling_tasks import (
+    CUT,
+    DRAW,
+    FINISH,
+    INPUT,
+    LIST,
+    NORMALIZE,
+    NUM_PARTS,
+    OUTPUT,
+    PENALIZE,
+    SCALE,
+    TOO_CLOSE,
+    WEIGH,
+    WORKSPACES,
+    Answer,
+    Task,
+    answers_at,
+    floats_at,
+    ints_at,
+    tasks_at,
+)
 
-Tasks = Annotated[Any, PointerType(TASK)]
-Task: TypeAlias = Any
-
-PENALIZE, SCALE, CUT, DRAW, FINISH = PHASES = range(5)
 MAX_PARTS = 256
 
-# A row's workspace: these, each with a value for each part, and then its scores, masses and raw masses.
-_MAXIMA, _RAW_MAXIMA, _DRAWN_SCORES, _DRAWN_COLUMNS, _SCORES = range(0, 5 * MAX_PARTS, MAX_PARTS)
+# A row's workspace: these, each with a value for each part; a few scalars; and then four rows and the blocks' peaks.
+_MAXIMA, _RAW_MAXIMA, _RIVALS, _DRAWN_SCORES, _DRAWN_COLUMNS, _RANKS, _SCALARS = range(0, 7 * MAX_PARTS, MAX_PARTS)
+_IS_TOO_CLOSE, _FLOOR, _LARGEST, _LOG_TOTAL = range(_SCALARS, _SCALARS + 4)
+_ROWS = _SCALARS + BLOCK
+_SCORES, _MASSES, _RAW_MASSES, _ROOM, _PEAKS = range(5)
 _SMALLEST_TEMPERATURE = 1e-30  # a float32 that can still be divided by
 
 
 def workspace_floats(width: int) -> int:
-    return _SCORES + 3 * (width + -width % LANES)
-
-
-def scratch_floats(width: int) -> int:
-    """Two spare rows, and the workspace of a row that is not shared."""
-    return 2 * (width + LANES) + workspace_floats(width)
+    padded = width + -width % BLOCK
+    return _ROWS + _PEAKS * padded + (padded // BLOCK // BLOCK + 2) * BLOCK
 
 
 @inline
 def _padded(width: int) -> int:
-    return (width + LANES - 1) // LANES * LANES
+    return (width + BLOCK - 1) // BLOCK * BLOCK
 
 
 @inline
-def _rows(work: Floats, width: int) -> tuple[Floats, Floats, Floats]:
-    scores = work + _SCORES
-    return scores, scores + _padded(width), scores + 2 * _padded(width)
+def _row(work: Floats, width: int, number: int) -> Floats:
+    return work + (_ROWS + number * _padded(width))
 
 
 @inline
@@ -78,65 +88,69 @@ def _has_top_k(task: Task, width: int) -> bool:
     return bool(0 < task.top_k < width)
 
 
-@subroutine
-def _penalize(task: Task, scores: Floats, counts: Floats, tokens: Ints, values: Doubles, start: int, stop: int) -> None:
-    """Repetition counts the prompt and the output; presence and frequency count the output.
-
-    A token may be in no part, since a draft's vocabulary may be the smaller.
-    """
-    for index in range(task.bias_start, task.bias_stop):
-        if start <= tokens[index] < stop:
-            scores[tokens[index]] += values[index]
-    history = range(task.history_start, task.history_stop)
-    for index in history:
-        if start <= tokens[index] < stop:
-            counts[tokens[index]] = 0
-    for index in range(max(task.history_start, task.history_stop - task.output_index), task.history_stop):
-        if start <= tokens[index] < stop:
-            counts[tokens[index]] += 1
-    for index in history:
-        token = tokens[index]
-        if start <= token < stop and counts[token] >= 0:
-            score = scores[token] / task.repetition if scores[token] > 0 else scores[token] * task.repetition
-            scores[token] = score - task.frequency * counts[token] - task.presence * min(counts[token], 1)
-            counts[token] = -1
-
-
 @inline
 def _copy(source: Floats, target: Floats, width: int) -> float:
     """Returns the largest value."""
     largest = splat(-math.inf)
     for first in range(0, width, LANES):
         values = load_or(source, first, width, -math.inf)
-        store(target + first, values)
+        store_private(target + first, values)
         largest = maximum(values, largest)
     return lane_max(largest)
+
+
+@subroutine
+def _start_scores(task: Task, lists: int, raw: Floats, work: Floats, width: int, part: int, num_parts: int) -> None:
+    scores, lowest_id = _row(work, width, _SCORES), 0
+    start, stop = _part_start(part, num_parts, width), _part_start(part + 1, num_parts, width)
+    rival = row_max(work + _RIVALS, num_parts) if task.tail else -math.inf
+    weight = tail_weight(task, lists, raw, width, rival) if rival > -math.inf else 0.0
+    if weight > 1:
+        lowest_id = task.tail
+    if part == 0:
+        work[_IS_TOO_CLOSE] = 1.0 if 1 - TAIL_MARGIN < weight < 1 + TAIL_MARGIN else 0.0
+    if task.mask | lowest_id:
+        largest = copy_allowed(task, lists, raw, scores, start, stop, lowest_id)
+    else:
+        largest = _copy(
+            (floats_at(lists + task.adjusted) if task.adjusted else raw) + start, scores + start, stop - start
+        )
+    work[_RAW_MAXIMA + part] = row_max(raw + start, stop - start) if task.mask | lowest_id | task.adjusted else largest
+    if task.tokens:
+        penalize(task, lists, scores, _row(work, width, _ROOM), start, stop)
+        largest = row_max(scores + start, stop - start)
+    work[_MAXIMA + part] = largest
 
 
 @subroutine
 def _exponentiate(source: Floats, target: Floats, width: int, largest: float) -> None:
     for first in range(0, width, LANES):
         values = load_or(source, first, width, -math.inf)
-        is_all_cut = not any_lane(select(values == -math.inf, 0, splat(1)) > 0)
-        store(target + first, splat(0.0) if is_all_cut else exp(values - largest))
+        is_skipped = lane_share()[1] == 1 and not any_lane(select(values == -math.inf, 0, splat(1)) > 0)
+        store_private(target + first, splat(0.0) if is_skipped else exp(values - largest))
 
 
 @inline
-def _scale(task: Task, scores: Floats, width: int, largest: float) -> None:
+def _scale(task: Task, work: Floats, width: int, start: int, stop: int, largest: float) -> None:
     """Afterwards the row's largest score is 0."""
-    for first in range(0, width, LANES):
-        store(scores + first, (load(scores + first) - largest) / max(task.temperature, _SMALLEST_TEMPERATURE))
+    scores, temperature = _row(work, width, _SCORES), max(task.temperature, _SMALLEST_TEMPERATURE)
+    for first in range(start, stop, LANES):
+        store_private(scores + first, (load(scores + first) - largest) / temperature)
+    if _has_top_k(task, width) or task.top_p < 1:
+        find_peaks(scores, _row(work, width, _PEAKS), start, stop)
+    if task.top_p < 1 and not _has_top_k(task, width):
+        _exponentiate(scores + start, _row(work, width, _MASSES) + start, stop - start, 0.0)
 
 
 @inline
-def _cut(task: Task, scores: Floats, masses: Floats, room: Floats, width: int) -> None:
-    """Without top-k, the masses that top-p needs are already there."""
+def _cut(task: Task, work: Floats, width: int) -> None:
+    scores, peaks = _row(work, width, _SCORES), _row(work, width, _PEAKS)
+    room, masses, floor = _row(work, width, _ROOM), _row(work, width, _MASSES), -math.inf
     if _has_top_k(task, width):
-        keep_top(scores, masses, room, width, task.top_k)
+        floor = keep_top(scores, peaks, room, masses, width, task.top_k)
     if task.top_p < 1:
-        if _has_top_k(task, width):
-            _exponentiate(scores, masses, width, 0.0)
-        keep_mass(scores, masses, room, width, task.top_p * row_sum(masses, width))
+        floor = keep_mass(scores, peaks, room, masses, width, task.top_p, floor, _has_top_k(task, width))
+    work[_FLOOR] = floor
 
 
 @inline
@@ -150,19 +164,22 @@ def _first_equal(values: Floats, width: int, value: float) -> int:
 
 
 @subroutine
-def _draw(task: Task, scores: Floats, noisy: Floats, start: int, stop: int) -> tuple[float, int]:
-    """Applies min-p. Returns the highest score with its noise, and its column within the part."""
-    largest = splat(-math.inf)
+def _draw(task: Task, scores: Floats, start: int, stop: int, floor: float) -> tuple[float, float]:
+    """Applies the cuts' floor and min-p. Returns the highest score with its noise, and its column within the part."""
+    best, columns, floors = splat(-math.inf), splat(0), splat(floor)
+    key, output_index, min_p, is_kept = task.noise_key, task.output_index, task.min_p, task.processed
     for first in range(start, stop, LANES):
         values = load(scores + first)
-        if task.min_p > 0 and any_lane(values > -math.inf):
-            values = select(exp(values) < task.min_p, -math.inf, values)
-            store(scores + first, values)
+        values = select(values < floors, -math.inf, values)
+        if min_p > 0 and any_lane(values > -math.inf):
+            values = select(exp(values) < min_p, -math.inf, values)
+        if is_kept:
+            store_private(scores + first, values)
         if any_lane(values > -math.inf):
-            values += gumbel(task.noise_key, task.output_index, lane_numbers() + first)
-        store(noisy + (first - start), values)
-        largest = maximum(values, largest)
-    return lane_max(largest), _first_equal(noisy, stop - start, lane_max(largest))
+            values += gumbel(key, output_index, lane_numbers() + first)
+            best, columns = maximum(values, best), select(values > best, lane_numbers() + (first - start), columns)
+    largest = lane_max(best)
+    return largest, -lane_max(select(best == largest, 0.0 - to_floats(columns), -math.inf))
 
 
 @inline
@@ -173,88 +190,102 @@ def _winner(task: Task, work: Floats, width: int, num_parts: int) -> int:
     start = _part_start(part, num_parts, width)
     if task.temperature > 0:
         return start + int(work[_DRAWN_COLUMNS + part])
-    return start + _first_equal(work + (_SCORES + start), width - start, best)
+    return start + _first_equal(_row(work, width, _SCORES) + start, width - start, best)
 
 
 @inline
-def _list_likeliest(task: Task, logprobs: Floats, width: int, tokens: Ints, values: Doubles) -> None:
-    index = task.top_start
-    for first in range(0, width, LANES):
-        if any_lane(load(logprobs + first) > -math.inf):
-            for token in range(first, first + LANES):
-                if logprobs[token] > -math.inf and index < task.top_stop:
-                    tokens[index], values[index] = token, logprobs[token]
-                    index += 1
-    task.top_stop = index
+def _largest_processed(task: Task, work: Floats, num_parts: int) -> float:
+    return lane(splat(0.0), 0) if task.temperature > 0 else row_max(work + _MAXIMA, num_parts)
 
 
 @subroutine
-def _finish(
-    task: Task, raw: Floats, work: Floats, room: Floats, width: int, num_parts: int, tokens: Ints, values: Doubles
-) -> int:
-    scores, spare, raw_masses = _rows(work, width)
+def _finish(task: Task, answer: Answer, raw: Floats, work: Floats, width: int, num_parts: int) -> int:
     largest = row_max(work + _RAW_MAXIMA, num_parts)
-    total = row_sum(raw_masses, width) if num_parts > 1 else row_exp_sum(raw, width, largest)
+    total = total_mass(_row(work, width, _RAW_MASSES), width) if num_parts > 1 else row_exp_sum(raw, width, largest)
     if not total >= 1:  # the row holds a NaN or has no finite maximum
         return BAD_LOGITS
+    if work[_IS_TOO_CLOSE]:
+        return TOO_CLOSE
     if not math.isfinite(row_max(work + _MAXIMA, num_parts)):
         return NO_TOKEN_LEFT
     token, source = _winner(task, work, width, num_parts), raw
     if task.processed:
-        source, largest = scores, row_max(scores, width)
-        total = row_exp_sum(scores, width, largest)
+        source, largest = _row(work, width, _SCORES), _largest_processed(task, work, num_parts)
+        total = total_mass(_row(work, width, _MASSES), width) if num_parts > 1 else row_exp_sum(source, width, largest)
         if not total >= 1:
             return BAD_LOGITS
-    log_total = log(splat(total))
-    task.logprob = lane(splat(source[token if task.scored_token < 0 else task.scored_token]) - largest - log_total, 0)
-    if task.top_stop > task.top_start:
-        for first in range(0, width, LANES):
-            store(scores + first, load_or(source, first, width, -math.inf) - largest - log_total)
-        keep_top(scores, spare, room, width, task.top_stop - task.top_start)
-        _list_likeliest(task, scores, width, tokens, values)
+    log_total = lane(log(splat(total)), 0)
+    answer.logprob = lane(splat(source[token if task.scored_token < 0 else task.scored_token]) - largest - log_total, 0)
+    work[_LARGEST], work[_LOG_TOTAL] = largest, log_total
     return token
 
 
+@subroutine
+def _normalize(task: Task, raw: Floats, work: Floats, width: int, start: int, stop: int) -> float:
+    """Turns the scores into log-probabilities, if any are listed. Returns how many logits beat the scored token's."""
+    scores, higher = _row(work, width, _SCORES), splat(0.0)
+    if task.num_top:
+        source, largest, log_total = scores if task.processed else raw, work[_LARGEST], work[_LOG_TOTAL]
+        for first in range(start, stop, LANES):
+            store_private(scores + first, load_or(source, first, stop, -math.inf) - largest - log_total)
+        find_peaks(scores, _row(work, width, _PEAKS), start, stop)
+    for first in range(start, stop if task.is_ranked else start, LANES):
+        higher += select(load_or(raw, first, stop, -math.inf) > raw[task.scored_token], splat(1.0), 0.0)
+    return lane_sum(higher)
+
+
+@subroutine
+def _list_likeliest(task: Task, output: int, work: Floats, width: int) -> int:
+    """Returns their number."""
+    logprobs, peaks, count = _row(work, width, _SCORES), _row(work, width, _PEAKS), 0
+    tokens, values = ints_at(output + task.top), floats_at(output + task.top) + task.num_top
+    floor = keep_top(logprobs, peaks, _row(work, width, _ROOM), _row(work, width, _MASSES), width, task.num_top)
+    start = next_block(peaks, 0, width, floor)
+    while start < width:
+        for first in range(start, start + BLOCK, LANES):
+            if any_lane((load(logprobs + first) >= floor) & (load(logprobs + first) > -math.inf)):
+                for token in range(first, first + LANES):
+                    if logprobs[token] >= floor and logprobs[token] > -math.inf and count < task.num_top:
+                        tokens[count], values[count] = token, logprobs[token]
+                        count += 1
+        start = next_block(peaks, start + BLOCK, width, floor)
+    return count
+
+
 @inline
-def _run_phase(
-    phase: int,
-    task: Task,
-    logits: Floats,
-    work: Floats,
-    room: Floats,
-    width: int,
-    part: int,
-    num_parts: int,
-    tokens: Ints,
-    values: Doubles,
-) -> None:
-    raw, (scores, masses, raw_masses) = logits + task.logits, _rows(work, width)
+def _run_phase(phase: int, header: Longs, row: int, part: int, logits: Floats, work: Floats, width: int) -> None:
+    task, answer, num_parts = tasks_at(header[INPUT])[row], answers_at(header[OUTPUT])[row], header[NUM_PARTS]
+    raw, scores = logits + task.logits, _row(work, width, _SCORES)
     start, stop = _part_start(part, num_parts, width), _part_start(part + 1, num_parts, width)
-    count = stop - start
-    if phase == PENALIZE:
-        largest = _copy(logits + (task.adjusted + start), scores + start, count)
-        work[_RAW_MAXIMA + part] = largest if task.adjusted == task.logits else row_max(raw + start, count)
-        if task.bias_stop > task.history_start:
-            _penalize(task, scores, room, tokens, values, start, stop)
-            largest = row_max(scores + start, count)
-        work[_MAXIMA + part] = largest
-        return
-    if phase == FINISH:
-        task.token = _finish(task, raw, work, room, width, num_parts, tokens, values)
-        return
-    if phase == SCALE and num_parts > 1:
-        _exponentiate(raw + start, raw_masses + start, count, row_max(work + _RAW_MAXIMA, num_parts))
-    largest = row_max(work + _MAXIMA, num_parts)
-    if not (task.temperature > 0 and math.isfinite(largest)):
-        return
-    if phase == SCALE:
-        _scale(task, scores + start, count, largest)
-        if task.top_p < 1 and not _has_top_k(task, width):
-            _exponentiate(scores + start, masses + start, count, 0.0)
-    elif phase == CUT:
-        _cut(task, scores, masses, room, width)
+    if phase == WEIGH:
+        work[_RIVALS + part] = best_allowed(task, header[INPUT], raw, start, min(stop, task.tail))
+    elif phase == PENALIZE:
+        _start_scores(task, header[INPUT], raw, work, width, part, num_parts)
+    elif phase == FINISH:
+        answer.token, answer.rank, answer.num_top = _finish(task, answer, raw, work, width, num_parts), 0, 0
+    elif phase == NORMALIZE:
+        work[_RANKS + part] = _normalize(task, raw, work, width, start, stop) if answer.token >= 0 else 0.0
+    elif phase == LIST:
+        if task.is_ranked:
+            answer.rank = 1 + int(row_sum(work + _RANKS, num_parts))
+        if task.num_top and answer.token >= 0:
+            answer.num_top = _list_likeliest(task, header[OUTPUT], work, width)
     else:
-        work[_DRAWN_SCORES + part], work[_DRAWN_COLUMNS + part] = _draw(task, scores, room, start, stop)
+        if phase == SCALE and num_parts > 1:
+            largest = row_max(work + _RAW_MAXIMA, num_parts)
+            _exponentiate(raw + start, _row(work, width, _RAW_MASSES) + start, stop - start, largest)
+        largest = row_max(work + _MAXIMA, num_parts)
+        if task.temperature > 0 and math.isfinite(largest):
+            if phase == SCALE:
+                _scale(task, work, width, start, stop, largest)
+            elif phase == CUT:
+                _cut(task, work, width)
+            else:
+                floor = work[_FLOOR] if _has_top_k(task, width) or task.top_p < 1 else -math.inf
+                work[_DRAWN_SCORES + part], work[_DRAWN_COLUMNS + part] = _draw(task, scores, start, stop, floor)
+        if phase == DRAW and task.processed and num_parts > 1:
+            largest = _largest_processed(task, work, num_parts)
+            _exponentiate(scores + start, _row(work, width, _MASSES) + start, stop - start, largest)
 
 
 @Kernel
@@ -263,24 +294,16 @@ def sample(
     stop: int,
     part: int,
     scratch: Floats,
-    tasks: Tasks,
+    header: Longs,
     logits: Floats,
     width: int,
-    tokens: Ints,
-    values: Doubles,
-    workspaces: Floats,
     workspace_stride: int,
-    parts_per_row: Longs,
     phase: int,
 ) -> None:
-    """An item is a part of a row, or a row in the phases that take sums. A row of one part has all its phases at once.
-
-    `tokens` and `values` are parallel lists that hold histories, biases and room for the likeliest tokens.
-    """
-    num_parts = parts_per_row[0]
-    items_per_row = 1 if (phase == CUT) | (phase == FINISH) else num_parts
+    """An item is a part of a row, or a row in the phases that take sums. `sampling_tasks` describes the header."""
+    items_per_row = 1 if (phase == CUT) | (phase == FINISH) | (phase == LIST) else header[NUM_PARTS]
     for item in range(start, stop):
-        row, row_part = item // items_per_row, item % items_per_row
-        work = workspaces + row * workspace_stride if num_parts > 1 else scratch + 2 * _padded(width)
-        for each in range(phase, phase + 1 if num_parts > 1 else FINISH + 1):
-            _run_phase(each, tasks[row], logits, work, scratch, width, row_part, num_parts, tokens, values)
+        row, workspaces = item // items_per_row, header[WORKSPACES]
+        work = floats_at(workspaces) + row * workspace_stride if workspaces else scratch
+        for each in range(phase, phase + 1 if workspaces else LIST + 1):
+            _run_phase(each, header, row, item % items_per_row, logits, work, width)

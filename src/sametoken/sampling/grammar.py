@@ -162,6 +162,9 @@ class GrammarLogitsProcessor(LogitsProcessor):
         """With tables of its own, so that what one request has explored never moves another's limits."""
         return self._start.deep_copy()
 
+    def fork(self) -> LogitsProcessor:
+        return GrammarLogitsProcessor(self._matcher, self._tokenizer, self._noun)
+
     def process(self, metadata: SamplingMetadata, logits: LogitsRow) -> SamplingMetadata:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         is_allowed = np.unpackbits(mask, count=logits.vocab_size, bitorder="little").view(bool)

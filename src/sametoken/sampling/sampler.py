@@ -33,6 +33,7 @@ class SequenceSampler:
         self._bias = _forbidding(params.logit_bias, params.suppress_tokens)
         self._early_bias = _forbidding(self._bias, stop_token_ids)
         self._first_bans, self._bans = params.begin_suppress_tokens, Bans(params, source or prompt)
+        self.has_bans = bool(self._bans)
         self._settings = SamplingSettings(
             repetition_penalty=params.repetition_penalty,
             presence_penalty=params.presence_penalty,
@@ -56,7 +57,7 @@ class SequenceSampler:
         bias = self._early_bias if index < self._min_tokens else self._bias
         if not index:
             bias = _forbidding(bias, self._first_bans)
-        if self._bans:
+        if self.has_bans:
             bias = _forbidding(bias, list(self._bans.after(history)))
         bias = self._forced.get(index, bias)
         if self._penalty_window is not None:

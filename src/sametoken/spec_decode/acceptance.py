@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from ..backends.sampling import PendingToken
 from ..engine.sequence import TokenSequence
 from .drafter import Draft
 
@@ -50,9 +51,12 @@ class AcceptanceEstimator:
     def accept_probs(self, draft: Draft) -> list[float]:
         """For each draft token, the probability that it and all before it are accepted."""
         own, prob, accept_probs = self._record(draft.sequence).over_bins.toward(0, _OWN_SHRINKAGE), 1.0, []
-        for confidence in draft.confidences:
-            shared = self._calibrated(confidence)
-            prob *= _clamped(shared + own * 4 * shared * (1 - shared))
+        for token, confidence in zip(draft.tokens, draft.confidences, strict=True):
+            if isinstance(token, PendingToken):
+                prob *= self.rate(draft.sequence)
+            else:
+                shared = self._calibrated(confidence)
+                prob *= _clamped(shared + own * 4 * shared * (1 - shared))
             accept_probs.append(prob)
         return accept_probs
 
@@ -64,6 +68,8 @@ class AcceptanceEstimator:
         if record.pending is None:
             return
         (start, draft), record.pending = record.pending, None
+        if len(sequence) > start:  # or else its step has failed
+            draft.settle()
         for draft_token, confidence, token in zip(
             draft.tokens, draft.confidences, sequence.token_ids[start:], strict=False
         ):

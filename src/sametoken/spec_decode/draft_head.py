@@ -7,10 +7,7 @@ their tokens are accepted, from the target's states.
 
 from collections.abc import Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ..backends.interface import PassResult, Span
+from ..backends.interface import PassResult, Rows, Span
 from ..engine.cost_model import CostModel
 from ..engine.hidden_states import HiddenStates
 from ..engine.model_runner import ModelRunner
@@ -29,7 +26,10 @@ class HeadDrafter(ModelDrafter):
         self._head, self._hidden_states = head, hidden_states
         self._cut = VocabularyCut(head.cuts, head.output_share)
         self._shifted: dict[TokenSequence, ShiftedSequence] = {}
-        self._last_outputs: dict[TokenSequence, NDArray[np.float32]] = {}
+        num_sequences = runner.capacity.num_sequences
+        self._last_outputs = runner.backend.allocate_rows(num_sequences, target.model.hidden_size)
+        self._output_rows: dict[TokenSequence, int] = {}  # in that table
+        self._free_rows = list(range(num_sequences))
 
     def extend(self, drafts: Sequence[Draft]) -> None:
         for draft in drafts:
@@ -42,7 +42,8 @@ class HeadDrafter(ModelDrafter):
     def release(self, sequence: TokenSequence) -> None:
         self._hidden_states.release(sequence)
         self._shifted.pop(sequence, None)
-        self._last_outputs.pop(sequence, None)
+        if sequence in self._output_rows:
+            self._free_rows.append(self._output_rows.pop(sequence))
         self._cut.release(sequence)
         super().release(sequence)
 
@@ -65,11 +66,16 @@ class HeadDrafter(ModelDrafter):
 
     def _forward(self, spans: dict[Draft, Span]) -> PassResult:
         result = self.runner.run([span._replace(inputs=self._inputs(draft, span)) for draft, span in spans.items()])
-        for row, draft in enumerate(draft for draft, span in spans.items() if span.num_logits):
-            self._last_outputs[draft.sequence] = result.read("hidden_states", slice(row, row + 1))
+        rows = [self._output_row(draft.sequence) for draft, span in spans.items() if span.num_logits]
+        result.keep("hidden_states", Rows(self._last_outputs, rows))
         return result
 
-    def _inputs(self, draft: Draft, span: Span) -> NDArray[np.float32]:
+    def _output_row(self, sequence: TokenSequence) -> int:
+        if sequence not in self._output_rows:
+            self._output_rows[sequence] = self._free_rows.pop()
+        return self._output_rows[sequence]
+
+    def _inputs(self, draft: Draft, span: Span) -> Rows:
         if draft.tokens:
-            return self._last_outputs[draft.sequence]
-        return self._hidden_states.read(draft.sequence, span.start, span.start + len(span.token_ids))
+            return Rows(self._last_outputs, [self._output_rows[draft.sequence]])
+        return self._hidden_states.rows(draft.sequence, span.start, span.start + len(span.token_ids))

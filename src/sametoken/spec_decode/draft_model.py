@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from ..backends.interface import PassResult, Span
-from ..backends.sampling import SampledToken
+from ..backends.sampling import PendingToken, SampledToken, known
 from ..engine.cost_model import Workload
 from ..engine.kv_cache import PageTable
 from ..engine.model_runner import ModelRunner, span_of
@@ -27,7 +27,7 @@ class _State:
         """The last committed token always stays to be computed, since its logits are needed."""
         committed = self.table.sequence.token_ids[self.table.num_computed : -1]
         for draft_token, token in zip(self.draft_tokens, committed, strict=False):
-            if draft_token != token:
+            if known(draft_token) != token:
                 break
             self.table.num_computed += 1
         self.draft_tokens = []
@@ -139,15 +139,18 @@ class ModelDrafter:
                 draft.limit = len(draft.tokens)
         sampled = self._run(spans) if spans else {}
         for draft, token in sampled.items():
-            if token.error or token.token_id >= self._vocab_size:
+            if isinstance(token, PendingToken):
+                draft.tokens.append(token)
+                draft.confidences.append(0.0)
+            elif token.error or token.token_id >= self._vocab_size:
                 draft.limit = len(draft.tokens)
             else:
                 draft.tokens.append(token.token_id)
                 draft.confidences.append(math.exp(token.logprob))
         return [draft for draft in drafts if draft.is_open and draft not in sampled]
 
-    def _run(self, spans: dict[Draft, Span]) -> dict[Draft, SampledToken]:
-        """The next token of each draft that has caught up with its sequence."""
+    def _run(self, spans: dict[Draft, Span]) -> dict[Draft, SampledToken | PendingToken]:
+        """The next token of each draft that has caught up with its sequence. A GPU feeds it on without a wait."""
         start = time.perf_counter()
         result = self._forward(spans)
         self._num_passes += 1
@@ -156,9 +159,13 @@ class ModelDrafter:
             draft.sequence.sampler.for_next_token(row, draft.sequence.token_ids + draft.tokens, for_draft=True)
             for row, draft in enumerate(caught_up)
         ]
-        tokens = self.runner.sample(result, metadata)
+        tokens: Sequence[SampledToken | PendingToken] = (
+            result.sample_later(metadata, self._vocab_size)
+            if result.is_queued
+            else self.runner.sample(result, metadata)
+        )
         if tokens:
-            seconds = max(0.0, time.perf_counter() - start - self.runner.pass_seconds)
+            seconds = max(0.0, time.perf_counter() - start - (0 if result.is_queued else self.runner.pass_seconds))
             self._sampling_seconds += 0.1 * (seconds / len(tokens) - self._sampling_seconds)
         for table in (self._states[draft.sequence].table for draft in spans):
             if self.runner.disk:
@@ -182,5 +189,5 @@ class ModelDrafter:
         table.num_computed = stop
         cache.publish(table, stop)
         # A token that only the target has is read as token 0. That can spoil a draft, and nothing else.
-        known = [token if token < self._vocab_size else 0 for token in sequence.token_ids[start:stop]]
-        return cache.with_state(table, span_of(table, start, known, int(stop == len(sequence))), len(known))
+        ids = [token if token < self._vocab_size else 0 for token in sequence.token_ids[start:stop]]
+        return cache.with_state(table, span_of(table, start, ids, int(stop == len(sequence))), len(ids))

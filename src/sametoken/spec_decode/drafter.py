@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from ..backends.sampling import PendingToken, num_known
 from ..engine.sequence import TokenSequence
 from ..utils.faults import FaultLog
 
@@ -18,7 +19,18 @@ class Draft:
     limit: int  # a drafter that cannot go on lowers it
     tokens: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
-    """From 0 to 1: the drafter's own idea of each token's probability, given that those before it are right."""
+    """From 0 to 1: the drafter's own idea of each token's probability, given that those before it are right.
+
+    That of a `PendingToken` means nothing until `settle`.
+    """
+
+    def settle(self) -> None:
+        """Replace its pending tokens, which the step that checked them has brought back."""
+        for index in range(num_known(self.tokens), len(self.tokens)):
+            if isinstance(token := self.tokens[index], PendingToken):
+                sampled = token.result()
+                self.tokens[index] = token.token_id()
+                self.confidences[index] = 0.0 if sampled.error else math.exp(sampled.logprob)
 
     @property
     def is_open(self) -> bool:
@@ -96,7 +108,13 @@ class GuardedDrafter:
 
 def valid_prefix(tokens: Iterable[int], vocab_size: int) -> list[int]:
     """The tokens before the first that is not an id of the vocabulary."""
-    return list(itertools.takewhile(lambda token: type(token) is int and 0 <= token < vocab_size, tokens))
+    return list(itertools.takewhile(lambda token: _is_id(token, vocab_size), tokens))
+
+
+def _is_id(token: object, vocab_size: int) -> bool:
+    if type(token) is int:
+        return 0 <= token < vocab_size
+    return isinstance(token, PendingToken) and token.limit <= vocab_size
 
 
 def _is_probability(value: object) -> bool:

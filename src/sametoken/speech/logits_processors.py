@@ -1,5 +1,7 @@
 """Whisper's rules on which token may come next."""
 
+import copy
+
 import numpy as np
 
 from ..backends.sampling import SamplingMetadata
@@ -18,6 +20,9 @@ class TimestampLogitsProcessor(LogitsProcessor):
         self._vocabulary, self._timestamps, self._whole_rows = vocabulary, timestamps, whole_rows
         self._is_first, self._is_open, self._has_text, self._must_go_on = True, False, False, False
         self._earliest = vocabulary.first_timestamp
+
+    def fork(self) -> LogitsProcessor:
+        return copy.copy(self)
 
     def process(self, metadata: SamplingMetadata, logits: LogitsRow) -> SamplingMetadata:
         tokens, first, allowed = self._vocabulary, self._vocabulary.first_timestamp, np.ones(logits.vocab_size, bool)

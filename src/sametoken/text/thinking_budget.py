@@ -1,6 +1,7 @@
 """Ends a thought that has used up its tokens, so that the model goes on to its answer."""
 
 import codecs
+import copy
 
 from ..backends.sampling import SamplingMetadata
 from ..sampling.logits_processor import AllowedTokens, LogitsProcessor, LogitsRow
@@ -16,6 +17,11 @@ class ThinkingBudget(LogitsProcessor):
         self._finder, self._decoder = AnswerFinder(thinking), codecs.getincrementaldecoder("utf-8")("replace")
         self._mark = tokenizer.encode_continuation(thinking.markup.end_think)
         self._num_written = 0  # of the mark's tokens, at the end of the output
+
+    def fork(self) -> LogitsProcessor | None:
+        other, grammar = copy.copy(self), self._grammar and self._grammar.fork()
+        vars(other).update(_finder=copy.deepcopy(self._finder), _decoder=copy.copy(self._decoder), _grammar=grammar)
+        return None if self._grammar and not grammar else other
 
     def process(self, metadata: SamplingMetadata, logits: LogitsRow) -> SamplingMetadata:
         if self._grammar:

@@ -130,6 +130,8 @@ class Translator(Code):
             return self.load("u32", *_SPECIAL_REGISTERS[operand]).to(type)
         if operand == "%laneid":
             return self.lane().to(type)
+        if operand == "%globaltimer":  # cycles are near enough to nanoseconds
+            return self.call("u64", "llvm.readcyclecounter").to(type)
         if operand == "WARP_SZ":
             return self.constant(type, 32)
         name, _, offset = operand.partition("+")

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from numpy.typing import NDArray
 
 from ...kernels.constants import PANEL
 from ...kernels.language.cpu import target
 from ...utils import machine
-from ...utils.disk_entry import Entry
+from ...utils.disk_entry import Bytes, Entry
 from ...utils.floats import BFLOAT16, narrowest
 from ..base import BaseBackend
 from ..graph import Graph
@@ -80,6 +80,12 @@ class CpuBackend(BaseBackend):
     @property
     def preferred_packing(self) -> str:
         return "twelve bits" if tuner.prefers_twelve_bits(self._pool) else "plain"
+
+    def read_memory(self, view: Any) -> Bytes:
+        return cast(Bytes, view.copy())
+
+    def write_memory(self, view: Any, data: Bytes) -> None:
+        view[:] = data
 
     def export_weights(self, weights: Sequence[Stack | PaddedVector]) -> Entry:
         return export.export_weights(weights)

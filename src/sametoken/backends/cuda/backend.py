@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...utils.disk_entry import Entry
+from ...utils.disk_entry import Bytes, Entry
 from ..base import BaseBackend
 from ..cpu.memory import Arena
 from ..cpu.thread_pool import ThreadPool
@@ -21,6 +21,7 @@ from .device import find_gpu
 from .export import DeviceBytes, download_weight
 from .limits import measure_limits
 from .passes import CudaBatchPass, CudaFixedPass
+from .step_queue import StepQueue
 from .target import CudaTarget
 from .weights import download_slices, upload_stack, upload_vector
 
@@ -40,6 +41,16 @@ class CudaBackend(BaseBackend):
     @functools.cached_property
     def _pool(self) -> ThreadPool:
         return ThreadPool(self._num_threads)
+
+    @functools.cached_property
+    def _queue(self) -> StepQueue:
+        return StepQueue(self._device)
+
+    def read_memory(self, view: Any) -> Bytes:
+        return self._device.download(view)
+
+    def write_memory(self, view: Any, data: Bytes) -> None:
+        self._device.upload(data, view)
 
     def available_bytes(self) -> int:
         return self._device.free_bytes()
@@ -74,10 +85,10 @@ class CudaBackend(BaseBackend):
         ]
 
     def compile(self, graph: Graph, weights: Weights, cache: KVCache, capacity: Capacity) -> CudaBatchPass:
-        return CudaBatchPass(self._target, graph, weights, cache, capacity)
+        return CudaBatchPass(self._target, self._queue, graph, weights, cache, capacity)
 
     def compile_fixed(self, graph: Graph, weights: Weights, cache: KVCache | None = None) -> CudaFixedPass:
-        return CudaFixedPass(self._target, graph, weights, cache)
+        return CudaFixedPass(self._target, self._queue, graph, weights, cache)
 
     def measure_limits(self) -> Limits:
         return measure_limits(self._device)

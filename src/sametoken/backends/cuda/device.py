@@ -1,6 +1,6 @@
 """A GPU, with all that is asked of it: memory, transfers, kernels, graphs and clocks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,6 +68,8 @@ class Device:
         self.max_shared_bytes = _attribute(gpu, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._context = Context(gpu)
         self._stream = Stream(self._context)
+        self.before_next_work: Callable[[], None] | None = None
+        """Set by a queue that holds work back. It starts that work, which a copy or a wait must come after."""
 
     def free_bytes(self) -> int:
         return memory.free_bytes(self._context)
@@ -122,12 +124,21 @@ class Device:
         return Graph(self._stream, commands, self.max_shared_bytes)
 
     def wait(self) -> None:
+        self._start_queued()
+        self._stream.wait()
+
+    def wait_for_started(self) -> None:
         self._stream.wait()
 
     def mark(self) -> Event:
         return self._stream.mark()
 
+    def _start_queued(self) -> None:
+        if start := self.before_next_work:
+            start()
+
     def _enqueue(self, copy: Any, source: int, target: int, num_bytes: int) -> None:
+        self._start_queued()
         if num_bytes:
             with self._context:
                 call(copy, target, source, num_bytes, self._stream.handle)

@@ -44,14 +44,18 @@ class Event:
     def __del__(self) -> None:
         self._stream.reuse_event(self.handle)
 
-    def seconds_since(self, earlier: "Event") -> float | None:
-        """None until the GPU has got this far."""
+    def has_passed(self) -> bool:
         with self._stream.context:
             (status,) = cu.cuEventQuery(self.handle)  # unlike cuEventElapsedTime, it is sure to report a fault
-            if status == cu.CUresult.CUDA_ERROR_NOT_READY:
-                return None
-            if status:
+            if status and status != cu.CUresult.CUDA_ERROR_NOT_READY:
                 raise error_for(status, "cuEventQuery")
+            return not status
+
+    def seconds_since(self, earlier: "Event") -> float | None:
+        """None until the GPU has got this far."""
+        if not self.has_passed():
+            return None
+        with self._stream.context:
             return float(call(cu.cuEventElapsedTime, earlier.handle, self.handle)) / 1000
 
     def wait(self) -> None:

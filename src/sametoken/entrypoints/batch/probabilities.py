@@ -42,6 +42,8 @@ class _Start(NamedTuple):
 class _Recorder(LogitsProcessor):
     """A request's constraint, which also keeps the logits of the allowed tokens for the last few steps."""
 
+    reads_logits = True
+
     def __init__(self, constraint: LogitsProcessor, num_steps: int) -> None:
         self.steps, self._constraint = deque[Logits | None](maxlen=num_steps), constraint
 
@@ -58,6 +60,8 @@ class _Recorder(LogitsProcessor):
 
 class _Probe(LogitsProcessor):
     """Reads the logits of some tokens, for a request whose own token is of no use."""
+
+    reads_logits = True
 
     def __init__(self, token_ids: NDArray[np.intp]) -> None:
         self._token_ids, self.logits = token_ids, np.zeros(0, np.float32)
