@@ -97,8 +97,7 @@ def known(token_id: int) -> int:
 def penalty_counts(metadata: SamplingMetadata) -> dict[int, int]:
     """Each token that the penalties apply to, with how often it occurs in the output: 0 if only in the prompt."""
     history = metadata.history if metadata.settings.has_penalties else ()
-    first_output = max(0, len(history) - metadata.output_index)
-    return dict.fromkeys(history[:first_output], 0) | Counter(history[first_output:])
+    return dict.fromkeys(history, 0) | Counter(history[max(0, len(history) - metadata.output_index) :])
 
 
 def restricted(metadata: SamplingMetadata, logits: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -23,7 +23,7 @@ from ..kernels.sampling_tasks import (
     WEIGH,
 )
 from .batch import require
-from .sampling import ERRORS, PendingToken, SampledToken, SamplingMetadata, num_known, penalty_counts, restricted
+from .sampling import ERRORS, PendingToken, SampledToken, SamplingMetadata, num_known, restricted
 from .steps import Array, BatchSize, Count, Step, Strided
 
 Patch = tuple[int, PendingToken]
@@ -112,16 +112,27 @@ class SamplingTasks:
 
     def _add_lists(self, metadata: SamplingMetadata) -> tuple[int, int, int, int, int]:
         history, bias = metadata.history if metadata.settings.has_penalties else (), metadata.bias or {}
-        drafted = history[num_known(history) :]
-        if drafted:
-            output_index = max(metadata.output_index - len(drafted), 0)
-            metadata = metadata._replace(history=history[: -len(drafted)], output_index=output_index)
-        seen = penalty_counts(metadata) if history else {}
-        ids, amounts = [*seen, *drafted, *bias], [*seen.values(), *[1] * len(drafted), *bias.values()]
-        require(min(ids, default=0) >= 0, "a token id")
-        tokens = self._add(struct.pack(f"{len(ids)}i", *ids))
-        self.patches += patches_of(drafted, tokens + 4 * len(seen))
-        return tokens, self._add(struct.pack(f"{len(ids)}d", *amounts)), len(seen), len(drafted), len(bias)
+        count = num_known(history)
+        drafted, (seen, counts) = history[count:], _distinct(history, count, metadata.output_index)
+        others, amounts = [*drafted, *bias], [*[1] * len(drafted), *bias.values()]
+        require(min(others, default=0) >= 0, "a token id")
+        tokens = self._add(seen + struct.pack(f"{len(others)}i", *others))
+        self.patches += patches_of(drafted, tokens + len(seen))
+        values = self._add(counts + struct.pack(f"{len(others)}d", *amounts))
+        return tokens, values, len(seen) // 4, len(drafted), len(bias)
+
+
+def _distinct(history: Sequence[int], count: int, output_index: int) -> tuple[bytes, bytes]:
+    """`penalty_counts` of the first `count` tokens as int32 and float64, which is quicker for a long history."""
+    if not count:
+        return b"", b""
+    ids = np.frombuffer(struct.pack(f"{len(history)}i", *history), np.int32, count)
+    ordered, is_first = np.sort(ids), np.ones(count, bool)
+    require(ordered[0] >= 0, "a token id")
+    np.not_equal(ordered[1:], ordered[:-1], out=is_first[1:])
+    distinct, output = ordered[is_first], np.sort(ids[max(len(history) - output_index, 0) :])
+    counts = np.bincount(distinct.searchsorted(output), minlength=len(distinct))
+    return distinct.tobytes(), counts.astype(np.float64).tobytes()
 
 
 def patches_of(token_ids: Sequence[int], start: int) -> list[Patch]:
