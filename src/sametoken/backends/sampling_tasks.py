@@ -84,7 +84,7 @@ class SamplingTasks:
         return [_num_items(phase, len(settings), num_parts) * is_needed.get(phase, True) for phase in PHASES]
 
     def answers(self, output: memoryview) -> list[SampledToken]:
-        tokens = []
+        tokens = list[SampledToken]()
         for token, logprob, rank, count in _ANSWER.iter_unpack(output[: len(self._batch) * _ANSWER.size]):
             top = self._likeliest(output, self._tops[len(tokens)], count) if count else {}
             tokens.append(SampledToken(token, logprob, top, ERRORS.get(token), rank))

@@ -25,7 +25,8 @@ def commit(runner: ModelRunner, batch: list[Scheduled], result: PassResult) -> l
     if result.is_queued:
         _prefetch(batch, result)
     vocab_size, metadata = runner.model.vocab_size, list[SamplingMetadata]()
-    scored, beams, steered, active = [], [], [], []
+    scored, steered, active = [], [], []
+    beams: list[tuple[BeamState, Schedulable, int]] = []
     for each in batch:
         state = each.state
         if state.num_unscored and each.logit_rows:

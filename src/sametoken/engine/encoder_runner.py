@@ -3,7 +3,7 @@
 import abc
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from ..backends import ops
@@ -76,7 +76,7 @@ class AudioEncoderRunner(EncoderRunner):
         self._compiled_extractor = functools.cache(lambda extractor: extractor.compile(backend))
         self._encode = None if is_shared else backend.compile_fixed(encoder.graph, loaded.weights)
         shape = (self._length, encoder.graph.outputs["hidden_states"].width)
-        self._new_output = lambda: Rows(backend.allocate_rows(*shape), range(shape[0]))
+        self._new_output: Callable[[], Rows] = lambda: Rows(backend.allocate_rows(*shape), range(shape[0]))
         self._own_output = functools.cache(self._new_output)
         graph = model.cross_attention_graph
         self._cache_writer = functools.cache(

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..backends.interface import PassResult, Span
 from ..backends.sampling import PendingToken, SampledToken, SamplingMetadata, known
@@ -64,7 +65,7 @@ class Scheduled:
                 if not _restrict_alike(metadata, rows[index]):
                     self._misjudged = metadata
                     return True
-            if state.finish_reason:
+            if state.finish_reason:  # a score of this step has failed it
                 return False
             self.keep_queries(result, self.logit_rows[self._depth])
             state.add_token(token)
@@ -103,7 +104,7 @@ class Scheduled:
             yield metadata
 
 
-def _no_logits() -> "np.ndarray":
+def _no_logits() -> NDArray[np.float32]:
     raise TypeError("the fork of a logits processor cannot read logits")
 
 

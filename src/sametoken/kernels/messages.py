@@ -4,14 +4,9 @@ A stage starts with `open_message`, which copies the next message's header to a 
 their data and counts there. So the same graph serves any step, wherever its messages lie and however long they are.
 """
 
-from typing import Any
-
-from numba import types
-
 from .language.compiler import Kernel
-from .language.cuda.lanes import emit_nvvm
+from .language.cuda.clock import nanoseconds
 from .language.pointers import Floats, Longs, as_longs
-from .language.primitive import I64, primitive
 from .language.sharing import lane_share, shared_range, store_scalar
 from .language.vectors import LANES
 from .sampling_tasks import INPUT, OUTPUT, ints_at
@@ -27,11 +22,6 @@ NUM_CHUNKS, ROW_WORDS, SOURCE_BASE, TARGET_BASE = range(OUTPUT + 1, OUTPUT + 5)
 """The header of `copy_rows`. A base is `INPUT` or `OUTPUT` for offsets from there, and `ABSOLUTE` for addresses."""
 ABSOLUTE = -1
 CHUNK_WORDS = 4 * LANES
-
-
-@primitive
-def _nanoseconds(_: Any) -> Any:
-    return types.int64(), lambda builder: emit_nvvm(builder, "read.ptx.sreg.globaltimer", I64)
 
 
 @Kernel
@@ -51,7 +41,7 @@ def open_message(start: int, stop: int, part: int, scratch: Floats, inbox_addres
         token = as_longs(outbox + patch[0])[0]
         store_scalar(ints_at(inbox + patch[1]), token if 0 <= token < patch[2] else 0)
     for _ in shared_range(lane_share(), 0, 1, 1):
-        store_scalar(as_longs(outbox + message[CLOCK]), _nanoseconds())
+        store_scalar(as_longs(outbox + message[CLOCK]), nanoseconds())
     as_longs(inbox)[NEXT_HEADER] = position + 8 * HEADER_LONGS
 
 

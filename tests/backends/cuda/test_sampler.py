@@ -46,12 +46,12 @@ def test_a_rank_counts_the_higher_logits(gpu):
     assert result_with(gpu, logits).sample([metadata])[0].rank == 1 + (logits > logits[0, 7]).sum()
 
 
-@pytest.mark.parametrize(("excess", "token_id", "num_waits"), [(0.1, 1, 1), (-0.1, 0, 1), (2e-7, 1, 3), (-2e-7, 0, 3)])
-def test_only_a_close_tail_is_decided_on_the_host(emulator, excess, token_id, num_waits):
+@pytest.mark.parametrize(("excess", "token_id", "num_graphs"), [(0.1, 1, 1), (-0.1, 0, 1), (2e-7, 1, 3), (-2e-7, 0, 3)])
+def test_only_a_close_tail_is_decided_on_the_host(emulator, excess, token_id, num_graphs):
     result = result_with("cuda", np.float32([[0, *[math.log(0.5) + excess] * 2]]))
     emulator.reset_counts()
     assert result.sample([SamplingMetadata(0, SamplingSettings(), tail=1)])[0].token_id == token_id
-    assert emulator.counts["graph_launches"] == num_waits
+    assert emulator.counts["graph_launches"] == num_graphs
 
 
 def test_pending_tokens_are_penalised_like_known_ones(gpu):

@@ -11,7 +11,14 @@ from sametoken.sampling.grammar import GrammarLogitsProcessor
 from tests.support.engines import ScriptedDrafter, exactly, random_prompt, vary, with_drafter
 
 PROMPTS = [random_prompt(5, 1), random_prompt(9, 2)]
-SAMPLED = {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3, "frequency_penalty": 0.2, "seed": 1}
+SAMPLED = {
+    "temperature": 0.8,
+    "top_k": 20,
+    "top_p": 0.9,
+    "repetition_penalty": 1.3,
+    "frequency_penalty": 0.2,
+    "seed": 1,
+}
 OPTIONS = {"max_num_batched_tokens": 32, "max_num_seqs": 4, "cache_tokens": 512, "threads": 1}
 KINDS = ("uploads", "graph_launches", "downloads", "waits")
 ONE_OF_EACH = (1, 1, 1, 1)
@@ -41,9 +48,11 @@ def bits(completions):
 def on_both(path, params, prompts=PROMPTS, drafter=None, **options):
     with LLM(path, draft=None, **OPTIONS) as cpu:
         expected = cpu.generate(prompts, params)
-    with LLM(path, device="cuda", **{"draft": None} | OPTIONS | options) as llm:
-        with with_drafter(llm, drafter(expected)) if drafter else vary(llm) as varied:
-            found = varied.generate(prompts, params)
+    with (
+        LLM(path, device="cuda", **{"draft": None} | OPTIONS | options) as llm,
+        with_drafter(llm, drafter(expected)) if drafter else vary(llm) as varied,
+    ):
+        found = varied.generate(prompts, params)
     assert bits(found) == bits(expected)
     return found
 
@@ -73,12 +82,14 @@ def test_a_chunk_that_needs_no_logits_is_not_waited_for(checkpoint, costs):
     assert (1, 1, 0, 0) in costs
 
 
+@pytest.mark.slow_cuda
 def test_a_draft_models_passes_join_the_targets(checkpoint, costs):
     completions = on_both(checkpoint("llama"), exactly(12, **SAMPLED), draft="self", draft_tokens=3)
     assert set(costs) == {ONE_OF_EACH}
     assert all(each.stats.accepted for each in completions)
 
 
+@pytest.mark.slow_cuda
 def test_a_mask_that_follows_a_models_draft_costs_a_second_round(checkpoint, costs):
     on_both(checkpoint("llama"), exactly(12, no_repeat_ngram_size=5), draft="self", draft_tokens=3)
     assert max(costs) == (2, 2, 2, 2)

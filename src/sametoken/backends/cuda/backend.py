@@ -94,5 +94,7 @@ class CudaBackend(BaseBackend):
         return measure_limits(self._device)
 
     def close(self) -> None:
+        vars(self).pop("_queue", None)
+        self._device.before_next_work = None
         if "_pool" in vars(self):
             self._pool.close()

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...kernels import messages
+from ...kernels.sampling_tasks import INPUT, OUTPUT
 from ..sampling import PendingToken, SampledToken
 from ..sampling_tasks import Patch
 from ..steps import Array, BatchSize, Count, Step, round_up
@@ -141,13 +142,13 @@ class StepQueue:
         if then:
             stage = then._replace(commands=lambda: (*copy(), *then.commands()))
         sources = start + 4 * values.shape[1] * np.arange(len(values))
-        patches, bases = [(start + place, token) for place, token in patches], (messages.INPUT, messages.ABSOLUTE)
+        patches, bases = [(start + place, token) for place, token in patches], (INPUT, messages.ABSOLUTE)
         return self._add_copy(stage, sources, targets, values.shape[1], *bases, values.tobytes(), patches)
 
     def read_rows(self, sources: NDArray[Any], width: int) -> Callable[[], NDArray[np.float32]]:
         """Returns a function that waits for them."""
         targets = 4 * width * np.arange(len(sources))
-        ticket = self._add_copy(self._copy, sources, targets, width, messages.ABSOLUTE, messages.OUTPUT)
+        ticket = self._add_copy(self._copy, sources, targets, width, messages.ABSOLUTE, OUTPUT)
         return lambda: np.ndarray((len(sources), width), np.float32, self.wait(ticket))
 
     def wait(self, ticket: Ticket) -> memoryview:
@@ -197,7 +198,7 @@ class StepQueue:
         places = np.empty((len(sources), 2), np.int64)
         places[:, 0], places[:, 1] = sources, targets
         fields = (len(places) * -(-width // messages.CHUNK_WORDS), width, source_base, target_base)
-        output_bytes = 4 * width * len(places) if target_base == messages.OUTPUT else 0
+        output_bytes = 4 * width * len(places) if target_base == OUTPUT else 0
         return self.add(stage, places.tobytes() + values, fields, output_bytes, patches)
 
     def _collect(self) -> None:
