@@ -11,7 +11,7 @@ from sametoken.sampling.grammar import GrammarLogitsProcessor
 from tests.support.engines import ScriptedDrafter, exactly, random_prompt, vary, with_drafter
 
 PROMPTS = [random_prompt(5, 1), random_prompt(9, 2)]
-SAMPLED = {
+SAMPLED = {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3, "seed": 1}
     "temperature": 0.8,
     "top_k": 20,
     "top_p": 0.9,
