@@ -5,7 +5,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from ..kernels import experts, rowwise
+from ..kernels import experts
+from ..kernels.activations import ACTIVATIONS, activate
 from ..kernels.language.vectors import LANES
 from ..kernels.routing import route
 from . import ops
@@ -84,7 +85,7 @@ class ExpertsLowering:
                 experts.clamped_swiglu, hidden, *halves, float(op.activation.alpha), float(op.activation.limit)
             )
         else:
-            yield by_row(rowwise.activate, hidden, *halves, rowwise.ACTIVATIONS.index(op.activation), op.gated)
+            yield by_row(activate, hidden, *halves, ACTIVATIONS.index(op.activation), op.gated)
         yield from self._down.steps(hidden, every_row(self._max_pairs), second, staged, down)
         yield from self._add_bias(op.down_bias, down, pair_experts)
         yield by_row(experts.combine, y, down, routes, top_k, places, y, y.width)

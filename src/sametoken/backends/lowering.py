@@ -9,8 +9,10 @@ import numpy as np
 
 from ..errors import ModelError
 from ..kernels import rowwise, scans
+from ..kernels.activations import ACTIVATIONS, activate
 from ..kernels.language.compiler import Kernel
 from ..kernels.language.vectors import LANES
+from ..kernels.rope import rope, rope_angles
 from . import ops
 from .batch import QueryTiles, RaggedBatch, SlotMapping, tile_starts
 from .cache_spec import CacheGroup, CrossAttentionSpec, pages_for
@@ -80,8 +82,8 @@ class Lowering:
             case ops.Norm(out, x):
                 yield norm_step(op, weights, view(x), view(out))
             case ops.Activate(out, x, activation, factor):
-                options = (x.width, rowwise.ACTIVATIONS.index(activation), factor is not None)
-                yield self._by_row(rowwise.activate, out, view(x), view(factor or x), view(out), *options)
+                options = (x.width, ACTIVATIONS.index(activation), factor is not None)
+                yield self._by_row(activate, out, view(x), view(factor or x), view(out), *options)
             case ops.Add(out, a, b):
                 terms = (weights[b].data, 0) if isinstance(b, ops.Param) else (view(b),)
                 yield self._by_row(rowwise.add, out, view(a), *terms, view(out), out.width)
@@ -107,14 +109,14 @@ class Lowering:
                 assert self._batch.scans
                 states: States = self._cache.states
                 yield from states.steps(op, view, weights, self._batch.scans)
-            case ops.RopeAngles(out, rope):
-                frequencies = np.array(rope.frequencies, np.float32)
-                arguments = (self._batch.positions, frequencies, len(frequencies), view(out), float(rope.scale))
-                step = self._by_row(rowwise.rope_angles, out, *arguments)
+            case ops.RopeAngles(out, spec):
+                frequencies = np.array(spec.frequencies, np.float32)
+                arguments = (self._batch.positions, frequencies, len(frequencies), view(out), float(spec.scale))
+                step = self._by_row(rope_angles, out, *arguments)
                 yield replace(step, grain=max(1, step.grain // LANES))  # this kernel has no vectors
             case ops.ApplyRope(out, x, angles, head_dim):
                 shape = (x.width // head_dim, head_dim, angles.width // 2)
-                yield self._by_row(rowwise.rope, out, view(x), view(angles), view(out), *shape)
+                yield self._by_row(rope, out, view(x), view(angles), view(out), *shape)
             case ops.Embed():
                 yield self._embed(op)
             case ops.GatherLogitRows(out, x):

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from ..kernels import rowwise
 from ..kernels.constants import LANES
+from ..kernels.norms import NORM_BURST, normalize
 from . import ops
 from .interface import Weights
 from .steps import Step, Strided, by_row
@@ -12,8 +12,8 @@ from .steps import Step, Strided, by_row
 
 def norm_step(norm: ops.Norm, weights: Weights, x: Strided, y: Strided) -> Step:
     num_groups, width = x.width // norm.weight.shape[0], norm.weight.shape[0]
-    step = by_row(rowwise.normalize, y, x, y, num_groups, *norm_arguments(norm, weights))
-    return replace(step, num_iterations=num_groups * -(-width // (rowwise.NORM_BURST * LANES)))
+    step = by_row(normalize, y, x, y, num_groups, *norm_arguments(norm, weights))
+    return replace(step, num_iterations=num_groups * -(-width // (NORM_BURST * LANES)))
 
 
 def norm_arguments(norm: ops.Norm, weights: Weights) -> tuple[Any, ...]:

@@ -53,11 +53,6 @@ def _field(block: Ints, first: int, index: int, width: int) -> Vec:
 
 
 @inline
-def _store_codes(target: Any, step: int, codes: Vec) -> None:
-    set_line(target, step, codes)
-
-
-@inline
 def _store_scale(target: Any, run: int, scale: Vec) -> None:
     set_line(target, STEPS + run, bits_of(scale))
 
@@ -105,7 +100,7 @@ def _with_parity(sevens: Vec) -> Vec:
 @inline
 def _store_iq2(target: Any, entries: tuple[Vec, Vec], tables: Ints, signs: Vec) -> None:
     for step in unrolled(range(STEPS)):
-        _store_codes(target, step, _signed(_codes_of_eight(entries, tables, step), LARGE_OFFSET, signs, step))
+        set_line(target, step, _signed(_codes_of_eight(entries, tables, step), LARGE_OFFSET, signs, step))
 
 
 @inline
@@ -113,7 +108,7 @@ def _store_iq3(target: Any, run: int, entries: tuple[Vec, Vec], tables: Ints, of
     """Stores half a group."""
     for index in unrolled(range(4)):
         codes = look_up_at(tables, _nibbles(entries, index))
-        _store_codes(target, 4 * run + index, _signed(codes, offset, signs, 4 * run + index))
+        set_line(target, 4 * run + index, _signed(codes, offset, signs, 4 * run + index))
 
 
 @inline
@@ -121,7 +116,7 @@ def _store_iq1(target: Any, entries: tuple[Vec, Vec], tables: Ints, flags: Vec, 
     """The table adds an eighth to each weight. Where an entry's flag is set, an eighth is taken off instead."""
     for step in unrolled(range(STEPS)):
         codes, is_lower = _codes_of_eight(entries, tables, step), (flags & 1 << step // 2 * flag_stride) > 0
-        _store_codes(target, step, select(is_lower, codes - 2 * _EACH_BYTE, codes))
+        set_line(target, step, select(is_lower, codes - 2 * _EACH_BYTE, codes))
 
 
 @inline
@@ -204,14 +199,14 @@ def _tq1_0(block: Ints, group: int, unit: Vec, tables: Ints, target: Any) -> Non
             index, digit = 8 + step % 4, 2 * (group - 5) + step // 4
         else:
             index, digit = 12, step - 4
-        _store_codes(target, step, ternary_digits(_word(block, index), _POWERS_OF_THREE >> 8 * digit))
+        set_line(target, step, ternary_digits(_word(block, index), _POWERS_OF_THREE >> 8 * digit))
     _store_scale(target, 0, unit)
 
 
 @inline
 def _tq2_0(block: Ints, group: int, unit: Vec, tables: Ints, target: Any) -> None:
     for step in unrolled(range(STEPS)):
-        _store_codes(target, step, (_word(block, group // 4 * STEPS + step) >> group % 4 * 2) & 3 * _EACH_BYTE)
+        set_line(target, step, (_word(block, group // 4 * STEPS + step) >> group % 4 * 2) & 3 * _EACH_BYTE)
     _store_scale(target, 0, unit)
 
 
@@ -228,7 +223,7 @@ def _nvfp4(block: Ints, group: int, unit: Vec, tables: Ints, target: Any) -> Non
     """Sixteen weights have a byte of scale, the low nibbles of two words, and then their high nibbles."""
     for step in unrolled(range(STEPS)):
         nibbles = _word(block, 1 + 4 * group + step // 4 * 2 + step % 2) >> (step & 2) * 2
-        _store_codes(target, step, _e2m1_bytes(nibbles & 15 * _EACH_BYTE))
+        set_line(target, step, _e2m1_bytes(nibbles & 15 * _EACH_BYTE))
     for run in unrolled(range(2)):
         _store_scale(target, run, _halved_e4m3(_field(block, 0, 2 * group + run, 8)))
 

@@ -5,9 +5,10 @@ from typing import Annotated, Any
 
 from .constants import GROUP, LANES, PANEL
 from .language.compiler import Kernel
-from .language.loops import prange
+from .language.partial import store_first
 from .language.pointers import Floats, Ints, PointerType, as_floats, plus_bytes
-from .language.vectors import from_bits, lane, lane_numbers, load, splat, store, store_first, to_floats
+from .language.sharing import prange
+from .language.vectors import from_bits, lane, lane_numbers, load, splat, store, to_floats
 from .readers import STEPS, Decoder, PairReader
 from .rounding import hadamard, signed
 

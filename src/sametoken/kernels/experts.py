@@ -6,13 +6,14 @@ ordinary ones, whose rows do not depend on each other.
 
 from .functions import clamp, sigmoid
 from .language.compiler import Kernel
-from .language.loops import prange, unrolled_by
+from .language.loops import unrolled_by
 from .language.pointers import Floats, Ints, Longs
 from .language.primitive import inline
 from .language.sharing import (
     group_share,
     increment,
     lane_share,
+    prange,
     quotient,
     shared_range,
     shared_run,

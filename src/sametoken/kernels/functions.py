@@ -8,7 +8,7 @@ from .language.vectors import Vec, bits_of, fma, from_bits, polynomial, select, 
 _LN2_HIGH = 0.693145751953125  # 15 bits, so its product with an exponent is exact
 _LN2_LOW = 1.4286068203094173e-06
 _LOG2_E = 1.4426950408889634
-_ROUNDER = 1.5 * 2**23  # adding it leaves a small float's nearest integer in the low bits
+ROUNDER = 1.5 * 2**23  # adding it leaves a small float's nearest integer in the low bits
 _SQRT_HALF_BITS = 0x3F3504F3
 
 # Highest power first. The first four are Taylor series.
@@ -47,8 +47,8 @@ def clamp(x: Vec, low: Vec, high: Vec) -> Vec:
 @inline
 def exp(x: Vec) -> Vec:
     """Zero below -86, so that it makes no subnormals, which are slow; infinity above 88."""
-    rounded = fma(x, _LOG2_E, _ROUNDER)
-    exponent = rounded - _ROUNDER
+    rounded = fma(x, _LOG2_E, ROUNDER)
+    exponent = rounded - ROUNDER
     rest = fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, x))
     result = polynomial(rest, _EXP) * from_bits((bits_of(rounded) + 127) << 23)
     return select(x < -86.0, 0.0, select(x > 88.0, math.inf, result))

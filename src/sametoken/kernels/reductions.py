@@ -3,10 +3,11 @@
 import math
 
 from .functions import exp, maximum
-from .language.overlap import load_first, vectors_in_bursts
+from .language.loops import vectors_in_bursts
+from .language.partial import load_where
 from .language.pointers import Floats
 from .language.primitive import inline
-from .language.vectors import Vec, lane_max, lane_sum, splat
+from .language.vectors import Vec, lane_max, lane_numbers, lane_sum, splat
 
 _BURST = 16
 
@@ -14,7 +15,7 @@ _BURST = 16
 @inline
 def load_or(row: Floats, first: int, width: int, padding: float) -> Vec:
     """16 elements from `first` on, with `padding` in place of those past the row's width."""
-    return load_first(row + first, width - first, padding)
+    return load_where(row + first, lane_numbers() < width - first, padding)
 
 
 @inline

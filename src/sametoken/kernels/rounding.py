@@ -12,7 +12,7 @@ the 8 inputs of one half of a group that have the same `k // 2 % 2`. The norms o
 are limited, and with them their dot product. Two adjacent inputs never add up to more than 128.
 """
 
-from .functions import maximum
+from .functions import ROUNDER, maximum
 from .language.primitive import inline
 from .language.vectors import (
     Vec,
@@ -30,7 +30,6 @@ from .language.vectors import (
 )
 
 INPUT_NORM, WEIGHT_NORM = 160.0, 201.0  # rounding adds at most the root of 2 to each; the product stays below 2**15
-ROUNDER = 1.5 * 2**23
 
 
 @inline

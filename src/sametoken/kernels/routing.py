@@ -10,10 +10,12 @@ import numpy as np
 
 from .functions import exp, maximum, sigmoid
 from .language.compiler import Kernel
-from .language.overlap import burst, burst_size, float_registers, vectors_in_bursts
+from .language.cuda.blocks import float_registers
+from .language.loops import burst, burst_size, vectors_in_bursts
+from .language.partial import store_first, store_run
 from .language.pointers import Floats, as_ints
 from .language.primitive import inline
-from .language.sharing import lane_share, shared_range, store_run, store_scalar, sync_lanes
+from .language.sharing import lane_share, shared_range, store_scalar, sync_lanes
 from .language.vectors import (
     LANES,
     Vec,
@@ -23,7 +25,6 @@ from .language.vectors import (
     lane_sum,
     select,
     splat,
-    store_first,
     store_private,
     to_floats,
 )

@@ -17,12 +17,13 @@ from typing import Any, TypeAlias
 from .constants import NO_SLOT
 from .functions import clamp, exp, softplus
 from .language.compiler import Kernel
-from .language.loops import prange, unrolled_by
-from .language.overlap import burst, burst_size, float_registers
+from .language.cuda.blocks import float_registers
+from .language.loops import burst, burst_size, unrolled_by
+from .language.partial import store_first
 from .language.pointers import Floats, Ints, prefetch
 from .language.primitive import inline
-from .language.sharing import quotient
-from .language.vectors import LANES, Vec, fma, load, splat, store_first, store_private
+from .language.sharing import prange, quotient
+from .language.vectors import LANES, Vec, fma, load, splat, store_private
 from .reductions import load_or
 
 CHANNELS_PER_TASK = 512

@@ -16,8 +16,8 @@ from sametoken.backends.graph import Tracer, keep_logit_rows
 from sametoken.backends.interface import NO_SLOT, Capacity, Span, StateSpan
 from sametoken.backends.ops import ExpertGroups, Routing, Tensor
 from sametoken.backends.steps import BatchSize, Count, Step
+from sametoken.kernels.activations import ACTIVATIONS
 from sametoken.kernels.experts import sort_pairs
-from sametoken.kernels.rowwise import ACTIVATIONS
 from tests.support.graphs import assert_same_bits, compile_on_inputs, new_cache, run_fixed, same_on_both
 
 pytestmark = pytest.mark.gpu

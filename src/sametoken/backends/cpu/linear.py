@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels import rowwise
+from ...kernels.activations import ACTIVATIONS
 from ...kernels.constants import NO_ACTIVATION, PANEL
 from ...kernels.cpu import fused
 from ...kernels.language.vectors import LANES
@@ -52,7 +52,7 @@ class LinearLowering:
         arguments = (
             *(*call_of(multiply), sums_offset, part_width, width, op.is_gated),
             *((self._weights[op.bias].data[first:], True) if op.bias else (0, False)),
-            rowwise.ACTIVATIONS.index(op.activation) if op.activation else NO_ACTIVATION,
+            ACTIVATIONS.index(op.activation) if op.activation else NO_ACTIVATION,
             *(residual.from_column(first), op.residual is not None, y.from_column(first)),
         )
         scratch_floats = sums_offset + multiply.grain * sums.stride

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...kernels import rowwise
+from ...kernels.activations import ACTIVATIONS
 from ...kernels.constants import LANES, NO_ACTIVATION
 from ...kernels.cuda.copies import append_to_heads
 from ...kernels.cuda.product import NOT_HELD
@@ -35,7 +35,7 @@ class LinearLowering:
     def steps(self, view: View, staged: Array) -> Iterator[Step]:
         op, x, y = self._op, view(self._op.x), view(self._op.out)
         norm = norm_arguments(op.norm, self._weights) if op.norm else None
-        activation = rowwise.ACTIVATIONS.index(op.activation) if op.activation else NO_ACTIVATION
+        activation = ACTIVATIONS.index(op.activation) if op.activation else NO_ACTIVATION
         for first, product in self._products:
             if needs_staging := norm or not product.can_read(x):
                 yield product.stage_step(x, every_row(x.max_rows), x.count, staged, norm)

@@ -1,15 +1,16 @@
-"""What a `FusedLinear` does before and after its product, in a thread's scratch. Each rounds as `rowwise` does.
+"""What a `FusedLinear` does before and after its product, in a thread's scratch. Each rounds as in its own kernel.
 
 These call the staging and product kernels by address, with a copy of their `arguments` that points into the scratch.
 """
 
+from ..activations import apply_activation
 from ..constants import NO_ACTIVATION
 from ..language.compiler import Kernel
 from ..language.cpu.threads import call_entry
 from ..language.pointers import Floats, Ints, Longs, as_address, as_longs
 from ..language.primitive import inline
 from ..language.vectors import LANES, Vec, load, store
-from ..rowwise import apply_activation, normalize_row
+from ..norms import normalize_row
 
 ARGUMENT_FLOATS = 2 * LANES
 """The copy comes first in the scratch."""

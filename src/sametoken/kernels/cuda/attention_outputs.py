@@ -12,9 +12,10 @@ from ..functions import maximum
 from ..language.compiler import BlockKernel
 from ..language.cuda.blocks import float_registers, group_index, lane_index, sync_block, word_registers
 from ..language.loops import unrolled, unrolled_by
+from ..language.partial import store_first
 from ..language.pointers import Floats, Ints, Longs, Weights, is_int8
 from ..language.primitive import inline
-from ..language.vectors import LANES, Vec, fma, load, splat, store_first
+from ..language.vectors import LANES, Vec, fma, load, splat
 from ..pages import head_of
 from ..reductions import load_or
 from ..softmax import peak_of, total_of

@@ -12,9 +12,10 @@ from ..functions import maximum
 from ..int8_cache import round_query
 from ..language.cuda.blocks import float_registers
 from ..language.loops import unrolled, unrolled_by
+from ..language.partial import store_first
 from ..language.pointers import Floats, Ints, Weights, as_ints, is_int8
 from ..language.primitive import inline
-from ..language.vectors import LANES, bits_of, fma, load, splat, store, store_first, store_private, to_floats
+from ..language.vectors import LANES, bits_of, fma, load, splat, store, store_private, to_floats
 from ..softmax import bias_of, biased, capped, masked, peak_of, total_of
 from .attention_chains import weigh_block
 from .attention_stages import STAGE_COLUMNS

@@ -2,9 +2,10 @@
 
 from ..constants import LANES
 from ..language.compiler import Kernel
-from ..language.loops import prange
+from ..language.partial import store_first
 from ..language.pointers import Floats
-from ..language.vectors import load, store_first
+from ..language.sharing import prange
+from ..language.vectors import load
 
 
 @Kernel

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..constants import GROUP, LANES
+from ..functions import ROUNDER
 from ..language.cuda.blocks import (
     copy_four,
     float_registers,
@@ -32,7 +33,6 @@ from ..language.pointers import Floats, Ints, as_ints
 from ..language.primitive import inline
 from ..language.vectors import Vec, bits_of, fma, from_bits, load, splat, store_private
 from ..readers import STEPS, Decoder
-from ..rounding import ROUNDER
 from .product import SUMS_PADDING, Inputs, Panels, Product, half_panel, product, row_of
 from .staging import GROUP_WORDS, RUN_WORDS
 

@@ -1,7 +1,7 @@
 """The frame of every matrix product on a GPU: which tile a block takes, and what becomes of its sums.
 
 A schedule leaves a tile's sums in shared memory. They then get their bias, activation, gate and residual, each rounded
-as `rowwise` does. The same kernel serves a plain product, a product for each head, and a layer's experts.
+as in its own kernel. The same kernel serves a plain product, a product for each head, and a layer's experts.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from ..activations import apply_activation
 from ..constants import LANES, NO_ACTIVATION, PANEL
 from ..language.compiler import BlockKernel
 from ..language.cuda.blocks import group_index, lane_index, opaque, put, sync_block
@@ -16,7 +17,6 @@ from ..language.pointers import Floats, Ints, Longs, PointerType, plus_bytes
 from ..language.primitive import inline
 from ..language.sharing import quotient
 from ..language.vectors import splat
-from ..rowwise import apply_activation
 
 NOT_HELD = -1
 """In a table of experts, the side of one whose weights have another type, and so another launch."""

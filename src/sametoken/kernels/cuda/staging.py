@@ -10,24 +10,16 @@ from collections.abc import Callable
 from typing import Any
 
 from ..constants import GROUP, LANES
+from ..functions import ROUNDER
 from ..language.compiler import Kernel
-from ..language.loops import prange
+from ..language.partial import store_first
 from ..language.pointers import Floats, Ints
 from ..language.primitive import inline
-from ..language.vectors import (
-    Vec,
-    lane_numbers,
-    lane_sum,
-    load,
-    select,
-    splat,
-    store_bytes,
-    store_first,
-    store_private,
-)
+from ..language.sharing import prange
+from ..language.vectors import Vec, lane_numbers, lane_sum, load, select, splat, store_bytes, store_private
+from ..norms import normalized, row_statistics
 from ..readers import STEPS
-from ..rounding import ROUNDER, integers, mix_and_round_group, negated_sum, round_group
-from ..rowwise import normalized, row_statistics
+from ..rounding import integers, mix_and_round_group, negated_sum, round_group
 
 RUN_WORDS = 4
 GROUP_WORDS = STEPS + 2 * RUN_WORDS

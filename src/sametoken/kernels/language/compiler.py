@@ -19,9 +19,9 @@ from .cpu.target import CPU_FEATURES, CPU_NAME, IS_X86, TRIPLE
 from .cpu.threads import ENTRY_TYPE, YIELD_SYMBOL
 from .cuda import ptx
 from .instructions import emit_call
-from .loops import prange
 from .pointers import Address, PointerType, Weights
 from .primitive import I64
+from .sharing import group_share
 from .targets import lowering_for_gpu
 
 _USES_LIBC = IS_X86 and "linux" in TRIPLE  # for memset, and for fmaf on a CPU that lacks the instruction
@@ -36,7 +36,6 @@ class Kernel:
     """
 
     num_groups: int | None = None
-    min_blocks: int | None = None
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
@@ -48,7 +47,7 @@ class Kernel:
 
     @functools.cached_property
     def has_prange(self) -> bool:
-        return cast(frontend.Function, prange).function in frontend.functions_named_by(self._function)
+        return cast(frontend.Function, group_share).function in frontend.functions_named_by(self._function)
 
     @functools.cached_property
     def _parameters(self) -> dict[str, Any]:
@@ -113,7 +112,7 @@ class Kernel:
         if not (text := code_cache.read(name, for_gpu=True)):
             with QUEUE.turn_to_compile(), lowering_for_gpu():
                 descriptor, modules = self._translate(weights)
-                entry = ptx.entry_module(_PREFIX + name, descriptor, self.num_groups, self.min_blocks)
+                entry = ptx.entry_module(_PREFIX + name, descriptor, self.num_groups)
                 text = ptx.compile_to_ptx(_PREFIX + name, [str(entry), *modules]).encode()
             code_cache.write(name, text, for_gpu=True)
         return text.decode(), _PREFIX + name
@@ -128,14 +127,11 @@ class Kernel:
 
 
 class BlockKernel(Kernel):
-    """A GPU's kernel whose task takes a whole block of `num_groups` lane groups. Its scratch is their shared memory.
+    """A GPU's kernel whose task takes a whole block of `num_groups` lane groups. Its scratch is shared memory."""
 
-    With `min_blocks`, a thread gets no more registers than let so many fit on a multiprocessor, even if some spill.
-    """
-
-    def __init__(self, function: Callable[..., None], num_groups: int, min_blocks: int | None = None) -> None:
+    def __init__(self, function: Callable[..., None], num_groups: int) -> None:
         super().__init__(function)
-        self.num_groups, self.min_blocks = num_groups, min_blocks
+        self.num_groups = num_groups
 
 
 def wait_until_compiled() -> None:

@@ -1,32 +1,19 @@
-"""More ways for a GPU to share a task: among lane groups as `prange` does, and among the lanes of one group.
+"""How a GPU shares a task among lane groups, and among the lanes of one group. A CPU's thread takes all of it."""
 
-A CPU's thread takes all of each.
-"""
-
-import contextlib
 from typing import Any, TypeAlias
 
 from numba import types
 from numba.core import cgutils
 
 from ..constants import LANES
-from .cuda.lanes import emit_lane_barrier, emit_lane_index, emit_shuffle
-from .loops import prange
+from .cuda.lanes import emit_lane_barrier, emit_lane_index, emit_share, emit_shuffle
 from .primitive import I32, I64, inline, primitive
 from .targets import on_gpu
-from .vectors import FLOATS, emit_private_store
 
 Share: TypeAlias = Any
 """An index among those who divide some work, and their number."""
 
 _SHARE = types.UniTuple(types.int64, 2)
-
-
-@primitive
-def _start_and_step(_: Any, values: Any) -> Any:
-    return _SHARE(values), lambda builder, values: cgutils.pack_array(
-        builder, [builder.extract_value(values, field) for field in (0, 2)]
-    )
 
 
 @primitive
@@ -39,10 +26,19 @@ def quotient(_: Any, dividend: Any, divisor: Any) -> Any:
     return types.int64(types.int64, types.int64), emit
 
 
+@primitive
+def _group_share(_: Any) -> Any:
+    def emit(builder: Any) -> Any:
+        values = [builder.zext(each, I64) for each in emit_share(builder)] if on_gpu() else [I64(0), I64(1)]
+        return cgutils.pack_array(builder, values)
+
+    return _SHARE(), emit
+
+
 @inline
 def group_share() -> Share:
-    """This lane group's, among those that run the task. The rules of `prange` apply."""
-    return _start_and_step(prange(0, 0, 1))
+    """This lane group's, among those that run the task. The rules of `prange` apply to any kernel that names it."""
+    return _group_share()
 
 
 @primitive
@@ -67,6 +63,15 @@ def shared_range(share: Share, start: int, stop: int, step: int) -> range:
 
 
 @inline
+def prange(start: int, stop: int, step: int) -> range:
+    """A range whose iterations are independent. On a GPU, several lane groups run the task, and each takes some.
+
+    So a kernel that has one must write nothing but its scratch outside of it. Only one may be open at a time.
+    """
+    return shared_range(group_share(), start, stop, step)
+
+
+@inline
 def shared_run(share: Share, length: int) -> tuple[int, int]:
     """The start and the end of a run of consecutive items, which may be empty."""
     index, count = share
@@ -84,21 +89,6 @@ def outer_prange(length: int) -> tuple[range, Share]:
     num_inner = quotient(count, num_outer)
     outer = quotient(index, num_inner)
     return range(outer if outer < num_outer else length, length, num_outer), (index - outer * num_inner, num_inner)
-
-
-@primitive
-def store_run(_: Any, pointer: Any, vector: Any, count: Any) -> Any:
-    """`store_first`, for a task that writes runs of floats in ascending order, up to the padding at a row's end.
-
-    A CPU stores all 16 lanes, which is quicker, and its next run overwrites the excess.
-    """
-
-    def emit(builder: Any, address: Any, vector: Any, count: Any) -> None:
-        is_wanted = builder.icmp_signed("<", builder.zext(emit_lane_index(builder), I64), count) if on_gpu() else None
-        with builder.if_then(is_wanted) if on_gpu() else contextlib.nullcontext():
-            emit_private_store(builder, address, vector)
-
-    return types.none(pointer, FLOATS, types.int64), emit
 
 
 @primitive

@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.core.errors import RequireLiteralValue
 from numba.core.typeconv import Conversion
 from numba.extending import lower_builtin, lower_cast, models, register_model, type_callable
@@ -177,24 +176,6 @@ def store(_: Any, pointer: Any, vector: Any) -> Any:
 def store_private(_: Any, pointer: Any, vector: Any) -> Any:
     """For cells that no other lane of the task reads or writes. A GPU then needs no barrier, and loads can overlap."""
     return types.none(pointer, vector), emit_private_store
-
-
-@primitive
-def store_first(_: Any, pointer: Any, vector: Any, count: Any) -> Any:
-    """A private store of the first `count` lanes alone, which may be any number."""
-
-    def emit(builder: Any, address: Any, vector: Any, count: Any) -> None:
-        if on_gpu():
-            with builder.if_then(builder.icmp_signed("<", builder.zext(emit_lane_index(builder), I64), count)):
-                emit_private_store(builder, address, vector)
-            return
-        with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, partial):
-            with whole:
-                emit_private_store(builder, address, vector)
-            with partial, cgutils.for_range(builder, count) as loop:
-                builder.store(builder.extract_element(vector, loop.index), builder.gep(address, [loop.index]))
-
-    return types.none(pointer, vector, types.int64), emit
 
 
 @primitive

@@ -6,7 +6,6 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from ...constants import LANES
 from ..contexts import target_context
 from ..instructions import emit_call
 from ..primitive import I8, I32, I64
@@ -16,7 +15,7 @@ _TRIPLE, _OLDEST_GPU, _PTX_VERSION = "nvptx64-nvidia-cuda", "sm_80", "+ptx70"
 _SHARED_SPACE = 3
 
 
-def entry_module(symbol: str, kernel: Any, num_groups: int | None, min_blocks: int | None) -> Any:
+def entry_module(symbol: str, kernel: Any, num_groups: int | None) -> Any:
     """A module whose kernel runs every task of a step, in a grid-stride loop. So any grid gives the same result.
 
     Its parameters take 8 bytes each: the address of the number of items, the items of a task, the number of parts,
@@ -31,9 +30,6 @@ def entry_module(symbol: str, kernel: Any, num_groups: int | None, min_blocks: i
     entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [*head, *kinds[4:]]), symbol)
     entry.calling_convention = "ptx_kernel"
     entry.attributes.add("convergent")
-    if min_blocks:  # llvmlite knows no attributes with values
-        set.add(entry.attributes, f'"nvvm.maxntid"="{LANES},{num_groups},1"')
-        set.add(entry.attributes, f'"nvvm.minctasm"="{min_blocks}"')
     start, check, body, end = (entry.append_basic_block() for _ in range(4))
     count_cell, grain, num_parts, scratch, scratch_floats, *arguments = entry.args
 
