@@ -44,7 +44,7 @@ def commit(runner: ModelRunner, batch: list[Scheduled], result: PassResult) -> l
         each.keep_queries(result, row)
         score = next(answers)
         each.state.add_score(next(answers)._replace(token_id=score.token_id) if each.state.request.scoring else score)
-    beam_rows = [BeamRow(*beam, next(answers)) for beam in beams]
+    beam_rows = [BeamRow(*beam, next(answers)) for beam in beams] if beams else []
     for state, each in steered:
         state.pause([result.read("logits", row) for row in each.logit_rows], list(map(known, each.draft)))
         each.num_undecided = len(each.draft)

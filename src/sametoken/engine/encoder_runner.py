@@ -75,10 +75,11 @@ class AudioEncoderRunner(EncoderRunner):
             target.keeps_outputs |= is_shared
         self._compiled_extractor = functools.cache(lambda extractor: extractor.compile(backend))
         self._encode = None if is_shared else backend.compile_fixed(encoder.graph, loaded.weights)
-        shape = (self._length, encoder.graph.outputs["hidden_states"].width)
+        graph = model.cross_attention_graph
+        assert graph.input
+        shape = (self._length, graph.input.width)
         self._new_output: Callable[[], Rows] = lambda: Rows(backend.allocate_rows(*shape), range(shape[0]))
         self._own_output = functools.cache(self._new_output)
-        graph = model.cross_attention_graph
         self._cache_writer = functools.cache(
             lambda heads: backend.compile_fixed(with_keys(graph, heads) if heads else graph, loaded.weights, cache)
         )
