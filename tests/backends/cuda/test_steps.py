@@ -12,13 +12,6 @@ from tests.support.engines import ScriptedDrafter, exactly, random_prompt, vary,
 
 PROMPTS = [random_prompt(5, 1), random_prompt(9, 2)]
 SAMPLED = {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3, "seed": 1}
-    "temperature": 0.8,
-    "top_k": 20,
-    "top_p": 0.9,
-    "repetition_penalty": 1.3,
-    "frequency_penalty": 0.2,
-    "seed": 1,
-}
 OPTIONS = {"max_num_batched_tokens": 32, "max_num_seqs": 4, "cache_tokens": 512, "threads": 1}
 KINDS = ("uploads", "graph_launches", "downloads", "waits")
 ONE_OF_EACH = (1, 1, 1, 1)
