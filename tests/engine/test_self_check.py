@@ -9,9 +9,10 @@ from sametoken.backends import ops
 from sametoken.backends.cpu.backend import CpuBackend
 from sametoken.backends.cuda.device import Device
 from sametoken.backends.excerpt import Excerpt
-from tests.support.checkpoints import SEQ2SEQ_VARIANTS, VARIANTS
+from tests.support.checkpoints import SEQ2SEQ_VARIANTS, VARIANTS, edit_tensors, write_checkpoint
 from tests.support.gguf_blocks import write_quantized
 from tests.support.gpu import on_gpu
+from tests.support.quantized import WIDTHS, gptq, quantize_folder, write_every_type
 
 QUICK_VARIANTS = ("smollm3", "gemma4-moe", "deepseek-v3", "qwen3.5-moe", "nemotron-h", "gpt-oss", "opt-350m", "flan-t5")
 FMA = re.compile(r"fma\.rn\.f32\s+(%\w+), (\S+), (\S+), (?!\1;)(\S+);")
@@ -52,6 +53,25 @@ def test_a_right_device_passes_with_every_family(cpu_as_gpu, checkpoint, variant
 def test_a_right_device_passes_with_speech_mixed_gguf_types_and_an_int8_cache(cpu_as_gpu, whisper, tmp_path):
     Transcriber(whisper(), device=cpu_as_gpu).close()
     LLM(write_quantized(tmp_path / "a.gguf"), device=cpu_as_gpu, kv_dtype="int8").close()
+
+
+def test_a_right_device_passes_with_a_matrix_for_each_expert(cpu_as_gpu, tmp_path):
+    LLM(write_every_type(tmp_path), draft=None, device=cpu_as_gpu, max_num_batched_tokens=16).close()
+
+
+@pytest.mark.slow_cuda
+def test_it_reaches_a_type_that_only_the_last_expert_has(emulator, tmp_path):
+    def with_floats_in_the_last_expert(tensors):
+        tensors |= {name: (each.float() * 1.01).half() for name, each in tensors.items() if "experts.4.up" in name}
+
+    write_checkpoint(tmp_path, "qwen3-moe", **WIDTHS, moe_intermediate_size=128)
+    edit_tensors(tmp_path, with_floats_in_the_last_expert)
+    quantize_folder(tmp_path, {r"experts\.\d\.gate_proj": gptq(4, 32)})
+    with LLM(tmp_path, draft=None, device="cuda", max_num_batched_tokens=16) as llm:
+        checked = set(emulator.launches)
+        llm.generate([[5, 6]], SamplingParams(max_tokens=2))
+        assert set(emulator.launches) == checked
+        assert any("_float16" in name for name in checked)
 
 
 def excerpt_of(folder):

@@ -87,11 +87,14 @@ class Excerpt:
         return [op]
 
     def _with_few_experts(self, op: ops.Experts) -> list[Op]:
-        """One more than a row takes. The first columns of the input choose among them."""
-        top_k = op.routes.width // 2
-        count = min(top_k + 1, op.num_experts)
-        routes = Tensor.new(op.x.rows, op.routes.width)
+        """One more than a row takes, and at least one of each type. The input's first columns choose among them."""
+        top_k, routes = op.routes.width // 2, Tensor.new(op.x.rows, op.routes.width)
         stacks = {name: each for name, each in vars(op).items() if isinstance(each, Param)}
+        last = max(
+            _start_of_last_type(self._model_weights[each]) * op.num_experts // each.shape[0]
+            for each in (op.gate_up, op.down)
+        )
+        count = min(max(top_k, last) + 1, op.num_experts)
         fewer: dict[str, Any] = {
             name: self._first_rows(each, each.shape[0] // op.num_experts * count) for name, each in stacks.items()
         }
@@ -99,13 +102,13 @@ class Excerpt:
         return [route, replace(op, routes=routes, num_experts=count, **fewer)]
 
     def _first_rows(self, param: Param, count: int) -> Param:
-        """For a weight of one type, and a whole number of panels."""
         if count >= param.shape[0]:
             return param
         shorter, weight = Param(param.name, (count, *param.shape[1:])), self._model_weights[param]
         if isinstance(weight, Stack):
-            (matrix,) = weight.matrices
-            weight = Stack((replace(matrix, data=matrix.data[: count // PANEL]),), (range(count),))  # type: ignore[type-var]
+            kept = weight.giving(count)
+            matrices = (replace(each, data=each.data[: -(-len(outputs) // PANEL)]) for each, outputs in kept)  # type: ignore[type-var]
+            weight = Stack(tuple(matrices), tuple(outputs for _, outputs in kept))
         self.weights[shorter] = weight
         return shorter
 
@@ -118,6 +121,14 @@ class Excerpt:
         elif isinstance(value, Op | ops.RelativeBias):
             for each in vars(value).values():
                 self._note(each)
+
+
+def _start_of_last_type(stack: Stack) -> int:
+    """The first row of the last matrix that has a type which no earlier one has."""
+    starts: dict[str, int] = {}
+    for matrix, outputs in zip(stack.matrices, stack.outputs, strict=True):
+        starts.setdefault(matrix.multiplier().type_name, outputs.start)
+    return max(starts.values())
 
 
 def _from_head_on(graph: Graph) -> set[Op]:
