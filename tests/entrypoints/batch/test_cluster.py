@@ -1,10 +1,11 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from sametoken.config import EngineConfig
-from sametoken.entrypoints.batch.cluster import _for_workers
+from sametoken.entrypoints.batch.cluster import _answers, _for_workers
 
 
 @pytest.mark.parametrize("where", [True, False, "~/cache", "cache"])
@@ -15,6 +16,42 @@ def test_workers_in_another_directory_use_the_same_model_and_disk_cache(tmp_path
     assert (config.model, list(config.drafts)) == (str(model), ["lookup", str(model)])
     assert config.disk_cache == (str(tmp_path / "cache") if where == "cache" else where)
     assert _for_workers(EngineConfig("owner/adapter", base_model="model")).base_model == str(model)
+
+
+class FakeRay:
+    """Its clock jumps to the end of the earliest call. A worker's calls take so many seconds, or never end."""
+
+    def __init__(self):
+        self.now, self.num_calls = 0, 0
+
+    def worker(self, seconds):
+        def call(seconds, result):
+            self.num_calls += 1
+            return self.now + seconds, self.num_calls, result
+
+        ready, answer = lambda: call(0, None), lambda items: call(seconds, tuple(items))
+        return SimpleNamespace(__ray_ready__=SimpleNamespace(remote=ready), answer=SimpleNamespace(remote=answer))
+
+    def wait(self, calls):
+        self.now = min(calls)[0]
+        assert self.now < float("inf"), "the job hangs"
+        return [min(calls)], None
+
+    def get(self, call):
+        return call[2]
+
+
+@pytest.mark.parametrize("num_blocks", [1, 2, 500])
+@pytest.mark.parametrize("slow", [1, 7, 1000, float("inf")])
+def test_a_slow_or_lost_worker_neither_holds_up_a_job_nor_lets_its_rows_pile_up(monkeypatch, slow, num_blocks):
+    monkeypatch.setitem(sys.modules, "ray", ray := FakeRay())
+    read, written = [], []
+    blocks = (read.append(number) or [number] for number in range(num_blocks))
+    for record in _answers([ray.worker(slow), ray.worker(1)], blocks):
+        written.append(record)
+        assert len(read) - len(written) < 40
+    assert written == list(range(num_blocks))
+    assert ray.now <= min(num_blocks, num_blocks / (1 + 1 / slow) + 2)
 
 
 MIXED = """

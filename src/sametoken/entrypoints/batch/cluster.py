@@ -24,6 +24,7 @@ _log = logging.getLogger("sametoken")
 _DEFAULT_PORT = 6379
 _MAX_BLOCK_ROWS = 512
 _BLOCKS_PER_WORKER = 4
+_MAX_UNWRITTEN_PER_WORKER = 16  # blocks, behind one that is slow
 _LOCAL_ENVIRONMENT = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
@@ -62,7 +63,7 @@ def run_on_ray(
 ) -> Generator[dict[str, Any], None, None]:
     """Closes the engine, and has each worker load one like it. `num_gpus` of the workers get a GPU each.
 
-    Items go through Ray's object store, which spills to disk, so workers need no access to the input.
+    Items go through Ray, a block at a time, so workers need no access to the input.
     """
     config, fingerprint = _for_workers(engine.config), engine.fingerprint
     if (adapter := engine.manifest.adapter) and adapter.base_model:  # a worker may have cached another commit
@@ -88,22 +89,41 @@ def run_on_ray(
             raise SametokenError(f"Ray failed: {str(error).strip().splitlines()[-1]}") from None
 
 
+@dataclasses.dataclass(eq=False)
+class _Block:
+    items: list[Item]
+    num_runs: int = 0
+    records: Any = None  # Ray's reference to them, once a worker has answered
+
+
 def _answers(workers: Sequence[Any], blocks: Iterator[list[Item]]) -> Iterator[dict[str, Any]]:
-    """In order. A worker takes the next block whenever it is free, so a fast one never waits for a slow one."""
+    """In order. A free worker takes the next block, or else one that another is still on, and the first answer counts.
+
+    Every worker gives the same records, so one that is slow, or is lost with its node, does not hold up the job.
+    """
     import ray
 
-    starting = {worker.__ray_ready__.remote(): worker for worker in workers}
-    running, unread, block = dict[Any, Any](), deque[Any](), next(blocks, None)
-    while block or unread:
-        (done,), _ = ray.wait([*starting, *running])
-        if done in starting:
+    calls: dict[Any, tuple[Any, _Block | None]] = {each.__ray_ready__.remote(): (each, None) for each in workers}
+    unwritten, following = deque[_Block](), next(blocks, None)
+    while following or unwritten:
+        (done,), _ = ray.wait(list(calls))
+        worker, block = calls.pop(done)
+        if block is None:
             ray.get(done)  # raises the error of a worker that could not load
-        worker = (starting if done in starting else running).pop(done)
-        if block:
-            unread.append(worker.answer.remote(block))
-            running[unread[-1]], block = worker, next(blocks, None)
-        while unread and unread[0] not in running:
-            yield from ray.get(unread.popleft())
+        elif block.records is None:
+            block.items, block.records = [], done
+        answered = []
+        while unwritten and unwritten[0].records is not None:
+            answered.append(unwritten.popleft().records)
+        if following and len(unwritten) < _MAX_UNWRITTEN_PER_WORKER * len(workers):
+            unwritten.append(_Block(following))
+            following = next(blocks, None)
+        if unanswered := [each for each in unwritten if each.records is None]:
+            block = min(unanswered, key=lambda each: each.num_runs)
+            block.num_runs += 1
+            calls[worker.answer.remote(block.items)] = worker, block
+        for records in answered:
+            yield from ray.get(records)
 
 
 def start_local_ray(num_cpus: int) -> None:
