@@ -29,5 +29,9 @@ class ResourceError(SametokenError):
     """The machine has too little memory or disk space."""
 
 
+class DeviceLostError(ResourceError):
+    """A GPU has failed, and this process cannot use it any more."""
+
+
 class MissingExtraError(SametokenError, ImportError):
     """An optional dependency is not installed."""

@@ -19,7 +19,7 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Self, TypeAlias, TypeVar
 
-from ..errors import SametokenError
+from ..errors import DeviceLostError, SametokenError
 from ..utils.faults import FaultLog
 from .core import EngineCore
 from .request import EngineRequest
@@ -374,6 +374,8 @@ class ThreadedClient(EngineClient):
     def _step(self) -> None:
         try:
             outputs = self._core.step()
+        except DeviceLostError:
+            raise  # no later step could succeed, so the engine stops
         except BaseException as error:  # a panic in a library written in Rust is no Exception
             _log.exception("sametoken: a step failed, and the requests in it with it.")
             reason = f"{ENGINE_FAILED}: {error!r}"

@@ -151,9 +151,9 @@ class EngineCore:
 
     def weights_changed(self) -> None:
         """Call it while there is no work."""
+        self.clear_caches()
         for runner in self.model_runners:
             runner.compile()
-        self.clear_caches()
 
     def close(self) -> None:
         for runner in self.model_runners:

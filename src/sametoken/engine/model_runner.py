@@ -2,11 +2,12 @@
 
 import functools
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 from ..backends.interface import Backend, Capacity, ExportingBackend, KVCache, PassResult, Span
 from ..backends.sampling import SampledToken, SamplingMetadata
+from ..errors import SametokenError
 from ..models.loaded_model import LoadedModel
 from ..utils.disk_store import DiskStore
 from ..utils.faults import FaultLog
@@ -18,6 +19,10 @@ from .hidden_states import HiddenStates
 from .kv_cache import KVCacheManager, PageTable
 
 _RECORDING_PERIOD = 6  # in a long run of passes of one shape, which teach the cost model little while all threads wait
+
+
+def _not_compiled(spans: Sequence[Span]) -> PassResult:
+    raise SametokenError("the last update of the weights failed. Repeat it, or load the model again")
 
 
 class ModelRunner:
@@ -79,11 +84,15 @@ class ModelRunner:
             graph = graph.select("logits")
         if self.model.encoder and not self._target:
             graph = with_queries(graph)
-        self._forward = self.backend.compile(graph, self.loaded.weights, self._pages, self.capacity)
+        # The old passes go first. The new ones may need their memory, and if that fails, the old ones must not run.
+        self._forward: Callable[[Sequence[Span]], PassResult] = _not_compiled
         self.encoder: EncoderRunner | None = None
+        self._untimed.clear()
+        forward = self.backend.compile(graph, self.loaded.weights, self._pages, self.capacity)
         if self.model.encoder or self.model.text_encoder:
             kind = TextEncoderRunner if self.model.text_encoder else AudioEncoderRunner
             self.encoder = kind(self.loaded, self.backend, self._pages, self._target.encoder if self._target else None)
+        self._forward = forward
 
     def run_encoder(self, tables: Iterable[PageTable]) -> None:
         """Fill the pages of those of the tables' encoder inputs that are not written yet."""

@@ -8,10 +8,12 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import sametoken.hf
 from sametoken import LLM, SametokenError, SamplingParams, Transcriber
 from sametoken.backends.cuda import driver
+from sametoken.entrypoints.server.health import Health
 from sametoken.hf import converted
 from sametoken.hf.modules import fold
 from tests.emulator.driver_objects import Gpu
@@ -78,6 +80,40 @@ def test_new_weights_equal_a_new_load(unchecked_gpu, checkpoint):
         for part in (tensors[::2], tensors[1::2]):  # which cuts through the stacks of matrices
             llm.load_weights(part)
         assert (llm.generate([[5, 6]], exactly(2)), llm.fingerprint) == (expected, fingerprint)
+
+
+def test_new_weights_need_no_room_for_a_second_set_of_activations(unchecked_gpu, emulator, checkpoint):
+    with emulator.machine() as gpu, LLM(checkpoint("llama"), device="cuda", draft=None) as llm:
+        before = llm.generate([[5, 6]], exactly(2))
+        gpu.total_bytes = gpu.used_bytes + 10**6  # they take three times as much
+        llm.load_weights(build_model("llama", seed=1).state_dict())
+        assert llm.generate([[5, 6]], exactly(2)) != before
+
+
+def test_after_an_update_that_found_no_memory_nothing_runs_until_it_is_repeated(
+    unchecked_gpu, emulator, checkpoint, caplog
+):
+    with LLM(folder := checkpoint("llama", seed=1)) as llm:
+        expected, tensors = llm.generate(PROMPTS[:1], exactly(2)), load_file(folder / "model.safetensors")
+    with emulator.machine() as gpu, LLM(checkpoint("llama"), device="cuda", draft=None) as llm:
+        llm.generate(PROMPTS[:1], exactly(2))
+        total_bytes, gpu.total_bytes = gpu.total_bytes, gpu.used_bytes - 10**6
+        with pytest.raises(SametokenError, match="no room"):
+            llm.load_weights(tensors)
+        gpu.total_bytes = total_bytes
+        assert "the last update of the weights failed" in llm.generate(PROMPTS[:1], exactly(2))[0].error
+        caplog.clear()
+        llm.load_weights(tensors)
+        assert llm.generate(PROMPTS[:1], exactly(2)) == expected
+
+
+def test_a_lost_gpu_stops_the_engine_for_good_and_health_says_so(unchecked_gpu, emulator, checkpoint, caplog):
+    with emulator.machine(), LLM(checkpoint("llama"), device="cuda") as llm:
+        emulator.lose_device()
+        for _ in range(2):
+            assert "the GPU was lost" in llm.generate([[5, 6]], exactly(2))[0].error
+        assert Health(llm._engine.client).problem() == "the engine has stopped"
+    caplog.clear()
 
 
 def test_closing_frees_the_memory_without_the_garbage_collector(emulator, checkpoint):
@@ -157,10 +193,11 @@ def test_a_job_moves_between_devices_and_replays_on_either(unchecked_gpu, checkp
     assert "3 of 3 rows" in run("verify", "--replay", moved, "--device", unchecked_gpu).out
 
 
-def test_verify_compares_a_gpu_with_the_cpu(unchecked_gpu, checkpoint, run):
-    flags = ("--device", unchecked_gpu, "--max-tokens", 1, "--temperature", 0, "--raw")
+def test_verify_compares_a_gpu_with_the_cpu(unchecked_gpu, checkpoint, run, caplog):
+    flags = ("--device", unchecked_gpu, "--max-tokens", 1, "--temperature", 0.8, "--raw")
     result = run("verify", checkpoint("llama"), "a", *flags)
     assert (result.code, "on the CPU   2 of 2" in result.out, "one thread" in result.out) == (0, True, False)
+    assert "is repeated" not in caplog.text + result.err
 
 
 @pytest.mark.slow_cuda

@@ -1,1 +1,1 @@
-"""The operations as Triton kernels on an NVIDIA GPU. torch provides the memory, the streams and the graphs."""
+"""The backend for an NVIDIA GPU, which runs the kernels' PTX through the driver API."""

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ...errors import MissingExtraError, ResourceError
+from ...errors import DeviceLostError, MissingExtraError, ResourceError
 
 try:
     from cuda.bindings import driver as cu
@@ -38,6 +38,8 @@ _EXPLANATIONS = {
     "JIT_COMPILER_NOT_FOUND": "the driver's compiler, libnvidia-ptxjitcompiler, is missing. Reinstall the driver",
     "JIT_COMPILATION_DISABLED": "the driver may not compile kernels. Unset CUDA_DISABLE_PTX_JIT and CUDA_DISABLE_JIT",
     "INVALID_PTX": "the driver could not compile a kernel. Please report this as a bug in sametoken",
+}
+_STICKY_ERRORS = {  # every later call in the context fails too
     **dict.fromkeys(
         (
             *("ILLEGAL_ADDRESS", "MISALIGNED_ADDRESS", "INVALID_ADDRESS_SPACE", "ILLEGAL_INSTRUCTION", "INVALID_PC"),
@@ -114,6 +116,8 @@ def error_for(status: Any, function_name: str, log: str = "") -> Exception:
         return OutOfMemoryError(
             f"the GPU is out of memory. Lower cache_tokens or max_num_batched_tokens, or free some of it {detail}"
         )
+    if name in _STICKY_ERRORS:
+        return DeviceLostError(f"{_STICKY_ERRORS[name]} {detail}")
     return ResourceError(f"{_EXPLANATIONS.get(name, 'the NVIDIA driver refused a call')} {detail}")
 
 

@@ -46,7 +46,9 @@ def verify(engine: TextEngine, cases: Sequence[Case]) -> Iterator[Outcome]:
     ) -> Outcome:
         prompts = [_pad(cases[i].token_ids, i) if padded else Prompt(cases[i].token_ids) for i in order]
         with on.variant(**{"drafts": (), "prefix_cache": False, "max_num_seqs": len(order), **options}) as variant:
-            results = variant.complete(variant.prompt_requests(prompts, [cases[i].params for i in order]))
+            # One at a time, since a batch would warn of the prompts that are repeated on purpose.
+            made = (variant.prompt_requests([each], cases[i].params) for each, i in zip(prompts, order, strict=True))
+            results = variant.complete([request for each in made for request in each])
         expected = [(cases[i], reference) for i in order for reference in references[i]]
         differences = [_difference(*pair, result) for pair, result in zip(expected, results, strict=True)]
         found = [difference for difference in differences if difference]
