@@ -86,7 +86,7 @@ def same_on_both(run, kv_dtype="float32"):
     return results[0]
 
 
-def _trace(operation, num_rows, width):
+def trace(operation, num_rows, width):
     tracer = Tracer()
     outputs = operation(tracer, tracer.input(num_rows, width))
     return tracer.finish(**(outputs if isinstance(outputs, dict) else {"y": outputs}))
@@ -94,11 +94,11 @@ def _trace(operation, num_rows, width):
 
 def run_fixed(weights, x, operation):
     """`operation(graph, x)` returns a tensor or a dict of them. The result is an array or a dict of them."""
-    outputs = weights.backend.compile_fixed(_trace(operation, *x.shape), weights)(np.float32(x))
+    outputs = weights.backend.compile_fixed(trace(operation, *x.shape), weights)(np.float32(x))
     return outputs["y"] if list(outputs) == ["y"] else outputs
 
 
 def compile_on_inputs(weights, width, operation, cache=None, capacity=None):
     """A pass whose spans bring their rows as `inputs`, so it needs no embedding. A lone output is called "y"."""
-    graph, cache = _trace(operation, "tokens", width), cache or new_cache(weights.backend, [])
+    graph, cache = trace(operation, "tokens", width), cache or new_cache(weights.backend, [])
     return weights.backend.compile(graph, weights, cache, capacity or Capacity(256, 8, 1024))

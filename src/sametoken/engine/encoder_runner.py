@@ -59,7 +59,7 @@ class TextEncoderRunner(EncoderRunner):
             )
             num_rows += text.length
         for spans in batches:
-            self._forward(spans)
+            self._forward(spans).start()  # now, or it could fail within a drafter, whose errors are ignored
         self._record(start, sum(text.length for text, _ in inputs))
 
 

@@ -131,6 +131,7 @@ class CudaFixedPass:
                 _keep(queue, output, output.max_rows, kept[name])
             else:
                 reads[name] = queue.read_rows(_addresses(output, range(output.max_rows), output.max_rows), output.width)
+        queue.submit()  # the tables may be freed once this returns, and no drafter's guard must hide its failure
         return {name: read().copy() for name, read in reads.items()}
 
 

@@ -27,9 +27,10 @@ from .program import Program
 _HEADER = struct.Struct(f"{messages.HEADER_LONGS}q")
 _LEAST_BOX_BYTES = 16 << 10
 _MAX_GRAPHS = 256
-_USES_BEFORE_JOINING = 2  # recording costs several steps, so a chain of passes must recur to get a graph of its own
+_USES_BEFORE_JOINING = 8  # recording costs several steps, so a chain of passes must recur to get a graph of its own
 _COPYING_GROUPS = 4096
 _ANY_SIZE = BatchSize(1, 1, 1)
+_NO_OUTPUT = memoryview(b"")
 
 serial_numbers = itertools.count()
 """For the keys of stages, which must not keep a pass and its weights alive."""
@@ -50,7 +51,7 @@ class _Message(NamedTuple):
 
 
 class Submission:
-    """The stages that start together. `output` is None until it has ended, and empty if nothing comes back."""
+    """The stages that start together. `output` is None until they have ended, and empty if they fail or return none."""
 
     def __init__(self) -> None:
         self.messages: list[_Message] = []
@@ -158,7 +159,7 @@ class StepQueue:
                 self.submit()
             if ticket.submission.output is None:
                 self._collect()
-            if ticket.submission.output is None:
+            if not ticket.submission.output:
                 raise RuntimeError("the step that would have computed this result has failed")
             return ticket.submission.output[ticket.start :]
 
@@ -167,22 +168,28 @@ class StepQueue:
         with self._lock:
             if not self._open.messages:
                 return
-            submission, self._open, self._device.before_next_work = self._open, Submission(), None
-            stages, submission.messages, submission.output = submission.messages, [], memoryview(b"")
-            driver.check_process()
-            self._collect()
-            size = max(1 << (submission.num_bytes - 1).bit_length(), _LEAST_BOX_BYTES)
-            if size not in self._outboxes:
-                self._outboxes[size] = self._device.allocate(size, np.uint8), self._device.pinned(size, np.uint8)
-            outbox, returned = self._outboxes[size]
-            if submission.has_output:
-                submission.output = None
-                stages.append(_Message(Stage(size, lambda: [Copy(outbox, returned)]), b"", (), 0, []))
-            graphs = self._graphs_for([each.stage for each in stages])
-            self._send(_inbox_of(stages, outbox.address))
-            for graph in graphs:
-                graph.launch()
-            self._unread = (submission, returned) if submission.has_output else None
+            submission, self._open = self._open, Submission()
+            try:
+                self._launch(submission)
+            finally:  # until now, another thread's work has to wait for the lock
+                self._device.before_next_work = None
+
+    def _launch(self, submission: Submission) -> None:
+        stages, submission.messages, submission.output = submission.messages, [], _NO_OUTPUT
+        driver.check_process()
+        self._collect()
+        size = max(1 << (submission.num_bytes - 1).bit_length(), _LEAST_BOX_BYTES)
+        if size not in self._outboxes:
+            self._outboxes[size] = self._device.allocate(size, np.uint8), self._device.pinned(size, np.uint8)
+        outbox, returned = self._outboxes[size]
+        if submission.has_output:
+            stages.append(_Message(Stage(size, lambda: [Copy(outbox, returned)]), b"", (), 0, []))
+        graphs = self._graphs_for([each.stage for each in stages])
+        self._send(_inbox_of(stages, outbox.address))
+        for graph in graphs:
+            graph.launch()
+        if submission.has_output:
+            self._unread, submission.output = (submission, returned), None
 
     def _add_copy(
         self,
@@ -204,6 +211,7 @@ class StepQueue:
     def _collect(self) -> None:
         if self._unread:
             (submission, returned), self._unread = self._unread, None
+            submission.output = _NO_OUTPUT  # in case the wait raises
             self._device.wait_for_started()
             submission.output = returned[: submission.num_bytes].copy().data
             self._blocks = [(block, None) for block, _ in self._blocks]
