@@ -35,6 +35,7 @@ _TASK, _ANSWER = (
     for record in (TASK, ANSWER)
 )
 _NO_RESTRICTION, _NO_LISTS = (0, 0, 0), (0, 0, 0, 0, 0)
+_LONG_HISTORY = 512  # from here on NumPy counts its tokens, which the kernel would go through one by one
 
 
 class _Top(NamedTuple):
@@ -58,16 +59,28 @@ class SamplingTasks:
             if num_top:
                 self._tops[index], self.output_bytes = _Top(top, num_top), top + 8 * num_top
             is_restricted = adjusted is not None or allowed is not None or tail
+            restriction = self._add_restriction(metadata) if is_restricted else _NO_RESTRICTION
+            lists = self._add_lists(metadata) if bias or settings.has_penalties else _NO_LISTS
             _TASK.pack_into(
                 self.input,
                 index * _TASK.size,
-                *(row * logits.stride, output_index, -1 if scored_token is None else scored_token),
-                *(settings.noise_key, min(settings.top_k, logits.width), settings.processed_logprobs),
-                *(settings.is_ranked and scored_token is not None, num_top, top),
-                *(self._add_restriction(metadata) if is_restricted else _NO_RESTRICTION),
-                *(self._add_lists(metadata) if bias or settings.has_penalties else _NO_LISTS),
-                *(settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty),
-                *(settings.temperature, settings.top_p, settings.min_p),
+                row * logits.stride,
+                output_index,
+                -1 if scored_token is None else scored_token,
+                settings.noise_key,
+                min(settings.top_k, logits.width),
+                settings.processed_logprobs,
+                settings.is_ranked and scored_token is not None,
+                num_top,
+                top,
+                settings.repetition_penalty,
+                settings.presence_penalty,
+                settings.frequency_penalty,
+                settings.temperature,
+                settings.top_p,
+                settings.min_p,
+                *restriction,
+                *lists,
             )
 
     def counts(self, num_parts: int) -> list[int]:
@@ -112,20 +125,22 @@ class SamplingTasks:
 
     def _add_lists(self, metadata: SamplingMetadata) -> tuple[int, int, int, int, int]:
         history, bias = metadata.history if metadata.settings.has_penalties else (), metadata.bias or {}
-        count = num_known(history)
-        drafted, (seen, counts) = history[count:], _distinct(history, count, metadata.output_index)
-        others, amounts = [*drafted, *bias], [*[1] * len(drafted), *bias.values()]
-        require(min(others, default=0) >= 0, "a token id")
-        tokens = self._add(seen + struct.pack(f"{len(others)}i", *others))
-        self.patches += patches_of(drafted, tokens + len(seen))
-        values = self._add(counts + struct.pack(f"{len(others)}d", *amounts))
-        return tokens, values, len(seen) // 4, len(drafted), len(bias)
+        distinct = counts = b""
+        if len(history) >= _LONG_HISTORY:
+            count = num_known(history)
+            (distinct, counts), history = _count_tokens(history, count, metadata.output_index), history[count:]
+        ids = [*bias, *history]
+        require(not ids or min(ids) >= 0, "a token id")
+        values = len(self.input)
+        self.input += counts + struct.pack(f"{len(bias)}d", *bias.values())
+        tokens = self._add(distinct + struct.pack(f"{len(ids)}i", *ids))
+        if history and isinstance(history[-1], PendingToken):
+            self.patches += patches_of(ids, tokens + len(distinct))
+        return tokens, values, len(distinct) // 4, len(bias), len(history)
 
 
-def _distinct(history: Sequence[int], count: int, output_index: int) -> tuple[bytes, bytes]:
-    """`penalty_counts` of the first `count` tokens as int32 and float64, which is quicker for a long history."""
-    if not count:
-        return b"", b""
+def _count_tokens(history: Sequence[int], count: int, output_index: int) -> tuple[bytes, bytes]:
+    """The distinct ones of the first `count` tokens as int32, and how often each is in the output as float64."""
     ids = np.frombuffer(struct.pack(f"{len(history)}i", *history), np.int32, count)
     ordered, is_first = np.sort(ids), np.ones(count, bool)
     require(ordered[0] >= 0, "a token id")

@@ -60,30 +60,34 @@ def _penalized(task: Task, score: float, count: float) -> float:
 
 @subroutine
 def penalize(task: Task, lists: int, scores: Floats, counts: Floats, start: int, stop: int) -> None:
-    """Adds the bias, and then applies each token's penalties once. A token may lie past a draft model's vocabulary."""
+    """Adds the bias, and then applies each token's penalties once, after which its count is -1.
+
+    A token may lie past a draft model's vocabulary. A GPU's lanes share the tokens that are known to be distinct.
+    """
     tokens, values = ints_at(lists + task.tokens), doubles_at(lists + task.values)
-    first_bias = task.num_seen + task.num_drafted
-    drafted = range(task.num_seen, first_bias)
+    history = tokens + (task.num_counted + task.num_biases)
     sync_lanes()
-    for index in shared_range(lane_share(), first_bias, first_bias + task.num_biases, 1):
+    for index in shared_range(lane_share(), task.num_counted, task.num_counted + task.num_biases, 1):
         if start <= tokens[index] < stop:
             store_scalar(scores + tokens[index], scores[tokens[index]] + values[index])
-    for index in drafted:
+    for index in range(task.num_uncounted):
+        if start <= history[index] < stop:
+            counts[history[index]] = 0
+    sync_lanes()
+    for index in shared_range(lane_share(), 0, task.num_counted, 1):
         if start <= tokens[index] < stop:
-            counts[tokens[index]] = 0
+            store_scalar(counts + tokens[index], values[index])
     sync_lanes()
-    for index in shared_range(lane_share(), 0, task.num_seen, 1):
-        token, count = tokens[index], values[index]
+    for index in range(max(task.num_uncounted - task.output_index, 0), task.num_uncounted):
+        if start <= history[index] < stop:
+            counts[history[index]] += 1
+    for index in shared_range(lane_share(), 0, task.num_counted, 1):
+        token = tokens[index]
         if start <= token < stop:
-            for other in drafted:
-                count += values[other] if tokens[other] == token else 0.0
-            store_scalar(scores + token, _penalized(task, scores[token], count))
-            if task.num_drafted:
-                store_scalar(counts + token, -1.0)
+            store_scalar(scores + token, _penalized(task, scores[token], counts[token]))
+            store_scalar(counts + token, -1.0)
     sync_lanes()
-    for index in drafted:  # those that had not been seen
-        token, count = tokens[index], 0.0
-        if start <= token < stop and counts[token] == 0:
-            for other in drafted:
-                count += values[other] if tokens[other] == token else 0.0
-            scores[token], counts[token] = _penalized(task, scores[token], count), -1
+    for index in range(task.num_uncounted):
+        token = history[index]
+        if start <= token < stop and counts[token] >= 0:
+            scores[token], counts[token] = _penalized(task, scores[token], counts[token]), -1

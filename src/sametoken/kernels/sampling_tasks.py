@@ -22,17 +22,17 @@ TASK = np.dtype(
     [
         *((name, np.int64) for name in ("logits", "output_index", "scored_token", "noise_key", "top_k")),
         *((name, np.int64) for name in ("processed", "is_ranked", "num_top", "top")),
-        *((name, np.int64) for name in ("adjusted", "mask", "tail")),
-        *((name, np.int64) for name in ("tokens", "values", "num_seen", "num_drafted", "num_biases")),
         *((name, np.float64) for name in ("repetition", "presence", "frequency", "temperature", "top_p", "min_p")),
+        *((name, np.int64) for name in ("adjusted", "mask", "tail")),
+        *((name, np.int64) for name in ("tokens", "values", "num_counted", "num_biases", "num_uncounted")),
     ],
     align=True,
 )
 """One row to sample from. The input starts with these.
 
 `logits` is an offset in floats. `adjusted` (floats), `mask` (a bit for each token), `tokens` and `values` are offsets
-in bytes into the input, or 0 for none. The last two are parallel lists: each token that was seen, with its count in the
-output; then the draft tokens that the host does not know yet; and then the biases.
+in bytes into the input, or 0 for none. The last two are parallel lists: the distinct tokens of the history's start,
+each with its count in the output, and then the biases. `tokens` goes on with the rest of the history, uncounted.
 `top` is an offset into the output, with room for `num_top` ids and then as many log-probabilities.
 """
 

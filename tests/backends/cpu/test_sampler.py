@@ -86,6 +86,16 @@ def test_a_choice_matches_the_twin(sample, seed):
     assert token.logprob == token.top_logprobs[token.token_id]
 
 
+@pytest.mark.parametrize("length", [511, 512, 3000])
+def test_a_long_history_is_penalised_like_a_short_one(sample, length):
+    draw, bias = np.random.default_rng(length), {3: 2.5}
+    logits, history = np.float32(draw.standard_normal(900)), draw.integers(800, size=length).tolist()
+    settings = SamplingSettings(1.3, 0.4, 0.27, num_top_logprobs=900, processed_logprobs=True)
+    token = sample(logits, settings, output_index=300, history=history, bias=bias)
+    expected = processed(logits, settings, history, 300, bias)
+    assert token.top_logprobs == pytest.approx(dict(enumerate(expected)), abs=1e-5)
+
+
 def test_raw_log_probabilities_ignore_the_policy_and_come_best_first_with_ties_by_id(sample):
     logits = [1.0, 3.0, 2.0, 3.0, 2.0]
     token = sample(logits, SamplingSettings(temperature=0.1, top_k=1, num_top_logprobs=3), bias={0: 50})

@@ -54,12 +54,13 @@ def test_only_a_close_tail_is_decided_on_the_host(emulator, excess, token_id, nu
     assert emulator.counts["graph_launches"] == num_graphs
 
 
-def test_pending_tokens_are_penalised_like_known_ones(gpu):
+@pytest.mark.parametrize("num_earlier", [0, 700])
+def test_pending_tokens_are_penalised_like_known_ones(gpu, num_earlier):
     logits = np.float32(np.random.default_rng(0).standard_normal((3, 1500)))
     best, result = logits.argmax(axis=1).tolist(), result_with(gpu, logits)
     pending = result.sample_later([SamplingMetadata(row, SamplingSettings()) for row in (0, 1, 1, 2, 0)], 1500)
     settings = SamplingSettings(1.3, 0.4, 0.27, num_top_logprobs=1500, processed_logprobs=True)
-    metadata = SamplingMetadata(0, settings, 6, [best[2], 5, best[0], *pending])
+    metadata = SamplingMetadata(0, settings, 6, [*range(num_earlier), best[2], 5, best[0], *pending], {5: 1.5})
     (found,) = result.sample([metadata])
     assert found == on_host(logits, metadata._replace(history=list(map(known, metadata.history))))
     assert list(map(known, pending)) == [best[row] for row in (0, 1, 1, 2, 0)]
