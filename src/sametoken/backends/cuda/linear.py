@@ -86,7 +86,8 @@ class ExpertProduct:
             for held in self._experts_by_type(number):
                 matrix = next(iter(held.values()))
                 table, side = self._locate(held, matrix)
-                routes = Routes(pairs.blocks, pairs.num_tasks, table, side, len(matrix.data), rows_per_block)
+                experts = (table, tuple(held.values()), side, len(matrix.data))
+                routes = Routes(pairs.blocks, pairs.num_tasks, *experts, rows_per_block)
                 product = self._product(matrix, outputs)
                 yield from product.multiply_steps(staged, y.from_column(outputs.start), routes=routes)
 

@@ -34,6 +34,7 @@ class Routes(NamedTuple):
     blocks: Array
     num_blocks: Count
     experts: Array  # [expert]: its offsets from the first one's weights and side
+    matrices: Sequence[Matrix]  # which those offsets lead to
     side: Array | int
     num_panels: int  # of an expert
     rows_per_block: Callable[[BatchSize], int]  # on average
@@ -79,20 +80,11 @@ class GpuProduct:
         data, depth, num_heads = self._matrix.data, self._matrix.num_inputs, self._num_heads
         is_gated, bias, activation, residual = epilogue
         side, num_panels = (routes.side, routes.num_panels) if routes else (self._side, len(data) // num_heads)
+        is_staged = not isinstance(source, Strided)
+        weights = data if isinstance(self._reader, Decoder) else data.view(self._reader.dtype)
         arguments = (
-            *(
-                (source, depth)
-                if isinstance(source, Strided)
-                else (source, num_heads * self._head_floats, self._head_floats)
-            ),
-            *(
-                data if isinstance(self._reader, Decoder) else data.view(self._reader.dtype),
-                side,
-                data.strides[0],
-                num_panels,
-                depth,
-                self._width,
-            ),
+            *((source, num_heads * self._head_floats, self._head_floats) if is_staged else (source, depth)),
+            *(weights, side, data.strides[0], num_panels, depth, self._width),
             *((True, routes.blocks, routes.experts) if routes else (False, 0, 0)),
             *(is_gated, 0 if bias is None else bias, bias is not None, activation),
             *((residual, True) if residual else (0, 0, False)),
@@ -108,8 +100,8 @@ class GpuProduct:
         for each in products:
             count, grain = (routes.num_blocks, 1) if routes else (y.count, each.num_rows)
             num_parts = num_heads * -(-self._width // each.num_columns)
-            suits = _is_result_of(best, each)
-            yield Step(each.kernel, arguments, count, grain, num_parts, each.shared_floats, suits=suits)
+            suits, reaches = _is_result_of(best, each), routes.matrices if routes else ()
+            yield Step(each.kernel, arguments, count, grain, num_parts, each.shared_floats, reaches, suits=suits)
 
     def _choose(self, products: Sequence[Product], num_rows: int, num_products: int) -> Product:
         """The largest tile if the rows fill half of it and there is one for every other multiprocessor.

@@ -207,7 +207,7 @@ def attend_tiles(
             row, head = (first + query) // queries_per_kv, kv_head * queries_per_kv + (first + query) % queries_per_kv
             own_low, own_high = visible(row_indices, row, window)
             source, place = x + (row * x_stride + head * head_dim), (row, head, own_low, own_high)
-            open_record(cache, records + query * record_floats, source, head_dim, value_dim, place)
+            open_record(cache, records + query * record_floats, source, opaque(head_dim), opaque(value_dim), place)
         if low < high:
             table_stride = (table_floats // count // LANES - 1 | 1) * LANES  # an odd number of vectors
             piece, keys = (
