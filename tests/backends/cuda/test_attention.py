@@ -133,6 +133,11 @@ def test_scores_that_do_not_fit_the_workspace_are_computed_twice(kv_dtype, emula
     assert not count_split_launches()
 
 
+def test_a_block_of_keys_is_not_looked_up_past_the_page_table():
+    """The only sequence's table ends the batch's memory, in the middle of a long block."""
+    same_on_both(ragged_batches(Heads(1, 1, 16), [[(520, 1)]]), "float16")
+
+
 @slow
 def test_a_context_of_128k_has_the_cpus_bits():
     same_on_both(ragged_batches(Heads(2, 1, 16), [[(131071, 1)]]), "float16")
