@@ -118,7 +118,7 @@ def _sweep(stage: Floats, piece: Any, pages: Pages, keys: Any, value_dim: int, s
                 weigh_scores(cache, record, blocks + query * table_stride, key, scales, softmax)
             if are_outputs:
                 outputs = outputs_of(records, head_dim) + (number - num_key_stages) * STAGE_COLUMNS
-                product = (outputs, record_floats, blocks, table_stride, stage, number < 0, are_outputs)
+                product: Product = (outputs, record_floats, blocks, table_stride, stage, number == 0, are_outputs)
                 num_links = in_elements(cache, BLOCK_KEYS)
             else:
                 queries = records + (QUERY + number * STAGE_ROWS)
