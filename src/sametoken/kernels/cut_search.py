@@ -9,22 +9,11 @@ to be below the cut adds a zero to every later sum, so it can be left out, if th
 import math
 
 from .functions import maximum
+from .language.across_lanes import any_lane, lane, lane_max, lane_sum
 from .language.loops import unrolled_by
 from .language.pointers import Floats
 from .language.primitive import inline, subroutine
-from .language.vectors import (
-    LANES,
-    any_lane,
-    bits_of,
-    from_bits,
-    lane,
-    lane_max,
-    lane_sum,
-    load,
-    select,
-    splat,
-    store_private,
-)
+from .language.vectors import LANES, bits_of, from_bits, load, select, splat, store_private
 from .reductions import row_max
 
 _INFINITE_RANK = 0x7F800000

@@ -9,24 +9,12 @@ import numpy as np
 
 from .cut_search import FIRST_GAP, find_cut
 from .functions import exp, maximum
+from .language.across_lanes import any_lane, lane, lane_max, lane_sum
 from .language.loops import unrolled, unrolled_by
 from .language.pointers import Floats
 from .language.primitive import inline, subroutine
 from .language.sharing import lane_share
-from .language.vectors import (
-    LANES,
-    Vec,
-    any_lane,
-    lane,
-    lane_max,
-    lane_numbers,
-    lane_sum,
-    load,
-    select,
-    splat,
-    store_private,
-    to_floats,
-)
+from .language.vectors import LANES, Vec, lane_numbers, load, select, splat, store_private, to_floats
 from .reductions import load_or
 
 BLOCK = 8 * LANES

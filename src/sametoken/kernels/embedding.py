@@ -4,11 +4,12 @@ import functools
 from typing import Annotated, Any
 
 from .constants import GROUP, LANES, PANEL
+from .language.across_lanes import lane
 from .language.compiler import Kernel
 from .language.partial import store_first
 from .language.pointers import Floats, Ints, PointerType, as_floats, plus_bytes
 from .language.sharing import prange
-from .language.vectors import from_bits, lane, lane_numbers, load, splat, store, to_floats
+from .language.vectors import from_bits, lane_numbers, load, splat, store, to_floats
 from .readers import STEPS, Decoder, PairReader
 from .rounding import hadamard, signed
 

@@ -14,11 +14,12 @@ one chain over those blocks of `fma(dot product, scale, sum)`.
 
 from .constants import PAGE_SIZE
 from .functions import maximum
+from .language.across_lanes import lane, lane_max, lane_sum
 from .language.pointers import Floats, Weights
 from .language.primitive import inline
 from .language.sharing import lane_share, shared_lane, shared_range, store_scalar
 from .language.shorts import store_shorts
-from .language.vectors import LANES, Vec, fma, lane, lane_max, lane_numbers, lane_sum, load, select, splat, store
+from .language.vectors import LANES, Vec, fma, lane_numbers, load, select, splat, store
 from .reductions import load_or
 from .rounding import hadamard, integers, magnitude, rounded, signed
 from .softmax import is_seen

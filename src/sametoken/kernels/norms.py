@@ -1,5 +1,6 @@
 """RMSNorm and LayerNorm, as a kernel of their own and for the products that begin with one."""
 
+from .language.across_lanes import lane_sum
 from .language.compiler import Kernel
 from .language.cuda.blocks import float_registers
 from .language.loops import burst, burst_size, vectors_in_bursts
@@ -7,17 +8,7 @@ from .language.partial import store_run
 from .language.pointers import Floats
 from .language.primitive import inline
 from .language.sharing import Share, outer_prange, shared_range
-from .language.vectors import (
-    LANES,
-    Vec,
-    fma,
-    lane_numbers,
-    lane_sum,
-    load,
-    select,
-    splat,
-    square_root,
-)
+from .language.vectors import LANES, Vec, fma, lane_numbers, load, select, splat, square_root
 from .reductions import load_or, row_sum
 
 _SQUARES_BURST = 32

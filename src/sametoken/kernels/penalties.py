@@ -3,11 +3,12 @@
 import math
 
 from .functions import exp, maximum
+from .language.across_lanes import lane_max, lane_sum
 from .language.loops import unrolled_by
 from .language.pointers import Floats
 from .language.primitive import inline, subroutine
 from .language.sharing import lane_share, shared_range, store_scalar, sync_lanes
-from .language.vectors import LANES, Vec, lane_max, lane_numbers, lane_sum, select, splat, store_private
+from .language.vectors import LANES, Vec, lane_numbers, select, splat, store_private
 from .reductions import load_or
 from .sampling_tasks import Task, doubles_at, ints_at
 

@@ -3,11 +3,12 @@
 import math
 
 from .functions import exp, maximum
+from .language.across_lanes import lane_max, lane_sum
 from .language.loops import vectors_in_bursts
 from .language.partial import load_where
 from .language.pointers import Floats
 from .language.primitive import inline
-from .language.vectors import Vec, lane_max, lane_numbers, lane_sum, splat
+from .language.vectors import Vec, lane_numbers, splat
 
 _BURST = 16
 

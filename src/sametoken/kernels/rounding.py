@@ -13,21 +13,9 @@ are limited, and with them their dot product. Two adjacent inputs never add up t
 """
 
 from .functions import ROUNDER, maximum
+from .language.across_lanes import lane, lane_max, lane_sum, swap_lanes
 from .language.primitive import inline
-from .language.vectors import (
-    Vec,
-    bits_of,
-    fma,
-    from_bits,
-    lane,
-    lane_max,
-    lane_numbers,
-    lane_sum,
-    select,
-    splat,
-    square_root,
-    swap_lanes,
-)
+from .language.vectors import Vec, bits_of, fma, from_bits, lane_numbers, select, splat, square_root
 
 INPUT_NORM, WEIGHT_NORM = 160.0, 201.0  # rounding adds at most the root of 2 to each; the product stays below 2**15
 

@@ -9,6 +9,7 @@ import math
 import numpy as np
 
 from .functions import exp, maximum, sigmoid
+from .language.across_lanes import lane, lane_max, lane_sum
 from .language.compiler import Kernel
 from .language.cuda.blocks import float_registers
 from .language.loops import burst, burst_size, vectors_in_bursts
@@ -16,18 +17,7 @@ from .language.partial import store_first, store_run
 from .language.pointers import Floats, as_ints
 from .language.primitive import inline
 from .language.sharing import lane_share, shared_range, store_scalar, sync_lanes
-from .language.vectors import (
-    LANES,
-    Vec,
-    lane,
-    lane_max,
-    lane_numbers,
-    lane_sum,
-    select,
-    splat,
-    store_private,
-    to_floats,
-)
+from .language.vectors import LANES, Vec, lane_numbers, select, splat, store_private, to_floats
 from .reductions import load_or, row_max, row_sum
 
 _BURST = 8

@@ -11,23 +11,12 @@ import math
 from .constants import BAD_LOGITS, NO_TOKEN_LEFT
 from .cuts import BLOCK, find_peaks, keep_mass, keep_top, next_block, total_mass
 from .functions import exp, log, maximum
+from .language.across_lanes import any_lane, lane, lane_max, lane_sum
 from .language.compiler import Kernel
 from .language.pointers import Floats, Longs
 from .language.primitive import inline, subroutine
 from .language.sharing import lane_share
-from .language.vectors import (
-    LANES,
-    any_lane,
-    lane,
-    lane_max,
-    lane_numbers,
-    lane_sum,
-    load,
-    select,
-    splat,
-    store_private,
-    to_floats,
-)
+from .language.vectors import LANES, lane_numbers, load, select, splat, store_private, to_floats
 from .noise import gumbel
 from .penalties import TAIL_MARGIN, best_allowed, copy_allowed, penalize, tail_weight
 from .reductions import load_or, row_exp_sum, row_max, row_sum

@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 
 from .constants import PAGE_SIZE
 from .functions import exp, maximum, tanh
+from .language.across_lanes import lane, lane_max, lane_sum
 from .language.pointers import Floats
 from .language.primitive import inline
-from .language.vectors import Vec, lane, lane_max, lane_numbers, lane_sum, load, select, splat
+from .language.vectors import Vec, lane_numbers, load, select, splat
 
 Bias: TypeAlias = Any
 """The middle of a head's `RelativeBias` table, its reach or 0, and the query's own index."""

@@ -5,19 +5,12 @@ the weights' offset. For weights with minima, the last words are instead each ru
 """
 
 from ..constants import GROUP, STAGED_PART
+from ..language.across_lanes import lane, swap_lanes
 from ..language.compiler import Kernel
 from ..language.cpu.integers import DOT_BIAS, HAS_SHORT_SUMS, WIDE_DOT_BIAS
 from ..language.pointers import Floats, Ints
 from ..language.primitive import inline
-from ..language.vectors import (
-    LANES,
-    Vec,
-    from_bits,
-    lane,
-    load,
-    store_bytes,
-    swap_lanes,
-)
+from ..language.vectors import LANES, Vec, from_bits, load, store_bytes
 from ..layouts import Layout
 from ..reductions import load_or
 from ..rounding import integers, mix_and_round_group, negated_sum, round_group, strand_sums

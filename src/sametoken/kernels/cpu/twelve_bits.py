@@ -14,6 +14,7 @@ from typing import Any
 
 from ...utils.floats import BFLOAT16
 from ..constants import GROUP, PANEL, SUM_BLOCK
+from ..language.across_lanes import any_lane, lane, lane_max
 from ..language.compiler import Kernel
 from ..language.cpu.high_bytes import as_weight_rows, join_bytes, largest_bytes, load_twice, split_bytes, store_nibbles
 from ..language.cpu.target import TILE_ROWS, TILE_VECTORS
@@ -22,19 +23,7 @@ from ..language.cpu.tiles import rarely, tile_caller
 from ..language.nibbles import look_up
 from ..language.pointers import Address, Bfloats, Floats, Ints, Longs, as_address, as_ints, as_longs, prefetch
 from ..language.primitive import inline
-from ..language.vectors import (
-    LANES,
-    Vec,
-    any_lane,
-    from_bits,
-    lane,
-    lane_max,
-    lane_numbers,
-    load_words,
-    splat,
-    store_words,
-    to_floats,
-)
+from ..language.vectors import LANES, Vec, from_bits, lane_numbers, load_words, splat, store_words, to_floats
 from . import float_packing
 from .float_packing import AS_PAIRS, lay_out
 from .matmul import MAX_WIDE_ROWS, STAGED, TILE_HEIGHTS, float_method, tile_multiplier

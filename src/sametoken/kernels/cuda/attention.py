@@ -15,12 +15,13 @@ import functools
 from typing import Any
 
 from ..constants import PAGE_SIZE
+from ..language.across_lanes import lane_max
 from ..language.compiler import BlockKernel
 from ..language.cuda.blocks import float_registers, group_index, opaque, sync_block, word_registers
 from ..language.loops import unrolled
 from ..language.pointers import Floats, Ints, Longs, Weights, as_ints, is_int8
 from ..language.primitive import inline
-from ..language.vectors import LANES, lane_max, load, store_private
+from ..language.vectors import LANES, load, store_private
 from ..pages import head_of
 from .attention_chains import MAX_QUERIES_PER_GROUP, Product, continue_queries, continue_query
 from .attention_queries import (

@@ -11,12 +11,13 @@ from typing import Any
 
 from ..constants import GROUP, LANES
 from ..functions import ROUNDER
+from ..language.across_lanes import lane_sum
 from ..language.compiler import Kernel
 from ..language.partial import store_first
 from ..language.pointers import Floats, Ints
 from ..language.primitive import inline
 from ..language.sharing import prange
-from ..language.vectors import Vec, lane_numbers, lane_sum, load, select, splat, store_bytes, store_private
+from ..language.vectors import Vec, lane_numbers, load, select, splat, store_bytes, store_private
 from ..norms import normalized, row_statistics
 from ..readers import STEPS
 from ..rounding import integers, mix_and_round_group, negated_sum, round_group
