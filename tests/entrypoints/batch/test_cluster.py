@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from sametoken.config import EngineConfig
-from sametoken.entrypoints.batch.cluster import _answers, _for_workers
+from sametoken.entrypoints.batch.cluster import _answers, _for_workers, memory_share
 
 
 @pytest.mark.parametrize("where", [True, False, "~/cache", "cache"])
@@ -52,6 +52,14 @@ def test_a_slow_or_lost_worker_neither_holds_up_a_job_nor_lets_its_rows_pile_up(
         assert len(read) - len(written) < 40
     assert written == list(range(num_blocks))
     assert ray.now <= min(num_blocks, num_blocks / (1 + 1 / slow) + 2)
+
+
+@pytest.mark.parametrize(("resources", "share"), [({"GPU": 0.25}, 0.25), ({"GPU": 2}, 1), ({"CPU": 1}, 1)])
+def test_an_actor_with_a_part_of_a_gpu_sizes_its_cache_by_that_part(monkeypatch, resources, share):
+    context = SimpleNamespace(get_actor_id=lambda: "actor", get_assigned_resources=lambda: resources)
+    ray = SimpleNamespace(is_initialized=lambda: True, get_runtime_context=lambda: context)
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    assert memory_share(EngineConfig("model", device="cuda")) == share
 
 
 MIXED = """

@@ -40,15 +40,12 @@ class Worker:
 
 
 def memory_share(config: EngineConfig, num_workers: int = sys.maxsize) -> float:
-    """Of the machine's memory, if this is a Ray actor: an equal part with all others of its size that may run there."""
+    """A Ray actor's part of its GPU's memory, or of the machine's among all actors of its size that may run there."""
     ray = sys.modules.get("ray")
-    if (
-        config.is_on_gpu
-        or not ray
-        or not ray.is_initialized()
-        or not (context := ray.get_runtime_context()).get_actor_id()
-    ):
+    if not ray or not ray.is_initialized() or not (context := ray.get_runtime_context()).get_actor_id():
         return 1.0
+    if config.is_on_gpu:
+        return min(float(context.get_assigned_resources().get("GPU", 1)), 1.0)
     (node,) = (each for each in ray.nodes() if each["NodeID"] == context.get_node_id())
     num_fitting = int(node["Resources"].get("CPU", 1) / context.get_assigned_resources().get("CPU", 1))
     return 1 / max(min(num_fitting, num_workers), 1)
