@@ -137,7 +137,8 @@ def _cut(task: Task, work: Floats, width: int) -> None:
     room, masses, floor = _row(work, width, _ROOM), _row(work, width, _MASSES), -math.inf
     if _has_top_k(task, width):
         floor = keep_top(scores, peaks, room, masses, width, task.top_k)
-    if task.top_p < 1:
+    # Adjusted scores may hold a NaN. The row then has no total mass, so top-p cuts nothing.
+    if task.top_p < 1 and (task.adjusted == 0 or total_mass(scores, width) <= 0):
         floor = keep_mass(scores, peaks, room, masses, width, task.top_p, floor, _has_top_k(task, width))
     work[_FLOOR] = floor
 

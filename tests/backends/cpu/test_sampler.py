@@ -173,6 +173,13 @@ def test_threads_that_share_a_row_give_the_bits_of_one(num_threads, width):
     assert answers(CpuBackend(num_threads)) == answers(CpuBackend(1))
 
 
+@pytest.mark.parametrize("top_k", [0, 3])
+def test_top_p_cuts_nothing_if_an_adjusted_score_is_nan(sample, top_k):
+    scores = np.float32([1, 0.9, 0.8, math.nan, -50])
+    settings = (SamplingSettings(temperature=1, top_k=top_k, top_p=0.1, noise_key=key) for key in range(20))
+    assert {sample(np.zeros(5), each, adjusted=scores).token_id for each in settings} == {0, 1, 2}
+
+
 def test_zero_and_minus_zero_tie(sample):
     assert list(sample([-1, -0.0, 0.0, -0.0], SamplingSettings(num_top_logprobs=2)).top_logprobs) == [1, 2]
 
