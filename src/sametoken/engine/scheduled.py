@@ -32,7 +32,7 @@ class Scheduled:
     end_row: int = 0  # after its last, among the rows of all the step's tokens
     num_undecided: int = 0  # draft tokens that keep their pages, because the caller has yet to accept or reject them
     _depth: int = 0  # draft tokens that have been accepted
-    _misjudged: SamplingMetadata | None = None  # the next row's, if that was sampled ahead with another mask
+    _to_resample: SamplingMetadata | None = None  # the next row, if it was sampled ahead with the wrong mask
 
     def span(self) -> Span:
         table = self.item.table
@@ -51,7 +51,7 @@ class Scheduled:
 
     def next_rows(self, result: PassResult, vocab_size: int) -> list[SamplingMetadata]:
         """How to sample the next token, and those after it that are worth sampling ahead."""
-        first, self._misjudged = self._misjudged or self._metadata(result, vocab_size), None
+        first, self._to_resample = self._to_resample or self._metadata(result, vocab_size), None
         return [first, *self._rows_ahead(first, vocab_size)] if result.is_queued else [first]
 
     def accept(
@@ -60,12 +60,12 @@ class Scheduled:
         """Commits the tokens of `next_rows` as far as they agree with the draft. Returns whether more are due."""
         state = self.state
         for index, token in enumerate(tokens):
-            if index and state.request.logits_processor:  # it sees each token, and a fork's guess counts for nothing
+            if index and state.request.logits_processor:  # the real processor must confirm its fork's mask
                 metadata = self._metadata(result, vocab_size)
                 if not _restrict_alike(metadata, rows[index]):
-                    self._misjudged = metadata
+                    self._to_resample = metadata
                     return True
-            if state.finish_reason:  # a score of this step has failed it
+            if state.finish_reason:  # scoring its prompt in this step has failed
                 return False
             self.keep_queries(result, self.logit_rows[self._depth])
             state.add_token(token)
@@ -98,7 +98,7 @@ class Scheduled:
                 return
             if processor and (not (fork := fork or processor.fork()) or fork.commit(token_id)):
                 return
-            metadata = sequence.sampler.for_next_token(metadata.row + 1, sequence.token_ids + draft[:count])
+            metadata = sequence.sampler.for_next_token(metadata.row + 1, sequence.token_ids, draft[:count])
             if fork:
                 metadata = fork.process(metadata, LogitsRow(vocab_size, _no_logits))
             yield metadata

@@ -48,12 +48,16 @@ class SequenceSampler:
         )
         self._draft_settings = replace(self._settings, num_top_logprobs=0, processed_logprobs=False)
 
-    def for_next_token(self, row: int, history: Sequence[int], *, for_draft: bool = False) -> SamplingMetadata:
-        """How to sample the token that follows `history`, which starts with the prompt.
+    def for_next_token(
+        self, row: int, history: Sequence[int], draft: Sequence[int] = (), *, for_draft: bool = False
+    ) -> SamplingMetadata:
+        """How to sample the token that follows `history`, which starts with the prompt, and then `draft`.
 
         A draft model gets the same noise as the target, which is why the two agree as often as they do.
         """
-        index = len(history) - self._num_prompt_tokens
+        index = len(history) + len(draft) - self._num_prompt_tokens
+        if draft:  # the copy takes time in proportion to the context
+            history = [*history, *draft] if self.has_bans or self._settings.has_penalties else ()
         bias = self._early_bias if index < self._min_tokens else self._bias
         if not index:
             bias = _forbidding(bias, self._first_bans)

@@ -156,7 +156,7 @@ class ModelDrafter:
         self._num_passes += 1
         caught_up = [draft for draft, span in spans.items() if span.num_logits]
         metadata = [
-            draft.sequence.sampler.for_next_token(row, draft.sequence.token_ids + draft.tokens, for_draft=True)
+            draft.sequence.sampler.for_next_token(row, draft.sequence.token_ids, draft.tokens, for_draft=True)
             for row, draft in enumerate(caught_up)
         ]
         tokens: Sequence[SampledToken | PendingToken] = (
