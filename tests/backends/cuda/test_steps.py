@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from sametoken import LLM, SamplingParams
-from sametoken.backends.cuda import step_queue
+from sametoken.backends.cuda import graph_cache
 from sametoken.engine.core import EngineCore
 from sametoken.sampling.grammar import GrammarLogitsProcessor
 from tests.support.engines import ScriptedDrafter, exactly, random_prompt, vary, with_drafter
@@ -30,7 +30,7 @@ def costs(emulator, unchecked_gpu, monkeypatch):
         return outputs
 
     monkeypatch.setattr(EngineCore, "step", counting)
-    monkeypatch.setattr(step_queue, "_USES_BEFORE_JOINING", 0)
+    monkeypatch.setattr(graph_cache, "_USES_BEFORE_JOINING", 0)
     return steps
 
 

@@ -14,9 +14,10 @@ from ..lowering import Lowering
 from ..sampling import PendingToken, SampledToken, SamplingMetadata
 from ..sampling_tasks import patches_of, settle_close_tails
 from ..steps import BatchSize, Strided
+from .graph_cache import Stage, serial_numbers
 from .program import Program
 from .sampler import Sampler
-from .step_queue import Stage, StepQueue, Ticket, serial_numbers
+from .step_queue import StepQueue, Ticket
 from .target import CudaTarget
 
 _LEAST_KEYS = 512
@@ -29,10 +30,8 @@ class CudaBatchPass:
         self, target: CudaTarget, queue: StepQueue, graph: Graph, weights: Weights, cache: KVCache, capacity: Capacity
     ) -> None:
         self._queue, self._batch = queue, RaggedBatch(graph, cache, capacity, target.query_tile)
-        self._block, self._encoder_length = (
-            target.allocate(len(self._batch.block), np.int32),
-            cache.layout.encoder_length,
-        )
+        self._block = target.allocate(len(self._batch.block), np.int32)
+        self._encoder_length = cache.layout.encoder_length
         lowering = Lowering(target, graph, weights, cache, self._batch, self._block)
         self._outputs = {name: (lowering.view(tensor), tensor.rows) for name, tensor in graph.outputs.items()}
         self._input = lowering.view(graph.input) if graph.input else None
@@ -131,7 +130,7 @@ class CudaFixedPass:
                 _keep(queue, output, output.max_rows, kept[name])
             else:
                 reads[name] = queue.read_rows(_addresses(output, range(output.max_rows), output.max_rows), output.width)
-        queue.submit()  # the tables may be freed once this returns, and no drafter's guard must hide its failure
+        queue.submit()  # now, since the caller may free the tables, and a failure within a drafter would be ignored
         return {name: read().copy() for name, read in reads.items()}
 
 

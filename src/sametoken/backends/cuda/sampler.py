@@ -9,8 +9,9 @@ from ..sampling import PendingToken, SampledToken, SamplingMetadata
 from ..sampling_tasks import SamplingTasks, sampling_steps
 from ..steps import BatchSize, Strided
 from .device import Device
+from .graph_cache import Stage, serial_numbers
 from .program import Program
-from .step_queue import QueuedToken, Stage, StepQueue, Ticket, serial_numbers
+from .step_queue import QueuedToken, StepQueue, Ticket
 
 _MIN_PART_COLUMNS = 512
 _MAX_ROWS = 64  # in one stage. Each needs a workspace of four rows, and so many already fill a GPU

@@ -4,11 +4,9 @@ A pass, a call of the sampler and a copy of rows are each a *stage* with a messa
 Nothing starts until a result is needed, or the device is given other work, which must come after it.
 """
 
-import itertools
 import struct
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -20,26 +18,16 @@ from ..sampling import PendingToken, SampledToken
 from ..sampling_tasks import Patch
 from ..steps import Array, BatchSize, Count, Step, round_up
 from . import driver
-from .commands import Command, Copy
-from .device import Device, Event, Graph
+from .commands import Copy
+from .device import Device, Event
+from .graph_cache import GraphCache, Stage
 from .program import Program
 
 _HEADER = struct.Struct(f"{messages.HEADER_LONGS}q")
 _LEAST_BOX_BYTES = 16 << 10
-_MAX_GRAPHS = 256
-_USES_BEFORE_JOINING = 8  # recording costs several steps, so a chain of passes must recur to get a graph of its own
 _COPYING_GROUPS = 4096
 _ANY_SIZE = BatchSize(1, 1, 1)
 _NO_OUTPUT = memoryview(b"")
-
-serial_numbers = itertools.count()
-"""For the keys of stages, which must not keep a pass and its weights alive."""
-
-
-class Stage(NamedTuple):
-    key: Hashable  # the same for stages with the same commands
-    commands: Callable[[], Iterable[Command]]
-    starts_pass: bool = False
 
 
 class _Message(NamedTuple):
@@ -87,16 +75,16 @@ class StepQueue:
         self.header = device.allocate(messages.HEADER_LONGS, np.int64)
         """Where a stage's kernels find the header of its message."""
         self._inbox_address, self._inbox = device.allocate(1, np.int64), device.allocate(0, np.uint8)
-        self._opening = Program(device, [Step(messages.open_message, (self._inbox_address, self.header), Count(1))])
+        opening = Program(device, [Step(messages.open_message, (self._inbox_address, self.header), Count(1))])
+        self._graphs = GraphCache(device, lambda: opening.launches(_ANY_SIZE))
         chunks = Count.at(self.header[messages.NUM_CHUNKS :], lambda size: _COPYING_GROUPS)
         copying = Program(device, [Step(messages.copy_rows, (self.header,), chunks)])
         self._copy = Stage("copy", lambda: copying.launches(_ANY_SIZE))
         self._open = Submission()
         self._unread: tuple[Submission, NDArray[np.uint8]] | None = None
+        # Pinned memory for the transfers, each block with the event after which it may be written again.
         self._blocks: list[tuple[NDArray[np.uint8], Event | None]] = [(np.zeros(0, np.uint8), None)] * 2
         self._outboxes: dict[int, tuple[Array, NDArray[np.uint8]]] = {}  # by size, which a graph's copy has fixed
-        self._graphs: OrderedDict[Hashable, Graph] = OrderedDict()
-        self._num_uses: dict[Hashable, int] = {}
         self.workspaces = device.allocate(0, np.float32)
         """For the samplers, which take turns in them."""
 
@@ -122,8 +110,6 @@ class StepQueue:
                 else:  # it has started without this stage
                     data = data if isinstance(data, bytearray) else bytearray(data)
                     struct.pack_into("i", data, place, token.token_id())
-            if own is not self._open:  # waiting for such a token started the others too
-                return self.add(stage, data, fields, output_bytes, patches)
             clock, own.num_bytes = own.num_bytes, own.num_bytes + 8 + round_up(output_bytes, 8)
             own.messages.append(_Message(stage, data, fields, clock, fed))
             own.has_output |= output_bytes > 0
@@ -184,7 +170,7 @@ class StepQueue:
         outbox, returned = self._outboxes[size]
         if submission.has_output:
             stages.append(_Message(Stage(size, lambda: [Copy(outbox, returned)]), b"", (), 0, []))
-        graphs = self._graphs_for([each.stage for each in stages])
+        graphs = self._graphs.graphs_for([each.stage for each in stages])
         self._send(_inbox_of(stages, outbox.address))
         for graph in graphs:
             graph.launch()
@@ -230,27 +216,6 @@ class StepQueue:
         block.data[: len(data)] = data
         device.send(block[: len(data)], self._inbox)
         self._blocks = [self._blocks[1], (block, device.mark())]
-
-    def _graphs_for(self, stages: list[Stage]) -> list[Graph]:
-        """One, unless the stages are a chain of passes that is still new. Then there is one for each pass."""
-        key = tuple(stage.key for stage in stages)
-        cuts = [index for index, stage in enumerate(stages) if stage.starts_pass][1:]
-        if cuts and key not in self._graphs and self._num_uses.get(key, 0) < _USES_BEFORE_JOINING:
-            if len(self._num_uses) > _MAX_GRAPHS:
-                self._num_uses.clear()
-            self._num_uses[key] = self._num_uses.get(key, 0) + 1
-            return [self._graph_of(stages[start:stop]) for start, stop in itertools.pairwise([0, *cuts, len(stages)])]
-        self._num_uses.pop(key, None)
-        return [self._graph_of(stages)]
-
-    def _graph_of(self, stages: list[Stage]) -> Graph:
-        if (key := tuple(stage.key for stage in stages)) not in self._graphs:
-            opening = list(self._opening.launches(_ANY_SIZE))
-            self._graphs[key] = self._device.record(each for stage in stages for each in (*opening, *stage.commands()))
-            if len(self._graphs) > _MAX_GRAPHS:
-                self._graphs.popitem(last=False)
-        self._graphs.move_to_end(key)
-        return self._graphs[key]
 
 
 def _inbox_of(stages: list[_Message], outbox_address: int) -> bytes:
