@@ -57,6 +57,12 @@ def workspace_floats(width: int) -> int:
     return _ROWS + _PEAKS * padded + (padded // BLOCK // BLOCK + 2) * BLOCK
 
 
+@subroutine
+def _max_of(values: Floats, count: int) -> float:
+    """Its many callers share one copy of `row_max`, which compiles quicker."""
+    return row_max(values, count)
+
+
 @inline
 def _padded(width: int) -> int:
     return (width + BLOCK - 1) // BLOCK * BLOCK
@@ -92,7 +98,7 @@ def _copy(source: Floats, target: Floats, width: int) -> float:
 def _start_scores(task: Task, lists: int, raw: Floats, work: Floats, width: int, part: int, num_parts: int) -> None:
     scores, lowest_id = _row(work, width, _SCORES), 0
     start, stop = _part_start(part, num_parts, width), _part_start(part + 1, num_parts, width)
-    rival = row_max(work + _RIVALS, num_parts) if task.tail else -math.inf
+    rival = _max_of(work + _RIVALS, num_parts) if task.tail else -math.inf
     weight = tail_weight(task, lists, raw, width, rival) if rival > -math.inf else 0.0
     if weight > 1:
         lowest_id = task.tail
@@ -104,10 +110,10 @@ def _start_scores(task: Task, lists: int, raw: Floats, work: Floats, width: int,
         largest = _copy(
             (floats_at(lists + task.adjusted) if task.adjusted else raw) + start, scores + start, stop - start
         )
-    work[_RAW_MAXIMA + part] = row_max(raw + start, stop - start) if task.mask | lowest_id | task.adjusted else largest
+    work[_RAW_MAXIMA + part] = _max_of(raw + start, stop - start) if task.mask | lowest_id | task.adjusted else largest
     if task.tokens:
         penalize(task, lists, scores, _row(work, width, _ROOM), start, stop)
-        largest = row_max(scores + start, stop - start)
+        largest = _max_of(scores + start, stop - start)
     work[_MAXIMA + part] = largest
 
 
@@ -175,7 +181,7 @@ def _draw(task: Task, scores: Floats, start: int, stop: int, floor: float) -> tu
 @inline
 def _winner(task: Task, work: Floats, width: int, num_parts: int) -> int:
     best_of_parts = work + (_DRAWN_SCORES if task.temperature > 0 else _MAXIMA)
-    best = row_max(best_of_parts, num_parts)
+    best = _max_of(best_of_parts, num_parts)
     part = _first_equal(best_of_parts, num_parts, best)
     start = _part_start(part, num_parts, width)
     if task.temperature > 0:
@@ -185,18 +191,18 @@ def _winner(task: Task, work: Floats, width: int, num_parts: int) -> int:
 
 @inline
 def _largest_processed(task: Task, work: Floats, num_parts: int) -> float:
-    return lane(splat(0.0), 0) if task.temperature > 0 else row_max(work + _MAXIMA, num_parts)
+    return lane(splat(0.0), 0) if task.temperature > 0 else _max_of(work + _MAXIMA, num_parts)
 
 
 @subroutine
 def _finish(task: Task, answer: Answer, raw: Floats, work: Floats, width: int, num_parts: int) -> int:
-    largest = row_max(work + _RAW_MAXIMA, num_parts)
+    largest = _max_of(work + _RAW_MAXIMA, num_parts)
     total = total_mass(_row(work, width, _RAW_MASSES), width) if num_parts > 1 else row_exp_sum(raw, width, largest)
     if not total >= 1:  # the row holds a NaN or has no finite maximum
         return BAD_LOGITS
     if work[_IS_TOO_CLOSE]:
         return TOO_CLOSE
-    if not math.isfinite(row_max(work + _MAXIMA, num_parts)):
+    if not math.isfinite(_max_of(work + _MAXIMA, num_parts)):
         return NO_TOKEN_LEFT
     token, source = _winner(task, work, width, num_parts), raw
     if task.processed:
@@ -262,9 +268,9 @@ def _run_phase(phase: int, header: Longs, row: int, part: int, logits: Floats, w
             answer.num_top = _list_likeliest(task, header[OUTPUT], work, width)
     else:
         if phase == SCALE and num_parts > 1:
-            largest = row_max(work + _RAW_MAXIMA, num_parts)
+            largest = _max_of(work + _RAW_MAXIMA, num_parts)
             _exponentiate(raw + start, _row(work, width, _RAW_MASSES) + start, stop - start, largest)
-        largest = row_max(work + _MAXIMA, num_parts)
+        largest = _max_of(work + _MAXIMA, num_parts)
         if task.temperature > 0 and math.isfinite(largest):
             if phase == SCALE:
                 _scale(task, work, width, start, stop, largest)
