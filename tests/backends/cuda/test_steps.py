@@ -3,12 +3,18 @@
 from collections import Counter
 
 import pytest
+import torch
 
-from sametoken import LLM, SamplingParams
+import sametoken.hf
+from sametoken import LLM, SamplingParams, Transcriber
 from sametoken.backends.cuda import graph_cache
 from sametoken.engine.core import EngineCore
 from sametoken.sampling.grammar import GrammarLogitsProcessor
+from tests.support.agents import chat_handler, make_template_model
+from tests.support.checkpoints import build_model
 from tests.support.engines import ScriptedDrafter, exactly, random_prompt, vary, with_drafter
+from tests.support.whisper import noise
+from tests.text.test_thinking_budget import BODY, SCHEMA, SOURCE
 
 PROMPTS = [random_prompt(5, 1), random_prompt(9, 2)]
 SAMPLED = {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3, "seed": 1}
@@ -127,3 +133,50 @@ def test_pages_states_and_hidden_states_come_back_from_the_disk(checkpoint, unch
     cold, warm = run(), run()
     assert bits(warm) == bits(cold)
     assert warm[0].stats.cached_tokens > cold[0].stats.cached_tokens
+
+
+@pytest.mark.slow_cuda
+@pytest.mark.parametrize("drafter", ["model", "known"])
+def test_a_thinking_budget_follows_drafts_and_prompts_get_their_ranks(tmp_path, unchecked_gpu, drafter):
+    def choices(llm):
+        fields = {"thinking_token_budget": 3, "json_schema": SCHEMA, "prompt_logprobs": 1, "max_tokens": 16}
+        fields |= {"temperature": 1, "seed": 2}
+        handler = chat_handler(llm, BODY | fields)
+        outputs = llm._engine.client.run(handler.requests)
+        return handler.choices(outputs), llm._engine.complete(chat_handler(llm, BODY | fields).requests)
+
+    model = make_template_model(tmp_path, SOURCE, [])
+    with LLM(model, draft=None, **OPTIONS) as cpu:
+        expected, completions = choices(cpu)
+    with (
+        LLM(model, device="cuda", draft=model, draft_tokens=3, **OPTIONS) as llm,
+        vary(llm) if drafter == "model" else with_drafter(llm, sometimes_wrong(completions)) as varied,
+    ):
+        found, drafted = choices(varied)
+    assert (found, drafted) == (expected, completions)
+    assert drafted[0].stats.accepted
+
+
+@pytest.mark.slow_cuda
+def test_a_callback_steers_a_draft_that_was_pending(unchecked_gpu, monkeypatch):
+    def generate(device):
+        monkeypatch.setattr("sametoken.hf.generation.device_of", lambda _: device)
+        options = {"assistant_model": build_model("llama", noise=0.03), "num_assistant_tokens": 3}
+        processors = [lambda ids, scores: scores + ids.sum() % 3 * torch.arange(scores.shape[1]) / 999]
+        prompt = torch.tensor([PROMPTS[1]])
+        return sametoken.hf.generate(model, prompt, max_new_tokens=10, logits_processor=processors, **options).tolist()
+
+    model = build_model("llama")
+    assert generate("cuda") == generate("cpu")
+
+
+@pytest.mark.slow_cuda
+def test_word_timestamps_follow_drafts(unchecked_gpu, whisper):
+    clip, settings = noise(0.7, 1), {"temperatures": 0, "vad": False, "word_timestamps": True}
+    with Transcriber(whisper(), draft=None, max_model_len=16) as cpu:
+        (expected,) = cpu.transcribe(clip, **settings)
+    with Transcriber(whisper(), draft=whisper(noise=0.02), draft_tokens=3, device="cuda", max_model_len=16) as loaded:
+        (found,) = loaded.transcribe(clip, **settings)
+    assert found == expected
+    assert found.stats.accepted
+    assert any(segment.words for segment in found.segments)
