@@ -28,7 +28,7 @@ CPUS = {
 DESCRIBE = """
 import json, sys
 from sametoken.kernels.language.cpu import target
-from tests.support.kernels import cpu_kernels
+from tests.support.all_kernels import cpu_kernels
 print(json.dumps([target.TRIPLE, target.CPU_NAME, target.CPU_FEATURES, sys.version_info[:2], list(cpu_kernels())]))
 """
 

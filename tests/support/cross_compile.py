@@ -37,7 +37,7 @@ def main():
     options = parser.parse_args()
     pretend_to_be(options.triple, options.cpu, options.features)
 
-    from tests.support.kernels import cpu_kernels
+    from tests.support.all_kernels import cpu_kernels
 
     systems = dict(filter(None, [(options.triple, options.cpu), options.also]))
     for name, (kernel, dtype) in cpu_kernels().items():

@@ -13,8 +13,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 from sametoken.backends.cuda.device import find_gpu
 from tests.emulator import install
+from tests.support.all_kernels import cpu_kernels, gpu_kernels
 from tests.support.gpu import has_real_gpu
-from tests.support.kernels import cpu_kernels, gpu_kernels
 
 
 @functools.cache

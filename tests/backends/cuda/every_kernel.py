@@ -55,7 +55,7 @@ def pytest_runtest_logreport(report):
 
 
 def pytest_sessionfinish(session):
-    from tests.support.kernels import gpu_kernels
+    from tests.support.all_kernels import gpu_kernels
 
     if hasattr(session.config, "workerinput"):
         return

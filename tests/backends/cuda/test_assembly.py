@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support.kernels import gpu_kernels
+from tests.support.all_kernels import gpu_kernels
 
 KERNELS = gpu_kernels()
 ARCHITECTURES = ("sm_80", "sm_89", "sm_90", "sm_120")

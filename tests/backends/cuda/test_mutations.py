@@ -9,10 +9,10 @@ from sametoken import SametokenError
 from sametoken.kernels.language.compiler import Kernel
 from tests.backends.cuda.test_digests import QUICK
 from tests.backends.cuda.test_products import normal, random_part
+from tests.support.all_kernels import gpu_kernels
 from tests.support.digest import digests_of
 from tests.support.gpu_schedules import force_schedule
 from tests.support.graphs import run_fixed, same_on_both
-from tests.support.kernels import gpu_kernels
 from tests.test_portability import PINNED, arguments_for  # noqa: F401 (a fixture)
 
 pytestmark = pytest.mark.usefixtures("emulator")  # on hardware a race may go unseen, and a fault ends the process

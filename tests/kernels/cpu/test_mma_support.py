@@ -27,7 +27,7 @@ print(amx.IS_TARGETED, *(each.kernel.name() for each in integer_matmul.integer_m
 """
 COMPILE_FOR_EACH_LAYOUT = """
 from sametoken.kernels.language.cpu import amx
-from tests.support.kernels import cpu_kernels
+from tests.support.all_kernels import cpu_kernels
 from tests.support.objects import symbols
 amx.request_permission = lambda: True
 for name, (kernel, _) in cpu_kernels().items():

@@ -6,7 +6,7 @@ The compiler checks the IR itself, but LLVM adds calls after that: to memset, to
 import llvmlite.binding as llvm
 import pytest
 
-from tests.support.kernels import cpu_kernels
+from tests.support.all_kernels import cpu_kernels
 from tests.support.objects import assert_all_kernels_link, cross_compile, symbols
 
 LINUX, MACOS = "aarch64-unknown-linux-gnu", "arm64-apple-darwin23.0.0"
