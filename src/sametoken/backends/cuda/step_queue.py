@@ -1,6 +1,6 @@
 """Gathers all that a step asks of the GPU, and runs it with one transfer, one graph and one wait.
 
-A pass, a call of the sampler and a copy of rows are each a *stage* with a message, as `kernels.messages` describes.
+A pass, a call of the sampler and a copy of rows are each a *stage* with a message, as `kernels.cuda.messages` describes.
 Nothing starts until a result is needed, or the device is given other work, which must come after it.
 """
 
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels import messages
+from ...kernels.cuda import messages
 from ...kernels.sampling_tasks import INPUT, OUTPUT
 from ..sampling import PendingToken, SampledToken
 from ..sampling_tasks import Patch

@@ -4,12 +4,12 @@ A stage starts with `open_message`, which copies the next message's header to a 
 their data and counts there. So the same graph serves any step, wherever its messages lie and however long they are.
 """
 
-from .language.compiler import Kernel
-from .language.cuda.clock import nanoseconds
-from .language.pointers import Floats, Longs, as_longs
-from .language.sharing import lane_share, shared_range, store_scalar
-from .language.vectors import LANES
-from .sampling_tasks import INPUT, OUTPUT, ints_at
+from ..language.compiler import Kernel
+from ..language.cuda.clock import nanoseconds
+from ..language.pointers import Floats, Longs, as_longs
+from ..language.sharing import lane_share, shared_range, store_scalar
+from ..language.vectors import LANES
+from ..sampling_tasks import INPUT, OUTPUT, ints_at
 
 HEADER_LONGS = 16
 PATCHES, NUM_PATCHES, CLOCK = range(HEADER_LONGS - 3, HEADER_LONGS)
