@@ -1,7 +1,7 @@
 """Gathers all that a step asks of the GPU, and runs it with one transfer, one graph and one wait.
 
-A pass, a call of the sampler and a copy of rows are each a *stage* with a message, as `kernels.cuda.messages` describes.
-Nothing starts until a result is needed, or the device is given other work, which must come after it.
+A pass, a call of the sampler and a copy of rows are each a *stage* with a message, as `kernels.cuda.messages`
+describes. Nothing starts until a result is needed, or the device is given other work, which must come after it.
 """
 
 import struct
