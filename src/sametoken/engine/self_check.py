@@ -19,6 +19,7 @@ _LENGTH = 37  # of the one sequence that the CPU reads. A GPU reads copies of it
 _FEW_ROWS = (17, 9, 5, 3, 2, 1)  # a GPU chooses its kernels by the next power of two. Together they are one copy
 _MAX_ROWS = 1024  # no kernel is for larger batches alone
 _FAR_START = 64 * PAGE_SIZE  # where attention has several blocks of keys to join
+_SAMPLED_ROWS = 16  # a wrong last bit in the masses is lost in most rows' sums
 _SAMPLING = (
     SamplingSettings(repetition_penalty=1.3, presence_penalty=0.2, frequency_penalty=0.1, num_top_logprobs=5),
     SamplingSettings(temperature=0.7, noise_key=1),
@@ -155,13 +156,13 @@ class _Trial:
 
 def _sample(backend: Backend, vocab_size: int) -> list[SampledToken]:
     """From random logits for the whole vocabulary."""
-    graph, count = Tracer(), len(_SAMPLING)
+    graph, count = Tracer(), _SAMPLED_ROWS
     scaled = keep_logit_rows(graph.finish(logits=graph.scale(graph.input("tokens", vocab_size), 3.0)))
     cache = KVCache.allocate(backend, CacheLayout(()), ())
     forward = backend.compile(scaled, {}, cache, Capacity(count, 1, count))
     result = forward([Span([0] * count, range(count), 0, (), count, inputs=_random(count, vocab_size))])
     history, bias = [index % vocab_size for index in (1, 2, 2, 3)], {0: 2.5}
-    metadata = [SamplingMetadata(row, settings, 3, history, bias) for row, settings in enumerate(_SAMPLING)]
+    metadata = [SamplingMetadata(row, settings, 3, history, bias) for row in range(count) for settings in _SAMPLING]
     return result.sample([*metadata, SamplingMetadata(0, SamplingSettings(), scored_token=vocab_size - 1)])
 
 
