@@ -5,6 +5,7 @@ where there is a real one. A child process needs its own call of `tests.emulator
 """
 
 import functools
+import gc
 import os
 import shutil
 import subprocess
@@ -93,6 +94,7 @@ def emulator(gpu):
     """The stand-in for the driver, with its counts at zero. tests/emulator/driver_core.py has its controls."""
     if has_real_gpu():
         pytest.skip("it needs the emulator, which SAMETOKEN_EMULATE=1 chooses")
+    gc.collect()  # freeing an earlier test's arrays waits for the GPU, which this test would count
     install().reset_counts()
     return install()
 

@@ -1,6 +1,5 @@
 """What a step of the engine costs on a GPU, in transfers, launches and waits, and that it gives the CPU's bits."""
 
-import gc
 from collections import Counter
 
 import pytest
@@ -27,7 +26,6 @@ ONE_OF_EACH = (1, 1, 1, 1)
 @pytest.fixture
 def costs(emulator, unchecked_gpu, monkeypatch):
     """Receives each step's counts of `KINDS`, unless it allocated. Chains of passes are joined at once."""
-    gc.collect()  # freeing an earlier test's arrays waits for the GPU, which must not fall within a step
     steps, step = [], EngineCore.step
 
     def counting(core):
