@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from sametoken.backends.cpu.backend import CpuBackend
-from sametoken.backends.cpu.program import as_words
+from sametoken.backends.cpu.program import words_of
 from sametoken.backends.cpu.thread_pool import _Entry
 from sametoken.backends.cpu.tuning.plans import table_of
 from sametoken.kernels.cpu import mma_matmul, walk
@@ -46,7 +46,7 @@ def fenced(values):
 
 
 def call(kernel, rows, part, scratch, *arguments):
-    words = np.array(as_words(arguments), np.int64)
+    words = np.array(words_of(arguments), np.int64)
     entry = _Entry(kernel.address())
     wait_until_compiled()
     entry(rows.start, rows.stop, part, scratch.ctypes.data, words.ctypes.data)
